@@ -1,0 +1,143 @@
+//! The config file. Each crate defines its own section; this reads the file and joins them.
+
+use std::{collections::BTreeMap, ops::Range, path::Path};
+
+use serde::Deserialize;
+use snapsync_collector::DatasetConfig;
+use snapsync_common::{DatasetName, Namespace, store::RedisUrl};
+use snapsync_node::NodeConfig;
+use toml::{
+    Spanned,
+    de::{DeTable, DeValue, Deserializer},
+};
+use url::Url;
+
+use crate::exit::Failure;
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Config {
+    pub(crate) redis: Option<RedisUrl>,
+    pub(crate) namespace: Namespace,
+    pub(crate) notify: Vec<Url>,
+    pub(crate) node: NodeConfig,
+    pub(crate) datasets: BTreeMap<DatasetName, DatasetConfig>,
+}
+
+/// What is wrong, and with which bytes of the file.
+type Flaw = (Option<Range<usize>>, String);
+
+impl Config {
+    pub(crate) fn load(path: &Path) -> Result<Self, Failure> {
+        let refuse = |cause: String| Failure::input(format!("{}{cause}", path.display()));
+        let text = std::fs::read_to_string(path).map_err(|error| refuse(format!(": {error}")))?;
+        // Only the line's number is shown, because the line itself may hold a password.
+        let mut config =
+            Self::parse(&text, &|name| std::env::var(name).ok()).map_err(|(span, cause)| {
+                let line = span.map(|span| text[..span.start].matches('\n').count() + 1);
+                refuse(line.map_or(format!(": {cause}"), |line| format!(", line {line}: {cause}")))
+            })?;
+        let folder = path.parent().unwrap_or(Path::new(""));
+        config.redis = config.redis.map(|url| url.relative_to(folder));
+        config.datasets.values_mut().for_each(|dataset| dataset.source.resolve_paths(folder));
+        Ok(config)
+    }
+
+    fn parse(text: &str, environment: &dyn Fn(&str) -> Option<String>) -> Result<Self, Flaw> {
+        let mut table =
+            DeTable::parse(text).map_err(|error| (error.span(), error.message().into()))?;
+        let mut secrets = Vec::new();
+        for (_, value) in table.get_mut().iter_mut() {
+            expand(value, environment, &mut secrets)?;
+        }
+        Self::deserialize(Deserializer::from(table)).map_err(|error| {
+            let hide =
+                |message: String, secret: &String| message.replace(&format!("{secret:?}"), "\"…\"");
+            (error.span(), secrets.iter().fold(error.message().into(), hide))
+        })
+    }
+}
+
+/// Replaces each `${NAME}` in the strings under `value`; `$${` stands for `${` itself.
+///
+/// Strings that may hold a secret are added to `secrets`, since serde quotes a value it refuses.
+fn expand(
+    value: &mut Spanned<DeValue<'_>>,
+    environment: &dyn Fn(&str) -> Option<String>,
+    secrets: &mut Vec<String>,
+) -> Result<(), Flaw> {
+    let span = value.span();
+    match value.get_mut() {
+        DeValue::Table(table) => {
+            table.iter_mut().try_for_each(|(_, v)| expand(v, environment, secrets))
+        }
+        DeValue::Array(array) => array.iter_mut().try_for_each(|v| expand(v, environment, secrets)),
+        DeValue::String(text) => {
+            let expanded = substitute(text, environment).map_err(|cause| (Some(span), cause))?;
+            if expanded != *text || text.contains("://") {
+                secrets.push(expanded.clone());
+            }
+            *text = expanded.into();
+            Ok(())
+        }
+        _ => Ok(()),
+    }
+}
+
+fn substitute(
+    mut text: &str,
+    environment: &dyn Fn(&str) -> Option<String>,
+) -> Result<String, String> {
+    let mut done = String::new();
+    while let Some((before, after)) = text.split_once("${") {
+        done.push_str(before);
+        text = if before.ends_with('$') {
+            done.push('{');
+            after
+        } else {
+            let (name, rest) = after.split_once('}').ok_or("a `${` is never closed")?;
+            done += &environment(name)
+                .ok_or_else(|| format!("the environment variable {name} is not set"))?;
+            rest
+        };
+    }
+    Ok(done + text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<Config, (usize, String)> {
+        Config::parse(text, &|name| (name == "SET").then(|| "hunter2".into()))
+            .map_err(|(span, cause)| (text[..span.unwrap().start].matches('\n').count() + 1, cause))
+    }
+
+    #[test]
+    fn strings_read_the_environment() {
+        let config = parse("[node]\nname = 'a-${SET}-$${SET}-$x'\ndataset = ['${SET}']").unwrap();
+        assert_eq!(config.node.name.as_deref(), Some("a-hunter2-${SET}-$x"));
+        assert!(config.node.datasets.contains("hunter2"));
+    }
+
+    #[test]
+    fn a_mistake_gives_its_line_and_no_secret() {
+        let dataset = "[datasets.a]\nkey = 'id'\n";
+        for (text, line, expected) in [
+            ("\nreddis = 'x'".into(), 2, "unknown field `reddis`"),
+            ("\n\nredis = '${UNSET}'".into(), 3, "UNSET is not set"),
+            ("redis = 'http://:hunter2@a'".into(), 1, "invalid Redis URL"),
+            ("notify = 'http://a:hunter2@b'".into(), 1, "expected a sequence"),
+            ("[node]\npoll = '${SET}'".into(), 2, "is not a time"),
+            ("[datasets.'a/b']".into(), 1, "not a valid name"),
+            (format!("{dataset}source = {{ file = 'a', fromat = 'csv' }}"), 3, "`fromat`"),
+            (format!("{dataset}source = 'mysql://a:hunter2@b'"), 3, "expected a table"),
+            (format!("{dataset}source.file = 'a'\nevery = '0s'"), 4, "is not a time"),
+            (format!("{dataset}source.file = 'a'\nlimits.key = '1MiB'"), 4, "at most 65535"),
+        ] {
+            let (found, message) = parse(&text).unwrap_err();
+            assert!(message.contains(expected) && !message.contains("hunter2"), "{message}");
+            assert_eq!(found, line, "{message}");
+        }
+    }
+}

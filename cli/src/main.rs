@@ -1,0 +1,5 @@
+//! The `snapsync` program.
+
+fn main() -> std::process::ExitCode {
+    snapsync::main()
+}

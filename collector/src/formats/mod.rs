@@ -1,0 +1,149 @@
+//! Turns CSV, JSON and JSON Lines into records.
+//!
+//! Each format cuts its input into pieces of whole records, and all cores parse the pieces.
+
+mod blocks;
+mod csv;
+mod json;
+mod object;
+mod syntax;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    io::Read,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    thread,
+};
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use parking_lot::Mutex;
+
+pub use self::syntax::{Delimiter, Encoding, Format, Syntax};
+use crate::{CollectError, Collection, Rules, collection::Batch, error::Flaw};
+
+/// Gathers the records of one or more inputs into a collection.
+pub(crate) struct Intake<'a> {
+    rules: &'a Rules,
+    batches: Vec<Batch>,
+    raw_bytes: AtomicU64,
+}
+
+impl<'a> Intake<'a> {
+    pub(crate) fn new(rules: &'a Rules) -> Self {
+        Self { rules, batches: Vec::new(), raw_bytes: AtomicU64::new(0) }
+    }
+
+    /// Parses one input to its end. `origin` is its name in messages.
+    pub(crate) fn read(
+        &mut self,
+        origin: &str,
+        input: impl Read + Send,
+        format: Format,
+        syntax: &Syntax,
+    ) -> Result<(), CollectError> {
+        let transcoded = syntax.encoding.and_then(Encoding::unless_utf8);
+        let text = DecodeReaderBytesBuilder::new()
+            .encoding(transcoded)
+            .bom_override(true)
+            .strip_bom(true)
+            .utf8_passthru(true)
+            .build(input);
+        let job = Job {
+            origin: origin.into(),
+            rules: self.rules,
+            transcoded,
+            raw_bytes: &self.raw_bytes,
+        };
+        let parsed = match (format, syntax.at.as_deref()) {
+            (Format::Json, at) => json::read_document(&job, text, at),
+            (_, Some(_)) => Err(Flaw::Whole("`at` applies only to the json format".into())),
+            (Format::Jsonl, None) => json::read_lines(&job, text),
+            (Format::Csv, None) => csv::read(&job, text, syntax.delimiter),
+        };
+        let batches = parsed.map_err(|flaw| flaw.named(origin))?;
+        if batches.iter().all(|batch| batch.raw_bytes() == 0) {
+            return Err(Flaw::Whole("there are no records in it".into()).named(origin));
+        }
+        self.batches.extend(batches);
+        Ok(())
+    }
+
+    pub(crate) fn finish(self) -> Result<Collection, CollectError> {
+        Collection::from_batches(self.batches)
+    }
+}
+
+/// The reading of one input.
+struct Job<'a> {
+    origin: Arc<str>,
+    rules: &'a Rules,
+    /// The encoding that the text was converted from, if the settings name one.
+    transcoded: Option<&'static encoding_rs::Encoding>,
+    raw_bytes: &'a AtomicU64,
+}
+
+impl Job<'_> {
+    fn batch(&self, bytes: usize) -> Batch {
+        Batch::new(&self.origin, self.rules.limits, bytes)
+    }
+
+    /// `bytes`, which start on `line`, as text.
+    fn text<'b>(&self, bytes: &'b [u8], line: u32) -> Result<&'b str, Flaw> {
+        let at = |offset, cause| Flaw::At(blocks::Lines::new(bytes, line).at(offset), cause);
+        let text =
+            str::from_utf8(bytes).map_err(|error| at(error.valid_up_to(), NOT_UTF8.into()))?;
+        // The decoder puts this character in place of bytes that it cannot read.
+        match self.transcoded.and_then(|encoding| Some((encoding.name(), text.find('\u{FFFD}')?))) {
+            Some((name, offset)) => {
+                Err(at(offset, format!("the text is not {name}: check `encoding`")))
+            }
+            None => Ok(text),
+        }
+    }
+
+    /// Parses `pieces` on all cores. Gives their batches in order, or the first flaw.
+    ///
+    /// The threads are its own, because waiting for a slow source must not hold up a shared pool.
+    fn parse_all<T: Send>(
+        &self,
+        pieces: impl Iterator<Item = Result<T, Flaw>> + Send,
+        parse: impl Fn(T) -> Result<Batch, Flaw> + Sync,
+    ) -> Result<Vec<Batch>, Flaw> {
+        let (pieces, parsed) = (Mutex::new(pieces.enumerate()), Mutex::new(Vec::new()));
+        let failed = AtomicBool::new(false);
+        let next = || if failed.load(Relaxed) { None } else { pieces.lock().next() };
+        let work = || {
+            while let Some((index, piece)) = next() {
+                let batch = piece.and_then(&parse).and_then(|batch| self.count(batch));
+                failed.fetch_or(batch.is_err(), Relaxed);
+                parsed.lock().push((index, batch));
+            }
+        };
+        thread::scope(|scope| {
+            for _ in 1..rayon::current_num_threads() {
+                scope.spawn(work);
+            }
+            work();
+        });
+        let mut parsed = parsed.into_inner();
+        parsed.sort_by_key(|(index, _)| *index);
+        parsed.into_iter().map(|(_, batch)| batch).collect()
+    }
+
+    fn count(&self, batch: Batch) -> Result<Batch, Flaw> {
+        let total = self.raw_bytes.fetch_add(batch.raw_bytes(), Relaxed) + batch.raw_bytes();
+        if total > self.rules.limits.dataset.0 { Err(self.dataset_too_large()) } else { Ok(batch) }
+    }
+
+    fn dataset_too_large(&self) -> Flaw {
+        let limit = self.rules.limits.dataset;
+        Flaw::Whole(format!("the dataset is larger than the limit of {limit} (`limits.dataset`)"))
+    }
+}
+
+const NOT_UTF8: &str =
+    "the text is not UTF-8: set `encoding`, for example to gbk, windows-1252 or utf-16le";

@@ -1,0 +1,112 @@
+//! The time for which a publisher holds a dataset's lease, and the writes that it may then make.
+
+use std::{pin::pin, sync::Arc, time::Duration};
+
+use futures_util::{Stream, TryStreamExt};
+use parking_lot::Mutex;
+use snapsync_common::{
+    DatasetName, Error, History, Result, Version,
+    format::{Manifest, Run, Segment},
+    store::{Lease, Retained, Store},
+    task::Backoff,
+};
+use tokio::time::{Instant, sleep, sleep_until};
+
+/// How long to keep asking whether a commit landed, when its reply was lost.
+const INQUIRY: Duration = Duration::from_secs(15);
+
+/// A held lease. [`release`](Self::release) it, or others wait until it expires.
+#[derive(Debug)]
+pub struct Tenure {
+    store: Arc<dyn Store>,
+    lease: Lease,
+    renewed: Mutex<Instant>,
+}
+
+impl Tenure {
+    /// Takes the dataset's lease, unless another publisher has it.
+    pub async fn acquire(store: &Arc<dyn Store>, dataset: &DatasetName) -> Result<Option<Self>> {
+        let (lease, renewed) = (Lease::new(dataset.clone()), Mutex::new(Instant::now()));
+        Ok(store.acquire(&lease).await?.then(|| Self { store: store.clone(), lease, renewed }))
+    }
+
+    /// Gives the lease up. If the store cannot be told, the lease expires by itself.
+    pub async fn release(self) {
+        let _expires_anyway = self.store.release(&self.lease).await;
+    }
+
+    /// Runs `work` while renewing the lease, and abandons it if the lease is lost.
+    pub(super) async fn hold<T, E: From<Error>>(
+        &self,
+        work: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, E> {
+        let lost = async {
+            loop {
+                let due = *self.renewed.lock() + Lease::TIME / 4;
+                sleep_until(due).await;
+                *self.renewed.lock() = Instant::now();
+                // An outage may end before the lease does, so only a refusal counts.
+                if self.store.renew(&self.lease).await == Err(Error::Superseded) {
+                    return Error::Superseded;
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            result = work => result,
+            error = lost => Err(error.into()),
+        }
+    }
+
+    /// Writes the segments of one run.
+    pub(super) async fn put(&self, segments: impl Stream<Item = Result<Segment>>) -> Result<Run> {
+        let (mut segments, mut run) = (pin!(segments), Run::default());
+        while let Some(segment) = segments.try_next().await? {
+            self.store.put(&self.lease, &segment).await?;
+            run.add(&segment);
+        }
+        Ok(run)
+    }
+
+    /// Commits `manifest` on top of `history`, and finds out the truth if the reply is lost.
+    pub(super) async fn commit(&self, history: &mut History, manifest: &Manifest) -> Result<()> {
+        match self.store.commit(&self.lease, history.head_version(), manifest).await {
+            Ok(()) => {}
+            Err(error) if self.has_landed(manifest).await? => {
+                tracing::debug!("committed despite: {error}")
+            }
+            Err(error) => return Err(error),
+        }
+        history.push(manifest.clone());
+        Ok(())
+    }
+
+    /// Gives up the lease first, so that a commit which is still on its way can no longer land.
+    async fn has_landed(&self, manifest: &Manifest) -> Result<bool> {
+        let (deadline, mut backoff) =
+            (Instant::now() + INQUIRY, Backoff::up_to(Duration::from_secs(1)));
+        loop {
+            match self.look_for(manifest.version).await {
+                Ok(found) => {
+                    return Ok(found.as_ref().map(Manifest::stamp) == Some(manifest.stamp()));
+                }
+                Err(_) if Instant::now() < deadline => sleep(backoff.next_wait()).await,
+                Err(error) => {
+                    let version = manifest.version;
+                    return Err(Error::Unavailable(format!(
+                        "version {version} may or may not have been published; check with `status`. {error}"
+                    )));
+                }
+            }
+        }
+    }
+
+    async fn look_for(&self, version: Version) -> Result<Option<Manifest>> {
+        self.store.release(&self.lease).await?;
+        Ok(History::read(&*self.store, &self.lease.dataset, version).await?.get(version).cloned())
+    }
+
+    pub(super) async fn trim(&self, retained: Retained) -> Result<()> {
+        self.store.trim(&self.lease, retained).await
+    }
+}

@@ -1,0 +1,109 @@
+use serde::{Deserialize, Serialize};
+
+use super::{Document, Kind, Segment};
+use crate::{Digest, Stamp, Timestamp, Version};
+
+/// Describes one version. Adding it to the store is what commits the version.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Manifest {
+    /// The version's number.
+    pub version: Version,
+    /// The digest of all its records.
+    pub digest: Digest,
+    /// How many records it has.
+    pub records: u64,
+    /// The size of its keys and values.
+    pub raw_bytes: u64,
+    /// The head that it replaced, if that was readable.
+    pub parent: Option<Stamp>,
+    /// How it differs from the version before.
+    pub counts: Counts,
+    /// The segments that turn the parent into this version.
+    pub delta: Option<Run>,
+    /// The segments of a full copy. May be added after the commit.
+    pub snapshot: Option<Run>,
+    /// When it was published.
+    pub time: Timestamp,
+    /// When the source last had this content, as known at that time.
+    pub checked: Timestamp,
+    /// Why it was published.
+    pub reason: Reason,
+}
+
+impl Document for Manifest {
+    const NAME: &str = "manifest";
+}
+
+impl Manifest {
+    /// Names this version's content.
+    pub fn stamp(&self) -> Stamp {
+        Stamp { version: self.version, digest: self.digest }
+    }
+
+    /// The segments of one kind that this version has; none is an empty run.
+    pub fn run(&self, kind: Kind) -> Run {
+        match kind {
+            Kind::Delta => self.delta.unwrap_or_default(),
+            Kind::Snapshot => self.snapshot.unwrap_or_default(),
+        }
+    }
+}
+
+/// The segments of one kind and version. Their positions count from 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Run {
+    /// How many there are.
+    pub segments: u32,
+    /// Their size as stored.
+    pub bytes: u64,
+}
+
+impl Run {
+    /// Counts one more segment.
+    pub fn add(&mut self, segment: &Segment) {
+        self.segments += 1;
+        self.bytes += segment.bytes().len() as u64;
+    }
+}
+
+/// How many records differ between two versions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counts {
+    /// Keys that are new.
+    pub added: u64,
+    /// Keys with another value.
+    pub changed: u64,
+    /// Keys that are gone.
+    pub removed: u64,
+}
+
+/// Why a version was published.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Reason {
+    /// The source was collected.
+    #[default]
+    Collected,
+    /// The store had lost or damaged the newest version, which was written again from a copy.
+    Restored,
+    /// A reason from a newer release.
+    #[serde(other)]
+    Other,
+}
+
+/// A dataset's entry in the catalog: the last time that its source was read and found good.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Check {
+    /// The version that equalled the source.
+    #[serde(flatten)]
+    pub stamp: Stamp,
+    /// When it did.
+    pub time: Timestamp,
+    /// The running collector that checked; `None` after a one-shot publish.
+    pub collector: Option<String>,
+}
+
+impl Document for Check {
+    const NAME: &str = "catalog entry";
+}

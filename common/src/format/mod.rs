@@ -1,0 +1,20 @@
+//! Every byte that is stored or sent. `docs/format.md` describes it for other languages.
+//!
+//! Bulk data travels in [`Segment`]s: the [`Page`]s of a [`snapshot`], or the changes of a
+//! [`delta`]. What must be able to gain a field is JSON: [`Manifest`], [`Check`] and [`Report`].
+
+pub mod delta;
+mod json;
+mod manifest;
+mod page;
+mod report;
+mod segment;
+pub mod snapshot;
+mod symbols;
+
+pub use json::Document;
+pub use manifest::{Check, Counts, Manifest, Reason, Run};
+pub use page::{Entry, Page};
+pub use report::{Failure, Holding, Loading, Report};
+pub use segment::{Kind, Segment};
+pub use symbols::{Coder, Symbols};

@@ -1,0 +1,228 @@
+use std::{borrow::Cow, sync::Arc};
+
+use super::{Coder, Symbols};
+use crate::{Change, Digest, Error, KeyHash, Record, Result};
+
+/// The records whose key hashes share their top bits, in hash order, with coded values.
+///
+/// A page has the same bytes in memory as in a snapshot. Integers are little-endian:
+///
+/// ```text
+/// count: u32 | tags: count × u8 | ends: count × u32 | count × (key length: u16, key, coded value)
+/// ```
+#[derive(Debug)]
+pub struct Page {
+    bytes: Box<[u8]>,
+    symbols: Arc<Symbols>,
+    digest: Digest,
+    raw_bytes: u64,
+}
+
+/// A record in a page. Its value is decoded only when asked for.
+#[derive(Clone, Copy, Debug)]
+pub struct Entry<'a> {
+    /// The record's key.
+    pub key: &'a [u8],
+    coded: &'a [u8],
+    symbols: &'a Symbols,
+}
+
+impl<'a> Entry<'a> {
+    /// Decodes the record's value.
+    #[inline]
+    pub fn value(&self) -> Vec<u8> {
+        self.symbols.decode(self.coded)
+    }
+
+    /// What entries are sorted by.
+    pub fn order(&self) -> (KeyHash, &'a [u8]) {
+        (KeyHash::of(self.key), self.key)
+    }
+}
+
+impl Page {
+    /// Codes `records`, which are in hash order, into a page.
+    pub fn build(records: &[Record<'_>], coder: &Coder) -> Self {
+        let values: Vec<_> = records.iter().map(|record| record.value).collect();
+        let (coded, ends) = coder.code_all(&values);
+        let mut start = 0;
+        let rows = records.iter().zip(ends).map(|(record, end)| {
+            let range = std::mem::replace(&mut start, end as usize)..end as usize;
+            Row { tag: record.hash.tag(), key: record.key, coded: coded[range].into() }
+        });
+        Self {
+            bytes: lay_out(&rows.collect::<Vec<_>>()),
+            symbols: coder.symbols().clone(),
+            digest: records.iter().map(|record| record.digest).sum(),
+            raw_bytes: records.iter().map(|r| (r.key.len() + r.value.len()) as u64).sum(),
+        }
+    }
+
+    /// Checks stored bytes record by record, so that reading the page can never fail.
+    pub(super) fn decode(bytes: &[u8], symbols: &Arc<Symbols>) -> Result<Self> {
+        let invalid = || Error::damaged("a page is malformed");
+        let layout = Layout::of(bytes).filter(|layout| !layout.tags.is_empty());
+        let layout = layout.ok_or_else(invalid)?;
+        let (mut digest, mut raw_bytes, mut previous) = (Digest::default(), 0, None);
+        for (index, &tag) in layout.tags.iter().enumerate() {
+            let (key, coded) = layout.row(index).ok_or_else(invalid)?;
+            let hash = KeyHash::of(key);
+            if tag != hash.tag() || previous >= Some((hash, key)) || !Symbols::is_whole(coded) {
+                return Err(invalid());
+            }
+            let value = symbols.decode(coded);
+            digest = digest + hash.digest(&value);
+            raw_bytes += (key.len() + value.len()) as u64;
+            previous = Some((hash, key));
+        }
+        Ok(Self { bytes: bytes.into(), symbols: symbols.clone(), digest, raw_bytes })
+    }
+
+    /// The page that `changes`, in hash order, make of `old`; `None` if no record is left.
+    pub(crate) fn merge(old: Option<&Self>, changes: &[Change<'_>], coder: &Coder) -> Option<Self> {
+        let (mut digest, mut raw_bytes) =
+            old.map_or_else(Default::default, |p| (p.digest, p.raw_bytes));
+        let mut kept = old.map_or_else(Vec::new, |page| page.rows(coder)).into_iter().peekable();
+        let mut rows = Vec::with_capacity(kept.len() + changes.len());
+        for change in changes {
+            while let Some(row) =
+                kept.next_if(|row| (KeyHash::of(row.key), row.key) < change.order())
+            {
+                rows.push(row);
+            }
+            // Subtracting what is really stored makes the digest check catch a wrong parent.
+            if let Some(row) = kept.next_if(|row| row.key == change.key) {
+                let value = coder.symbols().decode(&row.coded);
+                digest = digest - change.hash.digest(&value);
+                raw_bytes -= (row.key.len() + value.len()) as u64;
+            }
+            if let Some(value) = change.value {
+                digest = digest + change.hash.digest(value);
+                raw_bytes += (change.key.len() + value.len()) as u64;
+                let coded = coder.code(value).into();
+                rows.push(Row { tag: change.hash.tag(), key: change.key, coded });
+            }
+        }
+        rows.extend(kept);
+        let symbols = coder.symbols().clone();
+        (!rows.is_empty()).then(|| Self { bytes: lay_out(&rows), symbols, digest, raw_bytes })
+    }
+
+    /// The page's rows in `coder`'s symbols. A page shared with an older snapshot has other ones.
+    fn rows(&self, coder: &Coder) -> Vec<Row<'_>> {
+        let same = self.symbols == *coder.symbols();
+        let rows = self.entries().zip(self.layout().tags).map(|(entry, &tag)| {
+            let coded = if same { entry.coded.into() } else { coder.code(&entry.value()).into() };
+            Row { tag, key: entry.key, coded }
+        });
+        rows.collect()
+    }
+
+    /// The stored form, in `coder`'s symbols.
+    pub(super) fn encode(&self, coder: &Coder) -> Cow<'_, [u8]> {
+        if self.symbols == *coder.symbols() {
+            Cow::Borrowed(&self.bytes)
+        } else {
+            Cow::Owned(lay_out(&self.rows(coder)).into())
+        }
+    }
+
+    /// Finds a record.
+    #[inline]
+    pub(crate) fn find(&self, hash: KeyHash, key: &[u8]) -> Option<Entry<'_>> {
+        let layout = self.layout();
+        memchr::memchr_iter(hash.tag(), layout.tags)
+            .map(|index| self.entry(layout, index))
+            .find(|entry| entry.key == key)
+    }
+
+    /// Every record, in hash order. There is at least one.
+    pub fn entries(&self) -> impl DoubleEndedIterator<Item = Entry<'_>> + ExactSizeIterator {
+        let layout = self.layout();
+        (0..layout.tags.len()).map(move |index| self.entry(layout, index))
+    }
+
+    /// The digest of its records, which is the page's identity.
+    pub fn digest(&self) -> Digest {
+        self.digest
+    }
+
+    /// The size of its keys and decoded values.
+    pub fn raw_bytes(&self) -> u64 {
+        self.raw_bytes
+    }
+
+    /// Its size as held.
+    pub fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
+    #[inline]
+    fn layout(&self) -> Layout<'_> {
+        Layout::of(&self.bytes).expect("a page is checked when it is made")
+    }
+
+    #[inline]
+    fn entry<'a>(&'a self, layout: Layout<'a>, index: usize) -> Entry<'a> {
+        let (key, coded) = layout.row(index).expect("a page is checked when it is made");
+        Entry { key, coded, symbols: &self.symbols }
+    }
+}
+
+/// A record on its way into a page.
+struct Row<'a> {
+    tag: u8,
+    key: &'a [u8],
+    coded: Cow<'a, [u8]>,
+}
+
+impl Row<'_> {
+    fn size(&self) -> usize {
+        2 + self.key.len() + self.coded.len()
+    }
+}
+
+fn lay_out(rows: &[Row<'_>]) -> Box<[u8]> {
+    let size = 4 + 5 * rows.len() + rows.iter().map(Row::size).sum::<usize>();
+    let mut bytes = Vec::with_capacity(size);
+    bytes.extend((rows.len() as u32).to_le_bytes());
+    bytes.extend(rows.iter().map(|row| row.tag));
+    let mut end = 0;
+    for row in rows {
+        end += row.size();
+        bytes.extend((end as u32).to_le_bytes());
+    }
+    for row in rows {
+        bytes.extend((row.key.len() as u16).to_le_bytes());
+        bytes.extend_from_slice(row.key);
+        bytes.extend_from_slice(&row.coded);
+    }
+    bytes.into()
+}
+
+/// The three parts of a page's bytes.
+#[derive(Clone, Copy)]
+struct Layout<'a> {
+    tags: &'a [u8],
+    ends: &'a [[u8; 4]],
+    rows: &'a [u8],
+}
+
+impl<'a> Layout<'a> {
+    #[inline]
+    fn of(bytes: &'a [u8]) -> Option<Self> {
+        let (count, rest) = bytes.split_first_chunk()?;
+        let (tags, rest) = rest.split_at_checked(u32::from_le_bytes(*count) as usize)?;
+        let (ends, rows) = rest.split_at_checked(4 * tags.len())?;
+        Some(Self { tags, ends: ends.as_chunks().0, rows })
+    }
+
+    /// The key and the coded value of one record.
+    #[inline]
+    fn row(&self, index: usize) -> Option<(&'a [u8], &'a [u8])> {
+        let end = |index: usize| u32::from_le_bytes(self.ends[index]) as usize;
+        let row = self.rows.get(index.checked_sub(1).map_or(0, end)..end(index))?;
+        let (key_length, rest) = row.split_first_chunk()?;
+        rest.split_at_checked(u16::from_le_bytes(*key_length).into())
+    }
+}

@@ -1,0 +1,70 @@
+use crate::{
+    DatasetName, Error, Result, Version,
+    format::{Document, Manifest},
+    store::Store,
+};
+
+/// The manifests that the store has for one dataset.
+#[derive(Clone, Debug, Default)]
+pub struct History {
+    /// The readable ones, oldest first.
+    manifests: Vec<Manifest>,
+    /// The highest score, and why its manifest cannot be used.
+    unreadable_head: Option<(Version, Error)>,
+}
+
+impl History {
+    /// Reads the manifests from version `since` on.
+    pub async fn read(store: &dyn Store, dataset: &DatasetName, since: Version) -> Result<Self> {
+        let mut history = Self::default();
+        for (score, bytes) in store.manifests(dataset, since).await? {
+            history.unreadable_head = match Manifest::decode(&bytes) {
+                Ok(manifest) if manifest.version == score => {
+                    history.push(manifest);
+                    None
+                }
+                Ok(_) => Some((score, Error::damaged("a manifest has the wrong score"))),
+                Err(error) => Some((score, error)),
+            };
+        }
+        Ok(history)
+    }
+
+    /// Records a new head, or an amended one.
+    pub fn push(&mut self, manifest: Manifest) {
+        self.manifests.pop_if(|head| head.version == manifest.version);
+        self.manifests.push(manifest);
+        self.unreadable_head = None;
+    }
+
+    /// The manifest of the highest version, if there is any version.
+    pub fn head(&self) -> Result<Option<&Manifest>> {
+        match &self.unreadable_head {
+            Some((_, error)) => Err(error.clone()),
+            None => Ok(self.manifests.last()),
+        }
+    }
+
+    /// The highest version, whether or not its manifest can be read.
+    pub fn head_version(&self) -> Option<Version> {
+        let unreadable = self.unreadable_head.as_ref().map(|(version, _)| *version);
+        unreadable.or(self.manifests.last().map(|head| head.version))
+    }
+
+    /// The manifest of one version.
+    pub fn get(&self, version: Version) -> Option<&Manifest> {
+        let found = self.manifests.binary_search_by_key(&version, |manifest| manifest.version);
+        found.ok().map(|index| &self.manifests[index])
+    }
+
+    /// The readable manifests, oldest first.
+    pub fn manifests(&self) -> &[Manifest] {
+        &self.manifests
+    }
+}
+
+impl FromIterator<Manifest> for History {
+    fn from_iter<I: IntoIterator<Item = Manifest>>(oldest_first: I) -> Self {
+        Self { manifests: oldest_first.into_iter().collect(), unreadable_head: None }
+    }
+}

@@ -1,0 +1,31 @@
+//! What the collector and the nodes share. This crate knows neither of them.
+//!
+//! - The nouns: [`DatasetName`], [`Version`], [`Digest`], [`Stamp`], [`Record`].
+//! - [`format`](mod@format): every byte that is stored or sent.
+//! - [`store`]: where those bytes live, in Redis or in this process.
+//! - [`History`] and [`plan`]: what to read in order to reach the head.
+//! - [`load`]: reads it, and yields the [`Content`] of a version as a [`Table`] of pages.
+
+mod clock;
+mod error;
+pub mod format;
+mod history;
+pub mod http;
+pub mod load;
+mod name;
+mod plan;
+mod record;
+pub mod store;
+mod table;
+pub mod task;
+mod version;
+
+pub use clock::{Clock, Timestamp};
+pub use error::{Error, Result};
+pub use history::History;
+pub use load::Content;
+pub use name::{DatasetName, InvalidName, Namespace};
+pub use plan::{Plan, Route, plan};
+pub use record::{Change, KeyHash, Record};
+pub use table::{NoCache, PageCache, Table};
+pub use version::{Digest, Stamp, Version};

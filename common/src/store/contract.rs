@@ -1,0 +1,182 @@
+//! The behaviour that every [`Store`] must have, as one suite. It panics on a breach.
+#![expect(clippy::unwrap_used, reason = "a test suite, public so that it can run on real servers")]
+
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use tokio::time::{sleep, timeout};
+
+use super::{Lease, Notice, Retained, Store};
+use crate::{
+    Error, History, Timestamp, Version,
+    format::{Check, Kind, Manifest, Report, Run, Segment},
+};
+
+/// High enough that a score printed with 14 digits would be wrong.
+const V: u64 = Version::MAX.0 - 1000;
+
+/// Runs the suite on an empty store. It waits for one lease to expire.
+pub async fn run(store: &dyn Store) {
+    tokio::join!(a_lease_lasts_only_while_renewed(store), async {
+        only_the_holder_writes(store).await;
+        segments_come_back_in_order(store).await;
+        a_commit_needs_its_parent_and_its_segments(store).await;
+        a_trim_cuts_both_ends(store).await;
+        the_catalog_keeps_the_last_check(store).await;
+        subscribers_get_notices(store).await;
+        reports_replace_each_other(store).await;
+    });
+}
+
+async fn leased(store: &dyn Store, dataset: &str) -> Lease {
+    let lease = Lease::new(dataset.parse().unwrap());
+    assert!(store.acquire(&lease).await.unwrap());
+    lease
+}
+
+fn segment(kind: Kind, version: u64, position: u32) -> Segment {
+    let body = vec![position as u8; 300 - position as usize];
+    Segment::seal(kind, Version(version), position, &body).unwrap()
+}
+
+fn manifest(version: u64, delta: u32, snapshot: u32) -> Manifest {
+    let run = |segments| (segments > 0).then_some(Run { segments, bytes: 1 });
+    Manifest {
+        version: Version(version),
+        delta: run(delta),
+        snapshot: run(snapshot),
+        ..Manifest::default()
+    }
+}
+
+fn retained(oldest: u64, newest_delta: u64, newest_snapshot: u64) -> Retained {
+    Retained {
+        oldest: Version(oldest),
+        newest_delta: Version(newest_delta),
+        newest_snapshot: Version(newest_snapshot),
+    }
+}
+
+async fn manifests(store: &dyn Store, lease: &Lease, since: u64) -> Vec<Manifest> {
+    History::read(store, &lease.dataset, Version(since)).await.unwrap().manifests().to_vec()
+}
+
+async fn a_lease_lasts_only_while_renewed(store: &dyn Store) {
+    let (renewed, idle) = (leased(store, "renewed").await, leased(store, "idle").await);
+    for _ in 0..3 {
+        sleep(Lease::TIME / 3 + Duration::from_millis(50)).await;
+        store.renew(&renewed).await.unwrap();
+    }
+    assert_eq!(store.renew(&idle).await, Err(Error::Superseded));
+    assert!(store.acquire(&Lease::new(idle.dataset)).await.unwrap());
+    assert!(!store.acquire(&Lease::new(renewed.dataset)).await.unwrap());
+}
+
+async fn only_the_holder_writes(store: &dyn Store) {
+    let holder = leased(store, "contested").await;
+    assert!(store.acquire(&holder).await.unwrap(), "acquiring is safe to repeat");
+    let other = Lease::new(holder.dataset.clone());
+    assert!(!store.acquire(&other).await.unwrap());
+    let refused = Err(Error::Superseded);
+    assert_eq!(store.put(&other, &segment(Kind::Delta, V, 0)).await, refused);
+    assert_eq!(store.commit(&other, None, &manifest(V, 0, 0)).await, refused);
+    assert_eq!(store.trim(&other, retained(V, V, V)).await, refused);
+    assert_eq!(store.renew(&other).await, refused);
+    store.release(&other).await.unwrap();
+    assert!(!store.acquire(&other).await.unwrap(), "only the holder can release");
+    store.release(&holder).await.unwrap();
+    assert!(store.acquire(&other).await.unwrap());
+}
+
+async fn segments_come_back_in_order(store: &dyn Store) {
+    let lease = leased(store, "ordered").await;
+    for position in (0..=256).rev().chain([7]) {
+        store.put(&lease, &segment(Kind::Snapshot, V, position)).await.unwrap();
+    }
+    store.put(&lease, &segment(Kind::Snapshot, V + 1, 0)).await.unwrap();
+    let read = |kind, position| store.segment(&lease.dataset, kind, Version(V), position);
+    for position in [0, 1, 255, 256] {
+        let expected = segment(Kind::Snapshot, V, position).bytes().clone();
+        assert_eq!(read(Kind::Snapshot, position).await, Ok(Some(expected)));
+    }
+    assert_eq!(read(Kind::Snapshot, 257).await, Ok(None));
+    assert_eq!(read(Kind::Delta, 0).await, Ok(None));
+    assert_eq!(store.count(&lease.dataset, Kind::Snapshot, Version(V)..=Version(V)).await, Ok(257));
+}
+
+async fn a_commit_needs_its_parent_and_its_segments(store: &dyn Store) {
+    let lease = leased(store, "committed").await;
+    let (first, second, head) = (manifest(V, 1, 0), manifest(V + 1, 0, 0), Some(Version(V)));
+    assert!(matches!(store.commit(&lease, None, &first).await, Err(Error::Damaged(_))));
+    store.put(&lease, &segment(Kind::Delta, V, 0)).await.unwrap();
+    assert_eq!(store.commit(&lease, Some(Version(V - 1)), &first).await, Err(Error::Superseded));
+    assert_eq!(manifests(store, &lease, 0).await, []);
+    for _repeated in 0..2 {
+        store.commit(&lease, None, &first).await.unwrap();
+    }
+    store.put(&lease, &segment(Kind::Snapshot, V, 0)).await.unwrap();
+    let amended = manifest(V, 1, 1);
+    store.commit(&lease, head, &amended).await.unwrap();
+    assert_eq!(store.manifests(&lease.dataset, Version(0)).await.unwrap().len(), 1);
+    assert_eq!(store.commit(&lease, None, &second).await, Err(Error::Superseded));
+    store.commit(&lease, head, &second).await.unwrap();
+    assert_eq!(manifests(store, &lease, 0).await, [amended, second.clone()]);
+    assert_eq!(manifests(store, &lease, V + 1).await, [second]);
+}
+
+async fn a_trim_cuts_both_ends(store: &dyn Store) {
+    let lease = leased(store, "trimmed").await;
+    for version in V..V + 4 {
+        store.put(&lease, &segment(Kind::Delta, version, 0)).await.unwrap();
+        store.put(&lease, &segment(Kind::Snapshot, version, 0)).await.unwrap();
+    }
+    store.commit(&lease, None, &manifest(V, 1, 1)).await.unwrap();
+    store.commit(&lease, Some(Version(V)), &manifest(V + 1, 1, 1)).await.unwrap();
+    store.trim(&lease, retained(V + 1, V + 2, V + 1)).await.unwrap();
+    assert_eq!(manifests(store, &lease, 0).await, [manifest(V + 1, 1, 1)]);
+    let count = |kind, from| store.count(&lease.dataset, kind, Version(from)..=Version::MAX);
+    assert_eq!((count(Kind::Delta, 0).await, count(Kind::Delta, V + 2).await), (Ok(2), Ok(1)));
+    assert_eq!(
+        (count(Kind::Snapshot, 0).await, count(Kind::Snapshot, V + 1).await),
+        (Ok(1), Ok(1))
+    );
+}
+
+async fn the_catalog_keeps_the_last_check(store: &dyn Store) {
+    assert!(store.catalog().await.unwrap().is_empty());
+    let dataset = "listed".parse().unwrap();
+    for time in [1, 2] {
+        let check =
+            Check { stamp: manifest(V, 0, 0).stamp(), time: Timestamp(time), collector: None };
+        store.record_check(&dataset, &check).await.unwrap();
+        assert_eq!(store.catalog().await, Ok([(dataset.clone(), check)].into()));
+    }
+}
+
+async fn subscribers_get_notices(store: &dyn Store) {
+    assert_eq!(store.notify(&Notice::RollCall).await, Ok(0));
+    let mut notices = store.subscribe().await.unwrap();
+    for notice in [Notice::Published("news".parse().unwrap()), Notice::RollCall] {
+        store.notify(&notice).await.unwrap();
+        assert_eq!(timeout(Duration::from_secs(5), notices.next()).await, Ok(Some(notice)));
+    }
+}
+
+async fn reports_replace_each_other(store: &dyn Store) {
+    let report = |name: &str, address: &str| Report {
+        name: name.into(),
+        address: address.parse().ok(),
+        ..Report::default()
+    };
+    let (a, b) = (report("a", "http://a.invalid"), report("b", ""));
+    for report in [&b, &report("a", ""), &a] {
+        store.report(report).await.unwrap();
+    }
+    sleep(Duration::from_millis(20)).await;
+    let heard = store.reports().await.unwrap();
+    assert!(heard.iter().all(|heard| heard.is_live() && heard.age >= Duration::from_millis(19)));
+    assert_eq!(heard.iter().map(|heard| &heard.report).collect::<Vec<_>>(), [&a, &b]);
+    store.withdraw("a").await.unwrap();
+    assert_eq!(store.reports().await.unwrap().pop().map(|heard| heard.report), Some(b));
+    assert_eq!(store.reports().await.unwrap().len(), 1);
+}

@@ -1,0 +1,225 @@
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::RangeInclusive,
+};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::{StreamExt, stream, stream::BoxStream};
+use parking_lot::Mutex;
+use tokio::{sync::broadcast, time::Instant};
+
+use super::{Catalog, Heard, Lease, Notice, Retained, Store};
+use crate::{
+    DatasetName, Error, Result, Version,
+    format::{Check, Document, Kind, Manifest, Report, Segment},
+};
+
+/// A store in this process's memory, for a collector and a node that run together.
+#[derive(Debug)]
+pub struct EmbeddedStore {
+    state: Mutex<State>,
+    notices: broadcast::Sender<Notice>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct State {
+    datasets: BTreeMap<DatasetName, Dataset>,
+    catalog: Catalog,
+    reports: BTreeMap<String, (Instant, Report)>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Dataset {
+    manifests: BTreeMap<Version, Bytes>,
+    /// Sorted by their bytes within a run, as in a ZSET.
+    segments: BTreeMap<(Kind, Version), BTreeSet<Bytes>>,
+    /// The holder's token, and when it expires.
+    lease: Option<(String, Instant)>,
+}
+
+impl Dataset {
+    fn holder(&self) -> Option<&str> {
+        let lease = self.lease.as_ref().filter(|(_, expiry)| Instant::now() < *expiry);
+        lease.map(|(token, _)| token.as_str())
+    }
+
+    fn extend(&mut self, lease: &Lease) {
+        self.lease = Some((lease.token.clone(), Instant::now() + Lease::TIME));
+    }
+
+    fn count(&self, kind: Kind, range: RangeInclusive<Version>) -> u64 {
+        let runs =
+            self.segments.iter().filter(|((k, version), _)| *k == kind && range.contains(version));
+        runs.map(|(_, run)| run.len() as u64).sum()
+    }
+}
+
+impl Default for EmbeddedStore {
+    fn default() -> Self {
+        Self { state: Mutex::default(), notices: broadcast::Sender::new(1024) }
+    }
+}
+
+impl EmbeddedStore {
+    fn read<T: Default>(
+        &self,
+        dataset: &DatasetName,
+        read: impl FnOnce(&Dataset) -> T,
+    ) -> Result<T> {
+        Ok(self.state.lock().datasets.get(dataset).map(read).unwrap_or_default())
+    }
+
+    fn write(&self, lease: &Lease, write: impl FnOnce(&mut Dataset) -> Result<()>) -> Result<()> {
+        let mut state = self.state.lock();
+        let dataset = state.datasets.get_mut(&lease.dataset);
+        write(dataset.filter(|d| d.holder() == Some(&lease.token)).ok_or(Error::Superseded)?)
+    }
+}
+
+#[async_trait]
+impl Store for EmbeddedStore {
+    async fn manifests(
+        &self,
+        dataset: &DatasetName,
+        since: Version,
+    ) -> Result<Vec<(Version, Bytes)>> {
+        self.read(dataset, |d| d.manifests.range(since..).map(|(v, m)| (*v, m.clone())).collect())
+    }
+
+    async fn segment(
+        &self,
+        dataset: &DatasetName,
+        kind: Kind,
+        version: Version,
+        position: u32,
+    ) -> Result<Option<Bytes>> {
+        self.read(dataset, |d| {
+            d.segments.get(&(kind, version))?.iter().nth(position as usize).cloned()
+        })
+    }
+
+    async fn count(
+        &self,
+        dataset: &DatasetName,
+        kind: Kind,
+        range: RangeInclusive<Version>,
+    ) -> Result<u64> {
+        self.read(dataset, |dataset| dataset.count(kind, range))
+    }
+
+    async fn acquire(&self, lease: &Lease) -> Result<bool> {
+        let mut state = self.state.lock();
+        let dataset = state.datasets.entry(lease.dataset.clone()).or_default();
+        let free = dataset.holder().is_none_or(|token| token == lease.token);
+        if free {
+            dataset.extend(lease);
+        }
+        Ok(free)
+    }
+
+    async fn renew(&self, lease: &Lease) -> Result<()> {
+        self.write(lease, |dataset| {
+            dataset.extend(lease);
+            Ok(())
+        })
+    }
+
+    async fn release(&self, lease: &Lease) -> Result<()> {
+        let _lost_already = self.write(lease, |dataset| {
+            dataset.lease = None;
+            Ok(())
+        });
+        Ok(())
+    }
+
+    async fn put(&self, lease: &Lease, segment: &Segment) -> Result<()> {
+        self.write(lease, |dataset| {
+            let run = dataset.segments.entry((segment.kind(), segment.version())).or_default();
+            run.insert(segment.bytes().clone());
+            Ok(())
+        })
+    }
+
+    async fn commit(
+        &self,
+        lease: &Lease,
+        head: Option<Version>,
+        manifest: &Manifest,
+    ) -> Result<()> {
+        self.write(lease, |dataset| {
+            let version = manifest.version;
+            let current = dataset.manifests.last_key_value().map(|(version, _)| *version);
+            if current != head && current != Some(version) {
+                return Err(Error::Superseded);
+            }
+            let whole = |kind| {
+                dataset.count(kind, version..=version) == u64::from(manifest.run(kind).segments)
+            };
+            if !whole(Kind::Snapshot) || !whole(Kind::Delta) {
+                return Err(super::segments_vanished());
+            }
+            dataset.manifests.insert(version, manifest.encode().into());
+            Ok(())
+        })
+    }
+
+    async fn trim(&self, lease: &Lease, retained: Retained) -> Result<()> {
+        self.write(lease, |dataset| {
+            dataset.manifests.retain(|version, _| *version >= retained.oldest);
+            dataset.segments.retain(|(kind, version), _| {
+                let newest = match kind {
+                    Kind::Snapshot => retained.newest_snapshot,
+                    Kind::Delta => retained.newest_delta,
+                };
+                (retained.oldest..=newest).contains(version)
+            });
+            Ok(())
+        })
+    }
+
+    async fn catalog(&self) -> Result<Catalog> {
+        Ok(self.state.lock().catalog.clone())
+    }
+
+    async fn record_check(&self, dataset: &DatasetName, check: &Check) -> Result<()> {
+        self.state.lock().catalog.insert(dataset.clone(), check.clone());
+        Ok(())
+    }
+
+    async fn notify(&self, notice: &Notice) -> Result<usize> {
+        Ok(self.notices.send(notice.clone()).unwrap_or(0))
+    }
+
+    async fn subscribe(&self) -> Result<BoxStream<'static, Notice>> {
+        let next =
+            async |mut notices: broadcast::Receiver<_>| Some((notices.recv().await.ok()?, notices));
+        Ok(stream::unfold(self.notices.subscribe(), next).boxed())
+    }
+
+    async fn report(&self, report: &Report) -> Result<()> {
+        self.state.lock().reports.insert(report.name.clone(), (Instant::now(), report.clone()));
+        Ok(())
+    }
+
+    async fn withdraw(&self, node: &str) -> Result<()> {
+        self.state.lock().reports.remove(node);
+        Ok(())
+    }
+
+    async fn reports(&self) -> Result<Vec<Heard>> {
+        let heard = |(sent, report): &(Instant, Report)| Heard {
+            age: sent.elapsed(),
+            report: report.clone(),
+        };
+        Ok(self.state.lock().reports.values().map(heard).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[tokio::test(start_paused = true)]
+    async fn keeps_the_contract() {
+        super::super::contract::run(&super::EmbeddedStore::default()).await;
+    }
+}

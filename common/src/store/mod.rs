@@ -1,0 +1,159 @@
+//! Where published data lives: [`RedisStore`], or [`EmbeddedStore`] within one process.
+//!
+//! A store knows scores, leases and counts, and nothing of what the bytes mean. The [`contract`]
+//! suite holds both implementations to the same behaviour.
+
+pub mod contract;
+mod embedded;
+mod redis;
+
+use std::{collections::BTreeMap, fmt::Debug, ops::RangeInclusive, time::Duration};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::stream::BoxStream;
+
+pub use self::{
+    embedded::EmbeddedStore,
+    redis::{InvalidUrl, RedisStore, RedisUrl},
+};
+use crate::{
+    DatasetName, Result, Version,
+    format::{Check, Kind, Manifest, Report, Segment},
+};
+
+/// The datasets of a namespace, each with its last check.
+pub type Catalog = BTreeMap<DatasetName, Check>;
+
+/// The storage that publishers write and nodes read.
+///
+/// Every call has a deadline and is safe to repeat. A write that names a [`Lease`] fails with
+/// [`Superseded`](crate::Error::Superseded) unless that lease is held.
+#[async_trait]
+pub trait Store: Debug + Send + Sync {
+    /// The stored manifests from version `since` on, oldest first, with their scores.
+    async fn manifests(
+        &self,
+        dataset: &DatasetName,
+        since: Version,
+    ) -> Result<Vec<(Version, Bytes)>>;
+
+    /// The segment that sorts at `position` among those of one kind and version.
+    async fn segment(
+        &self,
+        dataset: &DatasetName,
+        kind: Kind,
+        version: Version,
+        position: u32,
+    ) -> Result<Option<Bytes>>;
+
+    /// How many segments of one kind the versions in `range` have.
+    async fn count(
+        &self,
+        dataset: &DatasetName,
+        kind: Kind,
+        range: RangeInclusive<Version>,
+    ) -> Result<u64>;
+
+    /// Takes the lease for [`Lease::TIME`], unless someone else holds it.
+    async fn acquire(&self, lease: &Lease) -> Result<bool>;
+
+    /// Holds the lease for another [`Lease::TIME`].
+    async fn renew(&self, lease: &Lease) -> Result<()>;
+
+    /// Gives the lease up, if it is still held.
+    async fn release(&self, lease: &Lease) -> Result<()>;
+
+    /// Adds a segment, which no reader looks at until a manifest lists it.
+    async fn put(&self, lease: &Lease, segment: &Segment) -> Result<()>;
+
+    /// Makes `manifest` the head, if the head is still `head` and its segments are all there.
+    /// A manifest with the head's own version replaces it, which is how a snapshot is added.
+    async fn commit(&self, lease: &Lease, head: Option<Version>, manifest: &Manifest)
+    -> Result<()>;
+
+    /// Removes every manifest and segment outside `retained`.
+    async fn trim(&self, lease: &Lease, retained: Retained) -> Result<()>;
+
+    /// Lists the datasets.
+    async fn catalog(&self) -> Result<Catalog>;
+
+    /// Writes a dataset's entry in the catalog.
+    async fn record_check(&self, dataset: &DatasetName, check: &Check) -> Result<()>;
+
+    /// Sends a notice, and returns how many subscribers are known to have been sent it.
+    async fn notify(&self, notice: &Notice) -> Result<usize>;
+
+    /// The notices sent from now on. The stream ends when the connection does.
+    async fn subscribe(&self) -> Result<BoxStream<'static, Notice>>;
+
+    /// Replaces a node's report.
+    async fn report(&self, report: &Report) -> Result<()>;
+
+    /// Removes a node's report.
+    async fn withdraw(&self, node: &str) -> Result<()>;
+
+    /// The last report of every node, by name.
+    async fn reports(&self) -> Result<Vec<Heard>>;
+}
+
+/// The right to write one dataset.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lease {
+    /// The dataset that it covers.
+    pub dataset: DatasetName,
+    /// Tells this holder from every other.
+    pub token: String,
+}
+
+impl Lease {
+    /// How long a lease lasts unless it is renewed.
+    pub const TIME: Duration = Duration::from_secs(10);
+
+    /// A lease with a random token, not yet acquired.
+    pub fn new(dataset: DatasetName) -> Self {
+        Self { dataset, token: format!("{:032x}", fastrand::u128(..)) }
+    }
+}
+
+/// What a trim leaves. Segments above the two upper bounds were never committed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Retained {
+    /// The lowest version that stays.
+    pub oldest: Version,
+    /// The highest version whose delta stays.
+    pub newest_delta: Version,
+    /// The highest version whose snapshot stays.
+    pub newest_snapshot: Version,
+}
+
+/// A message to nodes. It carries no data, and may be lost.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Notice {
+    /// This dataset has a new head.
+    Published(DatasetName),
+    /// Report now.
+    RollCall,
+}
+
+/// A report, with its age by the store's clock, so that nodes' clocks do not matter.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Heard {
+    /// The time since the node sent it.
+    pub age: Duration,
+    /// What the node said.
+    pub report: Report,
+}
+
+impl Heard {
+    /// Whether the node has reported recently enough to count as running.
+    pub fn is_live(&self) -> bool {
+        self.age < 5 * Report::EVERY
+    }
+}
+
+/// Why a commit is refused although the lease holds.
+fn segments_vanished() -> crate::Error {
+    crate::Error::damaged("segments vanished before the commit: is Redis evicting keys?")
+}

@@ -1,0 +1,217 @@
+//! The store in Redis: its keys and its scripts. [`link`] keeps the connection.
+
+mod dial;
+mod link;
+mod url;
+
+use std::{ops::RangeInclusive, time::Duration};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::{StreamExt, future::ready, stream::BoxStream};
+use redis::{Script, ToRedisArgs, cmd};
+
+use self::link::Link;
+pub use self::url::{InvalidUrl, RedisUrl};
+use super::{Catalog, Heard, Lease, Notice, Retained, Store};
+use crate::{
+    DatasetName, Error, Namespace, Result, Version,
+    format::{Check, Document, Kind, Manifest, Report, Segment},
+};
+
+const LEASE_MILLIS: u64 = Lease::TIME.as_millis() as u64;
+
+/// A namespace in Redis.
+#[derive(Debug)]
+pub struct RedisStore {
+    link: Link,
+    namespace: Namespace,
+    channel: String,
+    dataset_script: Script,
+    hash_script: Script,
+}
+
+impl RedisStore {
+    /// Prepares to use Redis. It connects when first needed, and again whenever it must.
+    pub fn new(url: RedisUrl, namespace: Namespace) -> Self {
+        Self {
+            // Pub/sub ignores the database number, so the channel names it.
+            channel: format!("{namespace}:notices:{}", url.database()),
+            link: Link::new(url),
+            namespace,
+            dataset_script: Script::new(include_str!("dataset.lua")),
+            hash_script: Script::new(include_str!("hash.lua")),
+        }
+    }
+
+    /// The braces are a hash tag: they keep a dataset's keys in one Cluster slot.
+    fn key(&self, dataset: &DatasetName, part: &str) -> String {
+        format!("{}:{{{dataset}}}:{part}", self.namespace)
+    }
+
+    fn segments_key(&self, dataset: &DatasetName, kind: Kind) -> String {
+        self.key(dataset, if kind == Kind::Snapshot { "snapshots" } else { "deltas" })
+    }
+
+    fn hash_key(&self, hash: &str) -> String {
+        format!("{}:{hash}", self.namespace)
+    }
+
+    /// Runs one operation of `dataset.lua`.
+    async fn write(
+        &self,
+        operation: &str,
+        lease: &Lease,
+        args: impl ToRedisArgs + Send,
+    ) -> Result<()> {
+        let mut call = self.dataset_script.prepare_invoke();
+        for part in ["lease", "versions", "snapshots", "deltas"] {
+            call.key(self.key(&lease.dataset, part));
+        }
+        call.arg(operation).arg(&lease.token).arg(args);
+        match self.link.invoke::<String>(&call).await?.as_str() {
+            "done" => Ok(()),
+            "incomplete" => Err(super::segments_vanished()),
+            _ => Err(Error::Superseded),
+        }
+    }
+
+    async fn set_field(&self, hash: &str, field: &str, document: String) -> Result<()> {
+        self.link.invoke(self.hash_script.key(self.hash_key(hash)).arg(field).arg(document)).await
+    }
+
+    /// The fields of a hash in order, each with its age. Those that cannot be read are left out.
+    async fn fields<T: Document>(&self, hash: &str) -> Result<Vec<(String, Duration, T)>> {
+        let (now, mut fields): (u64, Vec<(Bytes, Bytes)>) =
+            self.link.invoke(&self.hash_script.key(self.hash_key(hash))).await?;
+        fields.sort();
+        let read = |(field, value): (Bytes, Bytes)| {
+            let (written, document) = str::from_utf8(&value).ok()?.split_once(' ')?;
+            let age = Duration::from_millis(now.saturating_sub(written.parse().ok()?));
+            Some((
+                str::from_utf8(&field).ok()?.to_owned(),
+                age,
+                T::decode(document.as_bytes()).ok()?,
+            ))
+        };
+        Ok(fields.into_iter().filter_map(read).collect())
+    }
+}
+
+/// Whether a write went through, where losing the lease is an answer and no error.
+fn accepted(result: Result<()>) -> Result<bool> {
+    match result {
+        Err(Error::Superseded) => Ok(false),
+        other => other.map(|()| true),
+    }
+}
+
+#[async_trait]
+impl Store for RedisStore {
+    async fn manifests(
+        &self,
+        dataset: &DatasetName,
+        since: Version,
+    ) -> Result<Vec<(Version, Bytes)>> {
+        let mut range = cmd("ZRANGEBYSCORE");
+        range.arg(self.key(dataset, "versions")).arg((since.0, "+inf", "WITHSCORES"));
+        let scored: Vec<(Bytes, f64)> = self.link.query(&range).await?;
+        Ok(scored.into_iter().map(|(bytes, score)| (Version(score as u64), bytes)).collect())
+    }
+
+    async fn segment(
+        &self,
+        dataset: &DatasetName,
+        kind: Kind,
+        version: Version,
+        position: u32,
+    ) -> Result<Option<Bytes>> {
+        let mut range = cmd("ZRANGEBYSCORE");
+        range
+            .arg(self.segments_key(dataset, kind))
+            .arg((version.0, version.0, "LIMIT", position, 1));
+        Ok(self.link.query::<Vec<Bytes>>(&range).await?.pop())
+    }
+
+    async fn count(
+        &self,
+        dataset: &DatasetName,
+        kind: Kind,
+        range: RangeInclusive<Version>,
+    ) -> Result<u64> {
+        let key = self.segments_key(dataset, kind);
+        self.link.query(cmd("ZCOUNT").arg(key).arg(range.start().0).arg(range.end().0)).await
+    }
+
+    async fn acquire(&self, lease: &Lease) -> Result<bool> {
+        accepted(self.write("acquire", lease, LEASE_MILLIS).await)
+    }
+
+    async fn renew(&self, lease: &Lease) -> Result<()> {
+        self.write("renew", lease, LEASE_MILLIS).await
+    }
+
+    async fn release(&self, lease: &Lease) -> Result<()> {
+        accepted(self.write("release", lease, None::<&str>).await).map(drop)
+    }
+
+    async fn put(&self, lease: &Lease, segment: &Segment) -> Result<()> {
+        self.write("put", lease, (segment.kind().name(), segment.version().0, &segment.bytes()[..]))
+            .await
+    }
+
+    async fn commit(
+        &self,
+        lease: &Lease,
+        head: Option<Version>,
+        manifest: &Manifest,
+    ) -> Result<()> {
+        let parent = head.map_or("-1".into(), |head| head.to_string());
+        let counts = [Kind::Snapshot, Kind::Delta].map(|kind| manifest.run(kind).segments);
+        self.write("commit", lease, (parent, manifest.version.0, manifest.encode(), &counts)).await
+    }
+
+    async fn trim(&self, lease: &Lease, retained: Retained) -> Result<()> {
+        let bounds = (retained.oldest.0, retained.newest_snapshot.0, retained.newest_delta.0);
+        self.write("trim", lease, bounds).await
+    }
+
+    async fn catalog(&self) -> Result<Catalog> {
+        let fields = self.fields("datasets").await?.into_iter();
+        Ok(fields.filter_map(|(name, _, check)| Some((name.parse().ok()?, check))).collect())
+    }
+
+    async fn record_check(&self, dataset: &DatasetName, check: &Check) -> Result<()> {
+        self.set_field("datasets", dataset.as_str(), check.encode()).await
+    }
+
+    async fn notify(&self, notice: &Notice) -> Result<usize> {
+        let message = match notice {
+            Notice::Published(dataset) => format!("published {dataset}"),
+            Notice::RollCall => "roll-call".into(),
+        };
+        self.link.query(cmd("PUBLISH").arg(&self.channel).arg(message)).await
+    }
+
+    async fn subscribe(&self) -> Result<BoxStream<'static, Notice>> {
+        let read = |message: String| match message.split_once(' ') {
+            Some(("published", dataset)) => dataset.parse().ok().map(Notice::Published),
+            _ => (message == "roll-call").then_some(Notice::RollCall),
+        };
+        let messages = self.link.subscribe(&self.channel).await?;
+        Ok(messages.filter_map(move |message| ready(read(message))).boxed())
+    }
+
+    async fn report(&self, report: &Report) -> Result<()> {
+        self.set_field("nodes", &report.name, report.encode()).await
+    }
+
+    async fn withdraw(&self, node: &str) -> Result<()> {
+        self.link.query(cmd("HDEL").arg(self.hash_key("nodes")).arg(node)).await
+    }
+
+    async fn reports(&self) -> Result<Vec<Heard>> {
+        let fields = self.fields("nodes").await?.into_iter();
+        Ok(fields.map(|(_, age, report)| Heard { age, report }).collect())
+    }
+}

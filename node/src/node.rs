@@ -1,0 +1,146 @@
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use arc_swap::ArcSwap;
+use snapsync_common::{Clock, DatasetName, format::Report, store::Store};
+use tokio::{
+    sync::{Notify, Semaphore},
+    time::timeout,
+};
+use tokio_util::sync::CancellationToken;
+use url::Url;
+
+use crate::{NodeConfig, Snapshot, dataset::Dataset, pages::Pages, reporter, watcher};
+
+/// How many snapshots a node loads at once, which bounds what it makes Redis buffer.
+const SNAPSHOT_LOADS: usize = 2;
+
+/// A handle to a node. Clones share it.
+#[derive(Clone, Debug)]
+pub struct Node(pub(crate) Arc<Shared>);
+
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub(crate) config: NodeConfig,
+    pub(crate) store: Arc<dyn Store>,
+    pub(crate) clock: Clock,
+    pub(crate) datasets: ArcSwap<BTreeMap<DatasetName, Arc<Dataset>>>,
+    pub(crate) pages: Arc<Pages>,
+    pub(crate) snapshot_loads: Semaphore,
+    pub(crate) poll_now: Notify,
+    pub(crate) report_now: Notify,
+    pub(crate) store_reachable: AtomicBool,
+    pub(crate) draining: AtomicBool,
+    was_ready: AtomicBool,
+    name: String,
+    address: Option<Url>,
+}
+
+/// Why a node has no answer for a dataset.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Unserved {
+    /// Its settings leave the dataset out, so asking again will not help.
+    #[error("this node does not follow that dataset")]
+    NotFollowed,
+    /// It has not loaded the dataset, or has not heard of it.
+    #[error("this node does not hold that dataset")]
+    NotHeld,
+}
+
+impl Node {
+    /// A node that holds nothing until it [runs](Self::run).
+    pub fn new(config: NodeConfig, store: Arc<dyn Store>, clock: Clock) -> Self {
+        Self(Arc::new(Shared {
+            name: config.name(),
+            address: config.address(),
+            config,
+            store,
+            clock,
+            datasets: ArcSwap::default(),
+            pages: Arc::new(Pages::new()),
+            snapshot_loads: Semaphore::new(SNAPSHOT_LOADS),
+            poll_now: Notify::new(),
+            report_now: Notify::new(),
+            store_reachable: AtomicBool::new(false),
+            draining: AtomicBool::new(false),
+            was_ready: AtomicBool::new(false),
+        }))
+    }
+
+    /// Follows the store until `shutdown`. No fault of the store ends it.
+    pub async fn run(&self, shutdown: CancellationToken) {
+        let follow = async {
+            tokio::join!(biased; watcher::poll(self), watcher::listen(self), reporter::run(self))
+        };
+        shutdown.run_until_cancelled(follow).await;
+        let _report_ages_out =
+            timeout(Duration::from_secs(1), self.0.store.withdraw(&self.0.name)).await;
+    }
+
+    /// The version of `dataset` that is served now.
+    #[inline]
+    pub fn snapshot(&self, dataset: &str) -> Result<Arc<Snapshot>, Unserved> {
+        let current =
+            self.0.datasets.load().get(dataset).and_then(|dataset| dataset.current.load_full());
+        current.ok_or_else(|| {
+            if self.follows(dataset) { Unserved::NotHeld } else { Unserved::NotFollowed }
+        })
+    }
+
+    /// Whether it has the data that it is meant to serve. Once true, it stays so until shutdown.
+    pub fn is_ready(&self) -> bool {
+        self.0.was_ready.load(Relaxed) && !self.0.draining.load(Relaxed)
+    }
+
+    /// Called after every attempt to load a dataset.
+    pub(crate) fn note_readiness(&self) {
+        if self.is_ready() {
+            return;
+        }
+        let (named, datasets) = (&self.0.config.datasets, self.0.datasets.load());
+        let is_loaded = |dataset: &Arc<Dataset>| dataset.stamp().is_some();
+        let ready = if named.is_empty() {
+            datasets.values().all(|dataset| dataset.status.lock().tried)
+                && datasets.values().any(is_loaded)
+        } else {
+            named.iter().all(|name| datasets.get(name).is_some_and(is_loaded))
+        };
+        self.0.was_ready.fetch_or(ready, Relaxed);
+    }
+
+    /// How long ago the source was last seen to have what is served of `dataset`.
+    pub fn age(&self, dataset: &str) -> Option<Duration> {
+        let datasets = self.0.datasets.load();
+        let dataset = datasets.get(dataset).filter(|dataset| dataset.stamp().is_some())?;
+        Some(self.0.clock.now().since(dataset.status.lock().checked))
+    }
+
+    /// What the node says about itself.
+    pub fn report(&self) -> Report {
+        let datasets = self.0.datasets.load();
+        Report {
+            name: self.0.name.clone(),
+            address: self.0.address.clone(),
+            datasets: datasets
+                .iter()
+                .map(|(name, dataset)| (name.clone(), dataset.holding()))
+                .collect(),
+        }
+    }
+
+    /// How many pages it holds, and the bytes that they take.
+    pub fn page_usage(&self) -> (u64, u64) {
+        self.0.pages.usage()
+    }
+
+    pub(crate) fn follows(&self, dataset: &str) -> bool {
+        self.0.config.datasets.is_empty() || self.0.config.datasets.contains(dataset)
+    }
+}

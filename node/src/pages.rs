@@ -1,0 +1,71 @@
+//! Every page that the node holds, in one moka cache.
+//!
+//! A page is keyed by the digest of its records, so a snapshot or a rollback finds the pages
+//! that the node has already and memory does not double. The cache has no capacity, because a
+//! bounded one would evict; a page leaves when the last version that uses it retires.
+
+use std::sync::Arc;
+
+use moka::sync::Cache;
+use snapsync_common::{Digest, PageCache, Result, Table, format::Page};
+
+/// What a page costs beside its bytes: its struct, and moka's entry.
+const PAGE_OVERHEAD: usize = 400;
+
+/// The node's cache. Each dataset has its own keys, so that one follower alone changes them.
+#[derive(Debug)]
+pub(crate) struct Pages {
+    cache: Cache<(usize, Digest), Arc<Page>>,
+}
+
+impl Pages {
+    pub(crate) fn new() -> Self {
+        let weigh =
+            |_: &_, page: &Arc<Page>| (page.size() + PAGE_OVERHEAD).try_into().unwrap_or(u32::MAX);
+        Self { cache: Cache::builder().weigher(weigh).build() }
+    }
+
+    /// How many pages there are, and their weight in bytes.
+    pub(crate) fn usage(&self) -> (u64, u64) {
+        self.cache.run_pending_tasks();
+        (self.cache.entry_count(), self.cache.weighted_size())
+    }
+}
+
+/// One dataset's part of the cache.
+#[derive(Debug)]
+pub(crate) struct Shelf {
+    pub(crate) pages: Arc<Pages>,
+    pub(crate) number: usize,
+}
+
+impl Shelf {
+    /// Lets go of the pages of `retired` that no `live` version uses.
+    pub(crate) fn release(&self, retired: &Table, live: &[&Table]) {
+        for page in retired.pages_not_in(live) {
+            self.pages.cache.invalidate(&(self.number, page.digest()));
+        }
+        self.pages.cache.run_pending_tasks();
+    }
+
+    /// Lets go of every page that no `live` version uses, such as those of a load that failed.
+    pub(crate) fn release_strays(&self, live: &[&Table]) {
+        for (key, page) in &self.pages.cache {
+            if key.0 == self.number && !live.iter().any(|table| table.holds(&page)) {
+                self.pages.cache.invalidate(&*key);
+            }
+        }
+        self.pages.cache.run_pending_tasks();
+    }
+}
+
+impl PageCache for Shelf {
+    fn get_with(
+        &self,
+        digest: Digest,
+        make: &mut dyn FnMut() -> Result<Page>,
+    ) -> Result<Arc<Page>> {
+        let page = self.pages.cache.try_get_with((self.number, digest), || make().map(Arc::new));
+        page.map_err(Arc::unwrap_or_clone)
+    }
+}
