@@ -1,0 +1,61 @@
+//! Real servers and processes on loopback, in temporary folders. Each stops when it is dropped.
+
+mod node;
+mod process;
+mod proxy;
+mod redis;
+mod site;
+mod tap;
+
+use std::{
+    net::{Ipv4Addr, TcpListener},
+    sync::{
+        LazyLock,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use tokio::time::{Instant, sleep};
+
+pub use self::{
+    node::{Answer, Node},
+    process::{Process, Signal},
+    proxy::{Proxy, Trap},
+    redis::Redis,
+    site::{Run, Site},
+    tap::{Call, Tap, Tapped},
+};
+
+/// How long anything may take before it counts as never. Generous, for a busy machine.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Waits until `probe` yields something.
+pub async fn found<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(value) = probe().await {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for this: {what}");
+        sleep(Duration::from_millis(10)).await;
+    }
+}
+
+/// Waits until `condition` holds.
+pub async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
+    found(what, async || condition().await.then_some(())).await;
+}
+
+/// A port that is free, and that nothing else takes while a server on it restarts.
+///
+/// It lies below the range that the system hands out, and this process never picks it twice.
+pub fn free_port() -> u16 {
+    static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| (std::process::id() % 20 * 1000).into());
+    loop {
+        let port = 10_000 + (NEXT.fetch_add(1, Relaxed) % 20_000) as u16;
+        if TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok() {
+            return port;
+        }
+    }
+}
