@@ -2,9 +2,10 @@
 
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
+use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand};
 use snapsync_collector::{Delimiter, Encoding, Format, KeyFields};
-use snapsync_common::{DatasetName, Namespace, Version, task::interval};
+use snapsync_common::{DatasetName, Digest, Version, duration, http::parse_url};
 use url::Url;
 
 const AFTER_HELP: &str = "\
@@ -12,6 +13,7 @@ Exit status:
   0  done
   1  a service or a source failed, or a wait timed out
   2  bad arguments, config or input
+  3  a person is needed: data is held, paused or too old
 
 Results go to standard output, logs to standard error. SNAPSYNC_LOG sets the log level.";
 
@@ -34,7 +36,7 @@ pub(crate) struct Cli {
 
     /// The prefix of every Redis key [default: snapsync]
     #[arg(long, global = true, env = "SNAPSYNC_NAMESPACE", help_heading = "Common options")]
-    pub(crate) namespace: Option<Namespace>,
+    pub(crate) namespace: Option<String>,
 
     /// Print results as JSON
     #[arg(long, global = true, help_heading = "Common options")]
@@ -61,11 +63,15 @@ pub(crate) enum Command {
 
     /// Publish a file as the next version of a dataset
     #[command(after_help = "Examples:\n  snapsync publish plans plans.csv --key id\n  \
-        ./report.sh | snapsync publish stock - --format jsonl --key tenant,sku")]
+        snapsync export plans | snapsync publish copy - --format jsonl --key id --wait")]
     Publish(PublishArgs),
 
     /// Show the datasets, and every node's version and lag
-    Status,
+    Status {
+        /// Exit with 3 if a dataset is older than this or missing, or a live node lags by more
+        #[arg(long, value_name = "TIME", value_parser = duration::parse)]
+        max_age: Option<Duration>,
+    },
 
     /// Print a dataset as JSON Lines, sorted by key; `publish` reads them back
     Export {
@@ -75,6 +81,79 @@ pub(crate) enum Command {
         #[arg(long, value_name = "N")]
         version: Option<Version>,
     },
+
+    /// Validate the config file, read every source, and preview what would be published
+    Check,
+
+    /// List a dataset's versions, and mark those that can be restored
+    History {
+        /// The dataset's name
+        dataset: DatasetName,
+    },
+
+    /// Show how two versions differ, by key and field
+    Diff(DiffArgs),
+
+    /// Publish what a guard has held
+    Approve {
+        /// The dataset's name
+        dataset: DatasetName,
+        /// Only if it is still the collection that `diff --held` showed
+        #[arg(long)]
+        digest: Option<Digest>,
+        #[command(flatten)]
+        wait: WaitArgs,
+    },
+
+    /// Publish the content before the head's again, and pause the dataset
+    Rollback {
+        /// The dataset's name
+        dataset: DatasetName,
+        /// A version from `history` [default: the last content that was not rolled back]
+        #[arg(long, value_name = "VERSION")]
+        to: Option<Version>,
+        #[command(flatten)]
+        wait: WaitArgs,
+    },
+
+    /// Stop publishing collections of a dataset
+    Pause {
+        /// The dataset's name
+        dataset: DatasetName,
+    },
+
+    /// End a pause. Content that was rolled back is held from then on
+    Resume {
+        /// The dataset's name
+        dataset: DatasetName,
+    },
+
+    /// Remove a dataset from every node, and pause it. `rollback` brings it back
+    Delete {
+        /// The dataset's name
+        dataset: DatasetName,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct WaitArgs {
+    /// Return when every live node serves the version, or else name those that lag [default: 30s]
+    #[arg(long, value_name = "TIME", value_parser = duration::parse)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "30s")]
+    pub(crate) wait: Option<Duration>,
+}
+
+#[derive(Args)]
+pub(crate) struct DiffArgs {
+    /// The dataset's name
+    pub(crate) dataset: DatasetName,
+    /// The earlier version [default: the content before the head's]
+    pub(crate) from: Option<Version>,
+    /// The later version [default: the head]
+    pub(crate) to: Option<Version>,
+    /// Compare the head with what a guard has held
+    #[arg(long, conflicts_with = "from")]
+    pub(crate) held: bool,
 }
 
 #[derive(Args)]
@@ -88,7 +167,7 @@ pub(crate) struct NodeArgs {
     pub(crate) dataset: Vec<DatasetName>,
 
     /// How often to look for a version whose notice was lost [default: 1s]
-    #[arg(long, value_name = "TIME", value_parser = interval)]
+    #[arg(long, value_name = "TIME", value_parser = duration::parse)]
     pub(crate) poll: Option<Duration>,
 
     /// How long to go on serving after SIGTERM, while /ready says 503 [default: 1s]
@@ -100,8 +179,20 @@ pub(crate) struct NodeArgs {
     pub(crate) name: Option<String>,
 
     /// Where others reach this node [default: from --listen]
-    #[arg(long, value_name = "URL")]
+    #[arg(long, value_name = "URL", value_parser = parse_url)]
     pub(crate) advertise: Option<Url>,
+
+    /// Keep a copy of each dataset here, to start from while Redis is down
+    #[arg(long, value_name = "DIR")]
+    pub(crate) cache_dir: Option<PathBuf>,
+
+    /// A node to copy from while Redis is down; repeat for more. A name may resolve to many
+    #[arg(long, value_name = "URL", value_parser = parse_url)]
+    pub(crate) peer: Vec<Url>,
+
+    /// Refuse a version that would take the data held past this size, such as 2GiB
+    #[arg(long, value_name = "SIZE")]
+    pub(crate) max_memory: Option<ByteSize>,
 }
 
 #[derive(Args)]
@@ -131,4 +222,11 @@ pub(crate) struct PublishArgs {
     /// Where the array of records is in a JSON document, such as /data
     #[arg(long, value_name = "POINTER")]
     pub(crate) at: Option<String>,
+
+    /// Publish past a guard or a pause. The pause stays
+    #[arg(long)]
+    pub(crate) force: bool,
+
+    #[command(flatten)]
+    pub(crate) wait: WaitArgs,
 }

@@ -1,10 +1,14 @@
 //! The config file. Each crate defines its own section; this reads the file and joins them.
 
-use std::{collections::BTreeMap, ops::Range, path::Path};
+use std::{
+    net::SocketAddr,
+    ops::Range,
+    path::{Path, PathBuf},
+};
 
 use serde::Deserialize;
-use snapsync_collector::DatasetConfig;
-use snapsync_common::{DatasetName, Namespace, store::RedisUrl};
+use snapsync_collector::Datasets;
+use snapsync_common::{Namespace, store::RedisUrl};
 use snapsync_node::NodeConfig;
 use toml::{
     Spanned,
@@ -14,14 +18,30 @@ use url::Url;
 
 use crate::exit::Failure;
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Config {
     pub(crate) redis: Option<RedisUrl>,
     pub(crate) namespace: Namespace,
     pub(crate) notify: Vec<Url>,
     pub(crate) node: NodeConfig,
-    pub(crate) datasets: BTreeMap<DatasetName, DatasetConfig>,
+    pub(crate) collector: CollectorConfig,
+    pub(crate) datasets: Datasets,
+    #[serde(skip)]
+    pub(crate) file: Option<File>,
+}
+
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct CollectorConfig {
+    /// Where to answer probes.
+    pub(crate) listen: Option<SocketAddr>,
+}
+
+/// Where a config came from.
+pub(crate) struct File {
+    pub(crate) path: PathBuf,
+    pub(crate) text: String,
 }
 
 /// What is wrong, and with which bytes of the file.
@@ -29,18 +49,48 @@ type Flaw = (Option<Range<usize>>, String);
 
 impl Config {
     pub(crate) fn load(path: &Path) -> Result<Self, Failure> {
+        let text = std::fs::read_to_string(path)
+            .map_err(|error| Failure::input(error).about(path.display()))?;
+        Self::from_text(path, &text)
+    }
+
+    pub(crate) fn from_text(path: &Path, text: &str) -> Result<Self, Failure> {
         let refuse = |cause: String| Failure::input(format!("{}{cause}", path.display()));
-        let text = std::fs::read_to_string(path).map_err(|error| refuse(format!(": {error}")))?;
         // Only the line's number is shown, because the line itself may hold a password.
         let mut config =
-            Self::parse(&text, &|name| std::env::var(name).ok()).map_err(|(span, cause)| {
+            Self::parse(text, &|name| std::env::var(name).ok()).map_err(|(span, cause)| {
                 let line = span.map(|span| text[..span.start].matches('\n').count() + 1);
                 refuse(line.map_or(format!(": {cause}"), |line| format!(", line {line}: {cause}")))
             })?;
         let folder = path.parent().unwrap_or(Path::new(""));
         config.redis = config.redis.map(|url| url.relative_to(folder));
+        config.node.cache_dir = config.node.cache_dir.map(|dir| folder.join(dir));
         config.datasets.values_mut().for_each(|dataset| dataset.source.resolve_paths(folder));
-        Ok(config)
+        config.check_mirrors().map_err(|cause| refuse(format!(": {cause}")))?;
+        Ok(Self { file: Some(File { path: path.into(), text: text.into() }), ..config })
+    }
+
+    /// Whether the two agree in all that is read only when the process starts.
+    pub(crate) fn starts_like(&self, other: &Self) -> bool {
+        (&self.redis, &self.namespace, &self.notify, &self.node, &self.collector)
+            == (&other.redis, &other.namespace, &other.notify, &other.node, &other.collector)
+    }
+
+    /// A mirror overwrites its key, so that must belong to nothing else.
+    fn check_mirrors(&self) -> Result<(), String> {
+        let (mut keys, own) = (Vec::new(), format!("{}:", self.namespace));
+        for (name, dataset) in &self.datasets {
+            let mirror =
+                dataset.policy.settings.as_ref().and_then(|settings| settings.mirror.as_ref());
+            let Some(key) = mirror.map(|mirror| mirror.key()) else { continue };
+            if key.is_empty() || key.starts_with(&own) || keys.contains(&key) {
+                return Err(format!(
+                    "the mirror of {name} needs a key of its own, not starting with {own:?}"
+                ));
+            }
+            keys.push(key);
+        }
+        Ok(())
     }
 
     fn parse(text: &str, environment: &dyn Fn(&str) -> Option<String>) -> Result<Self, Flaw> {
@@ -132,10 +182,23 @@ mod tests {
             ("[datasets.'a/b']".into(), 1, "not a valid name"),
             (format!("{dataset}source = {{ file = 'a', fromat = 'csv' }}"), 3, "`fromat`"),
             (format!("{dataset}source = 'mysql://a:hunter2@b'"), 3, "expected a table"),
+            (
+                format!("{dataset}source = {{ sql = 'mysql://a:hunter2/@b', query = '' }}"),
+                3,
+                "no valid URL",
+            ),
+            (format!("{dataset}source = {{ file = 'a', query = 'b' }}"), 3, "`query` does not go"),
+            (
+                format!("{dataset}source = {{ http = 'http://a', headers.b = \"hunter2\\n.\" }}"),
+                3,
+                "header",
+            ),
+            (format!("{dataset}source.file = 'a.json'\ntypes.b = 'number'"), 1, "no effect"),
+            (format!("{dataset}source.file = 'a'\nguard.max_shrink = '20'"), 4, "like \"20%\""),
             (format!("{dataset}source.file = 'a'\nevery = '0s'"), 4, "is not a time"),
             (format!("{dataset}source.file = 'a'\nlimits.key = '1MiB'"), 4, "at most 65535"),
         ] {
-            let (found, message) = parse(&text).unwrap_err();
+            let (found, message) = parse(&text).err().unwrap();
             assert!(message.contains(expected) && !message.contains("hunter2"), "{message}");
             assert_eq!(found, line, "{message}");
         }

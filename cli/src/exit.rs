@@ -8,6 +8,8 @@ pub(crate) enum Status {
     Service = 1,
     /// Bad arguments, config or input.
     Input = 2,
+    /// A person is needed: data is held, paused or too old.
+    Attention = 3,
 }
 
 /// Why a command did not succeed.
@@ -26,6 +28,15 @@ impl Failure {
         Self { status: Status::Input, message: cause.to_string() }
     }
 
+    pub(crate) fn attention(cause: impl ToString) -> Self {
+        Self { status: Status::Attention, message: cause.to_string() }
+    }
+
+    /// Says which of several things it is about.
+    pub(crate) fn about(self, name: impl std::fmt::Display) -> Self {
+        Self { message: format!("{name}: {}", self.message), ..self }
+    }
+
     pub(crate) fn interrupted() -> Self {
         PublishError::Interrupted.into()
     }
@@ -41,6 +52,7 @@ impl From<PublishError> for Failure {
     fn from(error: PublishError) -> Self {
         match error {
             PublishError::Collect(CollectError::Input(_))
+            | PublishError::Refused(_)
             | PublishError::Store(Error::TooLarge(_)) => Self::input(error),
             _ => Self::service(error),
         }

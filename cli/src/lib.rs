@@ -20,8 +20,8 @@ use crate::{args::Cli, exit::Failure, output::Output};
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     let output = Output::new(cli.json);
-    output.start_logging();
-    let result = tokio::runtime::Runtime::new().map_err(Failure::service).and_then(|runtime| {
+    let result = output.start_logging().and_then(|()| {
+        let runtime = tokio::runtime::Runtime::new().map_err(Failure::service)?;
         let result = runtime.block_on(run(cli, &output));
         // A source that hangs in a read must not keep the process alive.
         runtime.shutdown_background();

@@ -8,7 +8,7 @@ use std::{
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
-use tracing::Level;
+use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
 use crate::exit::Failure;
@@ -22,14 +22,22 @@ impl Output {
         Self { json }
     }
 
-    pub(crate) fn start_logging(&self) {
-        let chosen = std::env::var("SNAPSYNC_LOG").ok().and_then(|levels| levels.parse().ok());
-        let levels = chosen.unwrap_or_else(|| Targets::new().with_target("snapsync", Level::INFO));
+    pub(crate) fn is_json(&self) -> bool {
+        self.json
+    }
+
+    pub(crate) fn start_logging(&self) -> Result<(), Failure> {
+        let chosen = std::env::var("SNAPSYNC_LOG").ok().filter(|level| !level.is_empty());
+        let level = chosen.map_or(Ok(LevelFilter::INFO), |level| level.parse());
+        let level = level
+            .map_err(|_| Failure::input("SNAPSYNC_LOG must be off, error, warn, info or debug"))?;
+        let levels = Targets::new().with_target("snapsync", level);
         let lines = fmt::layer()
             .with_writer(io::stderr)
             .with_ansi(io::stderr().is_terminal())
             .with_target(false);
         tracing_subscriber::registry().with(lines).with(levels).init();
+        Ok(())
     }
 
     /// Prints a result: `value` with `--json`, or else `text`.
@@ -90,9 +98,11 @@ pub(crate) fn table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
-    let printable = |cell: String| cell.replace(char::is_control, " ");
-    let rows: Vec<_> =
-        [header.map(String::from)].into_iter().chain(rows).map(|row| row.map(printable)).collect();
+    let rows: Vec<_> = [header.map(String::from)]
+        .into_iter()
+        .chain(rows)
+        .map(|row| row.map(|cell| printable(&cell)))
+        .collect();
     let widths: [usize; N] = std::array::from_fn(|column| {
         rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
     });
@@ -107,4 +117,13 @@ pub(crate) fn table<const N: usize>(
 pub(crate) fn span(seconds: u64) -> String {
     let text = humantime::format_duration(Duration::from_secs(seconds)).to_string();
     text.split(' ').take(2).collect::<Vec<_>>().join(" ")
+}
+
+/// Users' text on one line, with nothing in it that a terminal would obey.
+pub(crate) fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+pub(crate) fn plural(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

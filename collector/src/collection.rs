@@ -1,9 +1,12 @@
 use std::sync::Arc;
 
 use rayon::prelude::*;
-use snapsync_common::{Digest, KeyHash, Record};
+use snapsync_common::{Digest, KeyHash, Record, Table};
 
 use crate::{CollectError, Limits, error::Quoted};
+
+/// How many pages of a table one thread decodes at a time.
+const PAGES_PER_BATCH: usize = 16;
 
 /// Everything that one read of a source gave: records with distinct keys, in hash order.
 #[derive(Debug)]
@@ -57,7 +60,11 @@ impl Batch {
         if value.len() as u64 > self.limits.record.0 {
             return Err(record_too_large(self.limits));
         }
-        let Record { hash, digest, key, .. } = Record::new(key.as_bytes(), value);
+        self.append(key.as_bytes(), value, line)
+    }
+
+    fn append(&mut self, key: &[u8], value: &[u8], line: u32) -> Result<(), String> {
+        let Record { hash, digest, .. } = Record::new(key, value);
         let start = self.buffer.len() as u32;
         self.buffer.extend((key.len() as u16).to_le_bytes());
         self.buffer.extend_from_slice(key);
@@ -65,6 +72,10 @@ impl Batch {
         let end = u32::try_from(self.buffer.len()).map_err(|_| "these rows expand past 4 GiB")?;
         self.slots.push(Slot { hash, digest, buffer: 0, start, end, line });
         Ok(())
+    }
+
+    pub(crate) fn records(&self) -> usize {
+        self.slots.len()
     }
 
     /// The size of its keys and values.
@@ -79,7 +90,7 @@ pub(crate) fn record_too_large(limits: Limits) -> String {
 
 impl Collection {
     /// Joins batches, in the order of their input, and refuses a key that comes twice.
-    pub(crate) fn from_batches(batches: Vec<Batch>) -> Result<Self, CollectError> {
+    pub(crate) fn from_batches(batches: Vec<Batch>, unit: &str) -> Result<Self, CollectError> {
         let raw_bytes = batches.iter().map(Batch::raw_bytes).sum();
         let mut slots = Vec::with_capacity(batches.iter().map(|batch| batch.slots.len()).sum());
         let (mut origins, mut buffers) = (Vec::new(), Vec::new());
@@ -102,7 +113,7 @@ impl Collection {
                 format!(" of {}", origin(first))
             };
             return Err(CollectError::Input(format!(
-                "{}, line {}: the key {} is already used on line {}{elsewhere}",
+                "{}, {unit} {}: the key {} is already used on {unit} {}{elsewhere}",
                 origin(second),
                 second.line,
                 Quoted(&String::from_utf8_lossy(key(second))),
@@ -121,7 +132,23 @@ impl Collection {
         for ((key, value), number) in records.into_iter().zip(1..) {
             batch.push(key.as_ref(), value.as_ref(), number).map_err(CollectError::Input)?;
         }
-        Self::from_batches(vec![batch])
+        Self::from_batches(vec![batch], "record")
+    }
+
+    /// The records of a version that was published or held, so that it can be published anew.
+    pub(crate) fn from_table(table: &Table) -> Result<Self, CollectError> {
+        let (origin, pages) = ("records".into(), table.pages().collect::<Vec<_>>());
+        let batches = pages.par_chunks(PAGES_PER_BATCH).map(|pages| {
+            let bytes =
+                pages.iter().map(|(_, page)| page.raw_bytes() as usize + 2 * page.entries().len());
+            let mut batch = Batch::new(&origin, Limits::default(), bytes.sum());
+            let mut entries = pages.iter().flat_map(|(_, page)| page.entries());
+            entries.try_for_each(|entry| batch.append(entry.key, &entry.value(), 0)).map(|()| batch)
+        });
+        Self::from_batches(
+            batches.collect::<Result<_, _>>().map_err(CollectError::Input)?,
+            "record",
+        )
     }
 
     /// How many records there are.
@@ -150,6 +177,10 @@ impl Collection {
     /// The first `count` values in hash order, which is as good as a random sample.
     pub(crate) fn sample(&self, count: usize) -> Vec<&[u8]> {
         self.slots.iter().take(count).map(|slot| self.record(slot).value).collect()
+    }
+
+    pub(crate) fn all(&self) -> impl ParallelIterator<Item = Record<'_>> {
+        self.slots.par_iter().with_min_len(1024).map(|slot| self.record(slot))
     }
 
     pub(crate) fn record(&self, slot: &Slot) -> Record<'_> {

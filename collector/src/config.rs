@@ -1,149 +1,94 @@
 //! A `[datasets.NAME]` section of the config file.
 
-use std::{collections::BTreeMap, str::FromStr, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
-use bytesize::ByteSize;
-use serde::{Deserialize, Deserializer, de::Error as _};
-use snapsync_common::Record;
+use serde::Deserialize;
+use snapsync_common::{
+    duration,
+    format::{Keep, Mirror, Settings},
+};
 
-use crate::Source;
+use crate::{CellType, Guard, KeyFields, Limits, Policy, Rules, Source, Timetable};
 
-/// Where a dataset comes from, and how often.
+/// Where a dataset comes from, how often, and what it must pass.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(try_from = "Section")]
 #[non_exhaustive]
 pub struct DatasetConfig {
     /// Where the records come from.
     pub source: Source,
-    /// The fields that make a record's key.
-    pub key: KeyFields,
-    /// The time from the start of one collection to the start of the next.
-    #[serde(default = "one_minute", deserialize_with = "positive_duration")]
-    pub every: Duration,
-    /// CSV columns that are not strings.
-    #[serde(default)]
-    pub types: BTreeMap<String, CellType>,
-    /// Sizes past which input is refused.
-    #[serde(default)]
-    pub limits: Limits,
+    /// What makes a record.
+    pub rules: Rules,
+    /// When to collect.
+    pub timetable: Timetable,
+    /// What to publish, and how.
+    pub policy: Policy,
 }
 
 impl DatasetConfig {
-    /// A dataset with the default settings.
+    /// A dataset with the default guard, which keeps the settings of its head.
     pub fn new(source: Source, key: KeyFields) -> Self {
-        Self { source, key, every: one_minute(), types: BTreeMap::new(), limits: Limits::default() }
-    }
-
-    /// The settings that apply to each record.
-    pub fn rules(&self) -> Rules {
-        Rules { key: self.key.clone(), types: self.types.clone(), limits: self.limits }
+        let rules = Rules { key, types: BTreeMap::new(), limits: Limits::default() };
+        Self { source, rules, timetable: Timetable::default(), policy: Policy::default() }
     }
 }
 
-/// What makes a record, whatever its source.
-#[derive(Clone, Debug)]
-pub struct Rules {
-    pub(crate) key: KeyFields,
-    pub(crate) types: BTreeMap<String, CellType>,
-    pub(crate) limits: Limits,
-}
-
-/// The fields whose values, joined with `:`, are a record's key.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "OneOrMany<String>")]
-pub struct KeyFields(pub(crate) Vec<String>);
-
-impl TryFrom<OneOrMany<String>> for KeyFields {
-    type Error = &'static str;
-
-    fn try_from(fields: OneOrMany<String>) -> Result<Self, Self::Error> {
-        let fields = Vec::from(fields);
-        if fields.is_empty() || fields.iter().any(String::is_empty) {
-            return Err("the key must name a field, or several");
-        }
-        if (1..fields.len()).any(|index| fields[..index].contains(&fields[index])) {
-            return Err("the key names a field twice");
-        }
-        Ok(Self(fields))
-    }
-}
-
-impl FromStr for KeyFields {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        OneOrMany::Many(text.split(',').map(|field| field.trim().into()).collect()).try_into()
-    }
-}
-
-/// What the cells of a CSV column become. An empty cell is `null`, except in a string column.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum CellType {
-    /// The text as it is.
-    #[default]
-    String,
-    /// A JSON number with the same digits.
-    Number,
-    /// `true` or `false`, also from yes and no, or 1 and 0.
-    Boolean,
-    /// Any JSON value.
-    Json,
-}
-
-/// Sizes past which input is refused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Limits {
-    #[serde(deserialize_with = "size_up_to::<_, { Record::MAX_KEY as u64 }>")]
-    pub(crate) key: ByteSize,
-    #[serde(deserialize_with = "size_up_to::<_, { 64 << 20 }>")]
-    pub(crate) record: ByteSize,
-    pub(crate) dataset: ByteSize,
-}
-
-impl Limits {
-    /// How deep JSON may nest. It is what common parsers accept, so clients can read every record.
-    pub(crate) const NESTING: usize = 128;
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        Self { key: ByteSize::kib(1), record: ByteSize::mib(8), dataset: ByteSize::gib(16) }
-    }
-}
-
-/// A value that may be written alone or as a list.
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a string or a list of strings")]
-pub(crate) enum OneOrMany<T> {
-    One(T),
-    Many(Vec<T>),
+#[serde(deny_unknown_fields)]
+struct Section {
+    source: Source,
+    key: KeyFields,
+    #[serde(default, deserialize_with = "duration::read")]
+    every: Option<Duration>,
+    cron: Option<String>,
+    timezone: Option<String>,
+    #[serde(default)]
+    types: BTreeMap<String, CellType>,
+    #[serde(default)]
+    limits: Limits,
+    #[serde(default)]
+    guard: Guard,
+    #[serde(default)]
+    keep: KeepSection,
+    mirror: Option<Mirror>,
 }
 
-impl<T> From<OneOrMany<T>> for Vec<T> {
-    fn from(values: OneOrMany<T>) -> Self {
-        match values {
-            OneOrMany::One(value) => vec![value],
-            OneOrMany::Many(values) => values,
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct KeepSection {
+    versions: Option<u32>,
+    #[serde(deserialize_with = "duration::read")]
+    time: Duration,
+}
+
+impl TryFrom<Section> for DatasetConfig {
+    type Error = String;
+
+    fn try_from(section: Section) -> Result<Self, String> {
+        let Section { source, key, every, cron, timezone, types, limits, guard, keep, mirror } =
+            section;
+        let timetable = match (every, cron, timezone) {
+            (None, None, None) => Timetable::default(),
+            (Some(every), None, None) => Timetable::every(every),
+            (None, Some(cron), timezone) => {
+                Timetable::cron(&cron, timezone.as_deref().unwrap_or("UTC"))?
+            }
+            (_, None, Some(_)) => return Err("`timezone` needs `cron`".into()),
+            (Some(_), Some(_), _) => return Err("set `every` or `cron`, not both".into()),
+        };
+        if !types.is_empty() && source.is_typed() {
+            return Err(
+                "`types` has no effect on JSON or PostgreSQL, whose values have types".into()
+            );
         }
-    }
-}
-
-fn one_minute() -> Duration {
-    Duration::from_secs(60)
-}
-
-fn positive_duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
-    snapsync_common::task::interval(&String::deserialize(deserializer)?).map_err(D::Error::custom)
-}
-
-fn size_up_to<'de, D: Deserializer<'de>, const MOST: u64>(
-    deserializer: D,
-) -> Result<ByteSize, D::Error> {
-    match ByteSize::deserialize(deserializer)? {
-        size if size.0 <= MOST => Ok(size),
-        _ => Err(D::Error::custom(format!("this limit can be at most {MOST} bytes"))),
+        let keep = Keep {
+            versions: keep.versions.unwrap_or(Keep::default().versions),
+            seconds: keep.time.as_secs(),
+        };
+        if !(1..=Keep::MAX_VERSIONS).contains(&keep.versions) {
+            return Err(format!("`keep.versions` must be from 1 to {}", Keep::MAX_VERSIONS));
+        }
+        let policy = Policy { guard, force: false, settings: Some(Settings { keep, mirror }) };
+        Ok(Self { source, rules: Rules { key, types, limits }, timetable, policy })
     }
 }

@@ -25,6 +25,14 @@ pub enum PublishError {
     /// Another publisher holds the lease.
     #[error("another publisher is working on this dataset")]
     Busy,
+    /// The operation does not apply to the dataset as it is.
+    #[error("{0}")]
+    Refused(String),
+    /// The operation needs the newest version's records, and they are nowhere to be had.
+    #[error(
+        "Redis has lost the newest version, and no node could supply it: publish the data again"
+    )]
+    Lost,
     /// The process was asked to stop.
     #[error("interrupted")]
     Interrupted,
@@ -42,9 +50,11 @@ pub(crate) enum Flaw {
 }
 
 impl Flaw {
-    pub(crate) fn named(self, origin: &str) -> CollectError {
+    pub(crate) fn named(self, origin: &str, unit: &str) -> CollectError {
         match self {
-            Self::At(line, cause) => CollectError::Input(format!("{origin}, line {line}: {cause}")),
+            Self::At(line, cause) => {
+                CollectError::Input(format!("{origin}, {unit} {line}: {cause}"))
+            }
             Self::Whole(cause) => CollectError::Input(format!("{origin}: {cause}")),
             Self::Unreadable(error) => CollectError::Source(format!("{origin}: {error}")),
         }

@@ -3,26 +3,30 @@
 //! A record's way through it:
 //!
 //! 1. `sources` open what the [`DatasetConfig`] names.
-//! 2. `formats` turn the text into records, on all cores.
+//! 2. `formats` turn the text into records, on all cores, by the dataset's [`Rules`].
 //! 3. A [`Collection`] holds them, checked and in hash order.
-//! 4. `draft` compares them with the head.
+//! 4. The [`Guard`] may object, and `draft` compares them with the head.
 //! 5. The [`Publisher`] writes the difference, commits it and sends notices.
 //!
-//! [`run`] does this on a schedule, and [`publish_once`] one time.
+//! [`run`] does this on a schedule, and a [`Job`] one time.
 
 mod collection;
 mod config;
 mod draft;
 mod error;
 mod formats;
+mod guard;
 mod publisher;
+mod rules;
 mod schedule;
 mod sources;
 
 pub use collection::Collection;
-pub use config::{CellType, DatasetConfig, KeyFields, Limits, Rules};
+pub use config::DatasetConfig;
 pub use error::{CollectError, PublishError};
 pub use formats::{Delimiter, Encoding, Format, Syntax};
-pub use publisher::{Context, Outcome, Published, Publisher, Tenure};
-pub use schedule::{publish_once, run};
-pub use sources::{FileSource, Source};
+pub use guard::{Guard, Percent};
+pub use publisher::{Context, Operation, Outcome, Policy, Published, Publisher, Tenure, held};
+pub use rules::{CellType, KeyFields, Limits, Rules};
+pub use schedule::{Board, Datasets, Job, Timetable, run};
+pub use sources::{Reader, Source, sql};

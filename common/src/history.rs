@@ -1,5 +1,5 @@
 use crate::{
-    DatasetName, Error, Result, Version,
+    DatasetName, Error, Result, Route, Version,
     format::{Document, Manifest},
     store::Store,
 };
@@ -55,6 +55,11 @@ impl History {
     pub fn get(&self, version: Version) -> Option<&Manifest> {
         let found = self.manifests.binary_search_by_key(&version, |manifest| manifest.version);
         found.ok().map(|index| &self.manifests[index])
+    }
+
+    /// Whether a snapshot and its deltas lead to `version`.
+    pub fn can_restore(&self, version: Version) -> bool {
+        self.get(version).is_some_and(|manifest| Route::to(manifest, None, self).is_ok())
     }
 
     /// The readable manifests, oldest first.

@@ -5,16 +5,21 @@
 //! - [`store`]: where those bytes live, in Redis or in this process.
 //! - [`History`] and [`plan`]: what to read in order to reach the head.
 //! - [`load`]: reads it, and yields the [`Content`] of a version as a [`Table`] of pages.
+//! - [`peers`]: gets a version from a node instead, when the store has lost it.
 
 mod clock;
+pub mod duration;
 mod error;
+mod field;
 pub mod format;
 mod history;
 pub mod http;
 pub mod load;
 mod name;
+pub mod peers;
 mod plan;
 mod record;
+mod services;
 pub mod store;
 mod table;
 pub mod task;
@@ -22,10 +27,12 @@ mod version;
 
 pub use clock::{Clock, Timestamp};
 pub use error::{Error, Result};
+pub use field::Field;
 pub use history::History;
 pub use load::Content;
 pub use name::{DatasetName, InvalidName, Namespace};
 pub use plan::{Plan, Route, plan};
 pub use record::{Change, KeyHash, Record};
+pub use services::Services;
 pub use table::{NoCache, PageCache, Table};
 pub use version::{Digest, Stamp, Version};

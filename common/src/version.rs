@@ -118,7 +118,7 @@ impl From<Digest> for String {
 }
 
 /// A version with its digest. Together they name one content, even after Redis lost a commit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
     /// The version's number.
     pub version: Version,

@@ -1,15 +1,17 @@
 use std::{
     collections::BTreeSet,
     net::{Ipv4Addr, SocketAddr},
+    path::PathBuf,
     time::Duration,
 };
 
+use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer, de::Error as _};
-use snapsync_common::{DatasetName, task::interval};
+use snapsync_common::{DatasetName, duration};
 use url::Url;
 
 /// How a node runs: the `[node]` section of the config file, whose keys are the command's flags.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct NodeConfig {
@@ -19,7 +21,7 @@ pub struct NodeConfig {
     #[serde(rename = "dataset")]
     pub datasets: BTreeSet<DatasetName>,
     /// How often to look for a version whose notice was lost.
-    #[serde(deserialize_with = "read_interval")]
+    #[serde(deserialize_with = "duration::read")]
     pub poll: Duration,
     /// How long to go on serving, unready, after being told to stop.
     #[serde(deserialize_with = "read_duration")]
@@ -28,6 +30,15 @@ pub struct NodeConfig {
     pub name: Option<String>,
     /// Where others reach it. The default is `listen`, with the host's name for `0.0.0.0`.
     pub advertise: Option<Url>,
+    /// Where to keep a copy of each dataset, to start from while Redis is down.
+    #[serde(alias = "cache-dir")]
+    pub cache_dir: Option<PathBuf>,
+    /// Nodes to copy from while Redis is down. A name may resolve to many.
+    #[serde(rename = "peer")]
+    pub peers: Vec<Url>,
+    /// The most that its pages may take. A version that would pass this is refused.
+    #[serde(alias = "max-memory")]
+    pub max_memory: Option<ByteSize>,
 }
 
 impl Default for NodeConfig {
@@ -39,6 +50,9 @@ impl Default for NodeConfig {
             drain: Duration::from_secs(1),
             name: None,
             advertise: None,
+            cache_dir: None,
+            peers: Vec::new(),
+            max_memory: None,
         }
     }
 }
@@ -60,10 +74,6 @@ impl NodeConfig {
     fn host_and_port(&self) -> String {
         format!("{}:{}", gethostname::gethostname().to_string_lossy(), self.listen.port())
     }
-}
-
-fn read_interval<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
-    interval(&String::deserialize(deserializer)?).map_err(D::Error::custom)
 }
 
 fn read_duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {

@@ -40,6 +40,10 @@ impl Snapshot {
         self.content.table()
     }
 
+    pub(crate) fn is_deleted(&self) -> bool {
+        self.content.manifest().controls.deleted
+    }
+
     /// Keeps this version for a while after it is replaced, so that a listing can finish.
     #[cfg(feature = "http")]
     pub(crate) fn keep_for_listing(&self) {
@@ -147,6 +151,10 @@ impl Dataset {
         Holding {
             serving: current.as_ref().map(|snapshot| snapshot.stamp()),
             records: current.as_ref().map_or(0, |snapshot| snapshot.table().records()),
+            controls: current
+                .as_ref()
+                .map(|snapshot| snapshot.content.manifest().controls.clone())
+                .unwrap_or_default(),
             loading: status.loading.map(loading),
             failure: status.failure.clone(),
         }

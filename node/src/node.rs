@@ -8,7 +8,13 @@ use std::{
 };
 
 use arc_swap::ArcSwap;
-use snapsync_common::{Clock, DatasetName, format::Report, store::Store};
+use futures_util::Stream;
+use snapsync_common::{
+    Clock, DatasetName, Services,
+    format::{Manifest, Report, Segment, copy},
+    peers::Peers,
+    store::Store,
+};
 use tokio::{
     sync::{Notify, Semaphore},
     time::timeout,
@@ -16,10 +22,16 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use url::Url;
 
-use crate::{NodeConfig, Snapshot, dataset::Dataset, pages::Pages, reporter, watcher};
+use crate::{
+    NodeConfig, Snapshot, dataset::Dataset, disk::Folder, neighbours::Neighbours, pages::Pages,
+    reporter, watcher,
+};
 
 /// How many snapshots a node loads at once, which bounds what it makes Redis buffer.
 const SNAPSHOT_LOADS: usize = 2;
+/// How many copies a node sends to others at once.
+#[cfg(feature = "http")]
+const COPIES: usize = 4;
 
 /// A handle to a node. Clones share it.
 #[derive(Clone, Debug)]
@@ -29,7 +41,12 @@ pub struct Node(pub(crate) Arc<Shared>);
 pub(crate) struct Shared {
     pub(crate) config: NodeConfig,
     pub(crate) store: Arc<dyn Store>,
+    pub(crate) peers: Arc<dyn Peers>,
     pub(crate) clock: Clock,
+    pub(crate) folder: Option<Arc<Folder>>,
+    pub(crate) neighbours: Neighbours,
+    #[cfg(feature = "http")]
+    pub(crate) copies: Arc<Semaphore>,
     pub(crate) datasets: ArcSwap<BTreeMap<DatasetName, Arc<Dataset>>>,
     pub(crate) pages: Arc<Pages>,
     pub(crate) snapshot_loads: Semaphore,
@@ -38,7 +55,7 @@ pub(crate) struct Shared {
     pub(crate) store_reachable: AtomicBool,
     pub(crate) draining: AtomicBool,
     was_ready: AtomicBool,
-    name: String,
+    pub(crate) name: String,
     address: Option<Url>,
 }
 
@@ -52,19 +69,29 @@ pub enum Unserved {
     /// It has not loaded the dataset, or has not heard of it.
     #[error("this node does not hold that dataset")]
     NotHeld,
+    /// An operator has deleted the dataset.
+    #[error("that dataset is deleted")]
+    Deleted,
 }
 
 impl Node {
     /// A node that holds nothing until it [runs](Self::run).
-    pub fn new(config: NodeConfig, store: Arc<dyn Store>, clock: Clock) -> Self {
+    pub fn new(config: NodeConfig, services: Services) -> Self {
+        let Services { store, peers, clock, .. } = services;
+        let folder = config.cache_dir.as_ref().map(|dir| dir.join(store.namespace().as_str()));
         Self(Arc::new(Shared {
             name: config.name(),
             address: config.address(),
+            pages: Arc::new(Pages::new(config.max_memory)),
+            folder: folder.map(|path| Arc::new(Folder::new(path))),
+            neighbours: Neighbours::default(),
+            #[cfg(feature = "http")]
+            copies: Arc::new(Semaphore::new(COPIES)),
             config,
             store,
+            peers,
             clock,
             datasets: ArcSwap::default(),
-            pages: Arc::new(Pages::new()),
             snapshot_loads: Semaphore::new(SNAPSHOT_LOADS),
             poll_now: Notify::new(),
             report_now: Notify::new(),
@@ -89,9 +116,12 @@ impl Node {
     pub fn snapshot(&self, dataset: &str) -> Result<Arc<Snapshot>, Unserved> {
         let current =
             self.0.datasets.load().get(dataset).and_then(|dataset| dataset.current.load_full());
-        current.ok_or_else(|| {
-            if self.follows(dataset) { Unserved::NotHeld } else { Unserved::NotFollowed }
-        })
+        match current {
+            Some(snapshot) if snapshot.is_deleted() => Err(Unserved::Deleted),
+            Some(snapshot) => Ok(snapshot),
+            None if self.follows(dataset) => Err(Unserved::NotHeld),
+            None => Err(Unserved::NotFollowed),
+        }
     }
 
     /// Whether it has the data that it is meant to serve. Once true, it stays so until shutdown.
@@ -106,12 +136,12 @@ impl Node {
         }
         let (named, datasets) = (&self.0.config.datasets, self.0.datasets.load());
         let is_loaded = |dataset: &Arc<Dataset>| dataset.stamp().is_some();
-        let ready = if named.is_empty() {
-            datasets.values().all(|dataset| dataset.status.lock().tried)
-                && datasets.values().any(is_loaded)
+        let has_enough = if named.is_empty() {
+            datasets.values().any(is_loaded)
         } else {
             named.iter().all(|name| datasets.get(name).is_some_and(is_loaded))
         };
+        let ready = has_enough && datasets.values().all(|dataset| dataset.status.lock().tried);
         self.0.was_ready.fetch_or(ready, Relaxed);
     }
 
@@ -128,11 +158,24 @@ impl Node {
         Report {
             name: self.0.name.clone(),
             address: self.0.address.clone(),
+            follows_all: self.0.config.datasets.is_empty(),
             datasets: datasets
                 .iter()
                 .map(|(name, dataset)| (name.clone(), dataset.holding()))
                 .collect(),
         }
+    }
+
+    /// A [`copy`] of what is served of `dataset`, for another node or a collector.
+    pub fn copy(
+        &self,
+        dataset: &str,
+    ) -> Option<impl Stream<Item = snapsync_common::Result<Segment>> + use<>> {
+        let dataset = self.0.datasets.load().get(dataset)?.clone();
+        let status = dataset.status.lock();
+        let content = &dataset.current.load_full()?.content;
+        let manifest = Manifest { checked: status.checked, ..content.manifest().clone() };
+        Some(copy::write(content.table(), &manifest))
     }
 
     /// How many pages it holds, and the bytes that they take.

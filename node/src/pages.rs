@@ -6,23 +6,40 @@
 
 use std::sync::Arc;
 
+use bytesize::ByteSize;
 use moka::sync::Cache;
-use snapsync_common::{Digest, PageCache, Result, Table, format::Page};
+use snapsync_common::{Digest, Error, PageCache, Result, Table, format::Page};
 
 /// What a page costs beside its bytes: its struct, and moka's entry.
 const PAGE_OVERHEAD: usize = 400;
+
+/// How near the limit the cache's weight is counted exactly.
+const LAG: u64 = 4 << 20;
 
 /// The node's cache. Each dataset has its own keys, so that one follower alone changes them.
 #[derive(Debug)]
 pub(crate) struct Pages {
     cache: Cache<(usize, Digest), Arc<Page>>,
+    limit: Option<ByteSize>,
 }
 
 impl Pages {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(limit: Option<ByteSize>) -> Self {
         let weigh =
             |_: &_, page: &Arc<Page>| (page.size() + PAGE_OVERHEAD).try_into().unwrap_or(u32::MAX);
-        Self { cache: Cache::builder().weigher(weigh).build() }
+        Self { cache: Cache::builder().weigher(weigh).build(), limit }
+    }
+
+    /// Lets `page` in, if it fits. moka's sum lags by a few dozen pages until its tasks have run.
+    fn admit(&self, page: Page) -> Result<Arc<Page>> {
+        let Some(limit) = self.limit else { return Ok(page.into()) };
+        let needed = |used: u64| used + (page.size() + PAGE_OVERHEAD) as u64;
+        if needed(self.cache.weighted_size()) + LAG > limit.0 && needed(self.usage().1) > limit.0 {
+            return Err(Error::TooLarge(format!(
+                "this version does not fit beside what the node holds, within `--max-memory` {limit}"
+            )));
+        }
+        Ok(page.into())
     }
 
     /// How many pages there are, and their weight in bytes.
@@ -65,7 +82,8 @@ impl PageCache for Shelf {
         digest: Digest,
         make: &mut dyn FnMut() -> Result<Page>,
     ) -> Result<Arc<Page>> {
-        let page = self.pages.cache.try_get_with((self.number, digest), || make().map(Arc::new));
+        let page =
+            self.pages.cache.try_get_with((self.number, digest), || self.pages.admit(make()?));
         page.map_err(Arc::unwrap_or_clone)
     }
 }

@@ -6,15 +6,16 @@ use tokio::time::{sleep, timeout};
 use crate::Node;
 
 /// The least time between reports, however fast versions come.
-const GAP: Duration = Duration::from_millis(50);
+const GAP: Duration = Duration::from_millis(20);
+/// How soon a failed report is sent again. Publishers wait only briefly on a restarted store.
+const RETRY: Duration = Duration::from_millis(200);
 
 /// Reports every so often, and soon after anything changes.
 pub(crate) async fn run(node: &Node) {
     loop {
-        if let Err(error) = node.0.store.report(&node.report()).await {
-            tracing::debug!("could not report: {error}");
-        }
+        let sent = node.0.store.report(&node.report()).await;
+        let wait = if sent.is_ok() { Report::EVERY } else { RETRY };
         sleep(GAP).await;
-        let _woken_or_due = timeout(Report::EVERY - GAP, node.0.report_now.notified()).await;
+        let _woken_or_due = timeout(wait - GAP, node.0.report_now.notified()).await;
     }
 }

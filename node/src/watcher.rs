@@ -1,12 +1,17 @@
 //! Learns that something may have changed, by notice or by poll, and wakes the followers.
 
 use std::{
+    collections::BTreeSet,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
 use futures_util::StreamExt;
-use snapsync_common::{DatasetName, store::Notice, task::Backoff};
+use snapsync_common::{
+    DatasetName,
+    store::{Catalog, Notice},
+    task::Backoff,
+};
 use tokio::{
     task::JoinSet,
     time::{sleep, timeout},
@@ -27,8 +32,12 @@ pub(crate) async fn poll(node: &Node) {
     for round in 0.. {
         let catalog = node.0.store.catalog().await;
         node.0.store_reachable.store(catalog.is_ok(), Relaxed);
+        let mut names: BTreeSet<_> = catalog.iter().flat_map(Catalog::keys).cloned().collect();
+        if node.0.config.datasets.is_empty() && (round == 0 || !node.is_ready()) {
+            names.extend(known_elsewhere(node).await);
+        }
+        follow(node, &mut followers, names.iter());
         if let Ok(catalog) = catalog {
-            follow(node, &mut followers, catalog.keys());
             let datasets = node.0.datasets.load_full();
             let turns = datasets.len().div_ceil(HEADS_PER_POLL);
             for (index, dataset) in datasets.values().enumerate() {
@@ -48,6 +57,19 @@ pub(crate) async fn poll(node: &Node) {
         let _woken_or_due =
             timeout(node.0.config.poll.saturating_sub(POLL_GAP), node.0.poll_now.notified()).await;
     }
+}
+
+/// The datasets on the disk and at other nodes, which a store that is down or wiped does not list.
+async fn known_elsewhere(node: &Node) -> Vec<DatasetName> {
+    let mut names = match &node.0.folder {
+        Some(folder) => folder.datasets().await,
+        None => Vec::new(),
+    };
+    for report in &*node.0.neighbours.survey(node).await {
+        let served = report.datasets.iter().filter(|(_, holding)| holding.serving.is_some());
+        names.extend(served.map(|(name, _)| name.clone()));
+    }
+    names
 }
 
 /// Starts a follower for each of `names` that is wanted and has none yet.

@@ -66,7 +66,7 @@ async fn an_export_is_sorted_and_reads_back_as_the_same_content() {
     publish.stdin(File::open(site.path("exported")).unwrap());
     let output = publish.output().unwrap();
     assert!(String::from_utf8_lossy(&output.stdout).contains("unchanged"), "{output:?}");
-    site.run("export t --version 5").await.fails(2, &first.to_string());
+    site.run("export t --version 5").await.fails(2, "no version 5");
     site.run("export nothing").await.fails(2, "no dataset nothing");
 }
 

@@ -3,11 +3,8 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use proptest::{collection::vec, option, prelude::*, test_runner::RngSeed};
-use snapsync_collector::{Collection, Context, Outcome, Publisher, Tenure};
-use snapsync_common::{
-    Clock, DatasetName,
-    store::{EmbeddedStore, Store},
-};
+use snapsync_collector::{Collection, Context, Outcome, Policy, Publisher, Tenure};
+use snapsync_common::{DatasetName, Services, store::EmbeddedStore};
 use snapsync_node::{Node, NodeConfig};
 use snapsync_tests::rig::until;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
@@ -49,17 +46,18 @@ proptest! {
 
 #[tokio::main(flavor = "current_thread")]
 async fn play(steps: Vec<Step>) {
-    let store: Arc<dyn Store> = Arc::new(EmbeddedStore::default());
+    let services = Services::new(Arc::new(EmbeddedStore::default()));
     let name: DatasetName = "map".parse().unwrap();
-    let node = Node::new(NodeConfig::default(), store.clone(), Clock::system());
+    let node = Node::new(NodeConfig::default(), services.clone());
     let running = node.clone();
     let _running =
         AbortOnDropHandle::new(tokio::spawn(
             async move { running.run(CancellationToken::new()).await },
         ));
-    let fresh = || Publisher::new(Context::new(store.clone()), name.clone());
-    let (mut publisher, mut map) =
-        (fresh(), BTreeMap::from([("kept".to_owned(), "{}".to_owned())]));
+    let (context, mut unguarded) = (Context::new(services), Policy::default());
+    unguarded.force = true;
+    let fresh = || Publisher::new(context.clone(), name.clone(), unguarded.clone());
+    let (mut publisher, mut map) = (fresh(), BTreeMap::new());
 
     for (number, step) in steps.iter().enumerate() {
         let before = map.clone();
@@ -74,7 +72,7 @@ async fn play(steps: Vec<Step>) {
         if step.from_a_fresh_publisher {
             publisher = fresh();
         }
-        let tenure = Tenure::acquire(&store, &name).await.unwrap().unwrap();
+        let tenure = Tenure::acquire(&context, &name).await.unwrap().unwrap();
         let collect = async { Collection::from_records(&map) };
         let published = publisher.publish(&tenure, collect).await.unwrap();
         tenure.release().await;

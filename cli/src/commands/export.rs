@@ -1,15 +1,10 @@
-use std::{
-    io::{self, BufWriter, Write},
-    sync::Arc,
-};
+use std::io::{self, BufWriter, Write};
 
 use indicatif::ProgressBar;
 use rayon::slice::ParallelSliceMut;
-use snapsync_common::{
-    DatasetName, History, NoCache, PageCache, Route, Table, Version, load::load,
-};
+use snapsync_common::{DatasetName, Table, Version};
 
-use super::App;
+use super::{App, versions::Versions};
 use crate::{exit::Failure, output::written};
 
 pub(super) async fn run(
@@ -18,23 +13,14 @@ pub(super) async fn run(
     version: Option<Version>,
 ) -> Result<(), Failure> {
     let (store, progress) = (app.redis(), app.output.progress().with_message("loading"));
-    let history = History::read(&*store, dataset, Version(0)).await?;
-    let head = history.head()?.ok_or_else(|| {
-        Failure::input(format!(
-            "Redis has no dataset {dataset}; `snapsync status` lists those it has"
-        ))
-    })?;
-    let target = history.get(version.unwrap_or(head.version)).ok_or_else(|| {
-        let kept: Vec<_> =
-            history.manifests().iter().rev().take(10).map(|m| m.version.to_string()).collect();
-        Failure::input(format!(
-            "Redis has no such version of {dataset}; the newest are {}",
-            kept.join(", ")
-        ))
-    })?;
-    let cache: Arc<dyn PageCache> = Arc::new(NoCache);
-    let content =
-        load(&*store, dataset, &Route::to(target, None, &history)?, None, &cache).await?.content;
+    let versions = Versions::read(&*store, dataset).await?;
+    let manifest = versions.manifest(version)?;
+    if manifest.controls.deleted {
+        return Err(Failure::input(format!(
+            "{dataset} is deleted; `snapsync history {dataset}` lists earlier versions"
+        )));
+    }
+    let content = versions.load(manifest, None).await?;
     let printed = tokio::task::spawn_blocking(move || print(content.table(), &progress));
     written(printed.await.map_err(Failure::service)?)
 }

@@ -1,16 +1,27 @@
 //! One file per command, and the settings that they share.
 
+mod check;
 mod collector;
+mod diff;
 mod export;
+mod history;
 mod node;
+mod operate;
+mod outcome;
 mod publish;
+mod reload;
 mod status;
 mod up;
+mod versions;
+mod wait;
 
 use std::sync::Arc;
 
-use snapsync_collector::Context;
-use snapsync_common::store::{RedisStore, Store};
+use snapsync_collector::{Context, Operation};
+use snapsync_common::{
+    Services,
+    store::{RedisStore, Store},
+};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -29,14 +40,28 @@ pub(crate) async fn run(
     if let Some(url) = cli.redis.filter(|url| !url.is_empty()) {
         config.redis = Some(url.parse().map_err(Failure::input)?);
     }
-    config.namespace = cli.namespace.unwrap_or(config.namespace);
+    if let Some(name) = cli.namespace.filter(|name| !name.is_empty()) {
+        config.namespace = name.parse().map_err(Failure::input)?;
+    }
     let app = App { config, output, shutdown };
     match cli.command {
         Command::Up(args) => up::run(&app, args).await,
         Command::Collector { once } => collector::run(&app, once).await,
         Command::Node(args) => node::run(&app, args).await,
         Command::Publish(args) => publish::run(&app, args).await,
-        Command::Status => app.interruptible(status::run(&app)).await,
+        Command::Status { max_age } => app.interruptible(status::run(&app, max_age)).await,
+        Command::Check => app.interruptible(check::run(&app)).await,
+        Command::History { dataset } => app.interruptible(history::run(&app, &dataset)).await,
+        Command::Diff(args) => app.interruptible(diff::run(&app, args)).await,
+        Command::Approve { dataset, digest, wait } => {
+            operate::run(&app, &dataset, Operation::Approve(digest), wait.wait).await
+        }
+        Command::Rollback { dataset, to, wait } => {
+            operate::run(&app, &dataset, Operation::Rollback(to), wait.wait).await
+        }
+        Command::Pause { dataset } => operate::run(&app, &dataset, Operation::Pause, None).await,
+        Command::Resume { dataset } => operate::run(&app, &dataset, Operation::Resume, None).await,
+        Command::Delete { dataset } => operate::run(&app, &dataset, Operation::Delete, None).await,
         Command::Export { dataset, version } => {
             app.interruptible(export::run(&app, &dataset, version)).await
         }
@@ -60,7 +85,7 @@ impl App<'_> {
     }
 
     fn publishing(&self, store: Arc<dyn Store>) -> Context {
-        let mut context = Context::new(store);
+        let mut context = Context::new(Services::new(store));
         context.notify = self.config.notify.clone();
         context
     }
@@ -75,10 +100,10 @@ impl App<'_> {
     }
 
     /// For a command that has nothing to clean up.
-    async fn interruptible(
+    async fn interruptible<T>(
         &self,
-        command: impl Future<Output = Result<(), Failure>>,
-    ) -> Result<(), Failure> {
+        command: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
         self.shutdown
             .run_until_cancelled(command)
             .await

@@ -1,6 +1,6 @@
 use std::{net::SocketAddr, sync::Arc};
 
-use snapsync_common::{Clock, store::Store};
+use snapsync_common::{Services, store::Store};
 use snapsync_node::{Node, NodeConfig, http};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
@@ -20,6 +20,11 @@ pub(super) fn settings(app: &App<'_>, args: NodeArgs) -> NodeConfig {
     config.drain = args.drain.unwrap_or(config.drain);
     config.name = args.name.or(config.name);
     config.advertise = args.advertise.or(config.advertise);
+    config.cache_dir = args.cache_dir.or(config.cache_dir);
+    config.max_memory = args.max_memory.or(config.max_memory);
+    if !args.peer.is_empty() {
+        config.peers = args.peer;
+    }
     if !args.dataset.is_empty() {
         config.datasets = args.dataset.into_iter().collect();
     }
@@ -48,7 +53,7 @@ impl Server {
         let address = listener.local_addr().map_err(refuse)?;
         config.listen = address;
         tracing::info!("listening on http://{address}");
-        Ok(Self { node: Node::new(config, store, Clock::system()), address, listener })
+        Ok(Self { node: Node::new(config, Services::new(store)), address, listener })
     }
 
     /// Serves until `shutdown`, and follows until the last request has been answered.

@@ -1,17 +1,21 @@
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use serde::Serialize;
+use snapsync_collector::held;
 use snapsync_common::{
     Clock, DatasetName, Digest, History, Timestamp, Version,
-    format::{Check, Holding},
+    format::{Check, Controls, Holding, Manifest},
     store::Heard,
 };
 use url::Url;
 
-use super::App;
+use super::{App, outcome};
 use crate::{
     exit::Failure,
-    output::{span, table},
+    output::{printable, span, table},
 };
 
 #[derive(Serialize)]
@@ -27,6 +31,10 @@ struct Head {
     digest: Digest,
     /// Since the source was last seen to have these records.
     age_seconds: u64,
+    paused: bool,
+    deleted: bool,
+    /// Why a collection is held, if one is.
+    held: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -48,7 +56,7 @@ struct Position {
     error: Option<String>,
 }
 
-pub(super) async fn run(app: &App<'_>) -> Result<(), Failure> {
+pub(super) async fn run(app: &App<'_>, max_age: Option<Duration>) -> Result<(), Failure> {
     let store = app.redis();
     let (catalog, reports) = (store.catalog().await?, store.reports().await?);
     let reported = reports.iter().flat_map(|heard| heard.report.datasets.keys());
@@ -57,14 +65,46 @@ pub(super) async fn run(app: &App<'_>) -> Result<(), Failure> {
         histories.insert(name.clone(), History::read(&*store, name, Version(0)).await?);
     }
     let now = Clock::system().now();
-    let heads = histories
-        .iter()
-        .filter_map(|(name, history)| Some((name.clone(), head(history, catalog.get(name), now)?)));
-    let status = Status {
-        datasets: heads.collect(),
-        nodes: reports.into_iter().map(|heard| node(heard, &histories, now)).collect(),
-    };
-    app.output.result(&status, || format!("{}\n\n{}", dataset_table(&status), node_table(&status)))
+    let mut datasets = BTreeMap::new();
+    for (name, history) in &histories {
+        let held = held::manifest(&*store, name).await.ok().flatten().and_then(|held| held.note);
+        datasets.extend(
+            head(history, catalog.get(name), now).map(|head| (name.clone(), Head { held, ..head })),
+        );
+    }
+    let nodes = reports.into_iter().map(|heard| node(heard, &histories, now)).collect();
+    let status = Status { datasets, nodes };
+    app.output
+        .result(&status, || format!("{}\n\n{}", dataset_table(&status), node_table(&status)))?;
+    let alerts = max_age.map(|max_age| alerts(&status, max_age.as_secs())).unwrap_or_default();
+    outcome::combine(alerts.into_iter().map(Failure::attention).collect())
+}
+
+/// What is older than `limit` seconds, or missing.
+fn alerts(status: &Status, limit: u64) -> BTreeSet<String> {
+    let mut alerts = BTreeSet::new();
+    if status.datasets.is_empty() {
+        alerts.insert("Redis has no datasets".into());
+    }
+    for (name, head) in
+        status.datasets.iter().filter(|(_, head)| !head.deleted && head.age_seconds > limit)
+    {
+        alerts.insert(format!("{name} is {} old", span(head.age_seconds)));
+    }
+    for node in status.nodes.iter().filter(|node| node.live) {
+        for (name, position) in &node.datasets {
+            if !status.datasets.contains_key(name) {
+                alerts.insert(format!("Redis lacks {name}, which nodes follow"));
+            } else if position.lag_seconds > limit {
+                alerts.insert(format!(
+                    "{} lags on {name} by {}",
+                    printable(&node.name),
+                    span(position.lag_seconds)
+                ));
+            }
+        }
+    }
+    alerts
 }
 
 fn head(history: &History, check: Option<&Check>, now: Timestamp) -> Option<Head> {
@@ -72,7 +112,9 @@ fn head(history: &History, check: Option<&Check>, now: Timestamp) -> Option<Head
     let check = check.filter(|check| check.stamp.digest == head.digest);
     let checked = check.map_or(head.checked, |check| check.time.max(head.checked));
     let age_seconds = now.since(checked).as_secs();
-    Some(Head { version: head.version, records: head.records, digest: head.digest, age_seconds })
+    let Manifest { version, records, digest, controls: Controls { paused, deleted, .. }, .. } =
+        *head;
+    Some(Head { version, records, digest, age_seconds, paused, deleted, held: None })
 }
 
 fn node(heard: Heard, histories: &BTreeMap<DatasetName, History>, now: Timestamp) -> NodeStatus {
@@ -109,14 +151,21 @@ fn dataset_table(status: &Status) -> String {
         return "Redis has no datasets.".into();
     }
     let rows = status.datasets.iter().map(|(name, head)| {
+        let state = match head {
+            Head { deleted: true, .. } => "deleted".into(),
+            Head { paused: true, .. } => "paused".into(),
+            Head { held: Some(reason), .. } => format!("held: {reason}"),
+            _ => "ok".into(),
+        };
         [
             name.to_string(),
             head.version.to_string(),
             head.records.to_string(),
             span(head.age_seconds),
+            state,
         ]
     });
-    table(["DATASET", "VERSION", "RECORDS", "AGE"], rows)
+    table(["DATASET", "VERSION", "RECORDS", "AGE", "STATE"], rows)
 }
 
 fn node_table(status: &Status) -> String {

@@ -6,7 +6,7 @@ use snapsync_common::store::EmbeddedStore;
 use snapsync_node::Node;
 
 use super::{
-    App,
+    App, collector,
     node::{Server, settings},
 };
 use crate::{args::NodeArgs, exit::Failure};
@@ -20,19 +20,11 @@ pub(super) async fn run(app: &App<'_>, args: NodeArgs) -> Result<(), Failure> {
         if app.config.redis.is_some() { app.redis() } else { Arc::new(EmbeddedStore::default()) };
     let server = Server::bind(settings(app, args), store.clone()).await?;
     let (node, address) = (server.node.clone(), server.address);
-    let collect = async {
-        snapsync_collector::run(
-            app.publishing(store),
-            app.config.datasets.clone(),
-            app.shutdown.clone(),
-        )
-        .await;
-        Ok(())
-    };
     let greet = async {
         app.shutdown.run_until_cancelled(greet(app, &node, address)).await.unwrap_or(Ok(()))
     };
-    tokio::try_join!(server.run(app.shutdown), collect, greet).map(drop)
+    tokio::try_join!(server.run(app.shutdown), collector::keep_collecting(app, store), greet)
+        .map(drop)
 }
 
 /// Prints a request to try, as soon as there is a record to ask for.

@@ -81,7 +81,7 @@ fn json_text<'a>(job: &Job<'_>, bytes: &'a [u8], line: u32) -> Result<&'a str, F
 fn find_records<'a>(text: &'a str, at: Option<&str>, key: &str) -> Result<Vec<&'a RawValue>, Flaw> {
     let invalid = |error| invalid_json(&error, 1);
     let at = at.unwrap_or_default();
-    if !at.is_empty() {
+    if !at.is_empty() && !text.trim_ascii().is_empty() {
         let array = follow(serde_json::from_str(text).map_err(invalid)?, at)?;
         let not_an_array = |_| Flaw::Whole(format!("`at` = {} is not an array", Quoted(at)));
         return serde_json::from_str(array.get()).map_err(not_an_array);
@@ -113,7 +113,7 @@ fn holds_objects(value: &RawValue) -> bool {
 }
 
 /// Follows a JSON Pointer without parsing the values that it passes, which would change digits.
-fn follow<'a>(document: &'a RawValue, pointer: &str) -> Result<&'a RawValue, Flaw> {
+pub(crate) fn follow<'a>(document: &'a RawValue, pointer: &str) -> Result<&'a RawValue, Flaw> {
     let refuse = |cause: String| Flaw::Whole(format!("`at` = {}: {cause}", Quoted(pointer)));
     let steps =
         pointer.strip_prefix('/').ok_or_else(|| refuse("a JSON Pointer starts with /".into()))?;

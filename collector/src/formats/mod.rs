@@ -23,28 +23,36 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use parking_lot::Mutex;
 
 pub use self::syntax::{Delimiter, Encoding, Format, Syntax};
+pub(crate) use self::{csv::cell::write as write_cell, json::follow};
 use crate::{CollectError, Collection, Rules, collection::Batch, error::Flaw};
 
 /// Gathers the records of one or more inputs into a collection.
-pub(crate) struct Intake<'a> {
-    rules: &'a Rules,
+pub(crate) struct Intake {
+    rules: Rules,
+    /// What a line of input is to the user.
+    unit: &'static str,
     batches: Vec<Batch>,
     raw_bytes: AtomicU64,
 }
 
-impl<'a> Intake<'a> {
-    pub(crate) fn new(rules: &'a Rules) -> Self {
-        Self { rules, batches: Vec::new(), raw_bytes: AtomicU64::new(0) }
+impl Intake {
+    pub(crate) fn new(rules: Rules) -> Self {
+        Self { rules, unit: "line", batches: Vec::new(), raw_bytes: AtomicU64::new(0) }
     }
 
-    /// Parses one input to its end. `origin` is its name in messages.
+    /// Makes messages speak of rows instead of lines.
+    pub(crate) fn counting_rows(self) -> Self {
+        Self { unit: "row", ..self }
+    }
+
+    /// Parses one input to its end, and counts its records. `origin` is its name in messages.
     pub(crate) fn read(
         &mut self,
         origin: &str,
         input: impl Read + Send,
         format: Format,
         syntax: &Syntax,
-    ) -> Result<(), CollectError> {
+    ) -> Result<usize, CollectError> {
         let transcoded = syntax.encoding.and_then(Encoding::unless_utf8);
         let text = DecodeReaderBytesBuilder::new()
             .encoding(transcoded)
@@ -54,7 +62,7 @@ impl<'a> Intake<'a> {
             .build(input);
         let job = Job {
             origin: origin.into(),
-            rules: self.rules,
+            rules: &self.rules,
             transcoded,
             raw_bytes: &self.raw_bytes,
         };
@@ -64,16 +72,14 @@ impl<'a> Intake<'a> {
             (Format::Jsonl, None) => json::read_lines(&job, text),
             (Format::Csv, None) => csv::read(&job, text, syntax.delimiter),
         };
-        let batches = parsed.map_err(|flaw| flaw.named(origin))?;
-        if batches.iter().all(|batch| batch.raw_bytes() == 0) {
-            return Err(Flaw::Whole("there are no records in it".into()).named(origin));
-        }
+        let batches = parsed.map_err(|flaw| flaw.named(origin, self.unit))?;
+        let records = batches.iter().map(Batch::records).sum();
         self.batches.extend(batches);
-        Ok(())
+        Ok(records)
     }
 
     pub(crate) fn finish(self) -> Result<Collection, CollectError> {
-        Collection::from_batches(self.batches)
+        Collection::from_batches(self.batches, self.unit)
     }
 }
 

@@ -34,6 +34,9 @@ impl<'a> ObjectReader<'a> {
         if !text.starts_with('{') {
             return Err(flaw(not_an_object(text)));
         }
+        if text == "{" {
+            return Err(flaw("this record spans several lines: set `format` to json".into()));
+        }
         self.found.fill(None);
         let mut parser = serde_json::Deserializer::from_str(text);
         let scan = Scan { fields: self.fields, found: &mut self.found };

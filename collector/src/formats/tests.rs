@@ -14,8 +14,8 @@ fn read_with(
     syntax: &Syntax,
     input: &[u8],
 ) -> Result<String, String> {
-    let mut intake = Intake::new(rules);
-    let read = intake.read("in", input, format, syntax).and_then(|()| intake.finish());
+    let mut intake = Intake::new(rules.clone());
+    let read = intake.read("in", input, format, syntax).and_then(|_| intake.finish());
     let collection = read.map_err(|error| match error {
         CollectError::Input(message) => message,
         other => panic!("not blamed on the input: {other}"),
@@ -64,8 +64,6 @@ fn a_csv_as_people_save_it_reads_like_a_clean_one() {
 #[test]
 fn a_broken_csv_is_refused_with_its_line() {
     for (text, expected) in [
-        ("", "in: there are no records"),
-        ("code,name\n\n", "in: there are no records"),
         (
             "id,name\n1,a\n",
             "line 1: no header has the key \"code\"; the columns here are [\"id\", \"name\"]",
@@ -174,7 +172,7 @@ fn broken_json_is_refused_with_its_line() {
         (Format::Json, "[\n{\"code\":1},\n7]", "line 3: a record must be a JSON object"),
         (Format::Json, "[\n{\"code\":1},\n{\"code\":", "line 3: invalid JSON"),
         (Format::Json, "{\"code\":200,\"data\":[{\"code\":1}]}", "set `at`, perhaps to \"/data\""),
-        (Format::Json, "[]", "there are no records"),
+        (Format::Jsonl, "{\n\"code\":1\n}", "spans several lines"),
     ] {
         assert_refused(read(format, text), expected);
     }
@@ -204,7 +202,7 @@ fn limits_hold_exactly_and_endless_input_is_refused() {
     ] {
         let endless = start.as_bytes().chain(std::io::repeat(b'x'));
         let error =
-            Intake::new(&rules).read("in", endless, format, &Syntax::default()).unwrap_err();
+            Intake::new(rules.clone()).read("in", endless, format, &Syntax::default()).unwrap_err();
         assert_refused(Err(error.to_string()), expected);
     }
     let rows: String = (0..100_000).map(|n| format!("{n}\n")).collect();

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use snapsync_common::{DatasetName, Stamp, Version, format::Holding, store::Heard};
 
+use super::standing::Newest;
+
 /// How long a trim waits for a node's snapshot load.
 const SPARE: Duration = Duration::from_secs(600);
 
@@ -21,13 +23,24 @@ impl<'a> Fleet<'a> {
     }
 
     /// The versions that nodes serve, or served when they fell silent.
-    pub(super) fn stamps(self) -> impl Iterator<Item = Stamp> {
-        self.holdings().filter_map(|(_, holding)| holding.serving)
+    pub(super) fn served(self) -> impl Iterator<Item = Newest> {
+        self.holdings().filter_map(|(_, Holding { serving, records, controls, .. })| {
+            Some(Newest { stamp: (*serving)?, records: *records, controls: controls.clone() })
+        })
     }
 
     /// Whether some node will never switch to `head`, because it is there already or beyond.
     pub(super) fn is_past(self, head: Stamp) -> bool {
-        self.stamps().any(|stamp| stamp.version >= head.version && stamp != head)
+        self.holdings()
+            .filter_map(|(_, holding)| holding.serving)
+            .any(|stamp| stamp.version >= head.version && stamp != head)
+    }
+
+    /// Whether a running node finds the stored bytes of `head` damaged.
+    pub(super) fn finds_damage(self, head: Version) -> bool {
+        (self.holdings())
+            .filter_map(|(heard, holding)| holding.failure.as_ref().filter(|_| heard.is_live()))
+            .any(|failure| failure.damaged && failure.version >= head)
     }
 
     /// The oldest snapshot that a node is in the middle of.

@@ -10,31 +10,36 @@ use snapsync_common::{
 };
 
 /// The head, reached from `held` as a node would. `None` if the store has nothing as new as `held`.
+///
+/// `afresh` loads it as a starting node would, which finds a corrupt segment too.
 pub(super) async fn load(
     store: &dyn Store,
     dataset: &DatasetName,
     history: &History,
     held: Option<&Content>,
+    afresh: bool,
 ) -> Result<Option<Content>> {
-    let route = match plan(held.map(Content::stamp), history)? {
-        Plan::StoreIsBehind => return Ok(None),
-        Plan::UpToDate => None,
-        Plan::Load(route) => Some(route),
+    let (Some(head), false) =
+        (history.head()?, plan(held.map(Content::stamp), history)? == Plan::StoreIsBehind)
+    else {
+        return Ok(None);
     };
-    verify_presence(store, dataset, history).await?;
-    let Some(route) = route else { return Ok(held.cloned()) };
+    let from_nothing = Route::to(head, None, history)?;
+    verify_presence(store, dataset, &from_nothing).await?;
     let cache: Arc<dyn PageCache> = Arc::new(NoCache);
-    Ok(Some(load::load(store, dataset, &route, held.map(Content::table), &cache).await?.content))
+    if let Some(held) = held.filter(|_| !afresh) {
+        let route = Route::to(head, Some(held.stamp().digest), history)?;
+        match load::load(store, dataset, &route, Some(held.table()), &cache).await {
+            // A delta that only this reader needs may be broken.
+            Err(Error::Damaged(_)) if route != from_nothing => {}
+            loaded => return Ok(Some(loaded?.content)),
+        }
+    }
+    Ok(Some(load::load(store, dataset, &from_nothing, None, &cache).await?.content))
 }
 
 /// Counts the segments that lead to the head, which finds an evicted key without a download.
-pub(super) async fn verify_presence(
-    store: &dyn Store,
-    dataset: &DatasetName,
-    history: &History,
-) -> Result<()> {
-    let Some(head) = history.head()? else { return Ok(()) };
-    let route = Route::to(head, None, history)?;
+async fn verify_presence(store: &dyn Store, dataset: &DatasetName, route: &Route) -> Result<()> {
     for (kind, manifests) in
         [(Kind::Snapshot, route.snapshot.as_slice()), (Kind::Delta, &route.deltas)]
     {

@@ -1,53 +1,46 @@
-//! The publish cycle: collect, compare with the head, write segments, commit, send notices, trim.
+//! The publish cycle: collect, compare with the head, run the guards, and issue a version.
+//!
+//! `recovery` says where the dataset stands, `issue` makes the version, and `operation` is for
+//! operators. All writes go through a [`Tenure`].
 
 mod context;
 mod fleet;
 mod head;
+pub mod held;
+mod issue;
+pub(crate) mod lookout;
+mod operation;
+mod outcome;
+mod recovery;
 mod retention;
+mod standing;
 mod tenure;
 
-use futures_util::stream;
-use serde::Serialize;
 use snapsync_common::{
-    Content, DatasetName, Error, History, Result, Route, Stamp, Timestamp, Version,
-    format::{Check, Counts, Manifest, Reason, snapshot},
-    store::Heard,
+    Content, DatasetName, Error, Result, Stamp, Timestamp,
+    format::{Check, Counts, Manifest, Reason, Settings},
     task::offload,
 };
 
-pub use self::{context::Context, tenure::Tenure};
-use self::{
-    fleet::Fleet,
-    retention::{KEEP, KEEP_WHEN_FULL, retained, snapshot_is_due},
+pub use self::{
+    context::Context,
+    operation::Operation,
+    outcome::{Outcome, Published},
+    tenure::Tenure,
 };
-use crate::{CollectError, Collection, PublishError, draft::Draft};
+use self::{issue::Proposal, standing::Standing};
+use crate::{CollectError, Collection, Guard, PublishError, draft::Draft};
 
-/// What a publish did.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+/// What a publisher lets through, and what it writes into manifests.
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
-pub struct Published {
-    /// The dataset.
-    pub dataset: DatasetName,
-    /// The head afterwards.
-    pub version: Version,
-    /// How many records the head has.
-    pub records: u64,
-    /// What this publish changed.
-    #[serde(flatten)]
-    pub counts: Counts,
-    /// Whether there is a new version.
-    pub outcome: Outcome,
-}
-
-/// How a publish ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Outcome {
-    /// There is a new version.
-    Published,
-    /// The head already had this content.
-    Unchanged,
+pub struct Policy {
+    /// What holds a suspicious collection.
+    pub guard: Guard,
+    /// Whether to publish past the guard and past a pause. The pause stays.
+    pub force: bool,
+    /// The dataset's settings; `None` keeps those of the head.
+    pub settings: Option<Settings>,
 }
 
 /// Publishes the versions of one dataset.
@@ -55,168 +48,176 @@ pub enum Outcome {
 pub struct Publisher {
     context: Context,
     dataset: DatasetName,
+    policy: Policy,
     /// The newest version that it has written or read, so that the next diff needs no download.
-    held: Option<Content>,
-}
-
-/// What the store had when a cycle began.
-struct Survey {
-    history: History,
-    /// The head, if a starting node could load it.
-    head: Option<Content>,
+    remembered: Option<Content>,
+    /// When the source was last seen to have the remembered records.
+    checked: Timestamp,
+    /// Whether the store must prove that it has the remembered version, by handing it over.
+    is_distrustful: bool,
 }
 
 impl Publisher {
     /// A publisher that knows nothing yet. It reads the head when it first needs to.
-    pub fn new(context: Context, dataset: DatasetName) -> Self {
-        Self { context, dataset, held: None }
+    pub fn new(context: Context, dataset: DatasetName, policy: Policy) -> Self {
+        let (remembered, checked, is_distrustful) = Default::default();
+        Self { context, dataset, policy, remembered, checked, is_distrustful }
     }
 
-    /// Publishes what `collect` yields, unless the head already has it.
+    /// Publishes what `collect` yields, unless the head has it already or it is stopped.
+    ///
+    /// Whatever the source does, a version that the store has lost is restored meanwhile.
     pub async fn publish(
         &mut self,
         tenure: &Tenure,
         collect: impl Future<Output = Result<Collection, CollectError>>,
     ) -> Result<Published, PublishError> {
         let started = self.context.clock.now();
-        let collect = async { Ok::<_, PublishError>(collect.await?) };
-        let survey = async { Ok(self.survey(tenure).await?) };
-        let (collection, survey) =
-            tenure.hold(async { tokio::try_join!(biased; collect, survey) }).await?;
-        let reports = self.context.reports().await?;
-
-        if let Some(head) = &survey.head
-            && head.stamp().digest == collection.digest()
-            && !self.fleet(&reports).is_past(head.stamp())
-        {
-            self.context
-                .store
-                .record_check(&self.dataset, &self.check(head.stamp(), started))
-                .await?;
-            return Ok(self.result(head.manifest(), Counts::default(), Outcome::Unchanged));
+        let collect = async { Ok::<_, Error>(collect.await) };
+        let both = async { tokio::try_join!(biased; collect, self.prepare(tenure)) };
+        let (collection, (mut standing, is_certain)) = tenure.hold(both).await?;
+        let collection = collection?;
+        if !is_certain && self.judge(&standing, &collection) != Outcome::Unchanged {
+            standing = tenure.hold(self.establish(tenure)).await?;
         }
 
-        self.context.progress.set_message("comparing");
-        let previous = self.held.clone();
-        let size =
-            collection.raw_bytes() + previous.as_ref().map_or(0, |held| held.table().raw_bytes());
-        let draft = offload(size as usize, move || {
-            Draft::new(&collection, previous.as_ref().map(Content::table))
-        });
-        let draft = tenure.hold(draft).await?;
-        Ok(self.issue(tenure, survey, &reports, draft, (Reason::Collected, started)).await?)
-    }
-
-    /// Reads the manifests, clears what earlier holders left uncommitted, and gets the head.
-    async fn survey(&mut self, tenure: &Tenure) -> Result<Survey> {
-        let history = History::read(&*self.context.store, &self.dataset, Version(0)).await?;
-        let head = match head::load(
-            &*self.context.store,
-            &self.dataset,
-            &history,
-            self.held.as_ref(),
-        )
-        .await
-        {
-            Err(Error::Damaged(cause)) => {
-                tracing::warn!(dataset = %self.dataset, "the head must be written again: {cause}");
-                None
+        let outcome = self.judge(&standing, &collection);
+        let counts = match &outcome {
+            Outcome::Published => self.admit(tenure, &mut standing, collection, started).await?,
+            Outcome::Held { reason, .. } => {
+                tenure.hold(self.detain(tenure, collection, reason, started)).await?
             }
-            other => other?,
+            Outcome::Unchanged | Outcome::Paused => {
+                self.confirm(&standing, &collection, started).await?;
+                Counts::default()
+            }
         };
-        tenure.trim(retained(&history, usize::MAX, None)).await?;
-        self.held = head.clone().or(self.held.take());
-        Ok(Survey { history, head })
+        let is_good = matches!(outcome, Outcome::Published | Outcome::Unchanged);
+        self.conclude(tenure, &standing, is_good).await?;
+        Ok(standing.result(counts, outcome))
     }
 
-    /// Makes `draft` the next version. `checked` is when the source had its content.
-    async fn issue(
+    /// What [`publish`](Self::publish) would do with `collection`. It writes nothing.
+    pub async fn preview(&mut self, collection: Collection) -> Result<Published> {
+        let standing = self.glance().await?;
+        let (outcome, records) = (self.judge(&standing, &collection), collection.records());
+        Ok(Published { records, ..standing.result(self.draft(collection).await?.counts, outcome) })
+    }
+
+    /// Where the dataset stands, and whether that is certain.
+    ///
+    /// Calling the roll costs every node a report, so a routine check puts it off until it matters.
+    async fn prepare(&mut self, tenure: &Tenure) -> Result<(Standing, bool)> {
+        if self.remembered.is_some() {
+            let standing = self.glance().await?;
+            if !standing.is_broken()
+                && standing.history.head_version() == Some(standing.highest_version())
+            {
+                return Ok((standing, false));
+            }
+        }
+        Ok((self.establish(tenure).await?, true))
+    }
+
+    fn judge(&self, standing: &Standing, collection: &Collection) -> Outcome {
+        let (controls, digest) = (standing.controls(), collection.digest());
+        let is_newest =
+            standing.newest.as_ref().is_some_and(|newest| newest.stamp.digest == digest)
+                && !controls.deleted;
+        let is_head =
+            standing.sound_head().is_some_and(|head| head.manifest().settings == self.settings());
+        if controls.paused && !self.policy.force {
+            return Outcome::Paused;
+        }
+        if is_newest {
+            return if is_head { Outcome::Unchanged } else { Outcome::Published };
+        }
+        let guard = Some(&self.policy.guard).filter(|_| !self.policy.force);
+        let objection =
+            guard.and_then(|guard| guard.objection(collection, standing.records(), &controls));
+        objection.map_or(Outcome::Published, |reason| Outcome::Held { reason, digest })
+    }
+
+    /// Makes `collection` the next version.
+    async fn admit(
         &mut self,
         tenure: &Tenure,
-        Survey { mut history, head }: Survey,
-        reports: &[Heard],
-        Draft { table, counts, delta }: Draft,
-        (reason, checked): (Reason, Timestamp),
-    ) -> Result<Published> {
-        let known = self.fleet(reports).stamps().chain(self.held.as_ref().map(Content::stamp));
-        let highest = known.map(|stamp| stamp.version).chain(history.head_version()).max();
-        let time = self.context.clock.now();
-        let version = highest.unwrap_or_default().next(time);
-        let mut manifest = Manifest {
-            version,
-            digest: table.digest(),
-            records: table.records(),
-            raw_bytes: table.raw_bytes(),
-            parent: head.as_ref().map(Content::stamp),
-            counts,
-            time,
-            checked,
-            reason,
-            ..Manifest::default()
-        };
-
-        self.context.progress.set_message("writing");
-        let write = async {
-            match delta.filter(|_| head.is_some()) {
-                Some(delta) => {
-                    let segments = offload(delta.size(), move || delta.seal(version)).await?;
-                    manifest.delta =
-                        Some(tenure.put(stream::iter(segments.into_iter().map(Ok))).await?);
-                }
-                None => {
-                    manifest.snapshot = Some(tenure.put(snapshot::write(&table, version)).await?)
-                }
-            }
-            Ok(())
-        };
-        if let Err(error) = tenure.hold(write).await {
-            let keep = if error == Error::Full { KEEP_WHEN_FULL } else { KEEP };
-            let _next_holder_will =
-                tenure.trim(retained(&history, keep, self.fleet(reports).loading())).await;
-            return Err(error);
-        }
-        tenure.commit(&mut history, &manifest).await?;
-        self.context.announce(&self.dataset, &self.check(manifest.stamp(), checked)).await;
-
-        let content = Content::new(manifest.clone(), table)?;
-        if let Err(error) = tenure.hold(self.tidy(tenure, history, &content)).await {
-            tracing::warn!(dataset = %self.dataset, "old versions stay until the next publish: {error}");
-        }
-        self.held = Some(content);
-        Ok(self.result(&manifest, counts, Outcome::Published))
+        standing: &mut Standing,
+        collection: Collection,
+        checked: Timestamp,
+    ) -> Result<Counts> {
+        let mut controls = standing.controls();
+        controls.admit(collection.digest());
+        let reason = if self.policy.force { Reason::Forced } else { Reason::Collected };
+        let draft = tenure.hold(self.draft(collection)).await?;
+        let (counts, settings) = (draft.counts, self.settings());
+        self.issue(tenure, standing, Proposal { draft, reason, checked, controls, settings })
+            .await?;
+        Ok(counts)
     }
 
-    /// Adds a snapshot to the new head if one is due, and removes what no one needs any more.
-    async fn tidy(&self, tenure: &Tenure, mut history: History, head: &Content) -> Result<()> {
-        let mut added = Ok(());
-        if snapshot_is_due(&Route::to(head.manifest(), None, &history)?) {
-            added = async {
-                let run = tenure.put(snapshot::write(head.table(), head.stamp().version)).await?;
-                tenure
-                    .commit(
-                        &mut history,
-                        &Manifest { snapshot: Some(run), ..head.manifest().clone() },
-                    )
-                    .await
-            }
-            .await;
+    /// Sets `collection` aside for a person to look at, unless it is there already.
+    async fn detain(
+        &self,
+        tenure: &Tenure,
+        collection: Collection,
+        objection: &str,
+        checked: Timestamp,
+    ) -> Result<Counts> {
+        let (note, settings) = (Some(objection.into()), self.settings());
+        if let Ok(Some(held)) = held::manifest(&*self.context.store, &self.dataset).await
+            && (held.digest, &held.note, &held.settings) == (collection.digest(), &note, &settings)
+        {
+            return Ok(held.counts);
         }
-        // Read again, since nodes have begun to load what was just announced.
-        let reports = self.context.reports().await?;
-        let keep = if added == Err(Error::Full) { KEEP_WHEN_FULL } else { KEEP };
-        tenure.trim(retained(&history, keep, self.fleet(&reports).loading())).await.and(added)
+        let Draft { table, counts, .. } = self.draft(collection).await?;
+        let manifest =
+            Manifest { counts, time: checked, checked, settings, note, ..Manifest::of(&table) };
+        held::write(tenure, &table, manifest).await.map(|()| counts)
     }
 
-    fn fleet<'a>(&'a self, reports: &'a [Heard]) -> Fleet<'a> {
-        Fleet { reports, dataset: &self.dataset }
+    /// Notes that the source had the head's records at `time`, if it did.
+    async fn confirm(
+        &mut self,
+        standing: &Standing,
+        collection: &Collection,
+        time: Timestamp,
+    ) -> Result<()> {
+        let head = standing.sound_head().filter(|head| head.stamp().digest == collection.digest());
+        let Some(head) = head else { return Ok(()) };
+        self.checked = time;
+        self.context.store.record_check(&self.dataset, &self.check(head.stamp(), time)).await
+    }
+
+    /// Drops what was held if that is now `settled`, and brings the mirror up to the head.
+    async fn conclude(&self, tenure: &Tenure, standing: &Standing, settled: bool) -> Result<()> {
+        if settled {
+            let _next_check_will = tenure.drop_held().await;
+        }
+        let Some(head) = standing.sound_head() else { return Ok(()) };
+        tenure.hold(self.mirror(head)).await
+    }
+
+    async fn draft(&self, collection: Collection) -> Result<Draft> {
+        self.context.progress.set_message("comparing");
+        let previous = self.remembered.as_ref().map(|content| content.table().clone());
+        let size = collection.raw_bytes() + previous.as_ref().map_or(0, |table| table.raw_bytes());
+        offload(size as usize, move || Draft::new(&collection, previous.as_ref())).await
+    }
+
+    fn remember(&mut self, content: Content) {
+        if self.remembered.as_ref().is_none_or(|old| old.stamp().digest != content.stamp().digest) {
+            self.checked = content.manifest().checked;
+        }
+        (self.remembered, self.is_distrustful) = (Some(content), false);
+    }
+
+    fn settings(&self) -> Settings {
+        let inherited = || self.remembered.as_ref().map(|last| last.manifest().settings.clone());
+        self.policy.settings.clone().or_else(inherited).unwrap_or_default()
     }
 
     fn check(&self, stamp: Stamp, time: Timestamp) -> Check {
         Check { stamp, time, collector: self.context.collector.clone() }
-    }
-
-    fn result(&self, head: &Manifest, counts: Counts, outcome: Outcome) -> Published {
-        let (version, records) = (head.version, head.records);
-        Published { dataset: self.dataset.clone(), version, records, counts, outcome }
     }
 }

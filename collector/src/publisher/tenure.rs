@@ -12,6 +12,8 @@ use snapsync_common::{
 };
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::Context;
+
 /// How long to keep asking whether a commit landed, when its reply was lost.
 const INQUIRY: Duration = Duration::from_secs(15);
 
@@ -20,14 +22,27 @@ const INQUIRY: Duration = Duration::from_secs(15);
 pub struct Tenure {
     store: Arc<dyn Store>,
     lease: Lease,
+    /// From when no one else can have published.
+    pub(super) began: Instant,
     renewed: Mutex<Instant>,
 }
 
 impl Tenure {
     /// Takes the dataset's lease, unless another publisher has it.
-    pub async fn acquire(store: &Arc<dyn Store>, dataset: &DatasetName) -> Result<Option<Self>> {
-        let (lease, renewed) = (Lease::new(dataset.clone()), Mutex::new(Instant::now()));
-        Ok(store.acquire(&lease).await?.then(|| Self { store: store.clone(), lease, renewed }))
+    pub async fn acquire(context: &Context, dataset: &DatasetName) -> Result<Option<Self>> {
+        let lease = Lease::new(dataset.clone());
+        Ok(context.store.acquire(&lease).await?.then(|| Self::begin(context, lease)))
+    }
+
+    /// Takes the dataset's lease at once. A publisher that had it gives up, and writes nothing more.
+    pub async fn seize(context: &Context, dataset: &DatasetName) -> Result<Self> {
+        let lease = Lease::new(dataset.clone());
+        context.store.seize(&lease).await.map(|()| Self::begin(context, lease))
+    }
+
+    fn begin(context: &Context, lease: Lease) -> Self {
+        let began = Instant::now();
+        Self { store: context.store.clone(), lease, began, renewed: Mutex::new(began) }
     }
 
     /// Gives the lease up. If the store cannot be told, the lease expires by itself.
@@ -86,7 +101,7 @@ impl Tenure {
         let (deadline, mut backoff) =
             (Instant::now() + INQUIRY, Backoff::up_to(Duration::from_secs(1)));
         loop {
-            match self.look_for(manifest.version).await {
+            match self.release_and_find(manifest.version).await {
                 Ok(found) => {
                     return Ok(found.as_ref().map(Manifest::stamp) == Some(manifest.stamp()));
                 }
@@ -101,9 +116,17 @@ impl Tenure {
         }
     }
 
-    async fn look_for(&self, version: Version) -> Result<Option<Manifest>> {
+    async fn release_and_find(&self, version: Version) -> Result<Option<Manifest>> {
         self.store.release(&self.lease).await?;
         Ok(History::read(&*self.store, &self.lease.dataset, version).await?.get(version).cloned())
+    }
+
+    pub(super) async fn put_held(&self, index: u32, segment: &Segment) -> Result<()> {
+        self.store.put_held(&self.lease, index, segment).await
+    }
+
+    pub(super) async fn drop_held(&self) -> Result<()> {
+        self.store.drop_held(&self.lease).await
     }
 
     pub(super) async fn trim(&self, retained: Retained) -> Result<()> {

@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 
-use super::{Document, Kind, Segment};
-use crate::{Digest, Stamp, Timestamp, Version};
+use super::{Controls, Document, Kind, Segment, Settings, settings::is_default};
+use crate::{Digest, Stamp, Table, Timestamp, Version};
 
 /// Describes one version. Adding it to the store is what commits the version.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,6 +28,15 @@ pub struct Manifest {
     pub checked: Timestamp,
     /// Why it was published.
     pub reason: Reason,
+    /// What operators have decided.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub controls: Controls,
+    /// What the config file said.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub settings: Settings,
+    /// For a held collection, why it is held.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
 }
 
 impl Document for Manifest {
@@ -35,6 +44,12 @@ impl Document for Manifest {
 }
 
 impl Manifest {
+    /// A manifest that describes the records of `table`, and nothing else yet.
+    pub fn of(table: &Table) -> Self {
+        let (digest, records, raw_bytes) = (table.digest(), table.records(), table.raw_bytes());
+        Self { digest, records, raw_bytes, ..Self::default() }
+    }
+
     /// Names this version's content.
     pub fn stamp(&self) -> Stamp {
         Stamp { version: self.version, digest: self.digest }
@@ -45,6 +60,7 @@ impl Manifest {
         match kind {
             Kind::Delta => self.delta.unwrap_or_default(),
             Kind::Snapshot => self.snapshot.unwrap_or_default(),
+            Kind::Manifest => Run::default(),
         }
     }
 }
@@ -87,6 +103,18 @@ pub enum Reason {
     Collected,
     /// The store had lost or damaged the newest version, which was written again from a copy.
     Restored,
+    /// A collection was published past the guards and any pause.
+    Forced,
+    /// A person approved a held collection.
+    Approved,
+    /// An earlier content was published again.
+    RolledBack,
+    /// The dataset was paused.
+    Paused,
+    /// The pause was ended.
+    Resumed,
+    /// The dataset was deleted.
+    Deleted,
     /// A reason from a newer release.
     #[serde(other)]
     Other,

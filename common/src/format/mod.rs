@@ -2,13 +2,16 @@
 //!
 //! Bulk data travels in [`Segment`]s: the [`Page`]s of a [`snapshot`], or the changes of a
 //! [`delta`]. What must be able to gain a field is JSON: [`Manifest`], [`Check`] and [`Report`].
+//! Outside the store, a version travels as a [`copy`].
 
+pub mod copy;
 pub mod delta;
 mod json;
 mod manifest;
 mod page;
 mod report;
 mod segment;
+mod settings;
 pub mod snapshot;
 mod symbols;
 
@@ -17,4 +20,5 @@ pub use manifest::{Check, Counts, Manifest, Reason, Run};
 pub use page::{Entry, Page};
 pub use report::{Failure, Holding, Loading, Report};
 pub use segment::{Kind, Segment};
+pub use settings::{Controls, Keep, Mirror, Settings};
 pub use symbols::{Coder, Symbols};

@@ -3,7 +3,7 @@ use std::{collections::BTreeMap, time::Duration};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use super::Document;
+use super::{Controls, Document, settings::is_default};
 use crate::{DatasetName, Stamp, Version};
 
 /// What a node says about itself.
@@ -13,6 +13,9 @@ pub struct Report {
     pub name: String,
     /// Where others reach it over HTTP.
     pub address: Option<Url>,
+    /// Whether it will follow datasets that it has not heard of yet.
+    #[serde(default)]
+    pub follows_all: bool,
     /// Every dataset that it follows.
     pub datasets: BTreeMap<DatasetName, Holding>,
 }
@@ -34,6 +37,9 @@ pub struct Holding {
     pub serving: Option<Stamp>,
     /// How many records that version has.
     pub records: u64,
+    /// What operators had decided as of that version.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub controls: Controls,
     /// The snapshot that it is loading, which a trim should spare.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub loading: Option<Loading>,

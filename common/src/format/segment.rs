@@ -1,5 +1,6 @@
 use bincode::{BorrowDecode, Encode, config};
 use bytes::{Buf, BufMut, Bytes};
+use tokio_util::codec::LengthDelimitedCodec;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::{Error, Result, Version};
@@ -19,6 +20,8 @@ pub enum Kind {
     Snapshot = 1,
     /// The changes against the parent.
     Delta = 2,
+    /// The manifest that closes a part of a [copy](super::copy).
+    Manifest = 3,
 }
 
 impl Kind {
@@ -27,6 +30,7 @@ impl Kind {
         match self {
             Self::Snapshot => "snapshot",
             Self::Delta => "delta",
+            Self::Manifest => "manifest",
         }
     }
 }
@@ -85,6 +89,7 @@ impl Segment {
         let kind = match header.get_u32().to_be_bytes() {
             [FORMAT, 1, CODEC_ZSTD, _] => Kind::Snapshot,
             [FORMAT, 2, CODEC_ZSTD, _] => Kind::Delta,
+            [FORMAT, 3, CODEC_ZSTD, _] => Kind::Manifest,
             [format, kind, codec, _] => {
                 return Err(Error::Newer(format!(
                     "segment format {format} (kind {kind}, codec {codec})"
@@ -97,6 +102,16 @@ impl Segment {
             return Err(Error::damaged("a segment claims to be larger than any can be"));
         }
         Ok(Self { kind, version, position, raw_len, bytes })
+    }
+
+    /// Finds where each segment of a stream ends, by the packed length in its header.
+    pub(super) fn framing() -> LengthDelimitedCodec {
+        LengthDelimitedCodec::builder()
+            .length_field_offset(CHECKSUM_AT - 4)
+            .length_adjustment(Self::HEADER as isize)
+            .num_skip(0)
+            .max_frame_length(MAX_BODY)
+            .new_codec()
     }
 
     /// Decompresses the body.

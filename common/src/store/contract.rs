@@ -22,6 +22,7 @@ pub async fn run(store: &dyn Store) {
         segments_come_back_in_order(store).await;
         a_commit_needs_its_parent_and_its_segments(store).await;
         a_trim_cuts_both_ends(store).await;
+        held_data_belongs_to_the_lease_which_can_be_seized(store).await;
         the_catalog_keeps_the_last_check(store).await;
         subscribers_get_notices(store).await;
         reports_replace_each_other(store).await;
@@ -67,6 +68,7 @@ async fn a_lease_lasts_only_while_renewed(store: &dyn Store) {
         sleep(Lease::TIME / 3 + Duration::from_millis(50)).await;
         store.renew(&renewed).await.unwrap();
     }
+    assert!(store.uptime().await.unwrap() > Lease::TIME / 2);
     assert_eq!(store.renew(&idle).await, Err(Error::Superseded));
     assert!(store.acquire(&Lease::new(idle.dataset)).await.unwrap());
     assert!(!store.acquire(&Lease::new(renewed.dataset)).await.unwrap());
@@ -140,6 +142,18 @@ async fn a_trim_cuts_both_ends(store: &dyn Store) {
         (count(Kind::Snapshot, 0).await, count(Kind::Snapshot, V + 1).await),
         (Ok(1), Ok(1))
     );
+}
+
+async fn held_data_belongs_to_the_lease_which_can_be_seized(store: &dyn Store) {
+    let (first, held) = (leased(store, "held").await, segment(Kind::Snapshot, 0, 1));
+    store.put_held(&first, 3, &held).await.unwrap();
+    let second = Lease::new(first.dataset.clone());
+    store.seize(&second).await.unwrap();
+    assert_eq!(store.drop_held(&first).await, Err(Error::Superseded));
+    assert_eq!(store.put_held(&first, 4, &held).await, Err(Error::Superseded));
+    assert_eq!(store.held(&first.dataset, 3).await, Ok(Some(held.bytes().clone())));
+    store.drop_held(&second).await.unwrap();
+    assert_eq!(store.held(&first.dataset, 3).await, Ok(None));
 }
 
 async fn the_catalog_keeps_the_last_check(store: &dyn Store) {

@@ -1,8 +1,9 @@
 //! Where published data lives: [`RedisStore`], or [`EmbeddedStore`] within one process.
 //!
-//! A store knows scores, leases and counts, and nothing of what the bytes mean. The [`contract`]
+//! A store knows scores, leases and counts, and nothing of what the bytes mean. One contract
 //! suite holds both implementations to the same behaviour.
 
+#[cfg(any(test, feature = "testing"))]
 pub mod contract;
 mod embedded;
 mod redis;
@@ -13,13 +14,15 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
 
+#[cfg(feature = "testing")]
+pub use self::embedded::faults::Dump;
 pub use self::{
     embedded::EmbeddedStore,
     redis::{InvalidUrl, RedisStore, RedisUrl},
 };
 use crate::{
-    DatasetName, Result, Version,
-    format::{Check, Kind, Manifest, Report, Segment},
+    Content, DatasetName, Namespace, Result, Version,
+    format::{Check, Kind, Manifest, Mirror, Report, Segment},
 };
 
 /// The datasets of a namespace, each with its last check.
@@ -31,6 +34,12 @@ pub type Catalog = BTreeMap<DatasetName, Check>;
 /// [`Superseded`](crate::Error::Superseded) unless that lease is held.
 #[async_trait]
 pub trait Store: Debug + Send + Sync {
+    /// What tells this installation from others.
+    fn namespace(&self) -> Namespace;
+
+    /// A lower bound on how long the server has been running.
+    async fn uptime(&self) -> Result<Duration>;
+
     /// The stored manifests from version `since` on, oldest first, with their scores.
     async fn manifests(
         &self,
@@ -58,6 +67,9 @@ pub trait Store: Debug + Send + Sync {
     /// Takes the lease for [`Lease::TIME`], unless someone else holds it.
     async fn acquire(&self, lease: &Lease) -> Result<bool>;
 
+    /// Takes the lease from whoever holds it, whose further writes are refused.
+    async fn seize(&self, lease: &Lease) -> Result<()>;
+
     /// Holds the lease for another [`Lease::TIME`].
     async fn renew(&self, lease: &Lease) -> Result<()>;
 
@@ -74,6 +86,18 @@ pub trait Store: Debug + Send + Sync {
 
     /// Removes every manifest and segment outside `retained`.
     async fn trim(&self, lease: &Lease, retained: Retained) -> Result<()>;
+
+    /// One segment of the held collection.
+    async fn held(&self, dataset: &DatasetName, index: u32) -> Result<Option<Bytes>>;
+
+    /// Adds a segment to the held collection.
+    async fn put_held(&self, lease: &Lease, index: u32, segment: &Segment) -> Result<()>;
+
+    /// Removes the held collection.
+    async fn drop_held(&self, lease: &Lease) -> Result<()>;
+
+    /// Makes `mirror` hold `content`, in one step, unless it holds that or a later version.
+    async fn mirror(&self, mirror: &Mirror, content: &Content) -> Result<()>;
 
     /// Lists the datasets.
     async fn catalog(&self) -> Result<Catalog>;

@@ -49,13 +49,14 @@ impl ApiError {
 pub(super) fn served(node: &Node, dataset: &str) -> Result<Arc<Snapshot>, ApiError> {
     node.snapshot(dataset).map_err(|cause| {
         let datasets = node.0.datasets.load();
-        let held = datasets.values().filter(|dataset| dataset.stamp().is_some());
+        let held = datasets.values().filter(|dataset| node.snapshot(dataset.name.as_str()).is_ok());
         let held: Vec<_> =
             held.map(|dataset| dataset.name.as_str()).take(LISTED_DATASETS).collect();
         let more = if held.len() == LISTED_DATASETS { ", and those under /version" } else { "" };
         let message = format!("{cause}; it holds [{}]{more}", held.join(", "));
         match cause {
             Unserved::NotFollowed => ApiError::new(StatusCode::NOT_FOUND, "not_followed", message),
+            Unserved::Deleted => ApiError::new(StatusCode::NOT_FOUND, "deleted", message),
             Unserved::NotHeld => {
                 ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "not_held", message)
             }

@@ -2,6 +2,7 @@
 
 mod error;
 mod listing;
+mod peer;
 mod probes;
 mod records;
 
@@ -56,6 +57,8 @@ fn router(node: Node) -> Router {
         .route("/v1/datasets/{dataset}/records", get(listing::list))
         .route("/v1/datasets/{dataset}/lookup", post(records::lookup))
         .route("/v1/notify", post(probes::notify))
+        .route("/v1/peer/{namespace}/report", get(peer::report))
+        .route("/v1/peer/{namespace}/copies/{dataset}", get(peer::copy))
         .route("/version", get(probes::version))
         .route("/health", get(probes::health))
         .route("/ready", get(probes::ready))

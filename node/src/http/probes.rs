@@ -10,7 +10,8 @@ use crate::Node;
 
 pub(super) async fn version(State(node): State<Node>) -> Json<Value> {
     let held = node.report().datasets.into_iter().filter_map(|(name, holding)| {
-        let (stamp, age) = (holding.serving?, node.age(name.as_str())?);
+        let (stamp, age) =
+            (holding.serving.filter(|_| !holding.controls.deleted)?, node.age(name.as_str())?);
         let mut entry = json!({
             "version": stamp.version,
             "digest": stamp.digest,
@@ -48,7 +49,8 @@ pub(super) async fn ready(State(node): State<Node>) -> Result<Json<Value>, ApiEr
     } else {
         format!("this node has not loaded {}", missing.join(", "))
     };
-    Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "not_ready", message))
+    let cause = if node.0.store_reachable.load(Relaxed) { "" } else { "; Redis is unreachable" };
+    Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "not_ready", message + cause))
 }
 
 pub(super) async fn notify(State(node): State<Node>) -> StatusCode {

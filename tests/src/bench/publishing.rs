@@ -1,16 +1,15 @@
 //! A running collector's work on one dataset, done on demand and timed.
 
-use std::{path::Path, sync::Arc, time::Instant};
+use std::{
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use indicatif::ProgressBar;
 use parking_lot::Mutex;
-use snapsync_collector::{
-    Context, DatasetConfig, FileSource, Outcome, Publisher, Source, Syntax, Tenure,
-};
-use snapsync_common::{
-    DatasetName, Namespace, Result, Version,
-    store::{RedisStore, Store},
-};
+use snapsync_collector::{Context, DatasetConfig, Job, Outcome, Source, Syntax};
+use snapsync_common::{Namespace, Result, Services, Version, store::RedisStore};
+use tokio_util::sync::CancellationToken;
 
 use crate::rig::{Call, Tap, Tapped};
 
@@ -33,32 +32,23 @@ impl Tap for Stopwatch {
 
 pub(super) struct Collector {
     store: Arc<Tapped<Stopwatch>>,
-    dataset: DatasetName,
-    config: DatasetConfig,
-    publisher: Publisher,
+    job: Job,
 }
 
 impl Collector {
     pub(super) fn new(url: &str, dataset: &str, file: &Path) -> Self {
         let redis = RedisStore::new(url.parse().unwrap(), Namespace::default());
         let store = Arc::new(Tapped { store: Arc::new(redis), tap: Stopwatch::default() });
-        let dataset: DatasetName = dataset.parse().unwrap();
-        let source = FileSource { paths: vec![file.into()], syntax: Syntax::default() };
-        Self {
-            config: DatasetConfig::new(Source::File(source), "id".parse().unwrap()),
-            publisher: Publisher::new(Context::new(store.clone()), dataset.clone()),
-            store,
-            dataset,
-        }
+        let config =
+            DatasetConfig::new(Source::file(file.into(), Syntax::default()), "id".parse().unwrap());
+        let (context, dataset) =
+            (Context::new(Services::new(store.clone())), dataset.parse().unwrap());
+        Self { job: Job::new(&context, &dataset, &config, &CancellationToken::new()), store }
     }
 
     /// Collects the file. Gives the new version and the moment of its commit, if there is one.
     pub(super) async fn publish(&mut self) -> Option<(Version, Instant)> {
-        let store: Arc<dyn Store> = self.store.clone();
-        let tenure = Tenure::acquire(&store, &self.dataset).await.unwrap().unwrap();
-        let collect = self.config.source.collect(self.config.rules(), ProgressBar::hidden());
-        let published = self.publisher.publish(&tenure, collect).await.unwrap();
-        tenure.release().await;
+        let published = self.job.once(Duration::ZERO).await.unwrap();
         let commits = std::mem::take(&mut *self.store.tap.0.lock());
         commits.first().copied().filter(|_| published.outcome == Outcome::Published)
     }

@@ -1,11 +1,11 @@
-use std::{fmt::Debug, ops::RangeInclusive, sync::Arc};
+use std::{fmt::Debug, ops::RangeInclusive, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use snapsync_common::{
-    DatasetName, Result, Version,
-    format::{Check, Kind, Manifest, Report, Segment},
+    Content, DatasetName, Namespace, Result, Version,
+    format::{Check, Kind, Manifest, Mirror, Report, Segment},
     store::{Catalog, Heard, Lease, Notice, Retained, Store},
 };
 
@@ -43,6 +43,10 @@ macro_rules! forward {
     ($($name:ident($($arg:ident: $type:ty),*) -> $output:ty = $kind:expr;)*) => {
         #[async_trait]
         impl<T: Tap> Store for Tapped<T> {
+            fn namespace(&self) -> Namespace {
+                self.store.namespace()
+            }
+
             $(async fn $name(&self, $($arg: $type),*) -> Result<$output> {
                 self.tap.around($kind, self.store.$name($($arg),*)).await
             })*
@@ -51,10 +55,16 @@ macro_rules! forward {
 }
 
 forward! {
+    uptime() -> Duration = Call::Other;
     manifests(dataset: &DatasetName, since: Version) -> Vec<(Version, Bytes)> = Call::Other;
     segment(dataset: &DatasetName, kind: Kind, version: Version, at: u32) -> Option<Bytes> = Call::Other;
     count(dataset: &DatasetName, kind: Kind, range: RangeInclusive<Version>) -> u64 = Call::Other;
     acquire(lease: &Lease) -> bool = Call::Other;
+    seize(lease: &Lease) -> () = Call::Other;
+    held(dataset: &DatasetName, index: u32) -> Option<Bytes> = Call::Other;
+    put_held(lease: &Lease, index: u32, segment: &Segment) -> () = Call::Other;
+    drop_held(lease: &Lease) -> () = Call::Other;
+    mirror(mirror: &Mirror, content: &Content) -> () = Call::Other;
     renew(lease: &Lease) -> () = Call::Other;
     release(lease: &Lease) -> () = Call::Other;
     put(lease: &Lease, segment: &Segment) -> () = Call::Other;

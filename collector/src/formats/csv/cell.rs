@@ -6,7 +6,7 @@ use serde::de::IgnoredAny;
 
 use crate::{CellType, error::Quoted, formats::object::compact};
 
-pub(super) fn write(text: &str, kind: CellType, out: &mut Vec<u8>) -> Result<(), String> {
+pub(crate) fn write(text: &str, kind: CellType, out: &mut Vec<u8>) -> Result<(), String> {
     let trimmed = || text.trim();
     match kind {
         CellType::String => serde_json::to_writer(out, text).map_err(|error| error.to_string())?,

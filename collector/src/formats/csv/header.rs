@@ -185,7 +185,11 @@ fn not_found(job: &Job<'_>, top: &[u8], likeliest: Option<Candidate>) -> Flaw {
     if top[..likeliest.end].contains(&0) {
         return Flaw::At(line, NOT_UTF8.into());
     }
-    let hint = if likeliest.names.len() == 1 { "; is `delimiter` or `format` needed?" } else { "" };
+    let hint = match likeliest.names.len() {
+        _ if top.trim_ascii_start().starts_with(b"{") => "; this looks like JSON, so set `format`",
+        1 => "; is `delimiter` or `format` needed?",
+        _ => "",
+    };
     let (key, columns) = (list(&job.rules.key.0), list(&likeliest.names));
     Flaw::At(line, format!("no header has the key {key}; the columns here are [{columns}]{hint}"))
 }

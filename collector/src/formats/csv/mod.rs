@@ -1,6 +1,6 @@
 //! CSV as people save it: each row under the header becomes a JSON object.
 
-mod cell;
+pub(super) mod cell;
 mod header;
 mod quoting;
 

@@ -1,12 +1,12 @@
 -- Every write to a dataset. Redis does not roll a script back, so each checks first and writes
 -- last. Versions stay strings, because Lua prints a number with only 14 digits.
-local lease, versions, snapshots, deltas = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
+local lease, versions, snapshots, deltas, held = unpack(KEYS)
 local operation, token = ARGV[1], ARGV[2]
 local holder = redis.call('GET', lease)
 
-if operation == 'acquire' then
+if operation == 'acquire' or operation == 'seize' then
   local time = ARGV[3]
-  if holder and holder ~= token then
+  if operation == 'acquire' and holder and holder ~= token then
     -- A restored dump or a clock jump can leave a lease that would outlast any holder.
     local left = redis.call('PTTL', lease)
     if left < 0 or left > tonumber(time) then redis.call('PEXPIRE', lease, time) end
@@ -27,6 +27,10 @@ elseif operation == 'release' then
 elseif operation == 'put' then
   local kind, version, segment = ARGV[3], ARGV[4], ARGV[5]
   redis.call('ZADD', kind == 'snapshot' and snapshots or deltas, version, segment)
+elseif operation == 'put-held' then
+  redis.call('HSET', held, ARGV[3], ARGV[4])
+elseif operation == 'drop-held' then
+  redis.call('DEL', held)
 elseif operation == 'commit' then
   local parent, version, manifest = ARGV[3], ARGV[4], ARGV[5]
   local head = tonumber(redis.call('ZRANGE', versions, -1, -1, 'WITHSCORES')[2] or -1)

@@ -2,6 +2,7 @@
 
 mod dial;
 mod link;
+mod mirror;
 mod url;
 
 use std::{ops::RangeInclusive, time::Duration};
@@ -9,14 +10,14 @@ use std::{ops::RangeInclusive, time::Duration};
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::{StreamExt, future::ready, stream::BoxStream};
-use redis::{Script, ToRedisArgs, cmd};
+use redis::{InfoDict, Script, ToRedisArgs, Value, cmd};
 
 use self::link::Link;
 pub use self::url::{InvalidUrl, RedisUrl};
 use super::{Catalog, Heard, Lease, Notice, Retained, Store};
 use crate::{
-    DatasetName, Error, Namespace, Result, Version,
-    format::{Check, Document, Kind, Manifest, Report, Segment},
+    Content, DatasetName, Error, Namespace, Result, Version,
+    format::{Check, Document, Kind, Manifest, Mirror, Report, Segment},
 };
 
 const LEASE_MILLIS: u64 = Lease::TIME.as_millis() as u64;
@@ -65,7 +66,7 @@ impl RedisStore {
         args: impl ToRedisArgs + Send,
     ) -> Result<()> {
         let mut call = self.dataset_script.prepare_invoke();
-        for part in ["lease", "versions", "snapshots", "deltas"] {
+        for part in ["lease", "versions", "snapshots", "deltas", "held"] {
             call.key(self.key(&lease.dataset, part));
         }
         call.arg(operation).arg(&lease.token).arg(args);
@@ -108,6 +109,23 @@ fn accepted(result: Result<()>) -> Result<bool> {
 
 #[async_trait]
 impl Store for RedisStore {
+    fn namespace(&self) -> Namespace {
+        self.namespace.clone()
+    }
+
+    async fn uptime(&self) -> Result<Duration> {
+        // A Cluster answers for each of its masters.
+        let servers = match self.link.query(cmd("INFO").arg("server")).await? {
+            Value::Map(servers) => servers.into_iter().map(|(_, info)| info).collect(),
+            info => vec![info],
+        };
+        let seconds =
+            |info| redis::from_redis_value::<InfoDict>(info).ok()?.get("uptime_in_seconds");
+        let youngest: Option<u64> = servers.into_iter().filter_map(seconds).min();
+        // Redis subtracts whole seconds, so it may count up to one too many.
+        Ok(youngest.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.saturating_sub(1))))
+    }
+
     async fn manifests(
         &self,
         dataset: &DatasetName,
@@ -147,6 +165,10 @@ impl Store for RedisStore {
         accepted(self.write("acquire", lease, LEASE_MILLIS).await)
     }
 
+    async fn seize(&self, lease: &Lease) -> Result<()> {
+        self.write("seize", lease, LEASE_MILLIS).await
+    }
+
     async fn renew(&self, lease: &Lease) -> Result<()> {
         self.write("renew", lease, LEASE_MILLIS).await
     }
@@ -174,6 +196,22 @@ impl Store for RedisStore {
     async fn trim(&self, lease: &Lease, retained: Retained) -> Result<()> {
         let bounds = (retained.oldest.0, retained.newest_snapshot.0, retained.newest_delta.0);
         self.write("trim", lease, bounds).await
+    }
+
+    async fn held(&self, dataset: &DatasetName, index: u32) -> Result<Option<Bytes>> {
+        self.link.query(cmd("HGET").arg(self.key(dataset, "held")).arg(index)).await
+    }
+
+    async fn put_held(&self, lease: &Lease, index: u32, segment: &Segment) -> Result<()> {
+        self.write("put-held", lease, (index, &segment.bytes()[..])).await
+    }
+
+    async fn drop_held(&self, lease: &Lease) -> Result<()> {
+        self.write("drop-held", lease, None::<&str>).await
+    }
+
+    async fn mirror(&self, mirror: &Mirror, content: &Content) -> Result<()> {
+        mirror::write(&self.link, mirror, content).await
     }
 
     async fn catalog(&self) -> Result<Catalog> {

@@ -1,6 +1,10 @@
+#[cfg(feature = "testing")]
+pub(super) mod faults;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     ops::RangeInclusive,
+    time::Duration,
 };
 
 use async_trait::async_trait;
@@ -11,15 +15,16 @@ use tokio::{sync::broadcast, time::Instant};
 
 use super::{Catalog, Heard, Lease, Notice, Retained, Store};
 use crate::{
-    DatasetName, Error, Result, Version,
-    format::{Check, Document, Kind, Manifest, Report, Segment},
+    Content, DatasetName, Error, Namespace, Result, Version,
+    format::{Check, Document, Kind, Manifest, Mirror, Report, Segment},
 };
 
 /// A store in this process's memory, for a collector and a node that run together.
 #[derive(Debug)]
 pub struct EmbeddedStore {
     state: Mutex<State>,
-    notices: broadcast::Sender<Notice>,
+    /// When it started, and its channel for notices.
+    server: Mutex<(Instant, broadcast::Sender<Notice>)>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -34,6 +39,7 @@ struct Dataset {
     manifests: BTreeMap<Version, Bytes>,
     /// Sorted by their bytes within a run, as in a ZSET.
     segments: BTreeMap<(Kind, Version), BTreeSet<Bytes>>,
+    held: BTreeMap<u32, Bytes>,
     /// The holder's token, and when it expires.
     lease: Option<(String, Instant)>,
 }
@@ -57,7 +63,12 @@ impl Dataset {
 
 impl Default for EmbeddedStore {
     fn default() -> Self {
-        Self { state: Mutex::default(), notices: broadcast::Sender::new(1024) }
+        // No node can have known a store that lives in one process, so it counts as long running.
+        let started = Instant::now().checked_sub(Lease::TIME).unwrap_or_else(Instant::now);
+        Self {
+            state: Mutex::default(),
+            server: Mutex::new((started, broadcast::Sender::new(1024))),
+        }
     }
 }
 
@@ -79,6 +90,14 @@ impl EmbeddedStore {
 
 #[async_trait]
 impl Store for EmbeddedStore {
+    fn namespace(&self) -> Namespace {
+        Namespace::default()
+    }
+
+    async fn uptime(&self) -> Result<Duration> {
+        Ok(self.server.lock().0.elapsed())
+    }
+
     async fn manifests(
         &self,
         dataset: &DatasetName,
@@ -116,6 +135,11 @@ impl Store for EmbeddedStore {
             dataset.extend(lease);
         }
         Ok(free)
+    }
+
+    async fn seize(&self, lease: &Lease) -> Result<()> {
+        self.state.lock().datasets.entry(lease.dataset.clone()).or_default().extend(lease);
+        Ok(())
     }
 
     async fn renew(&self, lease: &Lease) -> Result<()> {
@@ -170,12 +194,35 @@ impl Store for EmbeddedStore {
             dataset.segments.retain(|(kind, version), _| {
                 let newest = match kind {
                     Kind::Snapshot => retained.newest_snapshot,
-                    Kind::Delta => retained.newest_delta,
+                    _ => retained.newest_delta,
                 };
                 (retained.oldest..=newest).contains(version)
             });
             Ok(())
         })
+    }
+
+    async fn held(&self, dataset: &DatasetName, index: u32) -> Result<Option<Bytes>> {
+        self.read(dataset, |dataset| dataset.held.get(&index).cloned())
+    }
+
+    async fn put_held(&self, lease: &Lease, index: u32, segment: &Segment) -> Result<()> {
+        self.write(lease, |dataset| {
+            dataset.held.insert(index, segment.bytes().clone());
+            Ok(())
+        })
+    }
+
+    async fn drop_held(&self, lease: &Lease) -> Result<()> {
+        self.write(lease, |dataset| {
+            dataset.held.clear();
+            Ok(())
+        })
+    }
+
+    /// No other client can reach this store, so there is no one to copy for.
+    async fn mirror(&self, _: &Mirror, _: &Content) -> Result<()> {
+        Ok(())
     }
 
     async fn catalog(&self) -> Result<Catalog> {
@@ -188,13 +235,13 @@ impl Store for EmbeddedStore {
     }
 
     async fn notify(&self, notice: &Notice) -> Result<usize> {
-        Ok(self.notices.send(notice.clone()).unwrap_or(0))
+        Ok(self.server.lock().1.send(notice.clone()).unwrap_or(0))
     }
 
     async fn subscribe(&self) -> Result<BoxStream<'static, Notice>> {
         let next =
             async |mut notices: broadcast::Receiver<_>| Some((notices.recv().await.ok()?, notices));
-        Ok(stream::unfold(self.notices.subscribe(), next).boxed())
+        Ok(stream::unfold(self.server.lock().1.subscribe(), next).boxed())
     }
 
     async fn report(&self, report: &Report) -> Result<()> {

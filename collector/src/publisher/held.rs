@@ -1,0 +1,50 @@
+//! A collection that a guard has stopped. It sits in its own key, unnumbered, where no node looks.
+//!
+//! Its snapshot's segments have the indexes from 1 on. Its manifest is written last, at index 0.
+
+use std::{pin::pin, sync::Arc};
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use snapsync_common::{
+    Content, DatasetName, Error, NoCache, PageCache, Result, Table, Version,
+    format::{Kind, Manifest, Run, Segment, copy, snapshot},
+    store::Store,
+};
+
+use super::Tenure;
+
+/// What describes the held collection, if there is one. Its `note` is the guard's objection.
+pub async fn manifest(store: &dyn Store, dataset: &DatasetName) -> Result<Option<Manifest>> {
+    let stored = store.held(dataset, 0).await?;
+    stored.map(|bytes| copy::unseal(&Segment::parse(bytes)?)).transpose()
+}
+
+/// The held collection, if there is one.
+pub async fn load(store: &dyn Store, dataset: &DatasetName) -> Result<Option<Content>> {
+    let Some(manifest) = manifest(store, dataset).await? else { return Ok(None) };
+    let segments =
+        stream::iter(1..=manifest.run(Kind::Snapshot).segments).then(|index| async move {
+            let stored = store.held(dataset, index).await?;
+            Segment::parse(stored.ok_or(Error::Damaged("a held segment is missing".into()))?)
+        });
+    let table = snapshot::read(segments, &(Arc::new(NoCache) as Arc<dyn PageCache>)).await?;
+    Content::new(manifest, table).map(Some)
+}
+
+/// Replaces the held collection.
+pub(super) async fn write(tenure: &Tenure, table: &Table, manifest: Manifest) -> Result<()> {
+    tenure.drop_held().await?;
+    let written = async {
+        let (mut segments, mut run) = (pin!(snapshot::write(table, Version(0))), Run::default());
+        while let Some(segment) = segments.try_next().await? {
+            run.add(&segment);
+            tenure.put_held(run.segments, &segment).await?;
+        }
+        tenure.put_held(0, &copy::seal(&Manifest { snapshot: Some(run), ..manifest })?).await
+    };
+    let written = written.await;
+    if written.is_err() {
+        let _next_holder_will = tenure.drop_held().await;
+    }
+    written
+}

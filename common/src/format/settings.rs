@@ -1,0 +1,78 @@
+//! What each manifest passes on to the next, so that a command needs no config file to respect it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Digest;
+
+/// What operators have decided about a dataset. Nodes report it, so it outlives Redis.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Controls {
+    /// Whether collections are turned away.
+    pub paused: bool,
+    /// Whether the version is a tombstone: it has no records, and nodes answer 404.
+    pub deleted: bool,
+    /// The contents that were rolled back, oldest first.
+    pub rejected: Vec<Digest>,
+}
+
+impl Controls {
+    /// Takes note that the content with `digest` is being published on purpose.
+    pub fn admit(&mut self, digest: Digest) {
+        self.deleted = false;
+        self.rejected.retain(|rejected| *rejected != digest);
+    }
+}
+
+/// What the config file says about a dataset, where that outlasts one collection.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Settings {
+    /// Which earlier versions stay in the store.
+    pub keep: Keep,
+    /// Where a plain copy is kept.
+    pub mirror: Option<Mirror>,
+}
+
+/// A version stays while either field covers it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Keep {
+    /// How many of the newest contents stay.
+    pub versions: u32,
+    /// How long a version stays after it was replaced.
+    pub seconds: u64,
+}
+
+impl Keep {
+    /// The most versions that stay, whatever the settings say.
+    pub const MAX_VERSIONS: u32 = 1000;
+}
+
+impl Default for Keep {
+    fn default() -> Self {
+        Self { versions: 10, seconds: 0 }
+    }
+}
+
+/// A Redis key that holds the head's records for any client to read.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mirror {
+    /// A hash of each record's key to its JSON.
+    Hash(String),
+    /// A ZSET with one JSON member per record, scored by version.
+    Zset(String),
+}
+
+impl Mirror {
+    /// The Redis key.
+    pub fn key(&self) -> &str {
+        match self {
+            Self::Hash(key) | Self::Zset(key) => key,
+        }
+    }
+}
+
+pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
