@@ -30,7 +30,7 @@ pub enum PublishError {
     Refused(String),
     /// The operation needs the newest version's records, and they are nowhere to be had.
     #[error(
-        "Redis has lost the newest version, and no node could supply it: publish the data again"
+        "Redis has lost the newest version, and no node could supply it: publish it again, with --force if it is paused"
     )]
     Lost,
     /// The process was asked to stop.

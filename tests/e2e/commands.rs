@@ -36,7 +36,7 @@ async fn bad_input_exits_2_with_file_line_and_cause_and_leaves_the_head() {
             &b"id,x\n1,a\n1,b\n"[..],
             "a.csv, line 3: the key \"1\" is already used on line 2",
         ),
-        ("b.csv", b"id,x\n1,Zo\xEB\n", "b.csv, line 2: the text is not UTF-8: set `encoding`"),
+        ("b.csv", b"id,x\n1,Zo\xEB\n", "b.csv, line 2: the text is not UTF-8: set `--encoding`"),
         ("c.jsonl", b"{\"id\":1}\n{\"x\":1}\n", "c.jsonl, line 2: the record has no key field"),
         ("d.json", b"[{\"id\":1},\n{\"id\"", "d.json, line 2: invalid JSON"),
         ("e.txt", b"id\n1\n", "e.txt: the name does not tell the format"),

@@ -1,6 +1,9 @@
 //! The long runs, at a size that only shows that they work.
 
-use snapsync_tests::rig::{Run, Site};
+use snapsync_tests::{
+    rig::{Run, Site},
+    simulation,
+};
 
 use crate::LAB;
 
@@ -13,4 +16,17 @@ async fn the_benchmark_measures_both_sides() {
         let is_measured = |side: &str| row[side][0].as_f64().is_some_and(|value| value > 0.0);
         assert!(is_measured("baseline") && is_measured("snapsync"), "{row}");
     }
+}
+
+#[test]
+fn the_promises_hold_in_simulation() {
+    let versions = simulation::run(&simulation::Options { from: 0, seeds: 200 });
+    assert!(versions.unwrap_or_else(|breach| panic!("{breach}")) > 1000);
+    assert_eq!(simulation::play(7), simulation::play(7), "a seed fixes everything");
+}
+
+#[tokio::test]
+async fn a_short_soak_finds_no_failed_read() {
+    let site = Site::start(LAB).await;
+    assert!(Run::of(site.lab("soak --time 8s")).await.ok().stdout.contains("converged"));
 }

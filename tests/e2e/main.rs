@@ -5,6 +5,8 @@ mod commands;
 mod following;
 mod lab;
 mod model;
+mod recovery;
+mod resilience;
 mod serving;
 mod stores;
 

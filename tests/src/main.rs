@@ -6,7 +6,7 @@
 use std::{env, process::ExitCode};
 
 use clap::Parser;
-use snapsync_tests::bench;
+use snapsync_tests::{bench, simulation, soak};
 
 /// Measures snapsync on real servers, which it starts on loopback.
 #[derive(Parser)]
@@ -14,6 +14,10 @@ use snapsync_tests::bench;
 enum Lab {
     /// Compare snapsync with the plain method of one ZSET member per record
     Bench(bench::Options),
+    /// Check the promises under random faults, in simulated time
+    Simulate(simulation::Options),
+    /// Read from three nodes while Redis, the collector and the nodes are killed and wiped
+    Soak(soak::Options),
     #[command(subcommand, hide = true)]
     Rival(bench::Rival),
 }
@@ -22,15 +26,25 @@ fn main() -> ExitCode {
     if env::args_os().next().is_some_and(|name| name == "snapsync") {
         return snapsync::main();
     }
-    run(Lab::parse())
+    let program = env::current_exe().expect("the program knows its path");
+    match Lab::parse() {
+        Lab::Bench(options) => block_on(bench::run(&program, &options)),
+        Lab::Soak(options) => block_on(soak::run(&program, &options)),
+        Lab::Rival(rival) => block_on(rival.run()),
+        Lab::Simulate(options) => match simulation::run(&options) {
+            Ok(versions) => {
+                println!("{} seeds, {versions} versions: every promise held", options.seeds)
+            }
+            Err(breach) => {
+                eprintln!("{breach}");
+                return ExitCode::FAILURE;
+            }
+        },
+    }
+    ExitCode::SUCCESS
 }
 
 #[tokio::main]
-async fn run(lab: Lab) -> ExitCode {
-    let program = env::current_exe().expect("the program knows its path");
-    match lab {
-        Lab::Bench(options) => bench::run(&program, &options).await,
-        Lab::Rival(rival) => rival.run().await,
-    }
-    ExitCode::SUCCESS
+async fn block_on(work: impl Future<Output = ()>) {
+    work.await;
 }

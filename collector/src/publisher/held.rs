@@ -27,7 +27,8 @@ pub async fn load(store: &dyn Store, dataset: &DatasetName) -> Result<Option<Con
             let stored = store.held(dataset, index).await?;
             Segment::parse(stored.ok_or(Error::Damaged("a held segment is missing".into()))?)
         });
-    let table = snapshot::read(segments, &(Arc::new(NoCache) as Arc<dyn PageCache>)).await?;
+    let table =
+        snapshot::read(segments.boxed(), &(Arc::new(NoCache) as Arc<dyn PageCache>)).await?;
     Content::new(manifest, table).map(Some)
 }
 

@@ -51,25 +51,30 @@ impl Tenure {
     }
 
     /// Runs `work` while renewing the lease, and abandons it if the lease is lost.
-    pub(super) async fn hold<T, E: From<Error>>(
+    pub(super) fn hold<T, E: From<Error>>(
         &self,
         work: impl Future<Output = Result<T, E>>,
-    ) -> Result<T, E> {
-        let lost = async {
-            loop {
-                let due = *self.renewed.lock() + Lease::TIME / 4;
-                sleep_until(due).await;
-                *self.renewed.lock() = Instant::now();
-                // An outage may end before the lease does, so only a refusal counts.
-                if self.store.renew(&self.lease).await == Err(Error::Superseded) {
-                    return Error::Superseded;
-                }
+    ) -> impl Future<Output = Result<T, E>> {
+        // Boxed, because holds nest, and each level would copy a large future onto the stack.
+        let work = Box::pin(work);
+        async {
+            tokio::select! {
+                biased;
+                result = work => result,
+                () = self.renew_until_lost() => Err(Error::Superseded.into()),
             }
-        };
-        tokio::select! {
-            biased;
-            result = work => result,
-            error = lost => Err(error.into()),
+        }
+    }
+
+    async fn renew_until_lost(&self) {
+        loop {
+            let due = *self.renewed.lock() + Lease::TIME / 4;
+            sleep_until(due).await;
+            *self.renewed.lock() = Instant::now();
+            // An outage may end before the lease does, so only a refusal counts.
+            if self.store.renew(&self.lease).await == Err(Error::Superseded) {
+                return;
+            }
         }
     }
 

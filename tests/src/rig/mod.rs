@@ -1,5 +1,7 @@
 //! Real servers and processes on loopback, in temporary folders. Each stops when it is dropped.
 
+mod certificates;
+mod database;
 mod node;
 mod process;
 mod proxy;
@@ -8,7 +10,9 @@ mod site;
 mod tap;
 
 use std::{
+    fs::Permissions,
     net::{Ipv4Addr, TcpListener},
+    os::unix::fs::PermissionsExt,
     sync::{
         LazyLock,
         atomic::{AtomicU32, Ordering::Relaxed},
@@ -16,9 +20,12 @@ use std::{
     time::Duration,
 };
 
+use tempfile::TempDir;
 use tokio::time::{Instant, sleep};
 
 pub use self::{
+    certificates::Certificates,
+    database::{Database, Engine},
     node::{Answer, Node},
     process::{Process, Signal},
     proxy::{Proxy, Trap},
@@ -58,4 +65,9 @@ pub fn free_port() -> u16 {
             return port;
         }
     }
+}
+
+/// A temporary folder that a server which runs as another user can enter.
+fn open_folder() -> TempDir {
+    tempfile::Builder::new().permissions(Permissions::from_mode(0o755)).tempdir().unwrap()
 }

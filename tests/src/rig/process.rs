@@ -63,6 +63,14 @@ impl Process {
         let _gone_already = self.child.kill().and_then(|()| self.child.wait());
     }
 
+    /// Ends it with a signal that it can act on, unless it has ended.
+    pub fn stop_with(&mut self, signal: Signal) {
+        if let Ok(None) = self.child.try_wait() {
+            self.signal(signal);
+            self.child.wait().unwrap();
+        }
+    }
+
     /// Waits for it to end, and gives its exit status.
     pub async fn exit(&mut self) -> Option<i32> {
         found("the process ends", async || self.child.try_wait().unwrap()).await.code()

@@ -16,6 +16,10 @@ pub enum Call<'a> {
     Commit(&'a Manifest),
     /// A notice is sent.
     Notify,
+    /// Notices are asked for.
+    Subscribe,
+    /// The lease is asked for.
+    Acquire,
     /// Anything else.
     Other,
 }
@@ -59,7 +63,7 @@ forward! {
     manifests(dataset: &DatasetName, since: Version) -> Vec<(Version, Bytes)> = Call::Other;
     segment(dataset: &DatasetName, kind: Kind, version: Version, at: u32) -> Option<Bytes> = Call::Other;
     count(dataset: &DatasetName, kind: Kind, range: RangeInclusive<Version>) -> u64 = Call::Other;
-    acquire(lease: &Lease) -> bool = Call::Other;
+    acquire(lease: &Lease) -> bool = Call::Acquire;
     seize(lease: &Lease) -> () = Call::Other;
     held(dataset: &DatasetName, index: u32) -> Option<Bytes> = Call::Other;
     put_held(lease: &Lease, index: u32, segment: &Segment) -> () = Call::Other;
@@ -73,7 +77,7 @@ forward! {
     catalog() -> Catalog = Call::Other;
     record_check(dataset: &DatasetName, check: &Check) -> () = Call::Other;
     notify(notice: &Notice) -> usize = Call::Notify;
-    subscribe() -> BoxStream<'static, Notice> = Call::Other;
+    subscribe() -> BoxStream<'static, Notice> = Call::Subscribe;
     report(report: &Report) -> () = Call::Other;
     withdraw(node: &str) -> () = Call::Other;
     reports() -> Vec<Heard> = Call::Other;

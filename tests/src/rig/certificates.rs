@@ -1,0 +1,46 @@
+use std::{path::PathBuf, process::Command};
+
+use tempfile::TempDir;
+
+use super::Run;
+
+/// A certificate authority, and a certificate from it for 127.0.0.1 and localhost.
+#[derive(Debug)]
+pub struct Certificates {
+    /// The authority's certificate.
+    pub ca: String,
+    /// The server's certificate.
+    pub cert: String,
+    /// The server's key.
+    pub key: String,
+    _folder: TempDir,
+}
+
+impl Certificates {
+    /// Makes new ones.
+    pub async fn new() -> Self {
+        let folder = super::open_folder();
+        let new = "req -x509 -newkey rsa:2048 -nodes -days 2";
+        for args in [
+            format!("{new} -subj /CN=authority -keyout ca.key -out ca.pem"),
+            format!(
+                "{new} -subj /CN=localhost -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca.key \
+                 -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1,DNS:localhost"
+            ),
+        ] {
+            let mut openssl = Command::new("openssl");
+            openssl.args(args.split_whitespace()).current_dir(&folder);
+            Run::of(openssl).await.ok();
+        }
+        let path = |name| PathBuf::from(folder.path()).join(name).display().to_string();
+        Self { ca: path("ca.pem"), cert: path("cert.pem"), key: path("key.pem"), _folder: folder }
+    }
+
+    /// The lines that make Redis serve TLS on `port`.
+    pub fn for_redis(&self, port: u16) -> String {
+        let Self { ca, cert, key, .. } = self;
+        format!(
+            "tls-port {port}\ntls-cert-file {cert}\ntls-key-file {key}\ntls-ca-cert-file {ca}\ntls-auth-clients no\n"
+        )
+    }
+}
