@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fs, sync::Arc};
 
 use snapsync_common::{
     History, NoCache, PageCache, Route, Table, Version,
-    format::{Check, Document, Manifest, Segment},
+    format::{Check, Document, Manifest, Segment, copy},
     load::load,
     store::{EmbeddedStore, Lease, Store},
 };
@@ -52,4 +52,12 @@ async fn format_1_in_redis_opens() {
         assert_holds(loaded.content.table(), &expected);
     }
     assert_eq!(Check::decode(&stored("check.json")).unwrap().time.0, 1_798_231_212_294);
+}
+
+#[tokio::test]
+async fn format_1_on_disk_opens() {
+    let (file, cache) = (stored("golden.copy"), Arc::new(NoCache) as Arc<dyn PageCache>);
+    let copied = copy::read(copy::segments(&file[..]), &cache).await.unwrap();
+    assert_eq!(copied.tail, None);
+    assert_holds(copied.content.table(), &expected()[1]);
 }

@@ -7,7 +7,10 @@ mod lab;
 mod model;
 mod recovery;
 mod resilience;
+mod safety;
 mod serving;
+mod sources;
+mod sql;
 mod stores;
 
 use serde_json::{Value, json};

@@ -47,6 +47,7 @@ async fn a_load_finishes_although_publishes_overtake_it() {
     let site = Site::start(LAB).await;
     site.write("c.toml", config("1h") + "keep.versions = 1");
     let (link, is_ready) = (Proxy::to(site.redis.port).await, Cell::new(false));
+    // So slow that the first attempt passes its deadline.
     link.throttle(400_000);
     let node = site.node(&link.flag()).await;
     let publish = async {

@@ -70,7 +70,7 @@ async fn the_documented_acls_suffice_over_tls_with_a_custom_ca() {
 
     site.run(&format!("publish items items.jsonl --key id {reader}")).await.fails(1, "permissions");
     let refused = site.run(&format!("status {}", flag("node:hunter2", &certificates.ca))).await;
-    assert!(!refused.fails(1, "uthentication").stderr.contains("hunter2"));
+    assert!(!refused.fails(1, "WRONGPASS").stderr.contains("hunter2"));
     let other = Certificates::new().await;
     site.run(&format!("status {}", flag("node:s3cr%40t", &other.ca))).await.fails(1, "certificate");
 }

@@ -6,6 +6,8 @@
 
 pub mod copy;
 pub mod delta;
+#[cfg(any(test, feature = "testing"))]
+pub mod exercise;
 mod json;
 mod manifest;
 mod page;

@@ -117,3 +117,23 @@ impl Cursor {
         Some(Self { stamp: Stamp { version, digest }, after: after.into() })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn any_text_is_refused_or_is_exactly_one_cursor(text in "[A-Za-z0-9_-]{0,60}|.{0,60}") {
+            prop_assert!(Cursor::decode(&text).is_none_or(|cursor| cursor.encode() == text));
+        }
+    }
+}

@@ -58,7 +58,7 @@ pub async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
 ///
 /// It lies below the range that the system hands out, and this process never picks it twice.
 pub fn free_port() -> u16 {
-    static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| (std::process::id() % 20 * 1000).into());
+    static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| fastrand::u32(..20_000).into());
     loop {
         let port = 10_000 + (NEXT.fetch_add(1, Relaxed) % 20_000) as u16;
         if TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok() {

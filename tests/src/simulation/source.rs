@@ -25,7 +25,11 @@ impl State {
             Self::Shrunk(revision) => (0..1, revision),
             Self::Down => (0..0, 0),
         };
-        let record = |key| (format!("k{key}"), format!("{{\"n\":{}}}", revision / (1 + key * key)));
+        let record = |key: u32| {
+            let (n, noise) =
+                (revision / (1 + key.pow(3)), fastrand::Rng::with_seed(key.into()).u128(..));
+            (format!("k{key}"), format!("{{\"n\":{n},\"noise\":\"{noise:x}\"}}"))
+        };
         keys.map(record).collect()
     }
 

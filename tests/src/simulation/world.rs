@@ -17,7 +17,7 @@ use super::{
     source::{MIN_RECORDS, State},
 };
 
-const STRIKES: usize = 30;
+const STRIKES: usize = 50;
 
 pub(super) struct World {
     cast: Cast,
@@ -37,7 +37,7 @@ impl World {
             world.residents.push(link);
         }
         for _ in 0..STRIKES {
-            let longest = fastrand::choice([5, 100, 3000]).unwrap();
+            let longest = fastrand::choice([5, 300, 2000, 3000]).unwrap();
             sleep(Duration::from_millis(fastrand::u64(..longest))).await;
             world.strike();
         }

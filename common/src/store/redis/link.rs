@@ -14,12 +14,11 @@ use tokio::{
 
 use super::{
     dial::Connection,
+    patience::{DEADLINE, Patience},
     url::{Address, RedisUrl},
 };
 use crate::{Error, Result, task::Backoff};
 
-/// How long Redis may take over one call, or over connecting.
-const DEADLINE: Duration = Duration::from_secs(4);
 /// How often a subscription is pinged, and Sentinel is asked whether the master has moved.
 const HEARTBEAT: Duration = Duration::from_secs(2);
 /// The longest wait between attempts to connect.
@@ -27,6 +26,7 @@ const RECONNECT: Duration = Duration::from_secs(1);
 
 pub(super) struct Link {
     url: RedisUrl,
+    pub(super) patience: Patience,
     state: Mutex<State>,
     /// Counts the connections that were given up. Subscriptions end with them.
     generation: watch::Sender<u64>,
@@ -53,7 +53,12 @@ impl Link {
     pub(super) fn new(url: RedisUrl) -> Self {
         let state =
             State { open: None, refusal: None, backoff: Backoff::up_to(RECONNECT), down: false };
-        Self { url, state: Mutex::new(state), generation: watch::Sender::new(0) }
+        Self {
+            url,
+            patience: Patience::default(),
+            state: Mutex::new(state),
+            generation: watch::Sender::new(0),
+        }
     }
 
     pub(super) async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
@@ -104,11 +109,14 @@ impl Link {
         let mut may_repeat = true;
         loop {
             let open = self.open().await?;
-            match within(DEADLINE, call(open.connection)).await {
+            match within(self.patience.deadline(), call(open.connection)).await {
                 Err(error) if needs_new_connection(&error) => {
                     let repeat = std::mem::take(&mut may_repeat) && !error.is_timeout();
                     let mut state = self.state.lock().await;
                     if *self.generation.borrow() == open.generation {
+                        if error.is_timeout() {
+                            self.patience.ran_out();
+                        }
                         self.close(&mut state);
                     }
                     if !repeat {

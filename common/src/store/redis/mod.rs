@@ -3,6 +3,7 @@
 mod dial;
 mod link;
 mod mirror;
+mod patience;
 mod url;
 
 use std::{ops::RangeInclusive, time::Duration};
@@ -148,6 +149,7 @@ impl Store for RedisStore {
         range
             .arg(self.segments_key(dataset, kind))
             .arg((version.0, version.0, "LIMIT", position, 1));
+        let _in_flight = self.link.patience.transfer();
         Ok(self.link.query::<Vec<Bytes>>(&range).await?.pop())
     }
 
@@ -178,6 +180,7 @@ impl Store for RedisStore {
     }
 
     async fn put(&self, lease: &Lease, segment: &Segment) -> Result<()> {
+        let _in_flight = self.link.patience.transfer();
         self.write("put", lease, (segment.kind().name(), segment.version().0, &segment.bytes()[..]))
             .await
     }
@@ -199,10 +202,12 @@ impl Store for RedisStore {
     }
 
     async fn held(&self, dataset: &DatasetName, index: u32) -> Result<Option<Bytes>> {
+        let _in_flight = self.link.patience.transfer();
         self.link.query(cmd("HGET").arg(self.key(dataset, "held")).arg(index)).await
     }
 
     async fn put_held(&self, lease: &Lease, index: u32, segment: &Segment) -> Result<()> {
+        let _in_flight = self.link.patience.transfer();
         self.write("put-held", lease, (index, &segment.bytes()[..])).await
     }
 
@@ -211,6 +216,7 @@ impl Store for RedisStore {
     }
 
     async fn mirror(&self, mirror: &Mirror, content: &Content) -> Result<()> {
+        let _in_flight = self.link.patience.transfer();
         mirror::write(&self.link, mirror, content).await
     }
 
