@@ -32,7 +32,7 @@ fn read_rows(
     // rusqlite's own message says more than the code that it wraps.
     let failed = |error: rusqlite::Error| QueryError::Failed(error.to_string());
     let mut statement = connection.prepare(query).map_err(failed)?;
-    let names = statement.column_names().into_iter().map(String::from).collect();
+    let names = statement.column_names().map(String::from).collect();
     let writer = RowWriter::new(names, &rules.types).map_err(QueryError::Unusable)?;
     let mut rows = statement.query([]).map_err(failed)?;
     while let Some(row) = rows.next().map_err(failed)? {
