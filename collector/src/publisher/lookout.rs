@@ -1,6 +1,6 @@
 //! Reads the nodes' reports and the catalog once for all the datasets of a process.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use snapsync_common::{
     Result,
@@ -59,15 +59,19 @@ impl Lookout {
         if uptime < RECONNECT {
             sleep(RECONNECT - uptime).await;
         }
-        let called = Instant::now();
-        let subscribers = self.store.notify(&Notice::RollCall).await?;
+        let (called, mut answers) = (Instant::now(), BTreeMap::new());
+        let mut subscribers = self.store.notify(&Notice::RollCall).await?;
         loop {
-            let reports = self.read().await?;
-            let waited = called.elapsed();
-            let live = reports.iter().filter(|heard| heard.is_live()).count();
+            // Gathered as they come, since the store may evict one while another is awaited.
+            let (reports, waited) = (self.read().await?, called.elapsed());
+            answers.extend(reports.iter().map(|heard| (heard.report.name.clone(), heard.clone())));
+            let live = answers.values().filter(|heard| heard.is_live()).count();
             let answered = reports.iter().filter(|heard| heard.age <= waited).count();
             if answered >= subscribers.max(live) || waited >= ROLL_CALL {
-                return self.prune(&reports).await;
+                return self.prune(answers.into_values()).await;
+            }
+            if waited >= ROLL_CALL / 4 {
+                subscribers = self.store.notify(&Notice::RollCall).await?;
             }
             sleep(waited.min(ROLL_CALL - waited)).await;
         }
@@ -78,9 +82,8 @@ impl Lookout {
     }
 
     /// Removes the reports of nodes that are long gone.
-    async fn prune(&self, reports: &Reports) -> Result<Reports> {
-        let (gone, kept): (Vec<_>, _) =
-            reports.iter().cloned().partition(|heard| heard.age > FORGET_NODES_AFTER);
+    async fn prune(&self, reports: impl Iterator<Item = Heard>) -> Result<Reports> {
+        let (gone, kept): (Vec<_>, _) = reports.partition(|heard| heard.age > FORGET_NODES_AFTER);
         for heard in gone {
             self.store.withdraw(&heard.report.name).await?;
         }
