@@ -1,11 +1,11 @@
 //! The command line. These comments are the text of `--help`.
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::{net::SocketAddr, num::NonZeroUsize, path::PathBuf, time::Duration};
 
 use bytesize::ByteSize;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 use snapsync_collector::{Delimiter, Encoding, Format, KeyFields};
-use snapsync_common::{DatasetName, Digest, Version, duration, http::parse_url};
+use snapsync_common::{DatasetName, Digest, Field, Version, duration, http::parse_url};
 use url::Url;
 
 const AFTER_HELP: &str = "\
@@ -38,9 +38,26 @@ pub(crate) struct Cli {
     #[arg(long, global = true, env = "SNAPSYNC_NAMESPACE", help_heading = "Common options")]
     pub(crate) namespace: Option<String>,
 
+    /// The bearer token that nodes require. Give two to accept both; the first is the one sent
+    // Strings, for the same reason.
+    #[arg(long, global = true, value_delimiter = ',', help_heading = "Common options")]
+    #[arg(env = "SNAPSYNC_TOKEN", hide_env_values = true)]
+    pub(crate) token: Vec<String>,
+
+    /// How to write logs
+    #[arg(long, global = true, default_value = "text", value_name = "FORMAT")]
+    #[arg(env = "SNAPSYNC_LOG_FORMAT", help_heading = "Common options")]
+    pub(crate) log_format: LogFormat,
+
     /// Print results as JSON
     #[arg(long, global = true, help_heading = "Common options")]
     pub(crate) json: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum LogFormat {
+    Text,
+    Json,
 }
 
 #[derive(Subcommand)]
@@ -193,6 +210,10 @@ pub(crate) struct NodeArgs {
     /// Refuse a version that would take the data held past this size, such as 2GiB
     #[arg(long, value_name = "SIZE")]
     pub(crate) max_memory: Option<ByteSize>,
+
+    /// Past this many connections, answer only /health and /ready [default: 10000]
+    #[arg(long, value_name = "N")]
+    pub(crate) max_connections: Option<NonZeroUsize>,
 }
 
 #[derive(Args)]
@@ -222,6 +243,14 @@ pub(crate) struct PublishArgs {
     /// Where the array of records is in a JSON document, such as /data
     #[arg(long, value_name = "POINTER")]
     pub(crate) at: Option<String>,
+
+    /// Let nodes find records by this field; repeat for more [default: the head's indexes]
+    #[arg(long, value_name = "FIELD")]
+    pub(crate) index: Vec<Field>,
+
+    /// The same, for a field in which no two records may have the same value
+    #[arg(long, value_name = "FIELD")]
+    pub(crate) unique: Vec<Field>,
 
     /// Publish past a guard or a pause. The pause stays
     #[arg(long)]

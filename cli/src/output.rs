@@ -11,7 +11,7 @@ use serde::Serialize;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
-use crate::exit::Failure;
+use crate::{args::LogFormat, exit::Failure};
 
 pub(crate) struct Output {
     json: bool,
@@ -26,16 +26,17 @@ impl Output {
         self.json
     }
 
-    pub(crate) fn start_logging(&self) -> Result<(), Failure> {
+    pub(crate) fn start_logging(&self, format: LogFormat) -> Result<(), Failure> {
         let chosen = std::env::var("SNAPSYNC_LOG").ok().filter(|level| !level.is_empty());
         let level = chosen.map_or(Ok(LevelFilter::INFO), |level| level.parse());
         let level = level
             .map_err(|_| Failure::input("SNAPSYNC_LOG must be off, error, warn, info or debug"))?;
         let levels = Targets::new().with_target("snapsync", level);
-        let lines = fmt::layer()
-            .with_writer(io::stderr)
-            .with_ansi(io::stderr().is_terminal())
-            .with_target(false);
+        let lines = fmt::layer().with_writer(io::stderr).with_target(false);
+        let lines = match format {
+            LogFormat::Text => lines.with_ansi(io::stderr().is_terminal()).boxed(),
+            LogFormat::Json => lines.json().flatten_event(true).boxed(),
+        };
         tracing_subscriber::registry().with(lines).with(levels).init();
         Ok(())
     }

@@ -179,8 +179,12 @@ impl Collection {
         self.slots.iter().take(count).map(|slot| self.record(slot).value).collect()
     }
 
-    pub(crate) fn all(&self) -> impl ParallelIterator<Item = Record<'_>> {
+    pub(crate) fn all(&self) -> impl IndexedParallelIterator<Item = Record<'_>> {
         self.slots.par_iter().with_min_len(1024).map(|slot| self.record(slot))
+    }
+
+    pub(crate) fn nth(&self, index: usize) -> Record<'_> {
+        self.record(&self.slots[index])
     }
 
     pub(crate) fn record(&self, slot: &Slot) -> Record<'_> {

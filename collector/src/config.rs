@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde::Deserialize;
 use snapsync_common::{
-    duration,
-    format::{Keep, Mirror, Settings},
+    Field, duration,
+    format::{Indexes, Keep, Mirror, Settings},
 };
 
 use crate::{CellType, Guard, KeyFields, Limits, Policy, Rules, Source, Timetable};
@@ -51,6 +51,10 @@ struct Section {
     #[serde(default)]
     keep: KeepSection,
     mirror: Option<Mirror>,
+    #[serde(default)]
+    indexes: Vec<Field>,
+    #[serde(default)]
+    unique: Vec<Field>,
 }
 
 #[derive(Default, Deserialize)]
@@ -65,8 +69,20 @@ impl TryFrom<Section> for DatasetConfig {
     type Error = String;
 
     fn try_from(section: Section) -> Result<Self, String> {
-        let Section { source, key, every, cron, timezone, types, limits, guard, keep, mirror } =
-            section;
+        let Section {
+            source,
+            key,
+            every,
+            cron,
+            timezone,
+            types,
+            limits,
+            guard,
+            keep,
+            mirror,
+            indexes,
+            unique,
+        } = section;
         let timetable = match (every, cron, timezone) {
             (None, None, None) => Timetable::default(),
             (Some(every), None, None) => Timetable::every(every),
@@ -81,6 +97,9 @@ impl TryFrom<Section> for DatasetConfig {
                 "`types` has no effect on JSON or PostgreSQL, whose values have types".into()
             );
         }
+        if guard.max_shrink.is_some_and(|share| share.0 > 100.0) {
+            return Err("`max_shrink` can be 100% at most".into());
+        }
         let keep = Keep {
             versions: keep.versions.unwrap_or(Keep::default().versions),
             seconds: keep.time.as_secs(),
@@ -88,7 +107,8 @@ impl TryFrom<Section> for DatasetConfig {
         if !(1..=Keep::MAX_VERSIONS).contains(&keep.versions) {
             return Err(format!("`keep.versions` must be from 1 to {}", Keep::MAX_VERSIONS));
         }
-        let policy = Policy { guard, force: false, settings: Some(Settings { keep, mirror }) };
+        let settings = Some(Settings { keep, mirror, indexes: Indexes::new(indexes, unique)? });
+        let policy = Policy { guard, settings, ..Policy::default() };
         Ok(Self { source, rules: Rules { key, types, limits }, timetable, policy })
     }
 }

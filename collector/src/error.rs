@@ -22,6 +22,9 @@ pub enum PublishError {
     /// The store failed.
     #[error(transparent)]
     Store(#[from] snapsync_common::Error),
+    /// The head stands, but its plain copy is out of date.
+    #[error("the head is published, but its mirror is not: {0}")]
+    Mirror(snapsync_common::Error),
     /// Another publisher holds the lease.
     #[error("another publisher is working on this dataset")]
     Busy,

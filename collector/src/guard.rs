@@ -35,7 +35,7 @@ impl Default for Guard {
 /// A share, written like `"20%"`.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Percent(f64);
+pub struct Percent(pub(crate) f64);
 
 impl TryFrom<String> for Percent {
     type Error = &'static str;

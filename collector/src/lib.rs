@@ -20,13 +20,14 @@ mod publisher;
 mod rules;
 mod schedule;
 mod sources;
+mod unique;
 
 pub use collection::Collection;
 pub use config::DatasetConfig;
 pub use error::{CollectError, PublishError};
 pub use formats::{Delimiter, Encoding, Format, Syntax};
 pub use guard::{Guard, Percent};
-pub use publisher::{Context, Operation, Outcome, Policy, Published, Publisher, Tenure, held};
+pub use publisher::{Context, Operation, Outcome, Policy, Published, Publisher, Tenure};
 pub use rules::{CellType, KeyFields, Limits, Rules};
 pub use schedule::{Board, Datasets, Job, Timetable, run};
 pub use sources::{Reader, Source, sql};

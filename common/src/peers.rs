@@ -12,7 +12,7 @@ use tokio_util::io::StreamReader;
 use url::Url;
 
 use crate::{
-    Content, DatasetName, Error, Namespace, PageCache, Result, Stamp,
+    Content, DatasetName, Error, Namespace, PageCache, Result, Stamp, Token,
     format::{Document, Report, Segment, copy},
     http::{describe, init_tls, redacted},
 };
@@ -79,14 +79,15 @@ pub async fn fetch_newest(
 pub struct HttpPeers {
     /// Part of each route, so that a node of another installation is never copied by mistake.
     namespace: Namespace,
+    token: Option<Token>,
     /// Built on first use, because reading the system's certificates is slow.
     client: OnceLock<Result<Client>>,
 }
 
 impl HttpPeers {
     /// A client for the nodes of `namespace`.
-    pub fn new(namespace: Namespace) -> Self {
-        Self { namespace, client: OnceLock::new() }
+    pub fn new(namespace: Namespace, token: Option<Token>) -> Self {
+        Self { namespace, token, client: OnceLock::new() }
     }
 
     /// `route` goes after the node's own path, since the node may be mounted under a prefix.
@@ -99,7 +100,13 @@ impl HttpPeers {
         });
         let mut url = node.clone();
         url.set_path(&format!("{}/v1/{route}", node.path().trim_end_matches('/')));
-        let response = client.as_ref().map_err(Clone::clone)?.request(method, url).send().await;
+        let request = client.as_ref().map_err(Clone::clone)?.request(method, url);
+        let response = self
+            .token
+            .iter()
+            .fold(request, |request, token| request.bearer_auth(token.reveal()))
+            .send()
+            .await;
         response.and_then(Response::error_for_status).map_err(|e| unavailable(node, describe(e)))
     }
 

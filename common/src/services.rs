@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use crate::{
-    Clock,
+    Clock, Token,
     peers::{HttpPeers, Peers},
     store::Store,
 };
@@ -21,6 +21,15 @@ pub struct Services {
 impl Services {
     /// `store`, with nodes reached over HTTP and the machine's clock.
     pub fn new(store: Arc<dyn Store>) -> Self {
-        Self { peers: Arc::new(HttpPeers::new(store.namespace())), store, clock: Clock::system() }
+        Self::with_token(store, None)
+    }
+
+    /// The same, for nodes that need a token.
+    pub fn with_token(store: Arc<dyn Store>, token: Option<Token>) -> Self {
+        Self {
+            peers: Arc::new(HttpPeers::new(store.namespace(), token)),
+            store,
+            clock: Clock::system(),
+        }
     }
 }

@@ -75,6 +75,36 @@ impl Table {
         self.page(hash.page(self.bits))?.find(hash, key)
     }
 
+    /// The records whose keys have this hash: one, none, or very rarely more.
+    pub fn with_hash(&self, hash: KeyHash) -> impl Iterator<Item = Entry<'_>> {
+        self.page(hash.page(self.bits)).into_iter().flat_map(move |page| page.with_hash(hash))
+    }
+
+    /// How it differs from `old`, in hash order. The pages that they share cost nothing.
+    pub fn changes_since<'a>(&'a self, old: &'a Self) -> impl Iterator<Item = Difference<'a>> {
+        let own = |table: &'a Self, other| {
+            table.pages_not_in([other]).flat_map(|page| page.entries()).peekable()
+        };
+        let (mut before, mut after) = (own(old, self), own(self, old));
+        std::iter::from_fn(move || {
+            loop {
+                match (before.peek().copied(), after.peek().copied()) {
+                    (Some(from), Some(to)) if from.key == to.key => {
+                        _ = (before.next(), after.next());
+                        if !from.has_value_of(&to) {
+                            return Some(Difference::Changed(from, to));
+                        }
+                    }
+                    (Some(from), Some(to)) if to.order() < from.order() => {
+                        return after.next().map(Difference::Added);
+                    }
+                    (Some(_), _) => return before.next().map(Difference::Removed),
+                    (None, _) => return after.next().map(Difference::Added),
+                }
+            }
+        })
+    }
+
     /// The records in hash order: all of them, or those that come after a key.
     pub fn entries_after<'a>(&'a self, key: Option<&'a [u8]>) -> impl Iterator<Item = Entry<'a>> {
         let start = key.map(|key| (KeyHash::of(key), key));
@@ -129,20 +159,30 @@ impl Table {
     }
 
     /// The pages of this table that none of `others` has. Shared chunks cost nothing to skip.
-    pub fn pages_not_in<'a>(&'a self, others: &'a [&Self]) -> impl Iterator<Item = &'a Arc<Page>> {
+    pub fn pages_not_in<'a>(
+        &'a self,
+        others: impl AsRef<[&'a Self]> + Copy,
+    ) -> impl Iterator<Item = &'a Arc<Page>> {
         let has_chunk = |other: &Self, number: usize, chunk: &Chunk| {
             other.chunks.get(number).is_some_and(|theirs| Arc::ptr_eq(theirs, chunk))
         };
         let has_page = |other: &Self, index: usize, page: &Arc<Page>| {
-            let in_place = other.bits == self.bits
-                && other.page(index).is_some_and(|theirs| Arc::ptr_eq(theirs, page));
-            in_place || other.holds(page)
+            if other.bits != self.bits {
+                return other.holds(page);
+            }
+            other
+                .page(index)
+                .is_some_and(|theirs| Arc::ptr_eq(theirs, page) || theirs.digest() == page.digest())
         };
         (self.chunks.iter().enumerate())
-            .filter(move |(number, chunk)| !others.iter().any(|o| has_chunk(o, *number, chunk)))
+            .filter(move |(number, chunk)| {
+                !others.as_ref().iter().any(|o| has_chunk(o, *number, chunk))
+            })
             .flat_map(|(number, chunk)| (number * CHUNK..).zip(chunk.iter()))
             .filter_map(|(index, slot)| Some((index, slot.as_ref()?)))
-            .filter(move |(index, page)| !others.iter().any(|other| has_page(other, *index, page)))
+            .filter(move |(index, page)| {
+                !others.as_ref().iter().any(|other| has_page(other, *index, page))
+            })
             .map(|(_, page)| page)
     }
 
@@ -175,6 +215,30 @@ impl Table {
     /// The size of all keys and decoded values.
     pub fn raw_bytes(&self) -> u64 {
         self.totals.raw_bytes
+    }
+
+    /// The size of the average record.
+    pub fn mean_record_bytes(&self) -> usize {
+        (self.raw_bytes() / self.records().max(1)) as usize
+    }
+}
+
+/// How one record differs between two tables.
+#[derive(Clone, Copy, Debug)]
+pub enum Difference<'a> {
+    /// Only the later one has it.
+    Added(Entry<'a>),
+    /// What it was, and what it is.
+    Changed(Entry<'a>, Entry<'a>),
+    /// Only the earlier one has it.
+    Removed(Entry<'a>),
+}
+
+impl<'a> Difference<'a> {
+    /// The record's key.
+    pub fn key(&self) -> &'a [u8] {
+        let (Self::Added(entry) | Self::Changed(entry, _) | Self::Removed(entry)) = self;
+        entry.key
     }
 }
 

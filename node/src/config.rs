@@ -1,13 +1,10 @@
 use std::{
-    collections::BTreeSet,
-    net::{Ipv4Addr, SocketAddr},
-    path::PathBuf,
-    time::Duration,
+    collections::BTreeSet, net::SocketAddr, num::NonZeroUsize, path::PathBuf, time::Duration,
 };
 
 use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer, de::Error as _};
-use snapsync_common::{DatasetName, duration};
+use snapsync_common::{DatasetName, Token, duration};
 use url::Url;
 
 /// How a node runs: the `[node]` section of the config file, whose keys are the command's flags.
@@ -15,8 +12,8 @@ use url::Url;
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct NodeConfig {
-    /// Where it serves HTTP.
-    pub listen: SocketAddr,
+    /// Where it serves HTTP, if it does.
+    pub listen: Option<SocketAddr>,
     /// The datasets to follow. If empty, all of them, new ones too.
     #[serde(rename = "dataset")]
     pub datasets: BTreeSet<DatasetName>,
@@ -26,7 +23,7 @@ pub struct NodeConfig {
     /// How long to go on serving, unready, after being told to stop.
     #[serde(deserialize_with = "read_duration")]
     pub drain: Duration,
-    /// Its name in reports. The default is the host's name and the port.
+    /// Its name in reports. The default is the host's name, and the port or else the process id.
     pub name: Option<String>,
     /// Where others reach it. The default is `listen`, with the host's name for `0.0.0.0`.
     pub advertise: Option<Url>,
@@ -36,15 +33,23 @@ pub struct NodeConfig {
     /// Nodes to copy from while Redis is down. A name may resolve to many.
     #[serde(rename = "peer")]
     pub peers: Vec<Url>,
-    /// The most that its pages may take. A version that would pass this is refused.
+    /// The most that its pages and indexes may take. A version that would pass this is refused.
     #[serde(alias = "max-memory")]
     pub max_memory: Option<ByteSize>,
+    /// The most HTTP connections. Past that, only the probes are answered.
+    #[serde(alias = "max-connections")]
+    pub max_connections: NonZeroUsize,
+    /// The bearer tokens that it accepts. It shows the first to its peers.
+    #[serde(rename = "token", deserialize_with = "read_tokens")]
+    pub tokens: Vec<Token>,
 }
 
 impl Default for NodeConfig {
     fn default() -> Self {
         Self {
-            listen: (Ipv4Addr::LOCALHOST, 8080).into(),
+            listen: None,
+            tokens: Vec::new(),
+            max_connections: const { NonZeroUsize::new(10_000).unwrap() },
             datasets: BTreeSet::new(),
             poll: Duration::from_secs(1),
             drain: Duration::from_secs(1),
@@ -59,21 +64,41 @@ impl Default for NodeConfig {
 
 impl NodeConfig {
     pub(crate) fn name(&self) -> String {
-        self.name.clone().unwrap_or_else(|| self.host_and_port())
+        let number = self.listen.map_or(std::process::id(), |listen| listen.port().into());
+        self.name.clone().unwrap_or_else(|| format!("{}:{number}", host()))
     }
 
     pub(crate) fn address(&self) -> Option<Url> {
-        let place = if self.listen.ip().is_unspecified() {
-            self.host_and_port()
-        } else {
-            self.listen.to_string()
+        let place = |listen: SocketAddr| {
+            if listen.ip().is_unspecified() {
+                format!("{}:{}", host(), listen.port())
+            } else {
+                listen.to_string()
+            }
         };
-        self.advertise.clone().or_else(|| format!("http://{place}").parse().ok())
+        self.advertise.clone().or_else(|| format!("http://{}", place(self.listen?)).parse().ok())
     }
+}
 
-    fn host_and_port(&self) -> String {
-        format!("{}:{}", gethostname::gethostname().to_string_lossy(), self.listen.port())
+fn host() -> String {
+    gethostname::gethostname().to_string_lossy().into()
+}
+
+/// Untagged, which also keeps a value of the wrong type out of the message.
+fn read_tokens<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Token>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(
+        untagged,
+        expecting = "expected a token with no space or comma in it, or a list of them"
+    )]
+    enum Tokens {
+        One(Token),
+        Many(Vec<Token>),
     }
+    Ok(match Tokens::deserialize(deserializer)? {
+        Tokens::One(token) => vec![token],
+        Tokens::Many(tokens) => tokens,
+    })
 }
 
 fn read_duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {

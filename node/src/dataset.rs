@@ -5,55 +5,15 @@ use std::{sync::Arc, time::Duration};
 use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
 use snapsync_common::{
-    Content, DatasetName, Stamp, Table, Timestamp, Version,
+    DatasetName, Stamp, Timestamp, Version,
     format::{Check, Failure, Holding, Loading},
 };
 use tokio::{sync::Notify, time::Instant};
 
-/// How long a replaced version stays after a listing last asked for more of it.
-const LISTING_PATIENCE: Duration = Duration::from_secs(30);
+use crate::Snapshot;
+
 /// How many replaced versions listings may keep.
 const MAX_LISTED: usize = 16;
-
-/// One whole version of a dataset. It does not change while it is held.
-#[derive(Debug)]
-pub struct Snapshot {
-    pub(crate) content: Content,
-    listed: Mutex<Option<Instant>>,
-}
-
-impl Snapshot {
-    /// Its number and digest.
-    pub fn stamp(&self) -> Stamp {
-        self.content.stamp()
-    }
-
-    /// The record with this key, as JSON.
-    #[inline]
-    pub fn get(&self, key: &str) -> Option<Vec<u8>> {
-        self.table().get(key.as_bytes()).map(|entry| entry.value())
-    }
-
-    /// Its records.
-    #[inline]
-    pub fn table(&self) -> &Table {
-        self.content.table()
-    }
-
-    pub(crate) fn is_deleted(&self) -> bool {
-        self.content.manifest().controls.deleted
-    }
-
-    /// Keeps this version for a while after it is replaced, so that a listing can finish.
-    #[cfg(feature = "http")]
-    pub(crate) fn keep_for_listing(&self) {
-        *self.listed.lock() = Some(Instant::now());
-    }
-
-    fn last_listed(&self) -> Option<Instant> {
-        self.listed.lock().filter(|at| at.elapsed() < LISTING_PATIENCE)
-    }
-}
 
 /// The meeting point of a dataset's follower, which alone replaces versions, and its readers.
 #[derive(Debug)]
@@ -65,6 +25,8 @@ pub(crate) struct Dataset {
     pub(crate) status: Mutex<Status>,
     /// Makes the follower look at the store.
     pub(crate) wake: Notify,
+    /// Tells those who wait of a switch.
+    pub(crate) switched: Notify,
 }
 
 #[derive(Debug, Default)]
@@ -76,29 +38,37 @@ pub(crate) struct Status {
     pub(crate) failure: Option<Failure>,
     /// When the source was last seen to have the current records.
     pub(crate) checked: Timestamp,
+    /// A newer version than the current one, and since when any has been known.
+    behind: Option<(Version, Instant)>,
 }
 
 impl Dataset {
     pub(crate) fn new(name: DatasetName) -> Self {
-        let (current, replaced, status, wake) = Default::default();
-        Self { name, current, replaced, status, wake }
+        let (current, replaced, status, wake, switched) = Default::default();
+        Self { name, current, replaced, status, wake, switched }
     }
 
     pub(crate) fn stamp(&self) -> Option<Stamp> {
         self.current.load().as_ref().map(|snapshot| snapshot.stamp())
     }
 
-    /// Serves `content` from now on.
-    pub(crate) fn switch(&self, content: Content) {
+    /// Serves `snapshot` from now on.
+    pub(crate) fn switch(&self, snapshot: Snapshot) {
         // Locked throughout, so that `find` always sees the old version in one place or the other.
         let (mut replaced, mut status) = (self.replaced.lock(), self.status.lock());
-        if self.stamp().is_none_or(|old| old.digest != content.stamp().digest) {
+        if self.stamp().is_none_or(|old| old.digest != snapshot.stamp().digest) {
             status.checked = Timestamp::default();
         }
-        status.checked = status.checked.max(content.manifest().checked);
+        status.checked = status.checked.max(snapshot.content.manifest().checked);
+        status.behind.take_if(|(newer, _)| *newer <= snapshot.version());
         status.failure = None;
-        let snapshot = Snapshot { content, listed: Mutex::default() };
         replaced.extend(self.current.swap(Some(Arc::new(snapshot))));
+        self.switched.notify_waiters();
+    }
+
+    /// For how long a newer version has been known.
+    pub(crate) fn lag(&self) -> Duration {
+        self.status.lock().behind.map_or(Duration::ZERO, |(_, since)| since.elapsed())
     }
 
     /// The version that a listing began on, if it is still here.
@@ -114,7 +84,7 @@ impl Dataset {
     }
 
     /// Takes out the replaced versions that no one reads or lists, for the follower to drop.
-    pub(crate) fn retire(&self) -> Vec<Table> {
+    pub(crate) fn retire(&self) -> Vec<Arc<Snapshot>> {
         let mut replaced = self.replaced.lock();
         replaced.sort_by_cached_key(|snapshot| snapshot.last_listed());
         let mut surplus = replaced.len().saturating_sub(MAX_LISTED);
@@ -123,7 +93,7 @@ impl Dataset {
             surplus = surplus.saturating_sub(1);
             Arc::strong_count(snapshot) == 1 && (is_surplus || snapshot.last_listed().is_none())
         };
-        replaced.extract_if(.., is_done).map(|snapshot| snapshot.table().clone()).collect()
+        replaced.extract_if(.., is_done).collect()
     }
 
     pub(crate) fn has_replaced(&self) -> bool {
@@ -138,6 +108,7 @@ impl Dataset {
             status.checked = status.checked.max(check.time);
         }
         if held.is_none_or(|held| held.version < check.stamp.version) {
+            status.behind.get_or_insert((check.stamp.version, Instant::now()));
             self.wake.notify_one();
         }
     }

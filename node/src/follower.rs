@@ -6,7 +6,7 @@ use std::{sync::Arc, time::Duration};
 
 use snapsync_common::{
     Content, Error, History, PageCache, Plan, Result, Route, Stamp, Table, Version,
-    format::{Failure, Manifest},
+    format::{Failure, Manifest, Segment},
     load::{Loaded, load},
     peers::fetch_newest,
     plan,
@@ -20,7 +20,9 @@ use crate::{Node, Snapshot, dataset::Dataset, disk::DiskCopy, pages::Shelf};
 const RETIRE_EVERY: Duration = Duration::from_millis(100);
 /// The longest wait before a version that failed is tried again.
 const RETRY: Duration = Duration::from_secs(30);
-/// How often a follower that holds nothing asks the other nodes.
+/// How long after its start a follower looks for a newer copy, since its peers may be starting too.
+const STARTING: Duration = Duration::from_secs(60);
+/// How often it asks them then, or while it holds nothing.
 const SEARCH_EVERY: Duration = Duration::from_secs(1);
 
 pub(crate) struct Follower {
@@ -30,6 +32,24 @@ pub(crate) struct Follower {
     disk: Option<Arc<DiskCopy>>,
     backoff: Backoff,
     setback: Option<Setback>,
+}
+
+/// Where a version came from.
+enum Origin {
+    /// With the deltas that led to it from the version before, if deltas alone did.
+    Store(Option<Vec<Segment>>),
+    Disk,
+    Peer,
+}
+
+impl Origin {
+    fn name(&self) -> &'static str {
+        match self {
+            Self::Store(_) => "store",
+            Self::Disk => "disk",
+            Self::Peer => "peer",
+        }
+    }
 }
 
 /// A version that failed to load.
@@ -59,8 +79,10 @@ impl Follower {
     pub(crate) async fn run(mut self) {
         let Some(disk) = self.disk.clone() else { return self.follow().await };
         let started = Instant::now();
-        if let Some(content) = disk.read(&self.cache()).await {
-            self.switch(content, "disk", started);
+        if let Some(content) = disk.read(&self.cache()).await
+            && let Err(error) = self.switch(content, Origin::Disk, started).await
+        {
+            self.fail(Version(0), &error);
         }
         self.release_strays().await;
         let (dataset, read) = (self.dataset.clone(), self.dataset.stamp());
@@ -68,27 +90,30 @@ impl Follower {
     }
 
     async fn follow(&mut self) {
-        for round in 0_u64.. {
-            if !self.catch_up().await && (round == 0 || self.dataset.stamp().is_none()) {
+        let started = Instant::now();
+        loop {
+            let is_searching = !self.catch_up().await
+                && (started.elapsed() < STARTING || self.dataset.stamp().is_none());
+            if is_searching {
                 self.copy_from_a_peer().await;
             }
             self.note_tried();
-            self.wait().await;
+            self.wait(is_searching).await;
         }
     }
 
     /// Waits to be woken, and meanwhile retires the versions that were replaced.
-    async fn wait(&self) {
-        if self.dataset.stamp().is_none() {
-            let _woken_or_due = timeout(SEARCH_EVERY, self.dataset.wake.notified()).await;
-            return;
-        }
-        loop {
-            self.release(self.dataset.retire()).await;
-            if !self.dataset.has_replaced() {
-                return self.dataset.wake.notified().await;
-            }
-            if timeout(RETIRE_EVERY, self.dataset.wake.notified()).await.is_ok() {
+    async fn wait(&self, is_searching: bool) {
+        let since = Instant::now();
+        while !is_searching || since.elapsed() < SEARCH_EVERY {
+            self.release(self.dataset.retire(), |snapshot| snapshot.table()).await;
+            let woken = self.dataset.wake.notified();
+            let patience = match (self.dataset.has_replaced(), is_searching) {
+                (true, _) => RETIRE_EVERY,
+                (false, true) => SEARCH_EVERY,
+                (false, false) => return woken.await,
+            };
+            if timeout(patience, woken).await.is_ok() {
                 return;
             }
         }
@@ -103,6 +128,7 @@ impl Follower {
                 return settled == Plan::UpToDate;
             }
             Err((head, error)) => {
+                self.node.0.metrics.count_failure(&self.dataset.name, &error);
                 self.fail(head, &error);
                 return false;
             }
@@ -111,6 +137,7 @@ impl Follower {
             Some(setback) if setback.rules_out(&route.target) => setback.error.clone(),
             _ => {
                 let Err(error) = self.advance(&route).await else { return true };
+                self.node.0.metrics.count_failure(&self.dataset.name, &error);
                 let retry_at = Instant::now() + self.backoff.next_wait();
                 self.setback =
                     Some(Setback { target: route.target.clone(), error: error.clone(), retry_at })
@@ -150,13 +177,14 @@ impl Follower {
             loaded = self.load(&afresh).await;
         }
         let Loaded { content, base, deltas } = loaded?;
-        if let (Some(disk), Some(from), None) = (&self.disk, self.dataset.stamp(), &base) {
-            disk.offer(from, deltas, &content);
+        let origin = Origin::Store(base.is_none().then_some(deltas));
+        if let Err(error) = self.switch(content, origin, started).await {
+            self.release_strays().await;
+            return Err(error);
         }
-        self.switch(content, "store", started);
         self.note_tried();
         // The pages of a snapshot that its deltas replaced are in the cache, and in no version.
-        self.release(base.into_iter().collect()).await;
+        self.release(base.into_iter().collect(), |table| table).await;
         Ok(())
     }
 
@@ -173,6 +201,7 @@ impl Follower {
             load(&*self.node.0.store, &self.dataset.name, route, held, &self.cache()).await;
         self.dataset.status.lock().loading = None;
         if loaded.is_err() {
+            self.node.0.report_now.notify_one();
             self.release_strays().await;
         }
         loaded
@@ -184,24 +213,53 @@ impl Follower {
         let (_permit, started) = (node.0.snapshot_loads.acquire().await, Instant::now());
         let is_newer = |offer: Stamp| held.is_none_or(|held| offer.version > held.version);
         let (peers, name) = (&*node.0.peers, &self.dataset.name);
-        match fetch_newest(peers, reports.iter().collect(), name, is_newer, &self.cache()).await {
+        let copied = match fetch_newest(
+            peers,
+            reports.iter().collect(),
+            name,
+            is_newer,
+            &self.cache(),
+        )
+        .await
+        {
             Ok(None) => return,
-            Ok(Some(content)) => self.switch(content, "peer", started),
+            Ok(Some(content)) => self.switch(content, Origin::Peer, started).await,
+            Err(error) => Err(error),
+        };
+        match copied {
             Err(error @ Error::TooLarge(_)) => self.fail(Version(0), &error),
-            Err(error) => tracing::debug!(dataset = %name, "no copy from a peer: {error}"),
+            Err(error) => {
+                tracing::debug!(dataset = %self.dataset.name, "no copy from a peer: {error}")
+            }
+            Ok(()) => {}
         }
         self.release_strays().await;
     }
 
-    fn switch(&mut self, content: Content, from: &str, started: Instant) {
-        let (version, records) = (content.stamp().version, content.table().records());
-        self.dataset.switch(content);
-        let millis = started.elapsed().as_millis();
-        tracing::info!(dataset = %self.dataset.name, %version, records, %from, millis, "serving");
+    /// Indexes `content` and serves it, unless its indexes do not fit.
+    async fn switch(&mut self, content: Content, origin: Origin, started: Instant) -> Result<()> {
+        let (old, manifest) = (self.dataset.current.load_full(), content.manifest());
+        let (old_stamp, old_bytes) =
+            (self.dataset.stamp(), old.as_deref().map_or(0, Snapshot::index_bytes));
+        let work = manifest.raw_bytes as usize * manifest.settings.indexes.all().count();
+        let new = offload(work, move || Snapshot::new(content, old.as_deref())).await;
+        self.node.0.pages.resize_indexes(old_bytes, new.index_bytes())?;
+
+        let (version, records, from) = (new.version(), new.records(), origin.name());
+        if let (Some(disk), Some(old), Origin::Store(Some(deltas))) =
+            (&self.disk, old_stamp, origin)
+        {
+            disk.offer(old, deltas, &new.content);
+        }
+        self.dataset.switch(new);
+        let took = started.elapsed();
+        tracing::info!(dataset = %self.dataset.name, %version, records, %from, millis = took.as_millis() as u64, "serving");
+        self.node.0.metrics.applies.observe(took.as_secs_f64());
         self.backoff.reset();
         self.setback = None;
         self.node.0.report_now.notify_one();
         self.disk.iter().for_each(|disk| disk.wake());
+        Ok(())
     }
 
     fn note_tried(&self) {
@@ -228,11 +286,11 @@ impl Follower {
     }
 
     /// Frees tables that are no longer served here, so that no reader pays for it.
-    async fn release(&self, retired: Vec<Table>) {
+    async fn release<T: Send + 'static>(&self, retired: Vec<T>, table: fn(&T) -> &Table) {
         let (shelf, live) = (self.shelf.clone(), self.dataset.versions());
-        let size = retired.iter().map(|table| table.raw_bytes() as usize).sum();
+        let size = retired.iter().map(|old| table(old).raw_bytes() as usize).sum();
         let release =
-            move || retired.into_iter().for_each(|old| shelf.release(&old, &tables(&live)));
+            move || retired.into_iter().for_each(|old| shelf.release(table(&old), &tables(&live)));
         offload(size, release).await;
     }
 

@@ -1,37 +1,31 @@
 use std::{
     collections::BTreeMap,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::AtomicBool},
     time::Duration,
 };
 
 use arc_swap::ArcSwap;
 use futures_util::Stream;
 use snapsync_common::{
-    Clock, DatasetName, Services,
+    Clock, DatasetName, Services, Version,
     format::{Manifest, Report, Segment, copy},
     peers::Peers,
     store::Store,
 };
 use tokio::{
-    sync::{Notify, Semaphore},
+    sync::{Notify, Semaphore, watch},
     time::timeout,
 };
 use tokio_util::sync::CancellationToken;
 use url::Url;
 
 use crate::{
-    NodeConfig, Snapshot, dataset::Dataset, disk::Folder, neighbours::Neighbours, pages::Pages,
-    reporter, watcher,
+    NodeConfig, Snapshot, dataset::Dataset, disk::Folder, metrics::Metrics, neighbours::Neighbours,
+    pages::Pages, reporter, watcher,
 };
 
 /// How many snapshots a node loads at once, which bounds what it makes Redis buffer.
 const SNAPSHOT_LOADS: usize = 2;
-/// How many copies a node sends to others at once.
-#[cfg(feature = "http")]
-const COPIES: usize = 4;
 
 /// A handle to a node. Clones share it.
 #[derive(Clone, Debug)]
@@ -46,15 +40,18 @@ pub(crate) struct Shared {
     pub(crate) folder: Option<Arc<Folder>>,
     pub(crate) neighbours: Neighbours,
     #[cfg(feature = "http")]
-    pub(crate) copies: Arc<Semaphore>,
+    pub(crate) http: crate::http::Shared,
+    pub(crate) metrics: Metrics,
     pub(crate) datasets: ArcSwap<BTreeMap<DatasetName, Arc<Dataset>>>,
     pub(crate) pages: Arc<Pages>,
     pub(crate) snapshot_loads: Semaphore,
     pub(crate) poll_now: Notify,
     pub(crate) report_now: Notify,
     pub(crate) store_reachable: AtomicBool,
-    pub(crate) draining: AtomicBool,
-    was_ready: AtomicBool,
+    /// Tells those who wait that there are more datasets.
+    pub(crate) discovered: Notify,
+    pub(crate) draining: CancellationToken,
+    was_ready: watch::Sender<bool>,
     pub(crate) name: String,
     address: Option<Url>,
 }
@@ -86,7 +83,9 @@ impl Node {
             folder: folder.map(|path| Arc::new(Folder::new(path))),
             neighbours: Neighbours::default(),
             #[cfg(feature = "http")]
-            copies: Arc::new(Semaphore::new(COPIES)),
+            http: Default::default(),
+            metrics: Metrics::new(),
+            discovered: Notify::new(),
             config,
             store,
             peers,
@@ -96,8 +95,8 @@ impl Node {
             poll_now: Notify::new(),
             report_now: Notify::new(),
             store_reachable: AtomicBool::new(false),
-            draining: AtomicBool::new(false),
-            was_ready: AtomicBool::new(false),
+            draining: CancellationToken::new(),
+            was_ready: watch::Sender::new(false),
         }))
     }
 
@@ -126,7 +125,43 @@ impl Node {
 
     /// Whether it has the data that it is meant to serve. Once true, it stays so until shutdown.
     pub fn is_ready(&self) -> bool {
-        self.0.was_ready.load(Relaxed) && !self.0.draining.load(Relaxed)
+        *self.0.was_ready.borrow() && !self.0.draining.is_cancelled()
+    }
+
+    /// Waits until it has the data that it is meant to serve, however long that takes.
+    pub async fn ready(&self) {
+        let mut readiness = self.0.was_ready.subscribe();
+        let _the_sender_is_in_self = readiness.wait_for(|ready| *ready).await;
+    }
+
+    /// Waits for a version of `dataset` above `after`. If several have come, it gives the newest.
+    pub async fn next(&self, dataset: &str, after: Version) -> Result<Arc<Snapshot>, Unserved> {
+        if !self.follows(dataset) {
+            return Err(Unserved::NotFollowed);
+        }
+        Some(self.arrival(dataset, after).await)
+            .filter(|snapshot| !snapshot.is_deleted())
+            .ok_or(Unserved::Deleted)
+    }
+
+    /// The same, for a dataset that is followed, and with tombstones.
+    pub(crate) async fn arrival(&self, name: &str, after: Version) -> Arc<Snapshot> {
+        // Each future is made before the look, so that it catches a change just after that.
+        let dataset = loop {
+            let discovered = self.0.discovered.notified();
+            let known = self.0.datasets.load().get(name).cloned();
+            match known {
+                Some(dataset) => break dataset,
+                None => discovered.await,
+            }
+        };
+        loop {
+            let switched = dataset.switched.notified();
+            match dataset.current.load_full().filter(|snapshot| snapshot.version() > after) {
+                Some(snapshot) => return snapshot,
+                None => switched.await,
+            }
+        }
     }
 
     /// Called after every attempt to load a dataset.
@@ -142,7 +177,9 @@ impl Node {
             named.iter().all(|name| datasets.get(name).is_some_and(is_loaded))
         };
         let ready = has_enough && datasets.values().all(|dataset| dataset.status.lock().tried);
-        self.0.was_ready.fetch_or(ready, Relaxed);
+        if ready {
+            self.0.was_ready.send_replace(true);
+        }
     }
 
     /// How long ago the source was last seen to have what is served of `dataset`.
@@ -153,6 +190,7 @@ impl Node {
     }
 
     /// What the node says about itself.
+    #[doc(hidden)]
     pub fn report(&self) -> Report {
         let datasets = self.0.datasets.load();
         Report {
@@ -167,6 +205,7 @@ impl Node {
     }
 
     /// A [`copy`] of what is served of `dataset`, for another node or a collector.
+    #[doc(hidden)]
     pub fn copy(
         &self,
         dataset: &str,
@@ -179,6 +218,7 @@ impl Node {
     }
 
     /// How many pages it holds, and the bytes that they take.
+    #[doc(hidden)]
     pub fn page_usage(&self) -> (u64, u64) {
         self.0.pages.usage()
     }

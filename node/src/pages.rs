@@ -4,7 +4,10 @@
 //! that the node has already and memory does not double. The cache has no capacity, because a
 //! bounded one would evict; a page leaves when the last version that uses it retires.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use bytesize::ByteSize;
 use moka::sync::Cache;
@@ -20,6 +23,8 @@ const LAG: u64 = 4 << 20;
 #[derive(Debug)]
 pub(crate) struct Pages {
     cache: Cache<(usize, Digest), Arc<Page>>,
+    /// What all indexes take, which counts against the limit too.
+    index_bytes: AtomicU64,
     limit: Option<ByteSize>,
 }
 
@@ -27,19 +32,38 @@ impl Pages {
     pub(crate) fn new(limit: Option<ByteSize>) -> Self {
         let weigh =
             |_: &_, page: &Arc<Page>| (page.size() + PAGE_OVERHEAD).try_into().unwrap_or(u32::MAX);
-        Self { cache: Cache::builder().weigher(weigh).build(), limit }
+        Self {
+            cache: Cache::builder().weigher(weigh).build(),
+            index_bytes: AtomicU64::new(0),
+            limit,
+        }
     }
 
-    /// Lets `page` in, if it fits. moka's sum lags by a few dozen pages until its tasks have run.
-    fn admit(&self, page: Page) -> Result<Arc<Page>> {
-        let Some(limit) = self.limit else { return Ok(page.into()) };
-        let needed = |used: u64| used + (page.size() + PAGE_OVERHEAD) as u64;
-        if needed(self.cache.weighted_size()) + LAG > limit.0 && needed(self.usage().1) > limit.0 {
-            return Err(Error::TooLarge(format!(
-                "this version does not fit beside what the node holds, within `--max-memory` {limit}"
-            )));
+    /// Fails unless `more` bytes fit. moka's sum lags by a few dozen pages until its tasks have run.
+    fn require_room(&self, more: u64) -> Result<()> {
+        let at_most = || self.cache.weighted_size() + self.index_bytes.load(Relaxed) + LAG;
+        match self.limit {
+            Some(limit) if at_most() + more > limit.0 && self.bytes() + more > limit.0 => {
+                Err(Error::TooLarge(format!(
+                    "this version does not fit beside what the node holds, within `--max-memory` {limit}"
+                )))
+            }
+            _ => Ok(()),
         }
-        Ok(page.into())
+    }
+
+    /// Counts one dataset's indexes as `new` bytes instead of `old`, if that fits.
+    pub(crate) fn resize_indexes(&self, old: u64, new: u64) -> Result<()> {
+        if new > old {
+            self.require_room(new - old)?;
+        }
+        self.index_bytes.fetch_add(new.wrapping_sub(old), Relaxed);
+        Ok(())
+    }
+
+    /// What pages and indexes take.
+    pub(crate) fn bytes(&self) -> u64 {
+        self.usage().1 + self.index_bytes.load(Relaxed)
     }
 
     /// How many pages there are, and their weight in bytes.
@@ -82,8 +106,10 @@ impl PageCache for Shelf {
         digest: Digest,
         make: &mut dyn FnMut() -> Result<Page>,
     ) -> Result<Arc<Page>> {
-        let page =
-            self.pages.cache.try_get_with((self.number, digest), || self.pages.admit(make()?));
-        page.map_err(Arc::unwrap_or_clone)
+        let admit = || {
+            let page = make()?;
+            self.pages.require_room((page.size() + PAGE_OVERHEAD) as u64).map(|()| Arc::new(page))
+        };
+        self.pages.cache.try_get_with((self.number, digest), admit).map_err(Arc::unwrap_or_clone)
     }
 }

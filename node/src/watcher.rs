@@ -7,11 +7,7 @@ use std::{
 };
 
 use futures_util::StreamExt;
-use snapsync_common::{
-    DatasetName,
-    store::{Catalog, Notice},
-    task::Backoff,
-};
+use snapsync_common::{DatasetName, Version, store::Notice, task::Backoff};
 use tokio::{
     task::JoinSet,
     time::{sleep, timeout},
@@ -32,7 +28,9 @@ pub(crate) async fn poll(node: &Node) {
     for round in 0.. {
         let catalog = node.0.store.catalog().await;
         node.0.store_reachable.store(catalog.is_ok(), Relaxed);
-        let mut names: BTreeSet<_> = catalog.iter().flat_map(Catalog::keys).cloned().collect();
+        let published =
+            catalog.iter().flatten().filter(|(_, check)| check.stamp.version > Version(0));
+        let mut names: BTreeSet<_> = published.map(|(name, _)| name.clone()).collect();
         if node.0.config.datasets.is_empty() && (round == 0 || !node.is_ready()) {
             names.extend(known_elsewhere(node).await);
         }
@@ -90,6 +88,7 @@ fn follow<'a>(
     let mut datasets = (*known).clone();
     datasets.extend(new.iter().map(|dataset| (dataset.name.clone(), dataset.clone())));
     node.0.datasets.store(datasets.into());
+    node.0.discovered.notify_waiters();
     for (dataset, number) in new.into_iter().zip(known.len()..) {
         followers.spawn(Follower::new(node.clone(), dataset, number).run());
     }

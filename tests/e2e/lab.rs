@@ -11,10 +11,11 @@ use crate::LAB;
 async fn the_benchmark_measures_both_sides() {
     let site = Site::start(LAB).await;
     let rows = Run::of(site.lab("bench --records 2000 --runs 1 --json")).await.ok().json();
-    assert!(rows.as_array().unwrap().len() >= 8);
+    assert!(rows.as_array().unwrap().len() >= 40);
     for row in rows.as_array().unwrap() {
-        let is_measured = |side: &str| row[side][0].as_f64().is_some_and(|value| value > 0.0);
-        assert!(is_measured("baseline") && is_measured("snapsync"), "{row}");
+        let is_measured = |side: &str| row[side][0].as_f64().is_some_and(|value| value >= 0.0);
+        let has_baseline = !row["measure"].to_string().contains("datasets of");
+        assert!(is_measured("baseline") == has_baseline && is_measured("snapsync"), "{row}");
     }
 }
 

@@ -2,9 +2,11 @@
 #![expect(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod commands;
+mod features;
 mod following;
 mod lab;
 mod model;
+mod protection;
 mod recovery;
 mod resilience;
 mod safety;

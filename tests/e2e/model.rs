@@ -1,10 +1,13 @@
 //! A publisher and a node on the embedded store, against a plain map.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use proptest::{collection::vec, option, prelude::*, test_runner::RngSeed};
 use snapsync_collector::{Collection, Context, Outcome, Policy, Publisher, Tenure};
-use snapsync_common::{DatasetName, Services, store::EmbeddedStore};
+use snapsync_common::{DatasetName, Services, format::Indexes, store::EmbeddedStore};
 use snapsync_node::{Node, NodeConfig};
 use snapsync_tests::rig::until;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
@@ -56,6 +59,7 @@ async fn play(steps: Vec<Step>) {
         ));
     let (context, mut unguarded) = (Context::new(services), Policy::default());
     unguarded.force = true;
+    unguarded.indexes = Some(Indexes::new(vec!["text".into()], Vec::new()).unwrap());
     let fresh = || Publisher::new(context.clone(), name.clone(), unguarded.clone());
     let (mut publisher, mut map) = (fresh(), BTreeMap::new());
 
@@ -93,7 +97,21 @@ async fn assert_holds(node: &Node, map: &BTreeMap<String, String>) {
         snapshot.table().entries_after(None).map(|e| (text(e.key.into()), text(e.value())));
     assert_eq!(&listed.collect::<BTreeMap<_, _>>(), map);
     for key in (0..1200).map(|key| format!("k{key}")) {
-        assert_eq!(snapshot.get(&key).map(text).as_ref(), map.get(&key));
+        assert_eq!(snapshot.get(&key).map(|record| text(record.bytes())).as_ref(), map.get(&key));
+    }
+    let mut by_text = BTreeMap::<_, BTreeSet<_>>::new();
+    for (key, record) in map {
+        by_text.entry(record.split('"').nth(3).unwrap()).or_default().insert(key.into());
+    }
+    for (text, keys) in by_text.into_iter().filter(|(text, _)| !text.trim().is_empty()) {
+        assert_eq!(
+            snapshot
+                .find("text", text)
+                .unwrap()
+                .map(|record| record.key())
+                .collect::<BTreeSet<_>>(),
+            keys
+        );
     }
     let live = snapshot.table().pages().count() as u64;
     until("moka holds just the live pages", async || node.page_usage().0 == live).await;

@@ -274,3 +274,38 @@ async fn the_config_is_reloaded_unless_it_is_broken_and_the_probes_tell_the_stat
     until("it reloads again", async || collector.log().matches("reloaded c.toml").count() == 2)
         .await;
 }
+
+#[tokio::test]
+async fn a_first_collection_that_is_held_shows_in_status_and_reaches_no_node() {
+    let site = Site::start(LAB).await;
+    items(1).publish(&site).await;
+    site.write("new.csv", "id\n");
+    site.run("publish new new.csv --key id").await.fails(3, "held");
+    site.run("status --max-age 1h").await.fails(3, "new is held, and has no version");
+    assert_eq!(site.node("").await.ready().await.record("new", "1").await.status, 503);
+    site.run("delete new").await.ok();
+    site.run("status --max-age 1h").await.ok();
+}
+
+#[tokio::test]
+async fn a_fault_in_redis_does_not_make_the_collector_hammer_its_source() {
+    let site = Site::start(LAB).await;
+    site.redis.tell("ACL SETUSER default -rename").await;
+    items(1).write(&site);
+    let source = "source.command = ['sh', '-c', 'date +%s >> turns; cat items.jsonl']";
+    site.write(
+        "c.toml",
+        format!("[datasets.items]\nkey = 'id'\nevery = '1h'\nmirror.hash = 'm'\n{source}"),
+    );
+    let collector = site.spawn("collector -c c.toml");
+    collector.says("the head is published, but its mirror is not").await;
+    let turns = || {
+        std::fs::read_to_string(site.path("turns"))
+            .unwrap()
+            .lines()
+            .map(|line| line.parse().unwrap())
+            .collect::<Vec<u64>>()
+    };
+    until("it has tried twice more", async || turns().len() >= 3).await;
+    assert!(turns()[2] - turns()[1] >= 4, "{:?}", turns());
+}

@@ -47,7 +47,7 @@ async fn errors_tell_absent_from_not_held_and_name_the_limit() {
     items(1).reaches(&node).await;
     let lookup = async |body: String| node.post("/v1/datasets/items/lookup", body).await;
     for (answer, status, text) in [
-        (node.record("items", "absent").await, 404, "no record"),
+        (node.record("items", "absent").await, 404, "no record matches"),
         (node.record("other", "0").await, 404, "does not follow"),
         (node.record("later", "0").await, 503, "it holds [items]"),
         (node.get("/ready").await, 503, "has not loaded later"),

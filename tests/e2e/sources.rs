@@ -6,7 +6,7 @@ use axum::{
     Router,
     body::Body,
     extract::Request,
-    http::{HeaderMap, StatusCode},
+    http::{HeaderMap, HeaderValue, StatusCode},
     response::{IntoResponse, Response},
 };
 use futures_util::{StreamExt, stream};
@@ -60,7 +60,11 @@ fn page(n: u32) -> Response {
     let next = (n < 10).then_some(n + 1);
     let records: Vec<_> = (n <= 10).then(|| json!({ "id": n })).into_iter().collect();
     let body = json!({ "items": records, "url": next.map(|n| format!("?p={n}")), "meta": { "cursor": next } });
-    let link = next.map(|n| [("link", format!("</?p=1>; rel=\"first\", <?p={n}>; rel=\"next\""))]);
+    let link = next.map(|n| {
+        [("link", format!("</?p=1>; rel=\"first\", <?p={n}>; rel=\"next\"; title=\"nächste\""))]
+    });
+    let link =
+        link.map(|[(name, text)]| [(name, HeaderValue::from_bytes(text.as_bytes()).unwrap())]);
     (link, body.to_string()).into_response()
 }
 
@@ -76,6 +80,7 @@ async fn all_four_kinds_of_paging_read_every_page_and_a_failed_one_spoils_all() 
             });
             Body::from_stream(pieces).into_response()
         }
+        ("/later", _) => (StatusCode::TOO_MANY_REQUESTS, [("retry-after", "3600")]).into_response(),
         ("/loops", 7..) => page(2),
         _ => page(n),
     })
@@ -89,15 +94,13 @@ async fn all_four_kinds_of_paging_read_every_page_and_a_failed_one_spoils_all() 
         let source =
             |path| format!("http = '{}{path}?key=hunter2', at = '/items'{paging}", api.url);
         assert_eq!(collect(&site, &source("/")).await.ok().json()["records"], 10, "{paging}");
-        let failed = collect(&site, &source("/fails"))
-            .await
-            .fails(1, "/fails, page 7: the server answered 404");
+        let failed =
+            collect(&site, &source("/fails")).await.fails(1, ", page 7: the server answered 404");
         assert!(!failed.stderr.contains("hunter2"));
         collect(&site, &source("/loops")).await.fails(1, "loop");
     }
-    collect(&site, &format!("http = '{}/cut', at = '/items'", api.url))
-        .await
-        .fails(1, "/cut, page 7");
+    collect(&site, &format!("http = '{}/cut', at = '/items'", api.url)).await.fails(1, ", page 7");
+    collect(&site, &format!("http = '{}/later'", api.url)).await.fails(1, "asks to wait 3600 s");
     assert_eq!(site.json("history t").await["versions"].as_array().unwrap().len(), 1);
 }
 

@@ -33,8 +33,9 @@ async fn meets_every_fault(site: &Site, database: &Database, dies: &str) {
     collect(site, &(query(&format!("SELECT 1 AS id, {slow} AS s")) + ", timeout = '300ms'"), "")
         .await
         .fails(1, "timed out");
-    let stranger = query("SELECT 1").replace("root@", "nobody:hunter2@");
-    assert!(!collect(site, &stranger, "").await.fails(1, "nobody").stderr.contains("hunter2"));
+    let stranger =
+        query("SELECT 1").replace("root@", "root:hunter2@").replace("/shop", "/elsewhere");
+    assert!(!collect(site, &stranger, "").await.fails(1, "/elsewhere").stderr.contains("hunter2"));
     assert_eq!(exported(site).await, before);
 
     let over_tls = |ca: &str| query("SELECT id FROM t") + &format!(", ca = '{ca}'");

@@ -27,7 +27,7 @@ pub(super) async fn keep_collecting(app: &App<'_>, store: Arc<dyn Store>) -> Res
         };
         let listener = TcpListener::bind(address).await?;
         tracing::info!("the collector's probes are at http://{}", listener.local_addr()?);
-        board.clone().serve(listener).await
+        board.clone().serve(listener, app.config.node.tokens.clone()).await
     };
     let collect = snapsync_collector::run(
         app.publishing(store),

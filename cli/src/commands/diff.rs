@@ -5,10 +5,10 @@ use std::{
 
 use serde::Serialize;
 use serde_json::value::RawValue;
-use snapsync_collector::held;
 use snapsync_common::{
-    Content, DatasetName, Digest, Version,
+    Content, DatasetName, Difference, Digest, Version,
     format::{Counts, Entry},
+    held,
 };
 
 use super::{App, outcome, versions::Versions};
@@ -32,11 +32,11 @@ struct Diff<'a> {
     #[serde(flatten)]
     counts: Counts,
     /// Sorted by key.
-    records: Vec<Difference>,
+    records: Vec<Keyed>,
 }
 
 #[derive(Serialize)]
-struct Difference {
+struct Keyed {
     key: String,
     #[serde(flatten)]
     change: Change,
@@ -105,32 +105,26 @@ async fn sides(app: &App<'_>, args: &DiffArgs) -> Result<(Option<Content>, Conte
     Ok((from, to))
 }
 
-fn compare(from: Option<&Content>, to: &Content) -> serde_json::Result<(Counts, Vec<Difference>)> {
-    let (from, to) = (from.map(Content::table), to.table());
-    let (mut counts, mut records) = (Counts::default(), Vec::new());
-    let mut note = |entry: Entry<'_>, change| {
-        records.push(Difference { key: String::from_utf8_lossy(entry.key).into(), change });
+fn compare(from: Option<&Content>, to: &Content) -> serde_json::Result<(Counts, Vec<Keyed>)> {
+    let differences: Vec<_> = match from {
+        Some(from) => to.table().changes_since(from.table()).collect(),
+        None => to.table().entries_after(None).map(Difference::Added).collect(),
     };
-    for entry in to.pages_not_in(from.as_slice()).flat_map(|page| page.entries()) {
-        let value = entry.value();
-        match from.and_then(|from| from.get(entry.key)).map(|before| before.value()) {
-            None => {
-                counts.added += 1;
-                note(entry, Change::Added { value: serde_json::from_slice(&value)? });
+    let (mut counts, mut records) = (Counts::default(), Vec::new());
+    let json = |entry: Entry<'_>| serde_json::from_slice(&entry.value());
+    for difference in differences {
+        let (count, change) = match difference {
+            Difference::Added(to) => (&mut counts.added, Change::Added { value: json(to)? }),
+            Difference::Removed(from) => {
+                (&mut counts.removed, Change::Removed { value: json(from)? })
             }
-            Some(before) if before != value => {
-                counts.changed += 1;
-                note(entry, Change::Changed { fields: compare_fields(&before, &value)? });
-            }
-            Some(_) => {}
-        }
-    }
-    let to_alone = [to];
-    let gone =
-        from.iter().flat_map(|from| from.pages_not_in(&to_alone)).flat_map(|page| page.entries());
-    for entry in gone.filter(|entry| to.get(entry.key).is_none()) {
-        counts.removed += 1;
-        note(entry, Change::Removed { value: serde_json::from_slice(&entry.value())? });
+            Difference::Changed(from, to) => (
+                &mut counts.changed,
+                Change::Changed { fields: compare_fields(&from.value(), &to.value())? },
+            ),
+        };
+        *count += 1;
+        records.push(Keyed { key: String::from_utf8_lossy(difference.key()).into(), change });
     }
     records.sort_by(|a, b| a.key.cmp(&b.key));
     Ok((counts, records))
@@ -155,7 +149,7 @@ fn print(diff: &Diff<'_>) -> io::Result<()> {
     let shown = |value: &Option<Box<RawValue>>| {
         value.as_deref().map_or("(absent)", RawValue::get).to_owned()
     };
-    for Difference { key, change } in &diff.records {
+    for Keyed { key, change } in &diff.records {
         let line = match change {
             Change::Added { value } => format!("+ {key}  {value}"),
             Change::Removed { value } => format!("- {key}  {value}"),

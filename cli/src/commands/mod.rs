@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 use snapsync_collector::{Context, Operation};
 use snapsync_common::{
-    Services,
+    Services, Token,
     store::{RedisStore, Store},
 };
 use tokio_util::sync::CancellationToken;
@@ -42,6 +42,15 @@ pub(crate) async fn run(
     }
     if let Some(name) = cli.namespace.filter(|name| !name.is_empty()) {
         config.namespace = name.parse().map_err(Failure::input)?;
+    }
+    // An empty token is an error, or a secret that failed to load would leave the node open.
+    if !cli.token.is_empty() {
+        config.node.tokens = cli
+            .token
+            .into_iter()
+            .map(Token::try_from)
+            .collect::<Result<_, _>>()
+            .map_err(Failure::input)?;
     }
     let app = App { config, output, shutdown };
     match cli.command {
@@ -84,8 +93,12 @@ impl App<'_> {
         ))
     }
 
+    fn services(&self, store: Arc<dyn Store>) -> Services {
+        Services::with_token(store, self.config.node.tokens.first().cloned())
+    }
+
     fn publishing(&self, store: Arc<dyn Store>) -> Context {
-        let mut context = Context::new(Services::new(store));
+        let mut context = Context::new(self.services(store));
         context.notify = self.config.notify.clone();
         context
     }

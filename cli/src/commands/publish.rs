@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use snapsync_collector::{DatasetConfig, Format, Job, Source, Syntax};
+use snapsync_common::format::Indexes;
 
 use super::{App, outcome, wait};
 use crate::{args::PublishArgs, exit::Failure};
@@ -26,7 +27,19 @@ fn settings(
     args: PublishArgs,
     configured: Option<&DatasetConfig>,
 ) -> Result<DatasetConfig, Failure> {
-    let PublishArgs { dataset, file, key, format, encoding, delimiter, at, force, .. } = args;
+    let PublishArgs {
+        dataset,
+        file,
+        key,
+        format,
+        encoding,
+        delimiter,
+        at,
+        index,
+        unique,
+        force,
+        ..
+    } = args;
     let mut syntax = Syntax { format: format.or(Format::of(&file)), encoding, delimiter, at };
     // How the configured source is written says nothing of a file in another format, such as an export.
     if let Some(usual) = configured.map(|config| config.source.syntax())
@@ -41,6 +54,9 @@ fn settings(
     let mut config =
         configured.cloned().unwrap_or_else(|| DatasetConfig::new(source.clone(), key.clone()));
     (config.source, config.rules.key, config.policy.force) = (source, key, force);
+    if !index.is_empty() || !unique.is_empty() {
+        config.policy.indexes = Some(Indexes::new(index, unique).map_err(Failure::input)?);
+    }
     Ok(config)
 }
 

@@ -1,6 +1,7 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use futures_util::FutureExt;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 use snapsync_common::store::EmbeddedStore;
 use snapsync_node::Node;
@@ -18,13 +19,17 @@ pub(super) async fn run(app: &App<'_>, args: NodeArgs) -> Result<(), Failure> {
     app.require_datasets()?;
     let store =
         if app.config.redis.is_some() { app.redis() } else { Arc::new(EmbeddedStore::default()) };
-    let server = Server::bind(settings(app, args), store.clone()).await?;
+    let server = Server::bind(settings(app, args), app.services(store.clone()))?;
     let (node, address) = (server.node.clone(), server.address);
     let greet = async {
         app.shutdown.run_until_cancelled(greet(app, &node, address)).await.unwrap_or(Ok(()))
     };
-    tokio::try_join!(server.run(app.shutdown), collector::keep_collecting(app, store), greet)
-        .map(drop)
+    tokio::try_join!(
+        server.run(app.shutdown).map(Ok),
+        collector::keep_collecting(app, store),
+        greet
+    )
+    .map(drop)
 }
 
 /// Prints a request to try, as soon as there is a record to ask for.
@@ -32,13 +37,23 @@ async fn greet(app: &App<'_>, node: &Node, address: SocketAddr) -> Result<(), Fa
     let example = || {
         app.config.datasets.keys().find_map(|name| {
             let snapshot = node.snapshot(name.as_str()).ok()?;
-            let key = percent_encode(snapshot.table().entries_after(None).next()?.key, UNSAFE);
+            let key = snapshot.iter().next()?.key();
+            let key = utf8_percent_encode(&key, UNSAFE);
             Some(format!("http://{address}/v1/datasets/{name}/records/{key}"))
         })
     };
     loop {
         if let Some(url) = example() {
-            let text = || format!("\nServing. Try:\n\n  curl {url}\n");
+            let login = if app.config.node.tokens.is_empty() {
+                ""
+            } else {
+                "-H 'Authorization: Bearer TOKEN' "
+            };
+            let text = || {
+                format!(
+                    "\nServing, with a status page at http://{address}/. Try:\n\n  curl {login}{url}\n"
+                )
+            };
             return app.output.result(&json!({ "listen": address, "example": url }), text);
         }
         tokio::time::sleep(Duration::from_millis(20)).await;

@@ -84,7 +84,9 @@ fn find_records<'a>(text: &'a str, at: Option<&str>, key: &str) -> Result<Vec<&'
     if !at.is_empty() && !text.trim_ascii().is_empty() {
         let array = follow(serde_json::from_str(text).map_err(invalid)?, at)?;
         let not_an_array = |_| Flaw::Whole(format!("`at` = {} is not an array", Quoted(at)));
-        return serde_json::from_str(array.get()).map_err(not_an_array);
+        return serde_json::from_str(array.get())
+            .map(Option::unwrap_or_default)
+            .map_err(not_an_array);
     }
     if text.trim_ascii_start().starts_with('[') {
         return serde_json::from_str(text).map_err(invalid);

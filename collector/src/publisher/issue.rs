@@ -13,7 +13,7 @@ use super::{
     retention::{KEEP_WHEN_FULL, retained, snapshot_is_due},
     standing::Standing,
 };
-use crate::draft::Draft;
+use crate::{PublishError, draft::Draft};
 
 /// A version that lacks only its number.
 pub(super) struct Proposal {
@@ -82,15 +82,10 @@ impl Publisher {
     }
 
     /// Brings the plain copy up to `head`, if the dataset has one.
-    pub(super) async fn mirror(&self, head: &Content) -> Result<()> {
+    pub(super) async fn mirror(&self, head: &Content) -> Result<(), PublishError> {
         let Some(mirror) = &head.manifest().settings.mirror else { return Ok(()) };
         self.context.progress.set_message("mirroring");
-        self.context.store.mirror(mirror, head).await.map_err(|error| {
-            let version = head.stamp().version;
-            Error::Unavailable(format!(
-                "version {version} is published, but its mirror is not: {error}"
-            ))
-        })
+        self.context.store.mirror(mirror, head).await.map_err(PublishError::Mirror)
     }
 
     /// Adds a snapshot to the new head if one is due, and removes what no one needs any more.

@@ -6,7 +6,6 @@
 mod context;
 mod fleet;
 mod head;
-pub mod held;
 mod issue;
 pub(crate) mod lookout;
 mod operation;
@@ -17,8 +16,9 @@ mod standing;
 mod tenure;
 
 use snapsync_common::{
-    Content, DatasetName, Error, Result, Stamp, Timestamp,
-    format::{Check, Counts, Manifest, Reason, Settings},
+    Content, DatasetName, Digest, Error, Result, Stamp, Timestamp,
+    format::{Check, Counts, Indexes, Manifest, Reason, Settings},
+    held,
     task::offload,
 };
 
@@ -29,7 +29,7 @@ pub use self::{
     tenure::Tenure,
 };
 use self::{issue::Proposal, standing::Standing};
-use crate::{CollectError, Collection, Guard, PublishError, draft::Draft};
+use crate::{CollectError, Collection, Guard, PublishError, draft::Draft, unique};
 
 /// What a publisher lets through, and what it writes into manifests.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -41,6 +41,8 @@ pub struct Policy {
     pub force: bool,
     /// The dataset's settings; `None` keeps those of the head.
     pub settings: Option<Settings>,
+    /// Indexes in place of those in the settings.
+    pub indexes: Option<Indexes>,
 }
 
 /// Publishes the versions of one dataset.
@@ -81,26 +83,36 @@ impl Publisher {
             standing = tenure.hold(self.establish(tenure)).await?;
         }
 
-        let outcome = self.judge(&standing, &collection);
+        let (outcome, digest) = (self.judge(&standing, &collection), collection.digest());
+        let collection = tenure.hold(self.vet(collection, &outcome)).await?;
         let counts = match &outcome {
             Outcome::Published => self.admit(tenure, &mut standing, collection, started).await?,
             Outcome::Held { reason, .. } => {
+                self.note_check(&standing, digest, started).await?;
                 tenure.hold(self.detain(tenure, collection, reason, started)).await?
             }
             Outcome::Unchanged | Outcome::Paused => {
-                self.confirm(&standing, &collection, started).await?;
+                self.note_check(&standing, digest, started).await?;
                 Counts::default()
             }
         };
-        let is_good = matches!(outcome, Outcome::Published | Outcome::Unchanged);
-        self.conclude(tenure, &standing, is_good).await?;
+        // What is held must never be older than what the source says now.
+        let is_settled = match outcome {
+            Outcome::Held { .. } => false,
+            Outcome::Paused => held::manifest(&*self.context.store, &self.dataset)
+                .await
+                .is_ok_and(|held| held.is_some_and(|held| held.digest != digest)),
+            _ => true,
+        };
+        self.conclude(tenure, &standing, is_settled).await?;
         Ok(standing.result(counts, outcome))
     }
 
     /// What [`publish`](Self::publish) would do with `collection`. It writes nothing.
-    pub async fn preview(&mut self, collection: Collection) -> Result<Published> {
+    pub async fn preview(&mut self, collection: Collection) -> Result<Published, PublishError> {
         let standing = self.glance().await?;
         let (outcome, records) = (self.judge(&standing, &collection), collection.records());
+        let collection = self.vet(collection, &outcome).await?;
         Ok(Published { records, ..standing.result(self.draft(collection).await?.counts, outcome) })
     }
 
@@ -138,6 +150,26 @@ impl Publisher {
         objection.map_or(Outcome::Published, |reason| Outcome::Held { reason, digest })
     }
 
+    /// Checks the unique fields of a collection that is to be written.
+    async fn vet(
+        &self,
+        collection: Collection,
+        outcome: &Outcome,
+    ) -> Result<Collection, PublishError> {
+        let fields = self.settings().indexes.unique;
+        if fields.is_empty() || matches!(outcome, Outcome::Unchanged | Outcome::Paused) {
+            return Ok(collection);
+        }
+        let size = collection.raw_bytes() as usize;
+        let check = move || {
+            fields
+                .iter()
+                .try_for_each(|field| unique::check(&collection, field))
+                .map(|()| collection)
+        };
+        Ok(offload(size, check).await?)
+    }
+
     /// Makes `collection` the next version.
     async fn admit(
         &mut self,
@@ -173,24 +205,48 @@ impl Publisher {
         let Draft { table, counts, .. } = self.draft(collection).await?;
         let manifest =
             Manifest { counts, time: checked, checked, settings, note, ..Manifest::of(&table) };
-        held::write(tenure, &table, manifest).await.map(|()| counts)
+        tenure.put_held(&table, manifest).await.map(|()| counts)
     }
 
-    /// Notes that the source had the head's records at `time`, if it did.
-    async fn confirm(
+    /// Notes in the catalog that the source had `digest` at `time`. It is a good check if the head has too.
+    async fn note_check(
         &mut self,
         standing: &Standing,
-        collection: &Collection,
+        digest: Digest,
         time: Timestamp,
     ) -> Result<()> {
-        let head = standing.sound_head().filter(|head| head.stamp().digest == collection.digest());
-        let Some(head) = head else { return Ok(()) };
-        self.checked = time;
-        self.context.store.record_check(&self.dataset, &self.check(head.stamp(), time)).await
+        let check = match standing.sound_head() {
+            Some(head) if head.stamp().digest == digest => {
+                self.checked = time;
+                self.check(head.stamp(), time)
+            }
+            Some(head) => Check {
+                attempted: Some(time),
+                ..self.check(head.stamp(), self.last_checked(head).await?)
+            },
+            None if standing.is_broken() => return Ok(()),
+            None => Check {
+                attempted: Some(time),
+                ..self.check(Stamp::default(), Timestamp::default())
+            },
+        };
+        self.context.store.record_check(&self.dataset, &check).await
+    }
+
+    /// When the source last had the records of `head`. The catalog knows better than the manifest.
+    async fn last_checked(&self, head: &Content) -> Result<Timestamp> {
+        let catalog = self.context.lookout.catalog().await?;
+        let listed = catalog.get(&self.dataset).filter(|check| check.stamp == head.stamp());
+        Ok(listed.map_or(head.manifest().checked, |check| check.time).max(self.checked))
     }
 
     /// Drops what was held if that is now `settled`, and brings the mirror up to the head.
-    async fn conclude(&self, tenure: &Tenure, standing: &Standing, settled: bool) -> Result<()> {
+    async fn conclude(
+        &self,
+        tenure: &Tenure,
+        standing: &Standing,
+        settled: bool,
+    ) -> Result<(), PublishError> {
         if settled {
             let _next_check_will = tenure.drop_held().await;
         }
@@ -214,10 +270,11 @@ impl Publisher {
 
     fn settings(&self) -> Settings {
         let inherited = || self.remembered.as_ref().map(|last| last.manifest().settings.clone());
-        self.policy.settings.clone().or_else(inherited).unwrap_or_default()
+        let settings = self.policy.settings.clone().or_else(inherited).unwrap_or_default();
+        Settings { indexes: self.policy.indexes.clone().unwrap_or(settings.indexes), ..settings }
     }
 
     fn check(&self, stamp: Stamp, time: Timestamp) -> Check {
-        Check { stamp, time, collector: self.context.collector.clone() }
+        Check { stamp, time, attempted: None, collector: self.context.collector.clone() }
     }
 }

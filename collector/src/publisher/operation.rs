@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use snapsync_common::{
-    Content, Digest, History, NoCache, PageCache, Route, Table, Timestamp, Version,
+    Content, Digest, History, NoCache, PageCache, Route, Table, Version,
     format::{Controls, Counts, Manifest, Reason, delta::Delta},
+    held,
     load::load,
     task::offload,
 };
 
-use super::{Outcome, Published, Publisher, Tenure, held, issue::Proposal, standing::Standing};
+use super::{Outcome, Published, Publisher, Tenure, issue::Proposal, standing::Standing};
 use crate::{Collection, PublishError, draft::Draft};
 
 /// How many rolled-back contents a dataset remembers.
@@ -51,7 +52,7 @@ impl Publisher {
             self.issue(tenure, &mut standing, proposal).await?;
             standing.result(counts, Outcome::Published)
         };
-        let is_settled = matches!(operation, Operation::Approve(_) | Operation::Delete);
+        let is_settled = !matches!(operation, Operation::Pause | Operation::Resume);
         self.conclude(tenure, &standing, is_settled).await?;
         Ok(result)
     }
@@ -73,7 +74,9 @@ impl Publisher {
                 (draft, self.last_checked(head).await?, reason)
             }
             Operation::Delete => {
-                self.require_known(standing)?;
+                if held::manifest(store, dataset).await?.is_none() {
+                    self.require_known(standing)?;
+                }
                 (controls.paused, controls.deleted) = (true, true);
                 let draft = self.draft(Collection::from_records::<&str, &str>([])?).await?;
                 (draft, self.context.clock.now(), Reason::Deleted)
@@ -118,13 +121,6 @@ impl Publisher {
         let collection =
             offload(table.raw_bytes() as usize, move || Collection::from_table(&table));
         Ok(self.draft(collection.await?).await?)
-    }
-
-    /// The catalog knows of later checks than the manifest does.
-    async fn last_checked(&self, head: &Content) -> snapsync_common::Result<Timestamp> {
-        let catalog = self.context.lookout.catalog().await?;
-        let check = catalog.get(&self.dataset).filter(|check| check.stamp == head.stamp());
-        Ok(check.map_or(head.manifest().checked, |check| check.time))
     }
 
     fn require_known(&self, standing: &Standing) -> Result<(), PublishError> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use snapsync_common::{
-    Content, Error, History, NoCache, PageCache, Result, Stamp, Version,
+    Content, Error, History, NoCache, PageCache, Result, Version,
     format::{Counts, Reason},
     peers::fetch_newest,
 };
@@ -12,7 +12,13 @@ use super::{
     Publisher, Tenure, fleet::Fleet, head, issue::Proposal, retention::committed,
     standing::Standing,
 };
-use crate::draft::Draft;
+use crate::{PublishError, draft::Draft};
+
+/// What the nodes' recent reports say against the version that a publisher remembers.
+pub(crate) struct Rumours {
+    pub(crate) is_past: bool,
+    pub(crate) finds_damage: bool,
+}
 
 impl Publisher {
     /// The newest version that it has written or read.
@@ -25,12 +31,11 @@ impl Publisher {
         self.is_distrustful = true;
     }
 
-    /// Whether a node is beyond `head`, and whether one finds it damaged.
-    pub(crate) async fn rumours(&self, head: Option<Stamp>) -> Result<(bool, bool)> {
+    pub(crate) async fn rumours(&self) -> Result<Rumours> {
         let reports = self.context.lookout.recent_reports().await?;
-        let (fleet, head) =
-            (Fleet { reports: &reports, dataset: &self.dataset }, head.unwrap_or_default());
-        Ok((fleet.is_past(head), fleet.finds_damage(head.version)))
+        let fleet = Fleet { reports: &reports, dataset: &self.dataset };
+        let head = self.remembered().map(Content::stamp).unwrap_or_default();
+        Ok(Rumours { is_past: fleet.is_past(head), finds_damage: fleet.finds_damage(head.version) })
     }
 
     /// Catches up with the head, and tells whether the store needs a [repair](Self::repair).
@@ -38,15 +43,15 @@ impl Publisher {
         Ok(self.glance().await?.is_broken())
     }
 
-    /// Restores what the store has lost. Returns false if only a new collection can.
-    pub(crate) async fn repair(&mut self, tenure: &Tenure) -> Result<bool> {
+    /// Restores what the store has lost. It is [`PublishError::Lost`] if only a new collection can.
+    pub(crate) async fn repair(&mut self, tenure: &Tenure) -> Result<(), PublishError> {
         let standing = tenure.hold(self.establish(tenure)).await?;
         if let Some(head) = standing.sound_head() {
             let check = self.check(head.stamp(), self.checked.max(head.manifest().checked));
             self.context.store.record_check(&self.dataset, &check).await?;
             tenure.hold(self.mirror(head)).await?;
         }
-        Ok(!standing.is_broken())
+        if standing.is_broken() { Err(PublishError::Lost) } else { Ok(()) }
     }
 
     /// Where the dataset stands, by reports that may be stale. It writes nothing.

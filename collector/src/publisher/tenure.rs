@@ -5,8 +5,8 @@ use std::{pin::pin, sync::Arc, time::Duration};
 use futures_util::{Stream, TryStreamExt};
 use parking_lot::Mutex;
 use snapsync_common::{
-    DatasetName, Error, History, Result, Version,
-    format::{Manifest, Run, Segment},
+    DatasetName, Error, History, Result, Table, Version,
+    format::{Manifest, Run, Segment, copy, snapshot},
     store::{Lease, Retained, Store},
     task::Backoff,
 };
@@ -126,8 +126,24 @@ impl Tenure {
         Ok(History::read(&*self.store, &self.lease.dataset, version).await?.get(version).cloned())
     }
 
-    pub(super) async fn put_held(&self, index: u32, segment: &Segment) -> Result<()> {
-        self.store.put_held(&self.lease, index, segment).await
+    /// Replaces the [held](snapsync_common::held) collection.
+    pub(super) async fn put_held(&self, table: &Table, manifest: Manifest) -> Result<()> {
+        self.drop_held().await?;
+        let written = async {
+            let (mut segments, mut run) =
+                (pin!(snapshot::write(table, Version(0))), Run::default());
+            while let Some(segment) = segments.try_next().await? {
+                run.add(&segment);
+                self.store.put_held(&self.lease, run.segments, &segment).await?;
+            }
+            let manifest = copy::seal(&Manifest { snapshot: Some(run), ..manifest })?;
+            self.store.put_held(&self.lease, 0, &manifest).await
+        };
+        let written = written.await;
+        if written.is_err() {
+            let _next_holder_will = self.drop_held().await;
+        }
+        written
     }
 
     pub(super) async fn drop_held(&self) -> Result<()> {

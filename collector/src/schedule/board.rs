@@ -1,62 +1,87 @@
-//! How each dataset's last collection went, and the probes that show it.
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use std::{collections::BTreeMap, io, sync::Arc};
-
-use axum::{Json, Router, extract::State, routing::get};
 use parking_lot::Mutex;
-use serde_json::{Map, Value, json};
-use snapsync_common::{Clock, DatasetName, Timestamp};
-use tokio::net::TcpListener;
+use snapsync_common::{
+    DatasetName, Timestamp,
+    metrics::{self, Counters, Histogram},
+};
 
-use crate::{Outcome, PublishError, Published};
+use crate::{CollectError, Outcome, PublishError, Published};
 
 type Turn = Result<Published, PublishError>;
 
-/// What a running collector tells of itself. Clones share it.
-#[derive(Clone, Debug, Default)]
-pub struct Board(Arc<Mutex<BTreeMap<DatasetName, Entry>>>);
+/// How each dataset's collections have gone. Clones share it.
+#[derive(Clone, Debug)]
+pub struct Board {
+    pub(super) entries: Arc<Mutex<BTreeMap<DatasetName, Entry>>>,
+    pub(super) collections: Counters<2>,
+    pub(super) durations: Histogram,
+}
 
 #[derive(Debug)]
-struct Entry {
-    turn: Turn,
+pub(super) struct Entry {
+    pub(super) turn: Turn,
     /// When the last good collection began.
-    good: Option<Timestamp>,
+    pub(super) good: Option<Timestamp>,
+}
+
+impl Default for Board {
+    fn default() -> Self {
+        Self {
+            entries: Arc::default(),
+            collections: Counters::default(),
+            durations: metrics::durations(),
+        }
+    }
 }
 
 impl Board {
-    /// Records a turn that began at `time`, and gives the one before.
-    pub(super) fn post(&self, dataset: &DatasetName, time: Timestamp, turn: Turn) -> Option<Turn> {
-        let mut entries = self.0.lock();
-        let is_good = turn
-            .as_ref()
-            .is_ok_and(|p| matches!(p.outcome, Outcome::Published | Outcome::Unchanged));
-        let good = is_good.then_some(time).or(entries.get(dataset).and_then(|entry| entry.good));
-        entries.insert(dataset.clone(), Entry { turn, good }).map(|before| before.turn)
+    /// Records a turn that `began` and `took` so long.
+    pub(super) fn post(&self, dataset: &DatasetName, began: Timestamp, took: Duration, turn: Turn) {
+        let result = match turn.as_ref().map(|published| &published.outcome) {
+            Ok(Outcome::Published) => "published",
+            Ok(Outcome::Unchanged) => "unchanged",
+            Ok(Outcome::Held { .. }) => "held",
+            Ok(Outcome::Paused) => "paused",
+            Err(PublishError::Collect(CollectError::Input(_))) => "bad_input",
+            Err(PublishError::Collect(_)) => "source_failed",
+            Err(_) => "store_failed",
+        };
+        self.collections
+            .get_or_create(&[("dataset", dataset.to_string()), ("result", result.into())])
+            .inc();
+        self.durations.observe(took.as_secs_f64());
+
+        let mut entries = self.entries.lock();
+        let earlier = entries.get(dataset).and_then(|entry| entry.good);
+        let good = if matches!(result, "published" | "unchanged") { Some(began) } else { earlier };
+        log(dataset, &turn, entries.get(dataset).map(|entry| &entry.turn));
+        entries.insert(dataset.clone(), Entry { turn, good });
     }
 
     pub(super) fn remove(&self, dataset: &DatasetName) {
-        self.0.lock().remove(dataset);
-    }
-
-    /// Answers `/health` and `/version`, until it is dropped.
-    pub async fn serve(self, listener: TcpListener) -> io::Result<()> {
-        let router = Router::new()
-            .route("/health", get(async || Json(json!({ "status": "ok" }))))
-            .route("/version", get(version));
-        axum::serve(listener, router.with_state(self)).await
+        self.entries.lock().remove(dataset);
     }
 }
 
-async fn version(State(board): State<Board>) -> Json<Value> {
-    let now = Clock::system().now();
-    let describe = |(name, Entry { turn, good }): (&DatasetName, &Entry)| {
-        let mut entry = match turn {
-            Ok(published) => json!(published),
-            Err(error) => json!({ "outcome": "failed", "error": error.to_string() }),
-        };
-        entry["age_seconds"] = good.map(|good| now.since(good).as_secs()).into();
-        (name.to_string(), entry)
-    };
-    let datasets: Map<_, _> = board.0.lock().iter().map(describe).collect();
-    Json(json!({ "snapsync": env!("CARGO_PKG_VERSION"), "datasets": datasets }))
+/// Logs a new version and a change of state, but not the same news again.
+fn log(dataset: &DatasetName, turn: &Turn, before: Option<&Turn>) {
+    let state = |turn: &Turn| turn.clone().map(|published| published.outcome);
+    match (turn, before.map(state)) {
+        (Ok(Published { outcome: Outcome::Published, version, records, counts, .. }), _) => {
+            let (added, changed, removed) = (counts.added, counts.changed, counts.removed);
+            tracing::info!(%dataset, %version, records, added, changed, removed, "published");
+        }
+        (_, Some(before)) if before == state(turn) => {}
+        (Ok(Published { outcome: Outcome::Held { reason, .. }, .. }), _) => {
+            tracing::warn!(%dataset, "held: {reason}. See `snapsync diff {dataset} --held`");
+        }
+        (Ok(Published { outcome: Outcome::Paused, .. }), _) => {
+            tracing::warn!(%dataset, "paused, until `snapsync resume {dataset}`");
+        }
+        (Ok(_), Some(Ok(Outcome::Published))) => {}
+        (Ok(_), _) => tracing::info!(%dataset, "the head matches the source"),
+        (Err(error @ PublishError::Mirror(_)), _) => tracing::warn!(%dataset, "{error}"),
+        (Err(error), _) => tracing::warn!(%dataset, "nothing published: {error}"),
+    }
 }

@@ -44,12 +44,12 @@ impl Job {
     pub async fn once(&mut self, patience: Duration) -> Result<Published, PublishError> {
         let deadline = Instant::now() + patience;
         loop {
-            match self.collect().await {
+            match self.take_lease().await {
                 Err(PublishError::Busy) if Instant::now() < deadline => {
                     self.context.progress.set_message("waiting for another publisher");
                     sleep(LEASE_POLL).await;
                 }
-                result => return result,
+                tenure => return self.collect(tenure?).await,
             }
         }
     }
@@ -57,11 +57,10 @@ impl Job {
     /// Collects, and tells what publishing that would do. It writes nothing.
     pub async fn preview(&mut self) -> Result<Published, PublishError> {
         let collection = self.reader.collect(&self.context.progress).await?;
-        Ok(self.publisher.preview(collection).await?)
+        self.publisher.preview(collection).await
     }
 
-    pub(super) async fn collect(&mut self) -> Result<Published, PublishError> {
-        let tenure = self.take_lease().await?;
+    pub(super) async fn collect(&mut self, tenure: Tenure) -> Result<Published, PublishError> {
         self.context.progress.set_message("reading");
         let publish = self.publisher.publish(&tenure, self.reader.collect(&self.context.progress));
         let result = self.shutdown.run_until_cancelled(publish).await;
@@ -69,15 +68,15 @@ impl Job {
         result.unwrap_or(Err(PublishError::Interrupted))
     }
 
-    /// Restores what the store has lost. Returns false if only a new collection can.
-    pub(super) async fn repair(&mut self) -> Result<bool, PublishError> {
+    /// Restores what the store has lost.
+    pub(super) async fn repair(&mut self) -> Result<(), PublishError> {
         let tenure = self.take_lease().await?;
         let result = self.shutdown.run_until_cancelled(self.publisher.repair(&tenure)).await;
         tenure.release().await;
-        Ok(result.ok_or(PublishError::Interrupted)??)
+        result.unwrap_or(Err(PublishError::Interrupted))
     }
 
-    async fn take_lease(&self) -> Result<Tenure, PublishError> {
+    pub(super) async fn take_lease(&self) -> Result<Tenure, PublishError> {
         let take = async {
             if self.is_forced {
                 return Tenure::seize(&self.context, &self.dataset).await.map(Some);

@@ -1,8 +1,10 @@
 //! When datasets are collected: once by a [`Job`], or by a `keeper` for as long as the process runs.
 
+mod audit;
 mod board;
 mod job;
 mod keeper;
+mod probes;
 mod timetable;
 
 use std::collections::BTreeMap;
@@ -29,7 +31,7 @@ pub async fn run(
 ) {
     context.collector = Some(format!("{:016x}", fastrand::u64(..)));
     let (mut keepers, mut running) = (JoinSet::new(), BTreeMap::new());
-    loop {
+    for round in 0_u64.. {
         let wanted = datasets.borrow_and_update().clone();
         running.retain(|name, (config, _stops_it)| {
             let stays = wanted.get(name) == Some(config);
@@ -42,7 +44,9 @@ pub async fn run(
             running.entry(name).or_insert_with_key(|name| {
                 let stop = shutdown.child_token();
                 let job = Job::new(&context, name, &config, &stop);
-                keepers.spawn(Keeper::new(job, config.timetable.clone(), board.clone()).run());
+                keepers.spawn(
+                    Keeper::new(job, config.timetable.clone(), board.clone()).run(round > 0),
+                );
                 (config, stop.drop_guard())
             });
         }

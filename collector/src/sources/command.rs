@@ -30,7 +30,7 @@ impl CommandSource {
 
     /// The program alone, because its arguments may hold secrets.
     pub(super) fn name(&self) -> &str {
-        &self.words[0]
+        self.words[0].split_whitespace().next().unwrap_or_default()
     }
 
     pub(super) async fn collect(&self, reading: &Reading) -> Collected {
@@ -55,7 +55,7 @@ impl CommandSource {
     }
 
     fn start(&self) -> io::Result<(Group, io::PipeReader)> {
-        let (folder, name) = (absolute(&self.folder)?, self.name());
+        let (folder, name) = (absolute(&self.folder)?, self.words[0].as_str());
         let mut command =
             Command::new(if name.contains('/') { folder.join(name) } else { name.into() });
         let (output, input) = io::pipe()?;

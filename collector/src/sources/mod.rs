@@ -101,7 +101,7 @@ impl fmt::Display for Source {
         match &self.kind {
             Kind::File(source) => f.write_str(&file::name(&source.paths[0])),
             Kind::Command(source) => f.write_str(source.name()),
-            Kind::Http(source) => f.write_str(&snapsync_common::http::redacted(&source.url)),
+            Kind::Http(source) => f.write_str(&source.name()),
             Kind::Sql(source) => write!(f, "{}", source.database),
             Kind::Function(_) => f.write_str("the source"),
         }
@@ -131,7 +131,7 @@ impl Reader {
 
     /// Reads the whole source within its timeout, or nothing.
     pub async fn collect(&mut self, progress: &ProgressBar) -> Collected {
-        let reading = Reading::new(&self.rules, &self.thread, progress);
+        let reading = Reading::new(&self.rules, self.source.timeout, &self.thread, progress);
         let collect = async {
             match &self.source.kind {
                 Kind::File(source) => source.collect(&reading).await,

@@ -3,6 +3,7 @@
 use std::{
     io::{self, Read},
     sync::Arc,
+    time::Duration,
 };
 
 use indicatif::ProgressBar;
@@ -14,17 +15,35 @@ use crate::{Rules, formats::Intake};
 pub(super) struct Reading {
     pub(super) rules: Rules,
     pub(super) progress: ProgressBar,
+    pub(super) timeout: Duration,
     thread: Arc<Semaphore>,
     /// Fires when the read is given up, as at a timeout.
-    pub(super) abandoned: CancellationToken,
+    abandoned: CancellationToken,
     _on_drop: DropGuard,
 }
 
 impl Reading {
-    pub(super) fn new(rules: &Rules, thread: &Arc<Semaphore>, progress: &ProgressBar) -> Self {
+    pub(super) fn new(
+        rules: &Rules,
+        timeout: Duration,
+        thread: &Arc<Semaphore>,
+        progress: &ProgressBar,
+    ) -> Self {
         let abandoned = CancellationToken::new();
         let (rules, progress, thread) = (rules.clone(), progress.clone(), thread.clone());
-        Self { rules, progress, thread, _on_drop: abandoned.clone().drop_guard(), abandoned }
+        Self {
+            rules,
+            progress,
+            timeout,
+            thread,
+            _on_drop: abandoned.clone().drop_guard(),
+            abandoned,
+        }
+    }
+
+    /// The milliseconds after which a database should drop the query: just after this read has.
+    pub(super) fn server_timeout(&self) -> u128 {
+        (self.timeout.as_millis() + 1000).min(i32::MAX as u128)
     }
 
     pub(super) fn intake(&self) -> Intake {

@@ -123,11 +123,14 @@ pub enum Reason {
 /// A dataset's entry in the catalog: the last time that its source was read and found good.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Check {
-    /// The version that equalled the source.
+    /// The version that equalled the source; 0 if all collections so far were held.
     #[serde(flatten)]
     pub stamp: Stamp,
     /// When it did.
     pub time: Timestamp,
+    /// When a later collection was held, or met a pause.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub attempted: Option<Timestamp>,
     /// The running collector that checked; `None` after a one-shot publish.
     pub collector: Option<String>,
 }

@@ -22,5 +22,5 @@ pub use manifest::{Check, Counts, Manifest, Reason, Run};
 pub use page::{Entry, Page};
 pub use report::{Failure, Holding, Loading, Report};
 pub use segment::{Kind, Segment};
-pub use settings::{Controls, Keep, Mirror, Settings};
+pub use settings::{Controls, Indexes, Keep, Mirror, Settings};
 pub use symbols::{Coder, Symbols};

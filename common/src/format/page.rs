@@ -34,6 +34,15 @@ impl<'a> Entry<'a> {
         self.symbols.decode(self.coded)
     }
 
+    /// Whether the two have the same value. It decodes only if their symbols differ.
+    pub(crate) fn has_value_of(&self, other: &Self) -> bool {
+        if std::ptr::eq(self.symbols, other.symbols) {
+            self.coded == other.coded
+        } else {
+            self.value() == other.value()
+        }
+    }
+
     /// What entries are sorted by.
     pub fn order(&self) -> (KeyHash, &'a [u8]) {
         (KeyHash::of(self.key), self.key)
@@ -134,6 +143,14 @@ impl Page {
         memchr::memchr_iter(hash.tag(), layout.tags)
             .map(|index| self.entry(layout, index))
             .find(|entry| entry.key == key)
+    }
+
+    /// The records whose keys have this hash.
+    pub(crate) fn with_hash(&self, hash: KeyHash) -> impl Iterator<Item = Entry<'_>> {
+        let layout = self.layout();
+        let tagged = memchr::memchr_iter(hash.tag(), layout.tags)
+            .map(move |index| self.entry(layout, index));
+        tagged.filter(move |entry| KeyHash::of(entry.key) == hash)
     }
 
     /// Every record, in hash order. There is at least one.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Digest;
+use crate::{Digest, Field};
 
 /// What operators have decided about a dataset. Nodes report it, so it outlives Redis.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,6 +32,39 @@ pub struct Settings {
     pub keep: Keep,
     /// Where a plain copy is kept.
     pub mirror: Option<Mirror>,
+    /// What nodes find records by, beside the key.
+    pub indexes: Indexes,
+}
+
+/// The fields that nodes index.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Indexes {
+    /// Fields whose values may repeat.
+    pub fields: Vec<Field>,
+    /// Fields in which no two records have the same value.
+    pub unique: Vec<Field>,
+}
+
+impl Indexes {
+    /// Sorts the fields, so that their order is no change. One that is in both lists is unique.
+    pub fn new(mut fields: Vec<Field>, mut unique: Vec<Field>) -> Result<Self, &'static str> {
+        for list in [&mut fields, &mut unique] {
+            list.sort();
+            list.dedup();
+        }
+        fields.retain(|field| !unique.contains(field));
+        let indexes = Self { fields, unique };
+        if indexes.all().count() > 32 || indexes.all().any(|field| field.as_str().is_empty()) {
+            return Err("an index must name a field, and a dataset may have 32 of them");
+        }
+        Ok(indexes)
+    }
+
+    /// The fields of both kinds.
+    pub fn all(&self) -> impl Iterator<Item = &Field> {
+        self.fields.iter().chain(&self.unique)
+    }
 }
 
 /// A version stays while either field covers it.

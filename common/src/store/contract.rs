@@ -160,8 +160,12 @@ async fn the_catalog_keeps_the_last_check(store: &dyn Store) {
     assert!(store.catalog().await.unwrap().is_empty());
     let dataset = "listed".parse().unwrap();
     for time in [1, 2] {
-        let check =
-            Check { stamp: manifest(V, 0, 0).stamp(), time: Timestamp(time), collector: None };
+        let check = Check {
+            stamp: manifest(V, 0, 0).stamp(),
+            time: Timestamp(time),
+            attempted: None,
+            collector: None,
+        };
         store.record_check(&dataset, &check).await.unwrap();
         assert_eq!(store.catalog().await, Ok([(dataset.clone(), check)].into()));
     }

@@ -7,6 +7,8 @@
 pub mod contract;
 mod embedded;
 mod redis;
+#[cfg(feature = "testing")]
+mod seed;
 
 use std::{collections::BTreeMap, fmt::Debug, ops::RangeInclusive, time::Duration};
 
@@ -14,12 +16,12 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
 
-#[cfg(feature = "testing")]
-pub use self::embedded::faults::Dump;
 pub use self::{
     embedded::EmbeddedStore,
     redis::{InvalidUrl, RedisStore, RedisUrl},
 };
+#[cfg(feature = "testing")]
+pub use self::{embedded::faults::Dump, seed::seed};
 use crate::{
     Content, DatasetName, Namespace, Result, Version,
     format::{Check, Kind, Manifest, Mirror, Report, Segment},

@@ -3,21 +3,23 @@
 use std::sync::Arc;
 
 use axum::{
-    extract::{
-        Path, Query, State,
-        rejection::{PathRejection, QueryRejection},
+    extract::State,
+    http::{
+        HeaderMap, StatusCode,
+        header::{CONTENT_ENCODING, VARY},
     },
-    http::StatusCode,
-    response::Response,
+    response::{IntoResponse, Response},
 };
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use serde::Deserialize;
-use snapsync_common::{Stamp, Version, task::offload};
+use snapsync_common::{Stamp, Version, format::Entry, task::offload};
+use utoipa::IntoParams;
 
 use super::{
-    MAX_KEYS, answer,
-    error::{ApiError, served},
-    push_string,
+    ApiError, MAX_KEYS,
+    answer::{self, push_string},
+    openapi::{InDataset, Page},
+    params::{Freshness, Params},
 };
 use crate::{Node, Snapshot};
 
@@ -25,27 +27,42 @@ const DEFAULT_LIMIT: usize = 1000;
 /// A page ends early once it is this large.
 const PAGE_BYTES: usize = 16 << 20;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Params {
+#[into_params(parameter_in = Query)]
+pub(super) struct Listing {
+    /// The most records in the page; 1,000 by default.
+    #[param(value_type = Option<u32>, minimum = 1, maximum = 10_000)]
     limit: Option<String>,
+    /// The `next` of the page before.
     cursor: Option<String>,
+    /// An indexed field. Repeat it, and `value`, with each cursor.
+    index: Option<String>,
+    /// The value that the records have in that field.
+    value: Option<String>,
+    #[param(ignore)]
+    min_version: Option<u64>,
 }
 
+/// A page of one version's records: all of them, or those with a value in an indexed field.
+#[utoipa::path(
+    get, path = "/v1/datasets/{dataset}/records", params(InDataset, Listing, Freshness),
+    responses((status = OK, description = "The page, compressed if gzip is accepted", body = Page)),
+)]
 pub(super) async fn list(
     State(node): State<Node>,
-    dataset: Result<Path<String>, PathRejection>,
-    params: Result<Query<Params>, QueryRejection>,
+    Params(dataset, listing): Params<String, Listing>,
+    headers: HeaderMap,
 ) -> Result<Response, ApiError> {
-    let (Path(dataset), Query(Params { limit, cursor })) = (dataset?, params?);
-    let limit = match limit.filter(|text| !text.is_empty()) {
-        None => DEFAULT_LIMIT,
-        Some(text) => (text.parse().ok().filter(|limit| (1..=MAX_KEYS).contains(limit)))
-            .ok_or_else(|| {
-                ApiError::bad_request(format!("`limit` must be from 1 to {MAX_KEYS}"))
-            })?,
-    };
-    let current = served(&node, &dataset)?;
+    let Listing { limit, cursor, index, value, min_version } = listing;
+    let limit =
+        limit.filter(|text| !text.is_empty()).map_or(Some(DEFAULT_LIMIT), |text| text.parse().ok());
+    let limit = (limit.filter(|limit| (1..=MAX_KEYS).contains(limit)))
+        .ok_or_else(|| ApiError::bad_request(format!("`limit` must be from 1 to {MAX_KEYS}")))?;
+    if index.is_some() != value.is_some() {
+        return Err(ApiError::bad_request("`index` and `value` go together"));
+    }
+    let current = Freshness { min_version }.snapshot(&node, &dataset).await?;
     let (snapshot, after) = match cursor.filter(|text| !text.is_empty()) {
         None => (current, None),
         Some(text) => {
@@ -54,9 +71,23 @@ pub(super) async fn list(
             (resume(&node, &dataset, cursor.stamp)?, Some(cursor.after))
         }
     };
-    let record_size = snapshot.table().raw_bytes() / snapshot.table().records().max(1);
-    Ok(offload(limit * record_size as usize, move || page(&snapshot, after.as_deref(), limit))
-        .await)
+
+    let (version, records) = (snapshot.version(), limit.min(snapshot.records() as usize));
+    let size = PAGE_BYTES.min(records * snapshot.table().mean_record_bytes());
+    let (share, compress) = (node.0.http.budget.take(size)?, answer::accepts_gzip(&headers));
+    let body = offload(size, move || {
+        let (table, after) = (snapshot.table(), after.as_deref());
+        let json = match index.zip(value) {
+            Some((field, value)) => {
+                page(&snapshot, snapshot.index(&field)?.find(table, &value, after), limit)
+            }
+            None => page(&snapshot, table.entries_after(after), limit),
+        };
+        Ok::<_, ApiError>(if compress { answer::gzip(&json) } else { json })
+    });
+    let answer = answer::json(version, share.until_sent(body.await?));
+    Ok(([(VARY, "accept-encoding")], compress.then_some([(CONTENT_ENCODING, "gzip")]), answer)
+        .into_response())
 }
 
 fn resume(node: &Node, dataset: &str, stamp: Stamp) -> Result<Arc<Snapshot>, ApiError> {
@@ -67,10 +98,14 @@ fn resume(node: &Node, dataset: &str, stamp: Stamp) -> Result<Arc<Snapshot>, Api
     })
 }
 
-fn page(snapshot: &Snapshot, after: Option<&[u8]>, limit: usize) -> Response {
+fn page<'a>(
+    snapshot: &Snapshot,
+    mut entries: impl Iterator<Item = Entry<'a>>,
+    limit: usize,
+) -> Vec<u8> {
     let stamp = snapshot.stamp();
     let mut json = format!("{{\"version\":{},\"records\":[", stamp.version).into_bytes();
-    let (mut entries, mut last) = (snapshot.table().entries_after(after), None);
+    let mut last = None;
     for entry in entries.by_ref().take(limit) {
         json.extend(if last.is_some() { &b",{\"key\":"[..] } else { b"{\"key\":" });
         push_string(&mut json, &String::from_utf8_lossy(entry.key));
@@ -91,7 +126,7 @@ fn page(snapshot: &Snapshot, after: Option<&[u8]>, limit: usize) -> Response {
         None => json.extend(b"null"),
     }
     json.push(b'}');
-    answer(stamp.version, json)
+    json
 }
 
 /// A place in a listing. It names a key, so it means the same on a node with other page sizes.

@@ -1,91 +1,98 @@
-//! The node's HTTP interface. `docs/http.md` describes it for clients.
+//! The node's HTTP interface: [`serve`] it, or mount its [`router`] in a server of your own.
 
+mod answer;
+mod budget;
 mod error;
+mod gate;
 mod listing;
+mod openapi;
+mod params;
 mod peer;
 mod probes;
 mod records;
+mod server;
+mod socket;
+mod status;
+mod watch;
 
-use std::{io, sync::atomic::Ordering::Relaxed, time::Duration};
+use std::sync::Arc;
 
 use axum::{
     Router,
-    http::{HeaderName, HeaderValue, StatusCode, header::CONTENT_TYPE},
-    response::Response,
+    http::StatusCode,
+    middleware::from_fn_with_state,
     routing::{get, post},
-    serve::ListenerExt,
 };
-use snapsync_common::Version;
-use tokio::{net::TcpListener, time::sleep};
-use tokio_util::sync::CancellationToken;
+use snapsync_common::{Result, overview::Overview, task::Recent};
+use tokio::sync::Semaphore;
 
-use self::error::ApiError;
+pub use self::server::serve;
+use self::{budget::Budget, error::ApiError};
 use crate::Node;
 
 /// The most keys in a lookup, and records in a page of a listing.
 const MAX_KEYS: usize = 10_000;
-/// How long requests in flight get to finish, once no new ones are accepted.
-const LAST_REQUESTS: Duration = Duration::from_secs(10);
 
-const VERSION_HEADER: HeaderName = HeaderName::from_static("snapsync-version");
+/// What the routes of one node share.
+#[derive(Debug)]
+pub(crate) struct Shared {
+    budget: Budget,
+    /// Requests that wait for `min_version`.
+    waiting: Semaphore,
+    /// Copies on their way to other nodes.
+    copies: Arc<Semaphore>,
+    overview: Recent<Result<Arc<Overview>>>,
+}
 
-/// Serves until `shutdown`, and then drains: unready at first, and closed to new requests later.
-pub async fn serve(
-    node: Node,
-    listener: TcpListener,
-    shutdown: CancellationToken,
-) -> io::Result<()> {
-    let closing = CancellationToken::new();
-    let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
-    let server = axum::serve(listener, router(node.clone()));
-    let drain = async {
-        shutdown.cancelled().await;
-        node.0.draining.store(true, Relaxed);
-        sleep(node.0.config.drain).await;
-        closing.cancel();
-        sleep(LAST_REQUESTS).await;
-    };
-    tokio::select! {
-        result = server.with_graceful_shutdown(closing.clone().cancelled_owned()) => result,
-        () = drain => Ok(()),
+impl Default for Shared {
+    fn default() -> Self {
+        let (budget, overview) = Default::default();
+        Self {
+            budget,
+            waiting: Semaphore::new(1024),
+            copies: Arc::new(Semaphore::new(4)),
+            overview,
+        }
     }
 }
 
-fn router(node: Node) -> Router {
+/// Every route of a node, behind its tokens if it has any.
+///
+/// Limits on connections and on slow clients are then up to your server.
+///
+/// ```
+/// # use snapsync_node::{Node, http};
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let node = Node::connect("redis://127.0.0.1:0")?;
+/// let app: axum::Router = axum::Router::new().nest("/data", http::router(&node));
+/// # Ok(()) }
+/// ```
+pub fn router<S>(node: &Node) -> Router<S> {
+    let wrong_method = async || {
+        ApiError::new(
+            StatusCode::METHOD_NOT_ALLOWED,
+            "wrong_method",
+            "this route takes another method",
+        )
+    };
     Router::new()
         .route("/v1/datasets/{dataset}/records/{*key}", get(records::get))
         .route("/v1/datasets/{dataset}/records", get(listing::list))
         .route("/v1/datasets/{dataset}/lookup", post(records::lookup))
+        .route("/v1/datasets/{dataset}/by/{field}/{*value}", get(records::by))
+        .route("/v1/datasets/{dataset}/watch", get(watch::watch))
+        .route("/v1/datasets/{dataset}/history", get(status::history))
+        .route("/v1/status", get(status::status))
         .route("/v1/notify", post(probes::notify))
         .route("/v1/peer/{namespace}/report", get(peer::report))
         .route("/v1/peer/{namespace}/copies/{dataset}", get(peer::copy))
         .route("/version", get(probes::version))
         .route("/health", get(probes::health))
         .route("/ready", get(probes::ready))
-        .fallback(async || {
-            let message = "no such route; records are at /v1/datasets/{dataset}/records/{key}";
-            ApiError::new(StatusCode::NOT_FOUND, "no_such_route", message)
-        })
-        .method_not_allowed_fallback(async || {
-            ApiError::new(
-                StatusCode::METHOD_NOT_ALLOWED,
-                "wrong_method",
-                "this route takes another method",
-            )
-        })
-        .with_state(node)
-}
-
-/// A JSON answer that comes from one version, and names it.
-fn answer(version: Version, json: Vec<u8>) -> Response {
-    let mut response = Response::new(json.into());
-    let headers = response.headers_mut();
-    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    headers.insert(VERSION_HEADER, version.0.into());
-    response
-}
-
-/// Appends `text` as a JSON string.
-fn push_string(json: &mut Vec<u8>, text: &str) {
-    serde_json::to_writer(json, text).expect("a vector takes every write");
+        .route("/metrics", get(probes::metrics))
+        .route("/openapi.json", get(openapi::document))
+        .route("/", get(status::page))
+        .method_not_allowed_fallback(wrong_method)
+        .route_layer(from_fn_with_state(node.clone(), gate::pass))
+        .with_state(node.clone())
 }

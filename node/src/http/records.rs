@@ -1,24 +1,21 @@
-//! Reads by key: one record, or many.
+//! Reads of particular records: by key, by unique value, or many keys at once.
 
 use std::collections::HashSet;
 
 use axum::{
-    RequestExt,
     body::{Body, HttpBody, to_bytes},
-    extract::{Path, Request, State, rejection::PathRejection},
-    http::{
-        HeaderMap, HeaderValue, StatusCode,
-        header::{ETAG, IF_NONE_MATCH},
-    },
+    extract::State,
+    http::{HeaderMap, StatusCode},
     response::Response,
 };
 use serde::Deserialize;
-use snapsync_common::{Record, task::offload};
+use snapsync_common::task::offload;
+use utoipa::ToSchema;
 
 use super::{
-    MAX_KEYS, answer,
-    error::{ApiError, served},
-    push_string,
+    ApiError, MAX_KEYS, answer,
+    openapi::{Found, InDataset, Json},
+    params::{Freshness, Params},
 };
 use crate::{Node, Snapshot};
 
@@ -27,87 +24,114 @@ const MAX_BODY: usize = 4 << 20;
 /// The largest answer to a lookup, which is built in memory.
 const MAX_ANSWER: usize = 128 << 20;
 
+/// The record with a key.
+#[utoipa::path(
+    get, path = "/v1/datasets/{dataset}/records/{key}", operation_id = "get_record",
+    params(InDataset, ("key" = String, Path, min_length = 1), Freshness),
+    responses((status = OK, description = "The record", body = Json), (status = NOT_MODIFIED, description = "It still has the ETag in If-None-Match")),
+)]
 pub(super) async fn get(
     State(node): State<Node>,
-    mut request: Request,
+    Params((dataset, key), freshness): Params<(String, String)>,
+    headers: HeaderMap,
 ) -> Result<Response, ApiError> {
-    let Path((dataset, key)) = request.extract_parts::<Path<(String, String)>>().await?;
-    let snapshot = served(&node, &dataset)?;
-    let version = snapshot.stamp().version;
-    let value = snapshot.get(&key).ok_or_else(|| ApiError::no_such_record(version))?;
+    let snapshot = freshness.snapshot(&node, &dataset).await?;
+    let record = snapshot.get(&key).ok_or_else(|| ApiError::no_such_record(snapshot.version()))?;
+    Ok(answer::record(snapshot.version(), record, &headers))
+}
 
-    // The record's own hash, so that the tag outlives versions which leave the record alone.
-    let tag = format!("\"{:016x}\"", u128::from(Record::new(key.as_bytes(), &value).digest) as u64);
-    let mut response = answer(version, value);
-    if client_has(request.headers(), &tag) {
-        *response.status_mut() = StatusCode::NOT_MODIFIED;
-        *response.body_mut() = Body::empty();
+/// The record in which a unique field has a value.
+#[utoipa::path(
+    get, path = "/v1/datasets/{dataset}/by/{field}/{value}", operation_id = "get_record_by",
+    params(InDataset, ("field" = String, Path, min_length = 1), ("value" = String, Path, min_length = 1), Freshness),
+    responses((status = OK, description = "The record", body = Json), (status = NOT_MODIFIED, description = "It still has the ETag in If-None-Match")),
+)]
+pub(super) async fn by(
+    State(node): State<Node>,
+    Params((dataset, field, value), freshness): Params<(String, String, String)>,
+    headers: HeaderMap,
+) -> Result<Response, ApiError> {
+    let snapshot = freshness.snapshot(&node, &dataset).await?;
+    let mut found = snapshot.find(&field, &value)?;
+    if !snapshot.content.manifest().settings.indexes.unique.contains(&field.as_str().into()) {
+        let message = "this index is not unique: list its records with ?index=FIELD&value=VALUE";
+        return Err(ApiError::new(StatusCode::BAD_REQUEST, "no_such_index", message));
     }
-    response.headers_mut().insert(ETAG, HeaderValue::try_from(tag).expect("hex digits are valid"));
-    Ok(response)
+    let record = found.next().ok_or_else(|| ApiError::no_such_record(snapshot.version()))?;
+    Ok(answer::record(snapshot.version(), record, &headers))
 }
 
-fn client_has(headers: &HeaderMap, tag: &str) -> bool {
-    (headers.get_all(IF_NONE_MATCH).iter())
-        .flat_map(|header| header.to_str().unwrap_or_default().split(','))
-        .map(|theirs| theirs.trim().trim_start_matches("W/"))
-        .any(|theirs| theirs == tag || theirs == "*")
-}
-
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct Lookup {
+    #[schema(max_items = 10_000, inline)]
     keys: Vec<Key>,
 }
 
 /// A key as clients have it. An integer stands for its digits, as it did in the source.
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(untagged, expecting = "a key must be a string or an integer")]
 enum Key {
     Text(String),
-    Unsigned(u64),
-    Signed(i64),
+    #[schema(value_type = i64)]
+    Integer(#[serde(deserialize_with = "digits")] String),
 }
 
-impl From<Key> for String {
-    fn from(key: Key) -> Self {
-        match key {
-            Key::Text(text) => text,
-            Key::Unsigned(number) => number.to_string(),
-            Key::Signed(number) => number.to_string(),
-        }
-    }
+fn digits<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    let number = serde_json::Number::deserialize(deserializer)?;
+    let is_integer = !number.is_f64();
+    is_integer.then(|| number.to_string()).ok_or_else(|| serde::de::Error::custom("not an integer"))
 }
 
+/// The records with some keys, all from one version.
+#[utoipa::path(
+    post, path = "/v1/datasets/{dataset}/lookup", params(InDataset, Freshness), request_body = Lookup,
+    responses((status = OK, description = "Each key, with its record or null", body = Found)),
+)]
 pub(super) async fn lookup(
     State(node): State<Node>,
-    dataset: Result<Path<String>, PathRejection>,
+    Params(dataset, freshness): Params<String>,
     body: Body,
 ) -> Result<Response, ApiError> {
     let too_large =
         || ApiError::too_large("the body is cut short, or larger than the limit of 4 MiB");
-    if body.size_hint().lower() > MAX_BODY as u64 {
+    let (size, budget) =
+        (body.size_hint().exact().map_or(MAX_BODY, |size| size as usize), &node.0.http.budget);
+    if size > MAX_BODY {
         return Err(too_large());
     }
+    let _for_the_body = budget.take(size)?;
     let body = to_bytes(body, MAX_BODY).await.map_err(|_| too_large())?;
-    let snapshot = served(&node, &dataset?)?;
-    offload(body.len(), move || look_up(&snapshot, &body)).await
+    let keys = offload(body.len(), move || read_keys(&body)).await?;
+
+    let snapshot = freshness.snapshot(&node, &dataset).await?;
+    let (version, size) = (snapshot.version(), keys.len() * snapshot.table().mean_record_bytes());
+    let share = budget.take(size)?;
+    // Reading is several times lighter than the work for which `offload` is tuned.
+    let json = offload(size / 4, move || look_up(&snapshot, &keys, size)).await?;
+    Ok(answer::json(version, share.until_sent(json)))
 }
 
-fn look_up(snapshot: &Snapshot, body: &[u8]) -> Result<Response, ApiError> {
+fn read_keys(body: &[u8]) -> Result<Vec<String>, ApiError> {
     let Lookup { keys } = serde_json::from_slice(body).map_err(|error| {
         ApiError::bad_request(format!("the body must be {{\"keys\": [...]}}: {error}"))
     })?;
     if keys.len() > MAX_KEYS {
         return Err(ApiError::too_large(format!("a lookup is limited to {MAX_KEYS} keys")));
     }
-    let keys: Vec<_> = keys.into_iter().map(String::from).collect();
-    let (version, mut seen) = (snapshot.stamp().version, HashSet::with_capacity(keys.len()));
-    let mut json = format!("{{\"version\":{version},\"records\":{{").into_bytes();
+    Ok(keys.into_iter().map(|(Key::Text(key) | Key::Integer(key))| key).collect())
+}
+
+fn look_up(snapshot: &Snapshot, keys: &[String], size: usize) -> Result<Vec<u8>, ApiError> {
+    let (mut json, mut seen) =
+        (Vec::with_capacity(size.min(MAX_ANSWER) + 64), HashSet::with_capacity(keys.len()));
+    json.extend(format!("{{\"version\":{},\"records\":{{", snapshot.version()).as_bytes());
     for key in keys.iter().filter(|key| seen.insert(*key)) {
-        push_string(&mut json, key);
+        answer::push_string(&mut json, key);
         json.push(b':');
-        json.extend_from_slice(snapshot.get(key).as_deref().unwrap_or(b"null"));
+        json.extend_from_slice(
+            snapshot.get(key).map(|record| record.bytes()).as_deref().unwrap_or(b"null"),
+        );
         json.push(b',');
         if json.len() > MAX_ANSWER {
             return Err(ApiError::too_large(
@@ -117,5 +141,5 @@ fn look_up(snapshot: &Snapshot, body: &[u8]) -> Result<Response, ApiError> {
     }
     json.pop_if(|last| *last == b',');
     json.extend(b"}}");
-    Ok(answer(version, json))
+    Ok(json)
 }

@@ -1,66 +1,112 @@
 //! snapsync beside the plain method, in one run on one Redis. `docs/performance.md` has the method.
 
-mod catalog;
+mod fleet;
+mod growth;
+mod life;
 mod plain;
 mod publishing;
+mod reads;
 mod report;
+mod rival;
+mod sql;
 mod workload;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use clap::{Args, Subcommand};
+use clap::{Args, ValueEnum};
 
-use self::report::Report;
+pub use self::rival::Rival;
+use self::{report::Report, workload::Shape};
 use crate::rig::Site;
 
 /// What to measure, and how to print it.
 #[derive(Args, Debug)]
 pub struct Options {
-    /// Records in the workload
+    /// Records in the workload. The other sizes, and the length of timed runs, follow from it
     #[arg(long, default_value_t = 1_000_000, value_parser = clap::value_parser!(u32).range(1000..))]
     records: u32,
     /// How often to take each measure
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
+    /// Only these parts [default: all]
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Part>,
+    /// A file of your own, as one more shape
+    #[arg(long, requires = "key")]
+    file: Option<PathBuf>,
+    /// Its key field
+    #[arg(long, requires = "file")]
+    key: Option<String>,
     /// Print every sample as JSON
     #[arg(long)]
     json: bool,
 }
 
-/// The programs that snapsync is measured against. They run as processes of their own, as it does.
-#[derive(Debug, Subcommand)]
-pub enum Rival {
-    /// Publish a file by the plain method
-    Publish {
-        /// Where Redis is
-        url: String,
-        /// JSON Lines
-        file: String,
-        /// The score to give its records
-        version: u64,
-    },
-    /// Follow by the plain method
-    Node {
-        /// Where Redis is
-        url: String,
-    },
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Part {
+    /// Publishing, starting and following
+    Catalog,
+    /// Memory over time, and indexes
+    Memory,
+    /// In-process and HTTP reads
+    Reads,
+    /// Ten times the records
+    Scale,
+    /// Twenty nodes, and a thousand datasets
+    Fleet,
+    /// Tiny records, huge ones, and --file
+    Shapes,
+    /// Collecting a MariaDB table
+    Sql,
 }
 
-impl Rival {
-    /// Runs the program.
-    pub async fn run(self) {
-        match self {
-            Self::Publish { url, file, version } => {
-                plain::publish(&url, file.as_ref(), version).await;
-            }
-            Self::Node { url } => plain::follow(&url).await,
-        }
+/// What every part gets.
+struct Bench {
+    site: Site,
+    records: usize,
+    runs: usize,
+    report: Report,
+}
+
+impl Bench {
+    /// `full` at the default size, and less in proportion at a smaller one.
+    fn scaled(&self, full: usize) -> usize {
+        (full * self.records / 1_000_000).clamp(1, full)
+    }
+
+    /// Empties Redis, and gives the memory that it still uses.
+    async fn empty_redis(&self) -> u64 {
+        // A publisher waits for the nodes of a Redis that has just started, which is no part of this.
+        crate::rig::until("Redis has settled", async || {
+            self.site.redis.info("uptime_in_seconds").await >= 3
+        })
+        .await;
+        self.site.redis.tell("FLUSHALL").await;
+        self.site.redis.info("used_memory").await
     }
 }
 
-/// Takes every measure and prints the table. `program` is the `lab` binary.
+/// Takes the measures and prints the table. `program` is the `lab` binary.
 pub async fn run(program: &Path, options: &Options) {
-    let (site, mut report) = (Site::start(program).await, Report::new());
-    catalog::measure(&site, options, &mut report).await;
-    report.print(options.json);
+    let (records, runs) = (options.records as usize, options.runs as usize);
+    let bench = Bench { site: Site::start(program).await, records, runs, report: Report::new() };
+    for part in if options.only.is_empty() { Part::value_variants() } else { &options.only } {
+        match part {
+            Part::Catalog => life::compare(&bench, "", &Shape::Catalog(records)).await,
+            Part::Memory => growth::memory(&bench).await,
+            Part::Reads => reads::measure(&bench).await,
+            Part::Scale => growth::scale(&bench).await,
+            Part::Fleet => fleet::measure(&bench).await,
+            Part::Sql => sql::measure(&bench).await,
+            Part::Shapes => {
+                life::compare(&bench, "20 B records: ", &Shape::Tiny(records)).await;
+                life::compare(&bench, "100 KB records: ", &Shape::Huge(records / 500)).await;
+                if let Some((file, key)) = options.file.as_ref().zip(options.key.as_ref()) {
+                    let label = format!("{}: ", file.file_name().unwrap().display());
+                    life::compare(&bench, &label, &Shape::read(&bench.site, file, key).await).await;
+                }
+            }
+        }
+    }
+    bench.report.print(options.json);
 }

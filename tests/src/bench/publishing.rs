@@ -1,7 +1,6 @@
 //! A running collector's work on one dataset, done on demand and timed.
 
 use std::{
-    path::Path,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -11,7 +10,10 @@ use snapsync_collector::{Context, DatasetConfig, Job, Outcome, Source, Syntax};
 use snapsync_common::{Namespace, Result, Services, Version, store::RedisStore};
 use tokio_util::sync::CancellationToken;
 
-use crate::rig::{Call, Tap, Tapped};
+use super::workload::Workload;
+use crate::rig::{Call, Site, Tap, Tapped};
+
+pub(super) const DATASET: &str = "data";
 
 /// Notes when each version's commit was sent.
 #[derive(Debug, Default)]
@@ -36,20 +38,27 @@ pub(super) struct Collector {
 }
 
 impl Collector {
-    pub(super) fn new(url: &str, dataset: &str, file: &Path) -> Self {
-        let redis = RedisStore::new(url.parse().unwrap(), Namespace::default());
+    /// A collector that has published the workload, or found it published.
+    pub(super) async fn new(site: &Site, workload: &Workload) -> Self {
+        let redis = RedisStore::new(site.url.parse().unwrap(), Namespace::default());
         let store = Arc::new(Tapped { store: Arc::new(redis), tap: Stopwatch::default() });
-        let config =
-            DatasetConfig::new(Source::file(file.into(), Syntax::default()), "id".parse().unwrap());
+        let config = DatasetConfig::new(
+            Source::file(workload.path.clone(), Syntax::default()),
+            "id".parse().unwrap(),
+        );
         let (context, dataset) =
-            (Context::new(Services::new(store.clone())), dataset.parse().unwrap());
-        Self { job: Job::new(&context, &dataset, &config, &CancellationToken::new()), store }
+            (Context::new(Services::new(store.clone())), DATASET.parse().unwrap());
+        let mut job = Job::new(&context, &dataset, &config, &CancellationToken::new());
+        job.once(Duration::ZERO).await.unwrap();
+        Self { job, store }
     }
 
-    /// Collects the file. Gives the new version and the moment of its commit, if there is one.
-    pub(super) async fn publish(&mut self) -> Option<(Version, Instant)> {
+    /// Collects the file, which must have changed. Gives the new version and the moment of its commit.
+    pub(super) async fn publish(&mut self) -> (u64, Instant) {
         let published = self.job.once(Duration::ZERO).await.unwrap();
+        assert_eq!(published.outcome, Outcome::Published);
         let commits = std::mem::take(&mut *self.store.tap.0.lock());
-        commits.first().copied().filter(|_| published.outcome == Outcome::Published)
+        let commit = commits.iter().find(|(version, _)| *version == published.version);
+        (published.version.0, commit.unwrap().1)
     }
 }

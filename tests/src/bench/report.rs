@@ -1,6 +1,6 @@
 //! The samples, and the table that is made of them.
 
-use std::time::Duration;
+use std::{cell::RefCell, time::Duration};
 
 use indicatif::ProgressBar;
 use serde::Serialize;
@@ -10,6 +10,8 @@ use serde::Serialize;
 pub(super) enum Amount {
     Time(Duration),
     Bytes(u64),
+    /// With its unit.
+    Count(f64, &'static str),
 }
 
 /// Whose sample it is.
@@ -20,7 +22,7 @@ pub(super) enum Side {
 }
 
 pub(super) struct Report {
-    rows: Vec<Row>,
+    rows: RefCell<Vec<Row>>,
     progress: ProgressBar,
 }
 
@@ -36,20 +38,27 @@ impl Report {
     pub(super) fn new() -> Self {
         let progress = ProgressBar::new_spinner();
         progress.enable_steady_tick(Duration::from_millis(500));
-        Self { rows: Vec::new(), progress }
+        Self { rows: RefCell::default(), progress }
     }
 
-    pub(super) fn add(&mut self, measure: &str, side: Side, amount: Amount) {
+    pub(super) fn pair(&self, measure: &str, baseline: Amount, snapsync: Amount) {
+        self.add(measure, Side::Baseline, baseline);
+        self.add(measure, Side::Snapsync, snapsync);
+    }
+
+    pub(super) fn add(&self, measure: &str, side: Side, amount: Amount) {
         self.progress.set_message(format!("{measure} ({side:?})"));
-        let index = self.rows.iter().position(|row| row.measure == measure).unwrap_or_else(|| {
-            self.rows.push(Row { measure: measure.into(), ..Row::default() });
-            self.rows.len() - 1
+        let mut rows = self.rows.borrow_mut();
+        let index = rows.iter().position(|row| row.measure == measure).unwrap_or_else(|| {
+            rows.push(Row { measure: measure.into(), ..Row::default() });
+            rows.len() - 1
         });
         let (row, value);
-        row = &mut self.rows[index];
+        row = &mut rows[index];
         (row.unit, value) = match amount {
             Amount::Time(time) => ("ms", time.as_secs_f64() * 1e3),
             Amount::Bytes(bytes) => ("MB", bytes as f64 / 1e6),
+            Amount::Count(count, unit) => (unit, count),
         };
         match side {
             Side::Baseline => row.baseline.push(value),
@@ -62,10 +71,15 @@ impl Report {
         if json {
             return println!("{}", serde_json::to_string(&self.rows).unwrap());
         }
-        println!("| Measure | Baseline | snapsync | Ratio |\n|---|---|---|---|");
-        for Row { measure, unit, baseline, snapsync } in self.rows {
+        println!("| Measure | Baseline | snapsync | Against the baseline |\n|---|---|---|---|");
+        for Row { measure, unit, baseline, snapsync } in self.rows.take() {
             let ((theirs, baseline), (ours, snapsync)) = (summary(baseline), summary(snapsync));
-            println!("| {measure}, {unit} | {baseline} | {snapsync} | {}× |", short(theirs / ours));
+            let ratio = match ours / theirs {
+                ratio if ratio < 0.5 => format!("1/{}", short(1.0 / ratio)),
+                ratio if ratio.is_finite() => format!("{}×", short(ratio)),
+                _ => String::new(),
+            };
+            println!("| {measure}, {unit} | {baseline} | {snapsync} | {ratio} |");
         }
     }
 }
@@ -73,7 +87,7 @@ impl Report {
 /// The median, and a text that has the spread too.
 fn summary(mut samples: Vec<f64>) -> (f64, String) {
     samples.sort_by(f64::total_cmp);
-    let median = samples[samples.len() / 2];
+    let Some(&median) = samples.get(samples.len() / 2) else { return (f64::NAN, String::new()) };
     let [lowest, highest] = [samples[0], samples[samples.len() - 1]].map(short);
     let spread = if lowest == highest { String::new() } else { format!(" ({lowest}–{highest})") };
     (median, short(median) + &spread)

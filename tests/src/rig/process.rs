@@ -4,7 +4,7 @@ use std::{
     process::{Child, Command, Stdio},
     sync::Arc,
     thread,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
@@ -86,6 +86,16 @@ impl Process {
         let peak = self.status_bytes("VmHWM:");
         fs::write(format!("/proc/{}/clear_refs", self.child.id()), "5").unwrap();
         peak
+    }
+
+    /// The CPU time that its threads have used.
+    pub fn cpu_time(&self) -> Duration {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap().flatten();
+        let stats =
+            threads.filter_map(|thread| fs::read_to_string(thread.path().join("schedstat")).ok());
+        Duration::from_nanos(
+            stats.map(|stat| stat.split(' ').next().unwrap().parse::<u64>().unwrap()).sum(),
+        )
     }
 
     fn status_bytes(&self, field: &str) -> u64 {

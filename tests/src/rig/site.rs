@@ -44,6 +44,16 @@ impl Site {
         Self { url: redis.url(), redis, program, folder }
     }
 
+    /// Another site, with the same program.
+    pub fn beside(&self, redis: Redis) -> Self {
+        Self::on(&self.program, redis)
+    }
+
+    /// Whether `command` came from [`command`](Self::command), and so must run under that name.
+    pub fn is_snapsync(command: &Command) -> bool {
+        command.get_envs().any(|(name, _)| name == "SNAPSYNC_REDIS")
+    }
+
     /// Where a file of the site is.
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)

@@ -6,7 +6,6 @@ use std::{
 };
 
 use bytes::Bytes;
-use bytesize::ByteSize;
 use reqwest::{
     Certificate, Client, Response, StatusCode,
     header::{
@@ -23,7 +22,7 @@ use snapsync_common::{
 use tokio::time::sleep;
 use url::Url;
 
-use super::HttpSource;
+use super::{HttpSource, Reading};
 
 const ATTEMPTS: usize = 5;
 const REDIRECTS: usize = 10;
@@ -77,11 +76,11 @@ impl From<reqwest::Error> for Setback {
 pub(super) struct Fetcher<'a> {
     source: &'a HttpSource,
     client: Client,
-    limit: ByteSize,
+    reading: &'a Reading,
 }
 
 impl<'a> Fetcher<'a> {
-    pub(super) fn new(source: &'a HttpSource, limit: ByteSize) -> Result<Self, String> {
+    pub(super) fn new(source: &'a HttpSource, reading: &'a Reading) -> Result<Self, String> {
         init_tls();
         // reqwest's own redirects would carry every header but a few well-known ones anywhere.
         let mut builder = Client::builder().redirect(Policy::none()).connect_timeout(CONNECT);
@@ -91,7 +90,7 @@ impl<'a> Fetcher<'a> {
                 std::fs::read(path).map_err(|error| format!("{}: {error}", path.display()))?;
             builder = builder.tls_certs_only(Certificate::from_pem_bundle(&pem).map_err(describe)?);
         }
-        Ok(Self { source, client: builder.build().map_err(describe)?, limit })
+        Ok(Self { source, client: builder.build().map_err(describe)?, reading })
     }
 
     /// The page at `url`, which may turn out to be the `known` one.
@@ -100,6 +99,12 @@ impl<'a> Fetcher<'a> {
         loop {
             match self.attempt(url.clone(), known).await {
                 Ok(page) => return Ok(page),
+                Err(Setback::Passing(cause, Some(asked))) if asked >= self.reading.timeout => {
+                    return Err(format!(
+                        "{cause}, and asks to wait {} s, which is past `timeout`",
+                        asked.as_secs()
+                    ));
+                }
                 Err(Setback::Passing(_, asked)) if attempts.next().is_some() => {
                     sleep(backoff.next_wait().max(asked.unwrap_or_default())).await;
                 }
@@ -113,7 +118,9 @@ impl<'a> Fetcher<'a> {
             let known = known.filter(|page| page.url == url);
             let response = self.send(&url, known).await?;
             let (status, headers) = (response.status(), response.headers().clone());
-            let target = headers.get(LOCATION).and_then(|to| url.join(to.to_str().ok()?).ok());
+            let target = headers
+                .get(LOCATION)
+                .and_then(|to| url.join(&String::from_utf8_lossy(to.as_bytes())).ok());
             let cause = format!("the server answered {status}");
             match (status, known, target) {
                 (StatusCode::OK | StatusCode::NO_CONTENT, ..) => {
@@ -152,7 +159,7 @@ impl<'a> Fetcher<'a> {
     }
 
     async fn body(&self, mut response: Response) -> Result<Bytes, Setback> {
-        let (mut body, limit) = (Vec::new(), self.limit);
+        let (mut body, limit) = (Vec::new(), self.reading.rules.limits.dataset);
         while let Some(chunk) = response.chunk().await? {
             if (body.len() + chunk.len()) as u64 > limit.0 {
                 let cause =

@@ -10,7 +10,7 @@ use std::{
 };
 
 use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
-use snapsync_common::{KeyHash, http::redacted};
+use snapsync_common::KeyHash;
 use url::Url;
 
 use self::fetch::{Fetcher, Page};
@@ -36,11 +36,15 @@ pub(super) struct HttpSource {
 pub(super) struct PageCache(HashMap<Url, Page>);
 
 impl HttpSource {
+    /// The origin alone, because some APIs take their key in the path.
+    pub(super) fn name(&self) -> String {
+        self.url.origin().ascii_serialization()
+    }
+
     pub(super) async fn collect(&self, reading: &Reading, cache: &mut PageCache) -> Collected {
         let failed = |origin: &str, cause| CollectError::Source(format!("{origin}: {cause}"));
-        let name = redacted(&self.url);
-        let fetcher =
-            Fetcher::new(self, reading.rules.limits.dataset).map_err(|c| failed(&name, c))?;
+        let name = self.name();
+        let fetcher = Fetcher::new(self, reading).map_err(|c| failed(&name, c))?;
         let (mut intake, mut kept) = (reading.intake(), HashMap::new());
         let (mut urls, mut bodies) = (HashSet::new(), HashSet::new());
         let mut next = Some(self.paging.first(&self.url));
@@ -69,6 +73,8 @@ impl HttpSource {
                 .paging
                 .next(&self.url, &page, number, records)
                 .map_err(|c| failed(&origin, c))?;
+            // Some APIs end with an empty page that points at itself.
+            next.take_if(|next| records == 0 && *next == url);
             if page.validator().is_some() {
                 kept.insert(url, page);
             }
@@ -102,7 +108,7 @@ pub(super) fn header_map(headers: BTreeMap<String, String>) -> Result<HeaderMap,
 
 impl fmt::Debug for HttpSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Http").field(&redacted(&self.url)).finish_non_exhaustive()
+        f.debug_tuple("Http").field(&self.name()).finish_non_exhaustive()
     }
 }
 

@@ -65,12 +65,12 @@ impl Paging {
         };
         match self {
             Self::Link => {
-                let headers = page.headers.get_all(LINK).into_iter();
-                headers
-                    .filter_map(|header| header.to_str().ok())
-                    .find_map(next_link)
-                    .map(join)
-                    .transpose()
+                let mut headers = page
+                    .headers
+                    .get_all(LINK)
+                    .iter()
+                    .map(|h| String::from_utf8_lossy(h.as_bytes()));
+                headers.find_map(|header| next_link(&header).map(join)).transpose()
             }
             Self::Next(at) => marker(page, at)?.as_deref().map(join).transpose(),
             Self::Cursor(CursorPaging { at, param }) => {

@@ -17,7 +17,7 @@ use futures_util::stream;
 use snapsync_common::http::redacted;
 use tokio::sync::mpsc;
 use tokio_util::io::{StreamReader, SyncIoBridge};
-use url::Url;
+use url::{Position, Url};
 
 use super::{Collected, reading::Reading};
 use crate::{CollectError, Format, Syntax};
@@ -50,9 +50,12 @@ pub struct Server {
 
 impl Database {
     pub(super) fn new(url: &str, ca: Option<PathBuf>) -> Result<Self, &'static str> {
-        let server = || match url.parse() {
-            Ok(url) => Ok(Server { url, ca: ca.clone() }),
-            Err(_) => Err("`sql` is no valid URL; percent-encode any / ? # @ in its password"),
+        let server = || match Url::parse(url) {
+            // A bare / or # in a password ends the host early, and the rest would be shown as a path.
+            Ok(url) if !url[Position::BeforePath..].contains('@') => {
+                Ok(Server { url, ca: ca.clone() })
+            }
+            _ => Err("`sql` is no valid URL; percent-encode any / ? # @ in its password"),
         };
         match url.split_once("://") {
             Some(("mysql" | "mariadb", _)) => server().map(Self::Mysql),
@@ -90,8 +93,8 @@ impl SqlSource {
         let query = async {
             let (sink, query) = (Sink { sender, lines: Vec::new() }, &self.query);
             let done = match &self.database {
-                Database::Mysql(server) => mysql::read(server, query, &reading.rules, sink).await,
-                Database::Postgres(server) => postgres::read(server, query, sink).await,
+                Database::Mysql(server) => mysql::read(server, query, reading, sink).await,
+                Database::Postgres(server) => postgres::read(server, query, reading, sink).await,
                 Database::Sqlite(path) => sqlite::read(path, query, reading, sink).await,
             };
             done.map_err(|error| error.about(&self.database))

@@ -12,10 +12,10 @@ use mysql_async::{
 use snapsync_common::http::init_tls;
 
 use super::{
-    QueryError, Server, Sink,
+    QueryError, Reading, Server, Sink,
     row::{RowWriter, write_binary, write_json, write_text},
 };
-use crate::{CellType, Rules, formats::write_cell};
+use crate::{CellType, formats::write_cell};
 
 /// The number of the character set `binary`.
 const BINARY: u16 = 63;
@@ -38,15 +38,21 @@ pub async fn connect(server: &Server) -> mysql_async::Result<Conn> {
 pub(super) async fn read(
     server: &Server,
     query: &str,
-    rules: &Rules,
+    reading: &Reading,
     mut sink: Sink,
 ) -> Result<(), QueryError> {
     let mut connection = connect(server).await?;
     connection.query_drop("SET SESSION TRANSACTION READ ONLY").await?;
+    // MariaDB reads the first comment, and MySQL the second.
+    let limit = reading.server_timeout();
+    let limit = format!(
+        "SET @_ = 0 /*M!, max_statement_time = {limit} / 1000 */ /*!50708, max_execution_time = {limit} */"
+    );
+    connection.query_drop(limit).await?;
     let mut result = connection.exec_iter(query, ()).await?;
     let names = result.columns_ref().iter().map(|column| column.name_str().into()).collect();
     let shapes: Vec<_> = result.columns_ref().iter().map(Shape::of).collect();
-    let writer = RowWriter::new(names, &rules.types).map_err(QueryError::Unusable)?;
+    let writer = RowWriter::new(names, &reading.rules.types).map_err(QueryError::Unusable)?;
     while let Some(row) = result.next().await? {
         let value = |index: usize, out: &mut _| shapes[index].write(&row[index], out);
         writer.write(&mut sink.lines, value).map_err(QueryError::Unusable)?;

@@ -11,15 +11,20 @@ use snapsync_common::http::init_tls;
 use tokio_postgres::{Client, Config, config::SslMode};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use super::{QueryError, Server, Sink, row::RowWriter};
+use super::{QueryError, Reading, Server, Sink, row::RowWriter};
 
 const SESSION: &str = "SET TimeZone = 'UTC'; SET extra_float_digits = 1; SET bytea_output = 'hex'; \
                        SET default_transaction_read_only = on";
 
-pub(super) async fn read(server: &Server, query: &str, sink: Sink) -> Result<(), QueryError> {
+pub(super) async fn read(
+    server: &Server,
+    query: &str,
+    reading: &Reading,
+    sink: Sink,
+) -> Result<(), QueryError> {
     let (config, tls) = configure(server)?;
     let (client, connection) = config.connect(tls).await?;
-    let mut rows = pin!(read_rows(client, query, sink));
+    let mut rows = pin!(read_rows(client, query, reading, sink));
     tokio::select! {
         biased;
         result = &mut rows => result,
@@ -28,8 +33,15 @@ pub(super) async fn read(server: &Server, query: &str, sink: Sink) -> Result<(),
     }
 }
 
-async fn read_rows(client: Client, query: &str, mut sink: Sink) -> Result<(), QueryError> {
-    client.batch_execute(SESSION).await?;
+async fn read_rows(
+    client: Client,
+    query: &str,
+    reading: &Reading,
+    mut sink: Sink,
+) -> Result<(), QueryError> {
+    client
+        .batch_execute(&format!("{SESSION}; SET statement_timeout = {}", reading.server_timeout()))
+        .await?;
     let statement = client.prepare(query).await?;
     let names = statement.columns().iter().map(|column| column.name().into()).collect();
     RowWriter::new(names, &BTreeMap::new()).map_err(QueryError::Unusable)?;

@@ -2,16 +2,15 @@
 //!
 //! Its snapshot's segments have the indexes from 1 on. Its manifest is written last, at index 0.
 
-use std::{pin::pin, sync::Arc};
+use std::sync::Arc;
 
-use futures_util::{StreamExt, TryStreamExt, stream};
-use snapsync_common::{
-    Content, DatasetName, Error, NoCache, PageCache, Result, Table, Version,
-    format::{Kind, Manifest, Run, Segment, copy, snapshot},
+use futures_util::{StreamExt, stream};
+
+use crate::{
+    Content, DatasetName, Error, NoCache, PageCache, Result,
+    format::{Kind, Manifest, Segment, copy, snapshot},
     store::Store,
 };
-
-use super::Tenure;
 
 /// What describes the held collection, if there is one. Its `note` is the guard's objection.
 pub async fn manifest(store: &dyn Store, dataset: &DatasetName) -> Result<Option<Manifest>> {
@@ -30,22 +29,4 @@ pub async fn load(store: &dyn Store, dataset: &DatasetName) -> Result<Option<Con
     let table =
         snapshot::read(segments.boxed(), &(Arc::new(NoCache) as Arc<dyn PageCache>)).await?;
     Content::new(manifest, table).map(Some)
-}
-
-/// Replaces the held collection.
-pub(super) async fn write(tenure: &Tenure, table: &Table, manifest: Manifest) -> Result<()> {
-    tenure.drop_held().await?;
-    let written = async {
-        let (mut segments, mut run) = (pin!(snapshot::write(table, Version(0))), Run::default());
-        while let Some(segment) = segments.try_next().await? {
-            run.add(&segment);
-            tenure.put_held(run.segments, &segment).await?;
-        }
-        tenure.put_held(0, &copy::seal(&Manifest { snapshot: Some(run), ..manifest })?).await
-    };
-    let written = written.await;
-    if written.is_err() {
-        let _next_holder_will = tenure.drop_held().await;
-    }
-    written
 }

@@ -1,0 +1,69 @@
+//! Prometheus metrics. Counters are kept as things happen; gauges are read when they are asked for.
+
+use std::sync::atomic::AtomicU64;
+
+pub use prometheus_client::metrics::{counter::Counter, histogram::Histogram};
+use prometheus_client::{
+    metrics::{
+        family::Family,
+        gauge::{ConstGauge, Gauge},
+        histogram::exponential_buckets,
+    },
+    registry::{Metric, Registry},
+};
+
+use crate::DatasetName;
+
+/// The media type of a [`Scrape`]'s text.
+pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+/// Counters told apart by `N` labels. Values are not escaped, so they must be names or fixed words.
+pub type Counters<const N: usize> = Family<[(&'static str, String); N], Counter>;
+
+/// A histogram of seconds, from a millisecond to some minutes.
+pub fn durations() -> Histogram {
+    Histogram::new(exponential_buckets(0.001, 4.0, 10))
+}
+
+/// One answer to `/metrics`.
+#[derive(Debug)]
+pub struct Scrape(Registry);
+
+impl Scrape {
+    /// An answer in which every name starts with `prefix`.
+    pub fn new(prefix: &str) -> Self {
+        Self(Registry::with_prefix(prefix))
+    }
+
+    /// Adds a counter or a histogram.
+    pub fn add(&mut self, name: &str, help: &str, metric: impl Metric) {
+        self.0.register(name, help, metric);
+    }
+
+    /// Adds a gauge.
+    pub fn gauge(&mut self, name: &str, help: &str, value: f64) {
+        self.add(name, help, ConstGauge::new(value));
+    }
+
+    /// Adds a gauge for each dataset.
+    pub fn by_dataset<'a>(
+        &mut self,
+        name: &str,
+        help: &str,
+        values: impl Iterator<Item = (&'a DatasetName, f64)>,
+    ) {
+        let gauges = Family::<_, Gauge<f64, AtomicU64>>::default();
+        for (dataset, value) in values {
+            gauges.get_or_create(&[("dataset", dataset.to_string())]).set(value);
+        }
+        self.add(name, help, gauges);
+    }
+
+    /// The answer in the OpenMetrics format.
+    pub fn text(&self) -> String {
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &self.0)
+            .expect("a string takes every write");
+        text
+    }
+}

@@ -1,0 +1,27 @@
+# Prometheus alert rules. Set the age to a few times your longest `every`.
+groups:
+  - name: snapsync
+    rules:
+      - alert: SnapsyncDataIsOld
+        expr: snapsync_node_age_seconds > 600
+        annotations:
+          summary: "{{ $labels.dataset }} has not been checked against its source for ten minutes"
+      - alert: SnapsyncNodeLags
+        expr: snapsync_node_lag_seconds > 60
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach the newest version of {{ $labels.dataset }}"
+      - alert: SnapsyncRedisIsUnreachable
+        expr: snapsync_node_redis_reachable == 0
+        for: 2m
+      - alert: SnapsyncNodeIsNearlyFull
+        expr: snapsync_node_memory_bytes / snapsync_node_memory_limit_bytes > 0.7
+        for: 10m
+      - alert: SnapsyncNodeShedsRequests
+        expr: rate(snapsync_node_requests_total{status="503"}[5m]) > 1
+        for: 5m
+      - alert: SnapsyncDataIsHeld
+        expr: snapsync_collector_held == 1
+        annotations:
+          summary: "See: snapsync diff {{ $labels.dataset }} --held"
+      - alert: SnapsyncCollectionsFail
+        expr: increase(snapsync_collector_collections_total{result=~"bad_input|.*_failed"}[15m]) > 2
