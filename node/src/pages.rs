@@ -10,6 +10,7 @@ use std::sync::{
 };
 
 use bytesize::ByteSize;
+use foldhash::quality::RandomState;
 use moka::sync::Cache;
 use snapsync_common::{Digest, Error, PageCache, Result, Table, format::Page};
 
@@ -22,7 +23,7 @@ const LAG: u64 = 4 << 20;
 /// The node's cache. Each dataset has its own keys, so that one follower alone changes them.
 #[derive(Debug)]
 pub(crate) struct Pages {
-    cache: Cache<(usize, Digest), Arc<Page>>,
+    cache: Cache<(usize, Digest), Arc<Page>, RandomState>,
     /// What all indexes take, which counts against the limit too.
     index_bytes: AtomicU64,
     limit: Option<ByteSize>,
@@ -33,7 +34,7 @@ impl Pages {
         let weigh =
             |_: &_, page: &Arc<Page>| (page.size() + PAGE_OVERHEAD).try_into().unwrap_or(u32::MAX);
         Self {
-            cache: Cache::builder().weigher(weigh).build(),
+            cache: Cache::builder().weigher(weigh).build_with_hasher(RandomState::default()),
             index_bytes: AtomicU64::new(0),
             limit,
         }

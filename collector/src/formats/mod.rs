@@ -4,6 +4,7 @@
 
 mod blocks;
 mod csv;
+mod flat;
 mod json;
 mod object;
 mod syntax;

@@ -7,6 +7,7 @@ use std::{borrow::Cow, fmt};
 use serde::de::{Deserializer as _, IgnoredAny, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
+use super::flat;
 use crate::{
     KeyFields, Limits,
     collection::Batch,
@@ -31,6 +32,12 @@ impl<'a> ObjectReader<'a> {
     /// Adds the object `text`, which starts on `line`, to `batch`.
     pub(super) fn push(&mut self, text: &'a str, line: u32, batch: &mut Batch) -> Result<(), Flaw> {
         let flaw = |cause| Flaw::At(line, cause);
+        if self.scan_flat(text).is_some() {
+            return self
+                .join_key(text)
+                .and_then(|()| batch.push(&self.key, text.as_bytes(), line))
+                .map_err(flaw);
+        }
         if !text.starts_with('{') {
             return Err(flaw(not_an_object(text)));
         }
@@ -49,6 +56,14 @@ impl<'a> ObjectReader<'a> {
         self.compacted.clear();
         compact(text, 0, &mut self.compacted).map_err(flaw)?;
         batch.push(&self.key, &self.compacted, line).map_err(flaw)
+    }
+
+    fn scan_flat(&mut self, text: &'a str) -> Option<()> {
+        self.found.fill(None);
+        flat::scan(text, |name, value| match self.fields.iter().position(|field| field == name) {
+            Some(index) => self.found[index].replace(value).is_none().then_some(()),
+            None => Some(()),
+        })
     }
 
     fn join_key(&mut self, object: &str) -> Result<(), String> {

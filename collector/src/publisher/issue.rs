@@ -68,10 +68,10 @@ impl Publisher {
         tenure.commit(&mut standing.history, &manifest).await?;
 
         let content = Content::new(manifest, table)?;
+        self.context.announce(&self.dataset, &self.check(content.stamp(), checked)).await;
         self.remember(content.clone());
         standing.newest = Some(content.manifest().into());
         let head = standing.head.insert(content);
-        self.context.announce(&self.dataset, &self.check(head.stamp(), checked)).await;
         match tenure.hold(self.tidy(tenure, &mut standing.history, head)).await {
             Ok(()) | Err(Error::Superseded) => {}
             Err(error) => {

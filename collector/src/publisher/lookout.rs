@@ -55,10 +55,19 @@ impl Lookout {
     }
 
     async fn call_the_roll(&self) -> Result<Reports> {
-        let uptime = self.store.uptime().await?;
-        if uptime < RECONNECT {
-            sleep(RECONNECT - uptime).await;
+        loop {
+            let called = Instant::now();
+            let reports = self.gather_answers().await?;
+            // Asked afterwards, because the store may have restarted in the middle.
+            let uptime = self.store.uptime().await?.saturating_sub(called.elapsed());
+            if uptime >= RECONNECT {
+                return Ok(reports);
+            }
+            sleep((RECONNECT - uptime).min(RECONNECT / 4)).await;
         }
+    }
+
+    async fn gather_answers(&self) -> Result<Reports> {
         let (called, mut answers) = (Instant::now(), BTreeMap::new());
         let mut subscribers = self.store.notify(&Notice::RollCall).await?;
         loop {

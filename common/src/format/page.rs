@@ -52,7 +52,11 @@ impl<'a> Entry<'a> {
 impl Page {
     /// Codes `records`, which are in hash order, into a page.
     pub fn build(records: &[Record<'_>], coder: &Coder) -> Self {
-        let values: Vec<_> = records.iter().map(|record| record.value).collect();
+        // The values are scattered over memory. A copy waits for many at once, and the coder for each.
+        let gathered = records.iter().map(|record| record.value).collect::<Vec<_>>().concat();
+        let mut rest = &gathered[..];
+        let values: Vec<_> =
+            records.iter().filter_map(|record| rest.split_off(..record.value.len())).collect();
         let (coded, ends) = coder.code_all(&values);
         let mut start = 0;
         let rows = records.iter().zip(ends).map(|(record, end)| {
@@ -91,8 +95,9 @@ impl Page {
     pub(crate) fn merge(old: Option<&Self>, changes: &[Change<'_>], coder: &Coder) -> Option<Self> {
         let (mut digest, mut raw_bytes) =
             old.map_or_else(Default::default, |p| (p.digest, p.raw_bytes));
-        let mut kept = old.map_or_else(Vec::new, |page| page.rows(coder)).into_iter().peekable();
-        let mut rows = Vec::with_capacity(kept.len() + changes.len());
+        let mut kept = old.into_iter().flat_map(|page| page.rows(coder)).peekable();
+        let mut rows =
+            Vec::with_capacity(old.map_or(0, |page| page.entries().len()) + changes.len());
         for change in changes {
             while let Some(row) =
                 kept.next_if(|row| (KeyHash::of(row.key), row.key) < change.order())
@@ -118,13 +123,12 @@ impl Page {
     }
 
     /// The page's rows in `coder`'s symbols. A page shared with an older snapshot has other ones.
-    fn rows(&self, coder: &Coder) -> Vec<Row<'_>> {
+    fn rows<'a>(&'a self, coder: &Coder) -> impl Iterator<Item = Row<'a>> {
         let same = self.symbols == *coder.symbols();
-        let rows = self.entries().zip(self.layout().tags).map(|(entry, &tag)| {
+        self.entries().zip(self.layout().tags).map(move |(entry, &tag)| {
             let coded = if same { entry.coded.into() } else { coder.code(&entry.value()).into() };
             Row { tag, key: entry.key, coded }
-        });
-        rows.collect()
+        })
     }
 
     /// The stored form, in `coder`'s symbols.
@@ -132,7 +136,7 @@ impl Page {
         if self.symbols == *coder.symbols() {
             Cow::Borrowed(&self.bytes)
         } else {
-            Cow::Owned(lay_out(&self.rows(coder)).into())
+            Cow::Owned(lay_out(&self.rows(coder).collect::<Vec<_>>()).into())
         }
     }
 
