@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 /// How long a reading is shared.
 pub(crate) const FRESH: Duration = Duration::from_secs(1);
 /// How long nodes take to find a store that has just started, and to report to it.
-const RECONNECT: Duration = Duration::from_secs(2);
+const RECONNECT: Duration = Duration::from_millis(1500);
 /// How long a roll call waits for nodes that do not answer.
 const ROLL_CALL: Duration = Duration::from_secs(1);
 /// How long the report of a node that fell silent is kept.

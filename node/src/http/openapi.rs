@@ -83,3 +83,10 @@ struct Keyed {
     key: String,
     value: Json,
 }
+
+#[derive(serde::Deserialize, ToSchema)]
+#[serde(untagged)]
+pub(super) enum Key {
+    Text(String),
+    Integer(i64),
+}

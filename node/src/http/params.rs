@@ -55,6 +55,9 @@ impl Freshness {
             return current.map_err(|cause| unserved(node, &cause));
         };
         drop(current);
+        if wanted > Version::MAX.0 {
+            return Err(ApiError::bad_request("`min_version` is higher than any version can be"));
+        }
         let _place = node
             .0
             .http

@@ -9,12 +9,13 @@ use axum::{
     response::Response,
 };
 use serde::Deserialize;
+use serde_json::value::RawValue;
 use snapsync_common::task::offload;
 use utoipa::ToSchema;
 
 use super::{
     ApiError, MAX_KEYS, answer,
-    openapi::{Found, InDataset, Json},
+    openapi::{Found, InDataset, Json, Key},
     params::{Freshness, Params},
 };
 use crate::{Node, Snapshot};
@@ -63,24 +64,10 @@ pub(super) async fn by(
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-struct Lookup {
-    #[schema(max_items = 10_000, inline)]
-    keys: Vec<Key>,
-}
-
-/// A key as clients have it. An integer stands for its digits, as it did in the source.
-#[derive(Deserialize, ToSchema)]
-#[serde(untagged, expecting = "a key must be a string or an integer")]
-enum Key {
-    Text(String),
-    #[schema(value_type = i64)]
-    Integer(#[serde(deserialize_with = "digits")] String),
-}
-
-fn digits<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
-    let number = serde_json::Number::deserialize(deserializer)?;
-    let is_integer = !number.is_f64();
-    is_integer.then(|| number.to_string()).ok_or_else(|| serde::de::Error::custom("not an integer"))
+struct Lookup<'a> {
+    #[schema(max_items = 10_000, value_type = Vec<Key>)]
+    #[serde(borrow)]
+    keys: Vec<&'a RawValue>,
 }
 
 /// The records with some keys, all from one version.
@@ -119,7 +106,15 @@ fn read_keys(body: &[u8]) -> Result<Vec<String>, ApiError> {
     if keys.len() > MAX_KEYS {
         return Err(ApiError::too_large(format!("a lookup is limited to {MAX_KEYS} keys")));
     }
-    Ok(keys.into_iter().map(|(Key::Text(key) | Key::Integer(key))| key).collect())
+    // An integer stands for its digits, as it did in the source, however many they are.
+    let text = |key: &RawValue| match key.get() {
+        digits if digits.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-') => {
+            Ok(digits.into())
+        }
+        json => serde_json::from_str(json)
+            .map_err(|_| ApiError::bad_request("a key must be a string or an integer")),
+    };
+    keys.into_iter().map(text).collect()
 }
 
 fn look_up(snapshot: &Snapshot, keys: &[String], size: usize) -> Result<Vec<u8>, ApiError> {

@@ -25,6 +25,7 @@ use super::{ApiError, error::unserved, params::Params, probes};
 use crate::{Node, Unserved};
 
 const PAGE: &str = concat!(
+    "<!doctype html><html lang=\"en\">",
     include_str!("page/page.html"),
     "<style>",
     include_str!("page/page.css"),
