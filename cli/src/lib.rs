@@ -19,8 +19,8 @@ use crate::{args::Cli, exit::Failure, output::Output};
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
-    let output = Output::new(cli.json);
-    let result = output.start_logging(cli.log_format).and_then(|()| {
+    let output = Output::new(cli.json, cli.log_format);
+    let result = output.start_logging().and_then(|()| {
         let runtime = tokio::runtime::Runtime::new().map_err(Failure::service)?;
         let result = runtime.block_on(run(cli, &output));
         // A source that hangs in a read must not keep the process alive.

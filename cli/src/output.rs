@@ -15,25 +15,26 @@ use crate::{args::LogFormat, exit::Failure};
 
 pub(crate) struct Output {
     json: bool,
+    log_format: LogFormat,
 }
 
 impl Output {
-    pub(crate) fn new(json: bool) -> Self {
-        Self { json }
+    pub(crate) fn new(json: bool, log_format: LogFormat) -> Self {
+        Self { json, log_format }
     }
 
     pub(crate) fn is_json(&self) -> bool {
         self.json
     }
 
-    pub(crate) fn start_logging(&self, format: LogFormat) -> Result<(), Failure> {
+    pub(crate) fn start_logging(&self) -> Result<(), Failure> {
         let chosen = std::env::var("SNAPSYNC_LOG").ok().filter(|level| !level.is_empty());
         let level = chosen.map_or(Ok(LevelFilter::INFO), |level| level.parse());
         let level = level
             .map_err(|_| Failure::input("SNAPSYNC_LOG must be off, error, warn, info or debug"))?;
         let levels = Targets::new().with_target("snapsync", level);
         let lines = fmt::layer().with_writer(io::stderr).with_target(false);
-        let lines = match format {
+        let lines = match self.log_format {
             LogFormat::Text => lines.with_ansi(io::stderr().is_terminal()).boxed(),
             LogFormat::Json => lines.json().flatten_event(true).boxed(),
         };
@@ -69,7 +70,13 @@ impl Output {
     }
 
     pub(crate) fn fail(&self, failure: &Failure) -> ExitCode {
-        let _nowhere_left_to_say_it = writeln!(io::stderr(), "error: {}", failure.message);
+        let line = match self.log_format {
+            LogFormat::Text => format!("error: {}", failure.message),
+            LogFormat::Json => {
+                serde_json::json!({ "level": "ERROR", "message": failure.message }).to_string()
+            }
+        };
+        let _nowhere_left_to_say_it = writeln!(io::stderr(), "{line}");
         ExitCode::from(failure.status as u8)
     }
 }

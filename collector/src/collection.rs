@@ -36,6 +36,7 @@ pub(crate) struct Batch {
     limits: Limits,
     buffer: Vec<u8>,
     slots: Vec<Slot>,
+    records: usize,
 }
 
 impl Batch {
@@ -46,6 +47,7 @@ impl Batch {
             limits,
             buffer: Vec::with_capacity(bytes),
             slots: Vec::new(),
+            records: 0,
         }
     }
 
@@ -71,16 +73,25 @@ impl Batch {
         self.buffer.extend_from_slice(value);
         let end = u32::try_from(self.buffer.len()).map_err(|_| "these rows expand past 4 GiB")?;
         self.slots.push(Slot { hash, digest, buffer: 0, start, end, line });
+        self.records += 1;
         Ok(())
     }
 
+    /// Moves its slots to those of the whole collection, in which it will be the batch `number`.
+    ///
+    /// Doing so early lets the next batch reuse their memory.
+    pub(crate) fn spill(&mut self, number: usize, all: &mut Vec<Slot>) {
+        let own = std::mem::take(&mut self.slots).into_iter();
+        all.extend(own.map(|slot| Slot { buffer: number as u32, ..slot }));
+    }
+
     pub(crate) fn records(&self) -> usize {
-        self.slots.len()
+        self.records
     }
 
     /// The size of its keys and values.
     pub(crate) fn raw_bytes(&self) -> u64 {
-        (self.buffer.len() - 2 * self.slots.len()) as u64
+        (self.buffer.len() - 2 * self.records) as u64
     }
 }
 
@@ -90,12 +101,17 @@ pub(crate) fn record_too_large(limits: Limits) -> String {
 
 impl Collection {
     /// Joins batches, in the order of their input, and refuses a key that comes twice.
-    pub(crate) fn from_batches(batches: Vec<Batch>, unit: &str) -> Result<Self, CollectError> {
+    ///
+    /// `slots` are those that the batches have spilled.
+    pub(crate) fn from_batches(
+        batches: Vec<Batch>,
+        mut slots: Vec<Slot>,
+        unit: &str,
+    ) -> Result<Self, CollectError> {
         let raw_bytes = batches.iter().map(Batch::raw_bytes).sum();
-        let mut slots = Vec::with_capacity(batches.iter().map(|batch| batch.slots.len()).sum());
         let (mut origins, mut buffers) = (Vec::new(), Vec::new());
-        for (batch, buffer) in batches.into_iter().zip(0..) {
-            slots.extend(batch.slots.into_iter().map(|slot| Slot { buffer, ..slot }));
+        for (number, mut batch) in batches.into_iter().enumerate() {
+            batch.spill(number, &mut slots);
             origins.push(batch.origin);
             buffers.push(batch.buffer);
         }
@@ -132,7 +148,7 @@ impl Collection {
         for ((key, value), number) in records.into_iter().zip(1..) {
             batch.push(key.as_ref(), value.as_ref(), number).map_err(CollectError::Input)?;
         }
-        Self::from_batches(vec![batch], "record")
+        Self::from_batches(vec![batch], Vec::new(), "record")
     }
 
     /// The records of a version that was published or held, so that it can be published anew.
@@ -147,6 +163,7 @@ impl Collection {
         });
         Self::from_batches(
             batches.collect::<Result<_, _>>().map_err(CollectError::Input)?,
+            Vec::new(),
             "record",
         )
     }

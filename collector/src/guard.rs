@@ -1,6 +1,6 @@
 //! Decides whether a collection may be published. All of it is pure.
 
-use std::{borrow::Cow, fmt};
+use std::fmt;
 
 use rayon::prelude::*;
 use serde::Deserialize;
@@ -91,12 +91,7 @@ impl Guard {
 }
 
 fn lacking(field: &Field, collection: &Collection) -> Option<String> {
-    let lacks = |value: &[u8]| {
-        let mut found = false;
-        field.values(value, &mut |_: Cow<'_, str>| found = true);
-        !found
-    };
-    let keys: Vec<_> = collection.all().filter(|r| lacks(r.value)).map(|r| r.key).collect();
+    let keys: Vec<_> = collection.all().filter(|r| !field.is_in(r.value)).map(|r| r.key).collect();
     let example = String::from_utf8_lossy(keys.iter().min()?);
     let (field, example, count) = (Quoted(field.as_str()), Quoted(&example), keys.len());
     Some(format!(

@@ -16,11 +16,11 @@ mod draft;
 mod error;
 mod formats;
 mod guard;
+mod indexes;
 mod publisher;
 mod rules;
 mod schedule;
 mod sources;
-mod unique;
 
 pub use collection::Collection;
 pub use config::DatasetConfig;

@@ -18,6 +18,13 @@ impl Field {
         &self.0
     }
 
+    /// Whether `record` has a value in it that is not null or blank.
+    pub fn is_in(&self, record: &[u8]) -> bool {
+        let mut found = false;
+        self.values(record, &mut |_| found = true);
+        found
+    }
+
     /// Calls `found` with each value that the field has in `record`, unless it is null or blank.
     ///
     /// A string is given as its text, and any other value as its JSON.

@@ -21,6 +21,11 @@ pub trait PageCache: Send + Sync {
     /// The page with this digest, made by `make` unless it is already held.
     fn get_with(&self, digest: Digest, make: &mut dyn FnMut() -> Result<Page>)
     -> Result<Arc<Page>>;
+
+    /// Takes in a page that a delta has made.
+    fn adopt(&self, page: Page) -> Result<Arc<Page>> {
+        Ok(page.into())
+    }
 }
 
 /// Makes every page anew, for a reader that holds one version at a time.
@@ -137,9 +142,7 @@ impl Table {
                 let old = slot.take();
                 if let Some(new) = Page::merge(old.as_deref(), changes, &coder) {
                     growth = growth.plus(Totals::of(&new));
-                    let (digest, mut new) = (new.digest(), Some(new));
-                    let mut make = || Ok(new.take().expect("a cache makes a page once"));
-                    *slot = Some(cache.get_with(digest, &mut make)?);
+                    *slot = Some(cache.adopt(new)?);
                 }
                 growth = old.map_or(growth, |old| growth.minus(Totals::of(&old)));
             }

@@ -71,7 +71,7 @@ impl Setback {
 
 impl Follower {
     pub(crate) fn new(node: Node, dataset: Arc<Dataset>, number: usize) -> Self {
-        let shelf = Arc::new(Shelf { pages: node.0.pages.clone(), number });
+        let shelf = Arc::new(Shelf::new(node.0.pages.clone(), number));
         let disk = node.0.folder.clone().map(|folder| DiskCopy::new(folder, &dataset.name).into());
         Self { node, dataset, shelf, disk, backoff: Backoff::up_to(RETRY), setback: None }
     }
@@ -243,7 +243,7 @@ impl Follower {
             (self.dataset.stamp(), old.as_deref().map_or(0, Snapshot::index_bytes));
         let work = manifest.raw_bytes as usize * manifest.settings.indexes.all().count();
         let new = offload(work, move || Snapshot::new(content, old.as_deref())).await;
-        self.node.0.pages.resize_indexes(old_bytes, new.index_bytes())?;
+        self.node.0.pages.resize(old_bytes, new.index_bytes())?;
 
         let (version, records, from) = (new.version(), new.records(), origin.name());
         if let (Some(disk), Some(old), Origin::Store(Some(deltas))) =
@@ -253,7 +253,7 @@ impl Follower {
         }
         self.dataset.switch(new);
         let took = started.elapsed();
-        tracing::info!(dataset = %self.dataset.name, %version, records, %from, millis = took.as_millis() as u64, "serving");
+        tracing::info!(dataset = %self.dataset.name, version = version.0, records, %from, millis = took.as_millis() as u64, "serving");
         self.node.0.metrics.applies.observe(took.as_secs_f64());
         self.backoff.reset();
         self.setback = None;

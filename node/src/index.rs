@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use snapsync_common::{Field, KeyHash, Table, format::Entry};
 
 /// What a pair takes, with the slack in the tree's nodes.
-const PAIR_BYTES: u64 = 36;
+const PAIR_BYTES: u64 = 50;
 
 type Pair = (KeyHash, KeyHash);
 

@@ -50,7 +50,10 @@ pub(crate) struct Shared {
     pub(crate) store_reachable: AtomicBool,
     /// Tells those who wait that there are more datasets.
     pub(crate) discovered: Notify,
+    /// Fires when it is told to stop, or at the latest with `stopped`.
     pub(crate) draining: CancellationToken,
+    /// Fires when it no longer follows, for whatever reason.
+    stopped: CancellationToken,
     was_ready: watch::Sender<bool>,
     pub(crate) name: String,
     address: Option<Url>,
@@ -69,13 +72,18 @@ pub enum Unserved {
     /// An operator has deleted the dataset.
     #[error("that dataset is deleted")]
     Deleted,
+    /// The node follows no more, so no newer version will come.
+    #[error("this node has stopped following")]
+    Stopped,
 }
 
 impl Node {
     /// A node that holds nothing until it [runs](Self::run).
+    #[doc(hidden)]
     pub fn new(config: NodeConfig, services: Services) -> Self {
         let Services { store, peers, clock, .. } = services;
         let folder = config.cache_dir.as_ref().map(|dir| dir.join(store.namespace().as_str()));
+        let stopped = CancellationToken::new();
         Self(Arc::new(Shared {
             name: config.name(),
             address: config.address(),
@@ -95,13 +103,15 @@ impl Node {
             poll_now: Notify::new(),
             report_now: Notify::new(),
             store_reachable: AtomicBool::new(false),
-            draining: CancellationToken::new(),
+            draining: stopped.child_token(),
+            stopped,
             was_ready: watch::Sender::new(false),
         }))
     }
 
     /// Follows the store until `shutdown`. No fault of the store ends it.
     pub async fn run(&self, shutdown: CancellationToken) {
+        let _even_at_a_panic = self.0.stopped.drop_guard_ref();
         let follow = async {
             tokio::join!(biased; watcher::poll(self), watcher::listen(self), reporter::run(self))
         };
@@ -139,9 +149,14 @@ impl Node {
         if !self.follows(dataset) {
             return Err(Unserved::NotFollowed);
         }
-        Some(self.arrival(dataset, after).await)
-            .filter(|snapshot| !snapshot.is_deleted())
-            .ok_or(Unserved::Deleted)
+        self.0
+            .stopped
+            .run_until_cancelled(self.arrival(dataset, after))
+            .await
+            .ok_or(Unserved::Stopped)
+            .and_then(|snapshot| {
+                Some(snapshot).filter(|snapshot| !snapshot.is_deleted()).ok_or(Unserved::Deleted)
+            })
     }
 
     /// The same, for a dataset that is followed, and with tombstones.

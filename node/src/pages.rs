@@ -12,6 +12,7 @@ use std::sync::{
 use bytesize::ByteSize;
 use foldhash::quality::RandomState;
 use moka::sync::Cache;
+use parking_lot::Mutex;
 use snapsync_common::{Digest, Error, PageCache, Result, Table, format::Page};
 
 /// What a page costs beside its bytes: its struct, and moka's entry.
@@ -24,25 +25,24 @@ const LAG: u64 = 4 << 20;
 #[derive(Debug)]
 pub(crate) struct Pages {
     cache: Cache<(usize, Digest), Arc<Page>, RandomState>,
-    /// What all indexes take, which counts against the limit too.
-    index_bytes: AtomicU64,
+    /// What indexes and pages on their way in take, which counts against the limit too.
+    other_bytes: AtomicU64,
     limit: Option<ByteSize>,
 }
 
 impl Pages {
     pub(crate) fn new(limit: Option<ByteSize>) -> Self {
-        let weigh =
-            |_: &_, page: &Arc<Page>| (page.size() + PAGE_OVERHEAD).try_into().unwrap_or(u32::MAX);
+        let weigh = |_: &_, page: &Arc<Page>| weight(page).try_into().unwrap_or(u32::MAX);
         Self {
             cache: Cache::builder().weigher(weigh).build_with_hasher(RandomState::default()),
-            index_bytes: AtomicU64::new(0),
+            other_bytes: AtomicU64::new(0),
             limit,
         }
     }
 
     /// Fails unless `more` bytes fit. moka's sum lags by a few dozen pages until its tasks have run.
     fn require_room(&self, more: u64) -> Result<()> {
-        let at_most = || self.cache.weighted_size() + self.index_bytes.load(Relaxed) + LAG;
+        let at_most = || self.cache.weighted_size() + self.other_bytes.load(Relaxed) + LAG;
         match self.limit {
             Some(limit) if at_most() + more > limit.0 && self.bytes() + more > limit.0 => {
                 Err(Error::TooLarge(format!(
@@ -53,18 +53,18 @@ impl Pages {
         }
     }
 
-    /// Counts one dataset's indexes as `new` bytes instead of `old`, if that fits.
-    pub(crate) fn resize_indexes(&self, old: u64, new: u64) -> Result<()> {
+    /// Counts something outside the cache as `new` bytes instead of `old`, if that fits.
+    pub(crate) fn resize(&self, old: u64, new: u64) -> Result<()> {
         if new > old {
             self.require_room(new - old)?;
         }
-        self.index_bytes.fetch_add(new.wrapping_sub(old), Relaxed);
+        self.other_bytes.fetch_add(new.wrapping_sub(old), Relaxed);
         Ok(())
     }
 
     /// What pages and indexes take.
     pub(crate) fn bytes(&self) -> u64 {
-        self.usage().1 + self.index_bytes.load(Relaxed)
+        self.usage().1 + self.other_bytes.load(Relaxed)
     }
 
     /// How many pages there are, and their weight in bytes.
@@ -77,13 +77,27 @@ impl Pages {
 /// One dataset's part of the cache.
 #[derive(Debug)]
 pub(crate) struct Shelf {
-    pub(crate) pages: Arc<Pages>,
-    pub(crate) number: usize,
+    pages: Arc<Pages>,
+    number: usize,
+    /// Pages from deltas. They enter the cache after the switch, since that takes as long as making them.
+    arriving: Mutex<Vec<Arc<Page>>>,
 }
 
 impl Shelf {
+    pub(crate) fn new(pages: Arc<Pages>, number: usize) -> Self {
+        Self { pages, number, arriving: Mutex::default() }
+    }
+
+    fn stock(&self) {
+        for page in std::mem::take(&mut *self.arriving.lock()) {
+            self.pages.other_bytes.fetch_sub(weight(&page), Relaxed);
+            self.pages.cache.insert((self.number, page.digest()), page);
+        }
+    }
+
     /// Lets go of the pages of `retired` that no `live` version uses.
     pub(crate) fn release(&self, retired: &Table, live: &[&Table]) {
+        self.stock();
         for page in retired.pages_not_in(live) {
             self.pages.cache.invalidate(&(self.number, page.digest()));
         }
@@ -92,6 +106,7 @@ impl Shelf {
 
     /// Lets go of every page that no `live` version uses, such as those of a load that failed.
     pub(crate) fn release_strays(&self, live: &[&Table]) {
+        self.stock();
         for (key, page) in &self.pages.cache {
             if key.0 == self.number && !live.iter().any(|table| table.holds(&page)) {
                 self.pages.cache.invalidate(&*key);
@@ -109,8 +124,19 @@ impl PageCache for Shelf {
     ) -> Result<Arc<Page>> {
         let admit = || {
             let page = make()?;
-            self.pages.require_room((page.size() + PAGE_OVERHEAD) as u64).map(|()| Arc::new(page))
+            self.pages.require_room(weight(&page)).map(|()| Arc::new(page))
         };
         self.pages.cache.try_get_with((self.number, digest), admit).map_err(Arc::unwrap_or_clone)
     }
+
+    fn adopt(&self, page: Page) -> Result<Arc<Page>> {
+        self.pages.resize(0, weight(&page))?;
+        let page = Arc::new(page);
+        self.arriving.lock().push(page.clone());
+        Ok(page)
+    }
+}
+
+fn weight(page: &Page) -> u64 {
+    (page.size() + PAGE_OVERHEAD) as u64
 }

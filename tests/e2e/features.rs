@@ -60,6 +60,9 @@ async fn indexes_cover_nested_fields_and_arrays_and_switch_with_the_data() {
     {
         assert_eq!(node.get(&format!("/v1/datasets/t/{path}")).await.status, status, "{path}");
     }
+    let first = node.get("/v1/datasets/t/records?limit=1&index=tags&value=x").await.json();
+    let unfiltered = format!("/v1/datasets/t/records?cursor={}", first["next"].as_str().unwrap());
+    assert_eq!(node.get(&unfiltered).await.status, 400);
     let repeated =
         publish(json!([record(1, "C", &[], 0), record(2, "C", &[], 0)]), "--force").await;
     repeated.fails(2, "\"code\" is \"C\" in two records, with the keys \"1\" and \"2\"");
@@ -139,7 +142,9 @@ async fn an_application_embeds_a_node_and_mounts_its_routes() {
     let app = axum::Router::new().nest("/data", http::router(&node));
     let _server = AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, app).into_future()));
     site.redis.tell("FLUSHALL").await;
+    let left = node.clone();
     node.stop().await;
+    assert!(!left.is_ready() && left.next("items", snapsync_node::Version::MAX).await.is_err());
     items(2).reaches(&site.node(&format!("--peer {base}")).await).await;
 }
 
@@ -224,4 +229,24 @@ async fn the_status_page_keeps_text_as_text_and_works_without_redis() {
     until("it notices", async || node.get("/health").await.json()["redis"] == "unreachable").await;
     let page = rendered(&site, &node, place).await;
     assert!(page.contains("Redis is down") && page.contains("\"n\": 1.10"), "{page}");
+}
+
+#[tokio::test]
+async fn a_rollback_to_records_with_repeats_does_not_call_their_field_unique() {
+    let site = Site::start(LAB).await;
+    let publish = async |csv: &str, flags: &str| {
+        site.write("t.csv", csv);
+        site.run(&format!("publish t t.csv --key id {flags}")).await
+    };
+    publish("id,u\n1,a\n2,a\n", "").await.ok();
+    assert!(
+        publish("id,u\n1,a\n2,b\n", "--unique u --index typo")
+            .await
+            .ok()
+            .stderr
+            .contains("\"typo\"")
+    );
+    site.run("rollback t").await.ok();
+    assert_eq!(site.node("").await.ready().await.get("/v1/datasets/t/by/u/a").await.status, 400);
+    publish("id,u\n1,a\n2,a\n", "--unique u --force").await.fails(2, "two records");
 }

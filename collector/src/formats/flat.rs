@@ -1,6 +1,6 @@
 //! A quick way through the commonest JSON record: flat, compact, and without escapes.
 //!
-//! Parsing is most of a republish, and this takes a third of the time that serde_json does. It only
+//! Parsing is most of a republish, and this is much quicker than serde_json. It only
 //! ever accepts. Whatever it does not recognise, valid or not, is left to serde_json.
 
 /// Calls `field` with the name and the JSON value of each field. `None` if `text` is of another kind.

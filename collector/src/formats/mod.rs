@@ -25,7 +25,11 @@ use parking_lot::Mutex;
 
 pub use self::syntax::{Delimiter, Encoding, Format, Syntax};
 pub(crate) use self::{csv::cell::write as write_cell, json::follow};
-use crate::{CollectError, Collection, Rules, collection::Batch, error::Flaw};
+use crate::{
+    CollectError, Collection, Rules,
+    collection::{Batch, Slot},
+    error::Flaw,
+};
 
 /// Gathers the records of one or more inputs into a collection.
 pub(crate) struct Intake {
@@ -33,12 +37,19 @@ pub(crate) struct Intake {
     /// What a line of input is to the user.
     unit: &'static str,
     batches: Vec<Batch>,
+    slots: Mutex<Vec<Slot>>,
     raw_bytes: AtomicU64,
 }
 
 impl Intake {
     pub(crate) fn new(rules: Rules) -> Self {
-        Self { rules, unit: "line", batches: Vec::new(), raw_bytes: AtomicU64::new(0) }
+        Self {
+            rules,
+            unit: "line",
+            batches: Vec::new(),
+            slots: Mutex::default(),
+            raw_bytes: AtomicU64::new(0),
+        }
     }
 
     /// Makes messages speak of rows instead of lines.
@@ -66,6 +77,8 @@ impl Intake {
             rules: &self.rules,
             transcoded,
             raw_bytes: &self.raw_bytes,
+            slots: &self.slots,
+            batches_before: self.batches.len(),
         };
         let parsed = match (format, syntax.at.as_deref()) {
             (Format::Json, at) => json::read_document(&job, text, at),
@@ -80,7 +93,7 @@ impl Intake {
     }
 
     pub(crate) fn finish(self) -> Result<Collection, CollectError> {
-        Collection::from_batches(self.batches, self.unit)
+        Collection::from_batches(self.batches, self.slots.into_inner(), self.unit)
     }
 }
 
@@ -91,6 +104,8 @@ struct Job<'a> {
     /// The encoding that the text was converted from, if the settings name one.
     transcoded: Option<&'static encoding_rs::Encoding>,
     raw_bytes: &'a AtomicU64,
+    slots: &'a Mutex<Vec<Slot>>,
+    batches_before: usize,
 }
 
 impl Job<'_> {
@@ -125,7 +140,7 @@ impl Job<'_> {
         let next = || if failed.load(Relaxed) { None } else { pieces.lock().next() };
         let work = || {
             while let Some((index, piece)) = next() {
-                let batch = piece.and_then(&parse).and_then(|batch| self.count(batch));
+                let batch = piece.and_then(&parse).and_then(|batch| self.count(index, batch));
                 failed.fetch_or(batch.is_err(), Relaxed);
                 parsed.lock().push((index, batch));
             }
@@ -141,7 +156,8 @@ impl Job<'_> {
         parsed.into_iter().map(|(_, batch)| batch).collect()
     }
 
-    fn count(&self, batch: Batch) -> Result<Batch, Flaw> {
+    fn count(&self, index: usize, mut batch: Batch) -> Result<Batch, Flaw> {
+        batch.spill(self.batches_before + index, &mut self.slots.lock());
         let total = self.raw_bytes.fetch_add(batch.raw_bytes(), Relaxed) + batch.raw_bytes();
         if total > self.rules.limits.dataset.0 { Err(self.dataset_too_large()) } else { Ok(batch) }
     }

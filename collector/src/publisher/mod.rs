@@ -29,7 +29,7 @@ pub use self::{
     tenure::Tenure,
 };
 use self::{issue::Proposal, standing::Standing};
-use crate::{CollectError, Collection, Guard, PublishError, draft::Draft, unique};
+use crate::{CollectError, Collection, Guard, PublishError, draft::Draft, indexes};
 
 /// What a publisher lets through, and what it writes into manifests.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -150,24 +150,25 @@ impl Publisher {
         objection.map_or(Outcome::Published, |reason| Outcome::Held { reason, digest })
     }
 
-    /// Checks the unique fields of a collection that is to be written.
+    /// Checks a collection that is to be written against the indexes.
     async fn vet(
         &self,
         collection: Collection,
         outcome: &Outcome,
     ) -> Result<Collection, PublishError> {
-        let fields = self.settings().indexes.unique;
-        if fields.is_empty() || matches!(outcome, Outcome::Unchanged | Outcome::Paused) {
+        let (indexes, dataset) = (self.settings().indexes, self.dataset.clone());
+        if matches!(outcome, Outcome::Unchanged | Outcome::Paused) {
             return Ok(collection);
         }
-        let size = collection.raw_bytes() as usize;
-        let check = move || {
-            fields
-                .iter()
-                .try_for_each(|field| unique::check(&collection, field))
-                .map(|()| collection)
-        };
-        Ok(offload(size, check).await?)
+        let before = self.remembered.iter().flat_map(|head| head.manifest().settings.indexes.all());
+        for field in before.filter(|field| !indexes.all().any(|kept| kept == *field)) {
+            tracing::warn!(%dataset, "this drops the index on {:?}", field.as_str());
+        }
+        let work = collection.raw_bytes() as usize * indexes.all().count();
+        Ok(offload(work, move || {
+            indexes::check(&dataset, &collection, &indexes).map(|()| collection)
+        })
+        .await?)
     }
 
     /// Makes `collection` the next version.

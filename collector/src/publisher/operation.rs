@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use snapsync_common::{
     Content, Digest, History, NoCache, PageCache, Route, Table, Version,
-    format::{Controls, Counts, Manifest, Reason, delta::Delta},
+    format::{Controls, Counts, Indexes, Manifest, Reason, delta::Delta},
     held,
     load::load,
     task::offload,
@@ -106,6 +106,11 @@ impl Publisher {
                 }
                 controls.admit(target.stamp().digest);
                 controls.paused = true;
+                // The earlier records may have repeats in a field that was made unique since.
+                let Indexes { fields, unique } = &mut settings.indexes;
+                fields.extend(unique.extract_if(.., |field| {
+                    !target.manifest().settings.indexes.unique.contains(field)
+                }));
                 (
                     self.draft_from(target.table()).await?,
                     target.manifest().checked,

@@ -70,7 +70,7 @@ fn log(dataset: &DatasetName, turn: &Turn, before: Option<&Turn>) {
     match (turn, before.map(state)) {
         (Ok(Published { outcome: Outcome::Published, version, records, counts, .. }), _) => {
             let (added, changed, removed) = (counts.added, counts.changed, counts.removed);
-            tracing::info!(%dataset, %version, records, added, changed, removed, "published");
+            tracing::info!(%dataset, version = version.0, records, added, changed, removed, "published");
         }
         (_, Some(before)) if before == state(turn) => {}
         (Ok(Published { outcome: Outcome::Held { reason, .. }, .. }), _) => {

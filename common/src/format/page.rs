@@ -77,14 +77,15 @@ impl Page {
         let layout = Layout::of(bytes).filter(|layout| !layout.tags.is_empty());
         let layout = layout.ok_or_else(invalid)?;
         let (mut digest, mut raw_bytes, mut previous) = (Digest::default(), 0, None);
+        let mut buffer = Vec::new();
         for (index, &tag) in layout.tags.iter().enumerate() {
             let (key, coded) = layout.row(index).ok_or_else(invalid)?;
             let hash = KeyHash::of(key);
             if tag != hash.tag() || previous >= Some((hash, key)) || !Symbols::is_whole(coded) {
                 return Err(invalid());
             }
-            let value = symbols.decode(coded);
-            digest = digest + hash.digest(&value);
+            let value = symbols.decode_in(coded, &mut buffer);
+            digest = digest + hash.digest(value);
             raw_bytes += (key.len() + value.len()) as u64;
             previous = Some((hash, key));
         }

@@ -58,6 +58,26 @@ impl Symbols {
         coded.iter().rev().take_while(|&&code| code == ESCAPE_CODE).count() % 2 == 0
     }
 
+    /// Decodes into `buffer`, which saves an allocation per record. `fsst` has no safe way to do so.
+    #[inline]
+    pub(super) fn decode_in<'a>(&self, coded: &[u8], buffer: &'a mut Vec<u8>) -> &'a [u8] {
+        if buffer.len() < 8 * coded.len() {
+            buffer.resize(8 * coded.len(), 0);
+        }
+        let (out, mut codes, mut end) = (&mut buffer[..], coded.iter(), 0);
+        while let Some(&code) = codes.next() {
+            if code == ESCAPE_CODE {
+                out[end] = codes.next().copied().unwrap_or_default();
+                end += 1;
+            } else {
+                out[end..end + 8]
+                    .copy_from_slice(&self.symbols[usize::from(code)].to_u64().to_le_bytes());
+                end += usize::from(self.lengths[usize::from(code)]);
+            }
+        }
+        &out[..end]
+    }
+
     #[inline]
     pub(super) fn decode(&self, coded: &[u8]) -> Vec<u8> {
         Decompressor::new(&self.symbols, &self.lengths).decompress(coded)

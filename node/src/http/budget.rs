@@ -17,7 +17,11 @@ const SMALL: usize = 64 << 10;
 pub(super) struct Budget(Arc<Semaphore>);
 
 /// A part of the budget, which returns when this is dropped.
-pub(super) struct Share(Option<OwnedSemaphorePermit>);
+pub(super) struct Share {
+    budget: Arc<Semaphore>,
+    permits: Vec<OwnedSemaphorePermit>,
+    covered: usize,
+}
 
 impl Default for Budget {
     fn default() -> Self {
@@ -28,32 +32,32 @@ impl Default for Budget {
 impl Budget {
     /// Room for about `bytes`. A request that finds none is shed at once.
     pub(super) fn take(&self, bytes: usize) -> Result<Share, ApiError> {
-        if bytes < SMALL {
-            return Ok(Share(None));
-        }
-        let permit =
-            self.0.clone().try_acquire_many_owned(bytes.div_ceil(MIB).min(TOTAL / 2) as u32);
-        permit
-            .map(|permit| Share(Some(permit)))
-            .map_err(|_| ApiError::busy("too many large requests are in flight"))
+        let mut share = Share { budget: self.0.clone(), permits: Vec::new(), covered: 0 };
+        share.cover(bytes).map(|()| share)
     }
 }
 
 impl Share {
+    /// Grows to `bytes`, since an answer may be far larger than its estimate.
+    pub(super) fn cover(&mut self, bytes: usize) -> Result<(), ApiError> {
+        let wanted = bytes.div_ceil(MIB).min(TOTAL / 2);
+        if bytes >= SMALL && wanted > self.covered {
+            let more = self.budget.clone().try_acquire_many_owned((wanted - self.covered) as u32);
+            self.permits
+                .push(more.map_err(|_| ApiError::busy("too many large requests are in flight"))?);
+            self.covered = wanted;
+        }
+        Ok(())
+    }
+
     /// Holds the share until the client has taken `body`.
     pub(super) fn until_sent(self, body: Vec<u8>) -> Bytes {
-        struct Owner(
-            Vec<u8>,
-            #[expect(dead_code, reason = "held to be dropped")] OwnedSemaphorePermit,
-        );
+        struct Owner(Vec<u8>, #[expect(dead_code, reason = "held to be dropped")] Share);
         impl AsRef<[u8]> for Owner {
             fn as_ref(&self) -> &[u8] {
                 &self.0
             }
         }
-        match self.0 {
-            Some(permit) => Bytes::from_owner(Owner(body, permit)),
-            None => body.into(),
-        }
+        Bytes::from_owner(Owner(body, self))
     }
 }

@@ -57,7 +57,7 @@ impl ApiError {
 }
 
 /// Why there is no answer for a dataset. Not holding it is 503, so that no client caches a 404.
-pub(super) fn unserved(node: &Node, cause: &Unserved) -> ApiError {
+pub(super) fn unserved(node: &Node, dataset: &str, cause: &Unserved) -> ApiError {
     let datasets = node.0.datasets.load();
     let held = datasets.keys().map(|name| name.as_str()).filter(|name| node.snapshot(name).is_ok());
     let held: Vec<_> = held.take(LISTED_DATASETS).collect();
@@ -65,9 +65,11 @@ pub(super) fn unserved(node: &Node, cause: &Unserved) -> ApiError {
     let (status, code) = match cause {
         Unserved::NotFollowed => (StatusCode::NOT_FOUND, "not_followed"),
         Unserved::Deleted => (StatusCode::NOT_FOUND, "deleted"),
-        Unserved::NotHeld => (StatusCode::SERVICE_UNAVAILABLE, "not_held"),
+        Unserved::NotHeld | Unserved::Stopped => (StatusCode::SERVICE_UNAVAILABLE, "not_held"),
     };
-    ApiError::new(status, code, format!("{cause}; it holds [{}]{more}", held.join(", ")))
+    let failure = datasets.get(dataset).and_then(|dataset| dataset.status.lock().failure.clone());
+    let why = failure.map(|failure| format!(" ({})", failure.message)).unwrap_or_default();
+    ApiError::new(status, code, format!("{cause}{why}; it holds [{}]{more}", held.join(", ")))
 }
 
 impl From<NoSuchIndex> for ApiError {

@@ -12,7 +12,7 @@ use axum::{
 };
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use serde::Deserialize;
-use snapsync_common::{Stamp, Version, format::Entry, task::offload};
+use snapsync_common::{KeyHash, Stamp, Version, format::Entry, task::offload};
 use utoipa::IntoParams;
 
 use super::{
@@ -62,30 +62,41 @@ pub(super) async fn list(
     if index.is_some() != value.is_some() {
         return Err(ApiError::bad_request("`index` and `value` go together"));
     }
+    let filter = index.zip(value);
     let current = Freshness { min_version }.snapshot(&node, &dataset).await?;
+    let mark = filter.as_ref().map_or(0, |(field, value)| {
+        u128::from(KeyHash::of(field.as_bytes()).digest(value.as_bytes())) as u32
+    });
     let (snapshot, after) = match cursor.filter(|text| !text.is_empty()) {
         None => (current, None),
         Some(text) => {
             let cursor = Cursor::decode(&text)
                 .ok_or_else(|| ApiError::bad_request("this is not a cursor"))?;
+            if cursor.filter != mark {
+                return Err(ApiError::bad_request(
+                    "send the same `index` and `value` with each cursor",
+                ));
+            }
             (resume(&node, &dataset, cursor.stamp)?, Some(cursor.after))
         }
     };
 
     let (version, records) = (snapshot.version(), limit.min(snapshot.records() as usize));
     let size = PAGE_BYTES.min(records * snapshot.table().mean_record_bytes());
-    let (share, compress) = (node.0.http.budget.take(size)?, answer::accepts_gzip(&headers));
+    let (mut share, compress) = (node.0.http.budget.take(size)?, answer::accepts_gzip(&headers));
     let body = offload(size, move || {
         let (table, after) = (snapshot.table(), after.as_deref());
-        let json = match index.zip(value) {
+        let json = match &filter {
             Some((field, value)) => {
-                page(&snapshot, snapshot.index(&field)?.find(table, &value, after), limit)
+                page(&snapshot, snapshot.index(field)?.find(table, value, after), mark, limit)
             }
-            None => page(&snapshot, table.entries_after(after), limit),
+            None => page(&snapshot, table.entries_after(after), mark, limit),
         };
         Ok::<_, ApiError>(if compress { answer::gzip(&json) } else { json })
     });
-    let answer = answer::json(version, share.until_sent(body.await?));
+    let body = body.await?;
+    share.cover(body.len())?;
+    let answer = answer::json(version, share.until_sent(body));
     Ok(([(VARY, "accept-encoding")], compress.then_some([(CONTENT_ENCODING, "gzip")]), answer)
         .into_response())
 }
@@ -101,6 +112,7 @@ fn resume(node: &Node, dataset: &str, stamp: Stamp) -> Result<Arc<Snapshot>, Api
 fn page<'a>(
     snapshot: &Snapshot,
     mut entries: impl Iterator<Item = Entry<'a>>,
+    filter: u32,
     limit: usize,
 ) -> Vec<u8> {
     let stamp = snapshot.stamp();
@@ -121,7 +133,7 @@ fn page<'a>(
     match entries.next().and(last) {
         Some(key) => {
             snapshot.keep_for_listing();
-            push_string(&mut json, &Cursor { stamp, after: key.into() }.encode());
+            push_string(&mut json, &Cursor { stamp, filter, after: key.into() }.encode());
         }
         None => json.extend(b"null"),
     }
@@ -133,23 +145,37 @@ fn page<'a>(
 #[derive(Debug, PartialEq)]
 struct Cursor {
     stamp: Stamp,
+    /// A hash of the index and the value, or 0.
+    filter: u32,
     after: Vec<u8>,
 }
 
 impl Cursor {
     fn encode(&self) -> String {
         let (version, digest) = (self.stamp.version.0, u128::from(self.stamp.digest));
-        URL_SAFE_NO_PAD
-            .encode([&version.to_be_bytes()[..], &digest.to_be_bytes(), &self.after].concat())
+        URL_SAFE_NO_PAD.encode(
+            [
+                &version.to_be_bytes()[..],
+                &digest.to_be_bytes(),
+                &self.filter.to_be_bytes(),
+                &self.after,
+            ]
+            .concat(),
+        )
     }
 
     fn decode(text: &str) -> Option<Self> {
         let bytes = URL_SAFE_NO_PAD.decode(text).ok()?;
         let (version, rest) = bytes.split_first_chunk()?;
-        let (digest, after) = rest.split_first_chunk()?;
+        let (digest, rest) = rest.split_first_chunk()?;
+        let (filter, after) = rest.split_first_chunk()?;
         let (version, digest) =
             (Version(u64::from_be_bytes(*version)), u128::from_be_bytes(*digest).into());
-        Some(Self { stamp: Stamp { version, digest }, after: after.into() })
+        Some(Self {
+            stamp: Stamp { version, digest },
+            filter: u32::from_be_bytes(*filter),
+            after: after.into(),
+        })
     }
 }
 

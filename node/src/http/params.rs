@@ -52,7 +52,7 @@ impl Freshness {
         let is_lacking =
             |wanted: &u64| *wanted > current.as_ref().map_or(0, |current| current.version().0);
         let Some(wanted) = self.min_version.filter(is_lacking) else {
-            return current.map_err(|cause| unserved(node, &cause));
+            return current.map_err(|cause| unserved(node, dataset, &cause));
         };
         drop(current);
         if wanted > Version::MAX.0 {
@@ -66,7 +66,7 @@ impl Freshness {
             .map_err(|_| ApiError::busy("too many requests wait for a version"))?;
         node.0.poll_now.notify_one();
         match timeout(PATIENCE, node.next(dataset, Version(wanted - 1))).await {
-            Ok(arrived) => arrived.map_err(|cause| unserved(node, &cause)),
+            Ok(arrived) => arrived.map_err(|cause| unserved(node, dataset, &cause)),
             Err(_) => {
                 let message = format!("this node did not get version {wanted} within {PATIENCE:?}");
                 Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "version_not_reached", message))

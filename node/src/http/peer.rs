@@ -26,7 +26,7 @@ pub(super) async fn copy(
 ) -> Result<Body, ApiError> {
     require_namespace(&node, &namespace)?;
     let segments = node.copy(&dataset);
-    let segments = segments.ok_or_else(|| unserved(&node, &Unserved::NotHeld))?;
+    let segments = segments.ok_or_else(|| unserved(&node, &dataset, &Unserved::NotHeld))?;
     let permit = node.0.http.copies.clone().try_acquire_owned();
     let permit = permit.map_err(|_| ApiError::busy("this node is sending other copies"))?;
     Ok(Body::from_stream(segments.map_ok(move |segment| {

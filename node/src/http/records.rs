@@ -8,6 +8,7 @@ use axum::{
     http::{HeaderMap, StatusCode},
     response::Response,
 };
+use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use snapsync_common::task::offload;
@@ -15,6 +16,7 @@ use utoipa::ToSchema;
 
 use super::{
     ApiError, MAX_KEYS, answer,
+    budget::Share,
     openapi::{Found, InDataset, Json, Key},
     params::{Freshness, Params},
 };
@@ -95,8 +97,8 @@ pub(super) async fn lookup(
     let (version, size) = (snapshot.version(), keys.len() * snapshot.table().mean_record_bytes());
     let share = budget.take(size)?;
     // Reading is several times lighter than the work for which `offload` is tuned.
-    let json = offload(size / 4, move || look_up(&snapshot, &keys, size)).await?;
-    Ok(answer::json(version, share.until_sent(json)))
+    let json = offload(size / 4, move || look_up(&snapshot, &keys, size, share)).await?;
+    Ok(answer::json(version, json))
 }
 
 fn read_keys(body: &[u8]) -> Result<Vec<String>, ApiError> {
@@ -117,7 +119,12 @@ fn read_keys(body: &[u8]) -> Result<Vec<String>, ApiError> {
     keys.into_iter().map(text).collect()
 }
 
-fn look_up(snapshot: &Snapshot, keys: &[String], size: usize) -> Result<Vec<u8>, ApiError> {
+fn look_up(
+    snapshot: &Snapshot,
+    keys: &[String],
+    size: usize,
+    mut share: Share,
+) -> Result<Bytes, ApiError> {
     let (mut json, mut seen) =
         (Vec::with_capacity(size.min(MAX_ANSWER) + 64), HashSet::with_capacity(keys.len()));
     json.extend(format!("{{\"version\":{},\"records\":{{", snapshot.version()).as_bytes());
@@ -128,6 +135,7 @@ fn look_up(snapshot: &Snapshot, keys: &[String], size: usize) -> Result<Vec<u8>,
             snapshot.get(key).map(|record| record.bytes()).as_deref().unwrap_or(b"null"),
         );
         json.push(b',');
+        share.cover(json.len())?;
         if json.len() > MAX_ANSWER {
             return Err(ApiError::too_large(
                 "these records pass the limit of 128 MiB a lookup: ask for fewer",
@@ -136,5 +144,5 @@ fn look_up(snapshot: &Snapshot, keys: &[String], size: usize) -> Result<Vec<u8>,
     }
     json.pop_if(|last| *last == b',');
     json.extend(b"}}");
-    Ok(json)
+    Ok(share.until_sent(json))
 }

@@ -123,7 +123,7 @@ impl Server {
     /// Answers one request on a connection that is past the limit: a probe properly, or else 503.
     async fn turn_away(self: Arc<Self>, stream: TcpStream) {
         let service = service_fn(|request: Request<Incoming>| {
-            if matches!(request.uri().path(), "/health" | "/ready") {
+            if matches!(request.uri().path(), "/health" | "/ready" | "/metrics") {
                 return self.answer(request);
             }
             gate::counter(&self.node, "none", StatusCode::SERVICE_UNAVAILABLE).inc();

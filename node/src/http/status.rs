@@ -64,7 +64,7 @@ pub(super) async fn history(
     Params(dataset, _): Params<DatasetName>,
 ) -> Result<Json<Value>, ApiError> {
     if !node.follows(dataset.as_str()) {
-        return Err(unserved(&node, &Unserved::NotFollowed));
+        return Err(unserved(&node, dataset.as_str(), &Unserved::NotFollowed));
     }
     let history = from_store(&node, History::read(&*node.0.store, &dataset, Version(0))).await;
     let history = history.map_err(|error| {

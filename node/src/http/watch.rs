@@ -4,13 +4,17 @@ use std::convert::Infallible;
 
 use axum::{
     extract::State,
-    response::sse::{Event, KeepAlive, Sse},
+    response::{
+        IntoResponse,
+        sse::{Event, KeepAlive, Sse},
+    },
 };
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{StreamExt, stream};
 use serde_json::json;
 
 use super::{
     ApiError,
+    answer::VERSION_HEADER,
     openapi::InDataset,
     params::{Freshness, Params},
 };
@@ -26,8 +30,8 @@ use crate::Node;
 pub(super) async fn watch(
     State(node): State<Node>,
     Params(dataset, freshness): Params<String>,
-) -> Result<Sse<impl Stream<Item = Result<Event, Infallible>>>, ApiError> {
-    freshness.snapshot(&node, &dataset).await?;
+) -> Result<impl IntoResponse, ApiError> {
+    let first = [(VERSION_HEADER, freshness.snapshot(&node, &dataset).await?.version().0)];
     let draining = node.0.draining.clone().cancelled_owned();
     let events =
         stream::unfold((node, dataset, Default::default()), async |(node, dataset, last)| {
@@ -37,7 +41,7 @@ pub(super) async fn watch(
                 data["deleted"] = true.into();
             }
             let event = Event::default().id(snapshot.version().to_string()).data(data.to_string());
-            Some((Ok(event), (node, dataset, snapshot.version())))
+            Some((Ok::<_, Infallible>(event), (node, dataset, snapshot.version())))
         });
-    Ok(Sse::new(events.take_until(draining)).keep_alive(KeepAlive::default()))
+    Ok((first, Sse::new(events.take_until(draining)).keep_alive(KeepAlive::default())))
 }

@@ -38,7 +38,7 @@ pub(super) async fn memory(bench: &Bench) {
         life::served(&node.process, collector.publish().await.0).await;
     }
     report.pair(
-        "Raw size, and node memory after 100 deltas of 1%",
+        &format!("Raw size, and node memory after {} deltas of 1%", bench.scaled(100)),
         raw,
         Bytes(node.process.memory()),
     );

@@ -1,4 +1,5 @@
--- wrk requests for random keys. Arguments: single, paced or batch; the records; the keys in a batch.
+-- wrk requests for random keys. Arguments: single, routed, paced or batch;
+-- the records; the keys in a batch.
 -- luacheck: globals init request delay done
 local requests, position = {}, 0
 
@@ -14,7 +15,8 @@ function init(args)
       requests[index] = 'POST /v1/datasets/data/lookup HTTP/1.1\r\nHost: a\r\nContent-Length: '
         .. #body .. '\r\n\r\n' .. body
     else
-      requests[index] = 'GET /v1/datasets/data/records/' .. key() .. ' HTTP/1.1\r\nHost: a\r\n\r\n'
+      local query = mode == 'routed' and '?min_version=1' or ''
+      requests[index] = 'GET /v1/datasets/data/records/' .. key() .. query .. ' HTTP/1.1\r\nHost: a\r\n\r\n'
     end
   end
   if mode == 'paced' then delay = function() return 1 end end

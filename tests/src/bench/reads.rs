@@ -54,6 +54,12 @@ pub(super) async fn measure(bench: &Bench) {
             per_second(redis_rate(bench, &redis, 1).await),
             per_second(rate),
         );
+        let routed = wrk(bench, &node, CONNECTIONS, "routed").await.0;
+        bench.report.pair(
+            "Reads on one core: bare axum, and HTTP with `min_version`",
+            per_second(constant),
+            per_second(routed),
+        );
         let measure = format!("Reads of {BATCH} keys: Redis MGET, and HTTP");
         bench.report.pair(
             &measure,
@@ -110,8 +116,9 @@ async fn under_changes(bench: &Bench, workload: &mut Workload, node: &Node, full
     };
     relay(stage.json("status").await["datasets"][DATASET]["version"].as_u64().unwrap()).await;
 
-    // Each connection pauses for a millisecond, and wrk's timer adds about a fifth to that.
-    let connections = (full_rate / 2.0 * 0.0012).ceil() as usize;
+    // wrk has no rate, only a pause after each request, so the number of connections sets the load.
+    let per_connection = wrk(bench, node, CONNECTIONS, "paced").await.0 / CONNECTIONS as f64;
+    let connections = (full_rate / 2.0 / per_connection).ceil() as usize;
     for _ in 0..bench.runs {
         let mut versions = Vec::new();
         for _ in 0..seconds {

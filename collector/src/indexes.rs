@@ -1,11 +1,25 @@
-//! Refuses a collection in which two records share the value of a unique field.
+//! Checks a collection against its indexes. Nodes build them.
 
 use rayon::prelude::*;
-use snapsync_common::{Field, KeyHash, Record};
+use snapsync_common::{DatasetName, Field, KeyHash, Record, format::Indexes};
 
 use crate::{CollectError, Collection, error::Quoted};
 
-pub(crate) fn check(collection: &Collection, field: &Field) -> Result<(), CollectError> {
+/// Refuses a repeat in a unique field, and warns of a field that looks like a typo.
+pub(crate) fn check(
+    dataset: &DatasetName,
+    collection: &Collection,
+    indexes: &Indexes,
+) -> Result<(), CollectError> {
+    for field in
+        indexes.all().filter(|field| !collection.all().any(|record| field.is_in(record.value)))
+    {
+        tracing::warn!(%dataset, "no record has a value in the indexed field {}", Quoted(field.as_str()));
+    }
+    indexes.unique.iter().try_for_each(|field| check_unique(collection, field))
+}
+
+fn check_unique(collection: &Collection, field: &Field) -> Result<(), CollectError> {
     let values = |record: &Record<'_>| {
         let mut values = Vec::new();
         field.values(record.value, &mut |value| values.push(value.into_owned()));
