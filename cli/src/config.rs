@@ -1,6 +1,7 @@
 //! The config file. Each crate defines its own section; this reads the file and joins them.
 
 use std::{
+    collections::BTreeSet,
     net::SocketAddr,
     ops::Range,
     path::{Path, PathBuf},
@@ -8,8 +9,9 @@ use std::{
 
 use serde::Deserialize;
 use snapsync_collector::Datasets;
-use snapsync_common::{Namespace, store::RedisUrl};
+use snapsync_common::{DatasetName, Namespace, store::RedisUrl};
 use snapsync_node::NodeConfig;
+use snapsync_stream::Streams;
 use toml::{
     Spanned,
     de::{DeTable, DeValue, Deserializer},
@@ -27,6 +29,7 @@ pub(crate) struct Config {
     pub(crate) node: NodeConfig,
     pub(crate) collector: CollectorConfig,
     pub(crate) datasets: Datasets,
+    pub(crate) streams: Streams,
     #[serde(skip)]
     pub(crate) file: Option<File>,
 }
@@ -66,7 +69,11 @@ impl Config {
         config.redis = config.redis.map(|url| url.relative_to(folder));
         config.node.cache_dir = config.node.cache_dir.map(|dir| folder.join(dir));
         config.datasets.values_mut().for_each(|dataset| dataset.source.resolve_paths(folder));
-        config.check_mirrors().map_err(|cause| refuse(format!(": {cause}")))?;
+        config.streams.values_mut().for_each(|stream| stream.resolve_paths(folder));
+        config
+            .check_mirrors()
+            .and_then(|()| config.check_owners())
+            .map_err(|cause| refuse(format!(": {cause}")))?;
         Ok(Self { file: Some(File { path: path.into(), text: text.into() }), ..config })
     }
 
@@ -74,6 +81,24 @@ impl Config {
     pub(crate) fn starts_like(&self, other: &Self) -> bool {
         (&self.redis, &self.namespace, &self.notify, &self.node, &self.collector)
             == (&other.redis, &other.namespace, &other.notify, &other.node, &other.collector)
+    }
+
+    /// The datasets that routes feed.
+    pub(crate) fn streamed(&self) -> impl Iterator<Item = &DatasetName> {
+        self.streams.values().flat_map(|stream| stream.datasets())
+    }
+
+    /// The streams, without the routes that migrations run.
+    pub(crate) fn running_streams(&self) -> Streams {
+        self.streams.clone()
+    }
+
+    fn check_owners(&self) -> Result<(), String> {
+        let mut published: BTreeSet<_> = self.datasets.keys().collect();
+        let repeat = self.streamed().find(|name| !published.insert(name));
+        repeat.map_or(Ok(()), |name| {
+            Err(format!("the dataset {name} is a route's target, so nothing else may publish it"))
+        })
     }
 
     /// A mirror overwrites its key, so that must belong to nothing else.

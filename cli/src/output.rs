@@ -61,6 +61,11 @@ impl Output {
         bar(ProgressBar::no_length(), "{spinner} {msg:<10} {wide_bar} {binary_bytes} {elapsed}")
     }
 
+    /// A spinner for work whose end is not known. `count` is a template for its position.
+    pub(crate) fn counter(&self, doing: &str, count: &str) -> ProgressBar {
+        bar(ProgressBar::no_length(), &format!("{{spinner}} {doing} {count} {{elapsed}}"))
+    }
+
     /// A bar that counts datasets.
     pub(crate) fn progress_of(&self, datasets: usize) -> ProgressBar {
         bar(

@@ -57,12 +57,25 @@ struct Section {
     unique: Vec<Field>,
 }
 
-#[derive(Default, Deserialize)]
+/// `keep`, as the config file spells it.
+#[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-struct KeepSection {
+pub struct KeepSection {
     versions: Option<u32>,
     #[serde(deserialize_with = "duration::read")]
     time: Duration,
+}
+
+impl TryFrom<KeepSection> for Keep {
+    type Error = String;
+
+    fn try_from(KeepSection { versions, time }: KeepSection) -> Result<Self, String> {
+        let versions = versions.unwrap_or(Self::default().versions);
+        if !(1..=Self::MAX_VERSIONS).contains(&versions) {
+            return Err(format!("`keep.versions` must be from 1 to {}", Self::MAX_VERSIONS));
+        }
+        Ok(Self { versions, seconds: time.as_secs() })
+    }
 }
 
 impl TryFrom<Section> for DatasetConfig {
@@ -100,13 +113,7 @@ impl TryFrom<Section> for DatasetConfig {
         if guard.max_shrink.is_some_and(|share| share.0 > 100.0) {
             return Err("`max_shrink` can be 100% at most".into());
         }
-        let keep = Keep {
-            versions: keep.versions.unwrap_or(Keep::default().versions),
-            seconds: keep.time.as_secs(),
-        };
-        if !(1..=Keep::MAX_VERSIONS).contains(&keep.versions) {
-            return Err(format!("`keep.versions` must be from 1 to {}", Keep::MAX_VERSIONS));
-        }
+        let keep = keep.try_into()?;
         let settings = Some(Settings { keep, mirror, indexes: Indexes::new(indexes, unique)? });
         let policy = Policy { guard, settings, ..Policy::default() };
         Ok(Self { source, rules: Rules { key, types, limits }, timetable, policy })

@@ -23,11 +23,11 @@ mod schedule;
 mod sources;
 
 pub use collection::Collection;
-pub use config::DatasetConfig;
+pub use config::{DatasetConfig, KeepSection};
 pub use error::{CollectError, PublishError};
 pub use formats::{Delimiter, Encoding, Format, Syntax};
 pub use guard::{Guard, Percent};
-pub use publisher::{Context, Operation, Outcome, Policy, Published, Publisher, Tenure};
+pub use publisher::{Context, Feed, Operation, Outcome, Policy, Published, Publisher, Tenure};
 pub use rules::{CellType, KeyFields, Limits, Rules};
-pub use schedule::{Board, Datasets, Job, Timetable, run};
+pub use schedule::{Board, Datasets, Job, Probed, Timetable, run, serve_probes};
 pub use sources::{Reader, Source, sql};

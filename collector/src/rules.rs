@@ -35,6 +35,13 @@ impl TryFrom<OneOrMany<String>> for KeyFields {
     }
 }
 
+impl KeyFields {
+    /// The fields, in order.
+    pub fn names(&self) -> &[String] {
+        &self.0
+    }
+}
+
 impl FromStr for KeyFields {
     type Err = &'static str;
 

@@ -30,11 +30,18 @@ impl History {
         Ok(history)
     }
 
-    /// Records a new head, or an amended one.
+    /// Records a new head, or a manifest that was amended.
     pub fn push(&mut self, manifest: Manifest) {
-        self.manifests.pop_if(|head| head.version == manifest.version);
-        self.manifests.push(manifest);
+        match self.manifests.binary_search_by_key(&manifest.version, |known| known.version) {
+            Ok(index) => self.manifests[index] = manifest,
+            Err(index) => self.manifests.insert(index, manifest),
+        }
         self.unreadable_head = None;
+    }
+
+    /// Forgets the manifests below `oldest`, as a trim does.
+    pub fn trim(&mut self, oldest: Version) {
+        self.manifests.retain(|manifest| manifest.version >= oldest);
     }
 
     /// The manifest of the highest version, if there is any version.

@@ -101,10 +101,13 @@ fn fetch<'a>(
     manifests: &[Manifest],
 ) -> impl Stream<Item = Result<Segment>> + Send + 'a {
     let runs: Vec<_> = manifests.iter().map(|m| (m.version, m.run(kind).segments)).collect();
+    // A stream's deltas are many and tiny, and would otherwise cost a round trip for every two.
+    let largest = manifests.iter().map(|m| m.run(kind).bytes).max().unwrap_or(0).max(1);
+    let read_ahead = (Segment::TARGET / largest as usize).clamp(READ_AHEAD, 64);
     let places = |(version, segments)| (0..segments).map(move |position| (version, position));
     stream::iter(runs.into_iter().flat_map(places))
         .map(move |(version, position)| fetch_one(store, dataset, kind, version, position))
-        .buffered(READ_AHEAD)
+        .buffered(read_ahead)
         .boxed()
 }
 

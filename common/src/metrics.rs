@@ -27,17 +27,21 @@ pub fn durations() -> Histogram {
 
 /// One answer to `/metrics`.
 #[derive(Debug)]
-pub struct Scrape(Registry);
+pub struct Scrape {
+    registry: Registry,
+    /// What the names that are added next start with.
+    pub prefix: &'static str,
+}
 
 impl Scrape {
-    /// An answer in which every name starts with `prefix`.
-    pub fn new(prefix: &str) -> Self {
-        Self(Registry::with_prefix(prefix))
+    /// An answer with nothing in it.
+    pub fn new(prefix: &'static str) -> Self {
+        Self { registry: Registry::default(), prefix }
     }
 
     /// Adds a counter or a histogram.
     pub fn add(&mut self, name: &str, help: &str, metric: impl Metric) {
-        self.0.register(name, help, metric);
+        self.registry.register(format!("{}_{name}", self.prefix), help, metric);
     }
 
     /// Adds a gauge.
@@ -52,9 +56,26 @@ impl Scrape {
         help: &str,
         values: impl Iterator<Item = (&'a DatasetName, f64)>,
     ) {
+        self.gauges(
+            name,
+            help,
+            values.map(|(name, value)| ([("dataset", name.to_string())], value)),
+        );
+    }
+
+    /// Adds a gauge for each set of labels.
+    pub fn gauges<const N: usize>(
+        &mut self,
+        name: &str,
+        help: &str,
+        values: impl Iterator<Item = ([(&'static str, String); N], f64)>,
+    ) {
         let gauges = Family::<_, Gauge<f64, AtomicU64>>::default();
-        for (dataset, value) in values {
-            gauges.get_or_create(&[("dataset", dataset.to_string())]).set(value);
+        for (mut labels, value) in values {
+            for (_, text) in &mut labels {
+                *text = text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+            }
+            gauges.get_or_create(&labels).set(value);
         }
         self.add(name, help, gauges);
     }
@@ -62,7 +83,7 @@ impl Scrape {
     /// The answer in the OpenMetrics format.
     pub fn text(&self) -> String {
         let mut text = String::new();
-        prometheus_client::encoding::text::encode(&mut text, &self.0)
+        prometheus_client::encoding::text::encode(&mut text, &self.registry)
             .expect("a string takes every write");
         text
     }

@@ -64,6 +64,13 @@ name! {
     Namespace
 }
 
+impl DatasetName {
+    /// A name for the lease and the ledger of something that is no dataset, and so can clash with none.
+    pub fn reserved(name: &str) -> Self {
+        Self(format!(".{name}").into())
+    }
+}
+
 impl Default for Namespace {
     fn default() -> Self {
         Self("snapsync".into())

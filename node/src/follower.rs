@@ -6,7 +6,7 @@ use std::{sync::Arc, time::Duration};
 
 use snapsync_common::{
     Content, Error, History, PageCache, Plan, Result, Route, Stamp, Table, Version,
-    format::{Failure, Manifest, Segment},
+    format::{Failure, Manifest, Reason, Segment},
     load::{Loaded, load},
     peers::fetch_newest,
     plan,
@@ -16,6 +16,8 @@ use tokio::time::{Instant, timeout};
 
 use crate::{Node, Snapshot, dataset::Dataset, disk::DiskCopy, pages::Shelf};
 
+/// A stream may make a thousand versions a second.
+const LOG_STREAMED_EVERY: Duration = Duration::from_secs(10);
 /// How often to see whether a replaced version's readers are done.
 const RETIRE_EVERY: Duration = Duration::from_millis(100);
 /// The longest wait before a version that failed is tried again.
@@ -32,6 +34,8 @@ pub(crate) struct Follower {
     disk: Option<Arc<DiskCopy>>,
     backoff: Backoff,
     setback: Option<Setback>,
+    /// When a switch was last logged.
+    logged: Option<Instant>,
 }
 
 /// Where a version came from.
@@ -73,7 +77,15 @@ impl Follower {
     pub(crate) fn new(node: Node, dataset: Arc<Dataset>, number: usize) -> Self {
         let shelf = Arc::new(Shelf::new(node.0.pages.clone(), number));
         let disk = node.0.folder.clone().map(|folder| DiskCopy::new(folder, &dataset.name).into());
-        Self { node, dataset, shelf, disk, backoff: Backoff::up_to(RETRY), setback: None }
+        Self {
+            node,
+            dataset,
+            shelf,
+            disk,
+            backoff: Backoff::up_to(RETRY),
+            setback: None,
+            logged: None,
+        }
     }
 
     pub(crate) async fn run(mut self) {
@@ -241,6 +253,7 @@ impl Follower {
         let (old, manifest) = (self.dataset.current.load_full(), content.manifest());
         let (old_stamp, old_bytes) =
             (self.dataset.stamp(), old.as_deref().map_or(0, Snapshot::index_bytes));
+        let is_streamed = manifest.reason == Reason::Streamed;
         let work = manifest.raw_bytes as usize * manifest.settings.indexes.all().count();
         let new = offload(work, move || Snapshot::new(content, old.as_deref())).await;
         self.node.0.pages.resize(old_bytes, new.index_bytes())?;
@@ -253,7 +266,10 @@ impl Follower {
         }
         self.dataset.switch(new);
         let took = started.elapsed();
-        tracing::info!(dataset = %self.dataset.name, version = version.0, records, %from, millis = took.as_millis() as u64, "serving");
+        if !is_streamed || self.logged.is_none_or(|at| at.elapsed() >= LOG_STREAMED_EVERY) {
+            self.logged = Some(Instant::now());
+            tracing::info!(dataset = %self.dataset.name, version = version.0, records, %from, millis = took.as_millis() as u64, "serving");
+        }
         self.node.0.metrics.applies.observe(took.as_secs_f64());
         self.backoff.reset();
         self.setback = None;

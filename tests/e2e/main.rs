@@ -14,6 +14,7 @@ mod serving;
 mod sources;
 mod sql;
 mod stores;
+mod streams;
 
 use serde_json::{Value, json};
 use snapsync_tests::rig::{Node, Site, until};

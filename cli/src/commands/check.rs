@@ -4,11 +4,11 @@ use serde_json::json;
 use snapsync_collector::{Job, Outcome, Published};
 use snapsync_common::store::{EmbeddedStore, Store};
 
-use super::{App, outcome};
+use super::{App, outcome, stream};
 use crate::{exit::Failure, output::plural};
 
 pub(super) async fn run(app: &App<'_>) -> Result<(), Failure> {
-    app.require_datasets()?;
+    app.require_work()?;
     let (mut store, mut failures): (Arc<dyn Store>, _) = (app.redis(), Vec::new());
     if let Err(error) = store.catalog().await {
         tracing::warn!("without Redis, each dataset is previewed as a first publish");
@@ -31,6 +31,7 @@ pub(super) async fn run(app: &App<'_>) -> Result<(), Failure> {
             Err(error) => failures.push(Failure::from(error).about(name)),
         }
     }
+    failures.extend(stream::check(app, store).await?);
     outcome::combine(failures)
 }
 

@@ -1,12 +1,12 @@
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use serde_json::json;
 use snapsync_collector::{Board, Job, PublishError};
-use snapsync_common::store::Store;
-use tokio::{net::TcpListener, sync::watch};
 
-use super::{App, outcome, reload};
+use tokio::sync::watch;
+
+use super::{App, outcome, probes, reload};
 use crate::exit::Failure;
 
 /// How many datasets `--once` works on at a time, so that a slow source holds up no other.
@@ -14,32 +14,16 @@ const AT_ONCE: usize = 8;
 
 pub(super) async fn run(app: &App<'_>, once: bool) -> Result<(), Failure> {
     app.require_datasets()?;
-    if once { collect_once(app).await } else { keep_collecting(app, app.redis()).await }
-}
-
-/// Runs the schedule until shutdown, with its probes, and follows the config file.
-pub(super) async fn keep_collecting(app: &App<'_>, store: Arc<dyn Store>) -> Result<(), Failure> {
+    if once {
+        return collect_once(app).await;
+    }
     let (board, (sender, datasets)) =
         (Board::default(), watch::channel(app.config.datasets.clone()));
-    let probes = async {
-        let Some(address) = app.config.collector.listen else {
-            return std::future::pending().await;
-        };
-        let listener = TcpListener::bind(address).await?;
-        tracing::info!("the collector's probes are at http://{}", listener.local_addr()?);
-        board.clone().serve(listener, app.config.node.tokens.clone()).await
-    };
-    let collect = snapsync_collector::run(
-        app.publishing(store),
-        datasets,
-        board.clone(),
-        app.shutdown.clone(),
-    );
     tokio::select! {
         biased;
-        failed = probes => failed.map_err(|error| Failure::service(format!("`collector.listen`: {error}"))),
-        failed = reload::follow(app, &sender) => failed,
-        () = collect => Ok(()),
+        failed = probes::serve(app, None, vec![Box::new(board.clone())]) => failed,
+        failed = reload::follow(app, |config| _ = sender.send_replace(config.datasets)) => failed,
+        () = snapsync_collector::run(app.publishing(app.redis()), datasets, board, app.shutdown.clone()) => Ok(()),
     }
 }
 

@@ -8,15 +8,21 @@ mod history;
 mod node;
 mod operate;
 mod outcome;
+mod parked;
+mod probes;
 mod publish;
 mod reload;
 mod status;
+mod stream;
+mod stream_status;
 mod up;
+mod verify;
 mod versions;
 mod wait;
 
-use std::sync::Arc;
+use std::{io::Write, sync::Arc};
 
+use clap::CommandFactory;
 use snapsync_collector::{Context, Operation};
 use snapsync_common::{
     Services, Token,
@@ -28,7 +34,7 @@ use crate::{
     args::{Cli, Command},
     config::Config,
     exit::Failure,
-    output::Output,
+    output::{Output, written},
 };
 
 pub(crate) async fn run(
@@ -71,6 +77,15 @@ pub(crate) async fn run(
         Command::Pause { dataset } => operate::run(&app, &dataset, Operation::Pause, None).await,
         Command::Resume { dataset } => operate::run(&app, &dataset, Operation::Resume, None).await,
         Command::Delete { dataset } => operate::run(&app, &dataset, Operation::Delete, None).await,
+        Command::Stream { listen } => stream::run(&app, listen).await,
+        Command::Parked(args) => app.interruptible(parked::run(&app, args)).await,
+        Command::Verify(args) => app.interruptible(verify::run(&app, args)).await,
+        Command::Refresh(args) => app.interruptible(stream::refresh(&app, args)).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "snapsync", &mut script);
+            written(std::io::stdout().write_all(&script))
+        }
         Command::Export { dataset, version } => {
             app.interruptible(export::run(&app, &dataset, version)).await
         }
@@ -110,6 +125,10 @@ impl App<'_> {
             ));
         }
         Ok(())
+    }
+
+    fn require_work(&self) -> Result<(), Failure> {
+        if self.config.streams.is_empty() { self.require_datasets() } else { Ok(()) }
     }
 
     /// For a command that has nothing to clean up.

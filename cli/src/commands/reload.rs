@@ -2,11 +2,9 @@
 
 use std::time::Duration;
 
-use snapsync_collector::Datasets;
 use tokio::{
     fs,
     signal::unix::{SignalKind, signal},
-    sync::watch,
     time::timeout,
 };
 
@@ -17,11 +15,8 @@ use crate::{config::Config, exit::Failure};
 /// file events and times.
 const POLL: Duration = Duration::from_millis(500);
 
-/// Sends each new set of datasets. It ends only if it cannot start.
-pub(super) async fn follow(
-    app: &App<'_>,
-    datasets: &watch::Sender<Datasets>,
-) -> Result<(), Failure> {
+/// Has each new config applied. It ends only if it cannot start.
+pub(super) async fn follow(app: &App<'_>, apply: impl Fn(Config)) -> Result<(), Failure> {
     let mut hangups = signal(SignalKind::hangup()).map_err(Failure::service)?;
     let Some(file) = &app.config.file else { return std::future::pending().await };
     let mut applied = Some(file.text.clone());
@@ -35,7 +30,7 @@ pub(super) async fn follow(
             applied = text;
             match reload(&file.path, &file.text) {
                 Ok(config) => {
-                    datasets.send_replace(config.datasets);
+                    apply(config);
                     tracing::info!("reloaded {}", file.path.display());
                 }
                 Err(failure) => tracing::error!("the old config stays: {}", failure.message),
@@ -46,11 +41,13 @@ pub(super) async fn follow(
 
 fn reload(path: &std::path::Path, first_text: &str) -> Result<Config, Failure> {
     let (config, first) = (Config::load(path)?, Config::from_text(path, first_text)?);
-    if config.datasets.is_empty() {
-        return Err(Failure::input(format!("{} has no datasets", path.display())));
+    if config.datasets.is_empty() && config.streams.is_empty() {
+        return Err(Failure::input(format!("{} has no datasets and no streams", path.display())));
     }
     if !config.starts_like(&first) {
-        tracing::warn!("only [datasets] are reloaded; the other changes need a restart");
+        tracing::warn!(
+            "only [datasets] and [streams] are reloaded; the other changes need a restart"
+        );
     }
     Ok(config)
 }

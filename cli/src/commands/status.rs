@@ -5,26 +5,47 @@ use snapsync_common::{
     overview::{Head, Overview, Position},
 };
 
-use super::{App, outcome};
+use serde::Serialize;
+use snapsync_stream::StreamStatus;
+
+use super::{App, outcome, stream_status};
 use crate::{
     exit::Failure,
     output::{printable, span, table},
 };
 
 pub(super) async fn run(app: &App<'_>, max_age: Option<Duration>) -> Result<(), Failure> {
-    let status = Overview::read(&*app.redis(), Clock::system().now()).await?;
-    app.output
-        .result(&status, || format!("{}\n\n{}", dataset_table(&status), node_table(&status)))?;
-    let alerts = max_age.map(|max_age| alerts(&status, max_age.as_secs())).unwrap_or_default();
+    #[derive(Serialize)]
+    struct Shown<'a> {
+        #[serde(flatten)]
+        status: &'a Overview,
+        streams: &'a stream_status::Streams,
+    }
+    let store = app.redis();
+    let (status, streams) = (
+        Overview::read(&*store, Clock::system().now()).await?,
+        StreamStatus::read_all(&app.host(store)).await?,
+    );
+    app.output.result(&Shown { status: &status, streams: &streams }, || {
+        let routes = (!streams.is_empty()).then(|| stream_status::tables(&streams));
+        [dataset_table(&status), node_table(&status)]
+            .into_iter()
+            .chain(routes)
+            .collect::<Vec<_>>()
+            .join("\n\n")
+    })?;
+    let Some(limit) = max_age.map(|max_age| max_age.as_secs()) else { return Ok(()) };
+    let mut alerts = alerts(&status, limit);
+    alerts.extend(stream_status::alerts(&streams, limit));
+    if status.datasets.is_empty() && streams.is_empty() {
+        alerts.insert("Redis has no datasets".into());
+    }
     outcome::combine(alerts.into_iter().map(Failure::attention).collect())
 }
 
 /// What is older than `limit` seconds, or missing.
 fn alerts(status: &Overview, limit: u64) -> BTreeSet<String> {
     let mut alerts = BTreeSet::new();
-    if status.datasets.is_empty() {
-        alerts.insert("Redis has no datasets".into());
-    }
     for (name, head) in status.datasets.iter().filter(|(_, head)| !head.deleted) {
         if head.version == Version(0) {
             alerts.insert(format!("{name} is held, and has no version"));

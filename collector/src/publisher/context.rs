@@ -37,10 +37,10 @@ impl Context {
     /// Tells the nodes of a new head. They poll too, so a failure only delays them.
     pub(super) async fn announce(&self, dataset: &DatasetName, check: &Check) {
         let notice = Notice::Published(dataset.clone());
-        let listed = self.store.record_check(dataset, check).await;
+        let listed = self.store.record_check(dataset, check);
         let by_pubsub = async { self.store.notify(&notice).await.map(drop) };
         let by_http = join_all(self.notify.iter().map(|node| self.peers.notify(node)));
-        let (by_pubsub, by_http) = tokio::join!(biased; by_pubsub, by_http);
+        let (listed, by_pubsub, by_http) = tokio::join!(biased; listed, by_pubsub, by_http);
         for error in [listed, by_pubsub].into_iter().chain(by_http).filter_map(Result::err) {
             tracing::warn!(%dataset, "a notice was not delivered: {error}");
         }

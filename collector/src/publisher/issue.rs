@@ -2,7 +2,7 @@
 
 use futures_util::stream;
 use snapsync_common::{
-    Content, Error, History, Result, Route, Timestamp,
+    Content, Error, History, Result, Route, Timestamp, Version,
     format::{Controls, Keep, Manifest, Reason, Settings, snapshot},
     task::offload,
 };
@@ -23,18 +23,36 @@ pub(super) struct Proposal {
     pub(super) checked: Timestamp,
     pub(super) controls: Controls,
     pub(super) settings: Settings,
+    pub(super) checkpoint: Option<String>,
 }
 
 impl Publisher {
-    /// Makes `proposal` the next version, and brings `standing` up to date.
+    /// Makes `proposal` the next version, tidies up, and brings `standing` up to date.
     pub(super) async fn issue(
         &mut self,
         tenure: &Tenure,
         standing: &mut Standing,
         proposal: Proposal,
     ) -> Result<()> {
-        let Proposal { draft: Draft { table, counts, delta }, reason, checked, controls, settings } =
-            proposal;
+        let head = self.commit(tenure, standing, proposal).await?;
+        match tenure.hold(self.tidy(tenure, &mut standing.history, &head)).await {
+            Ok(()) | Err(Error::Superseded) => {}
+            Err(error) => {
+                tracing::warn!(dataset = %self.dataset, "old versions stay for now: {error}")
+            }
+        }
+        Ok(())
+    }
+
+    /// The same, without tidying up.
+    pub(super) async fn commit(
+        &mut self,
+        tenure: &Tenure,
+        standing: &mut Standing,
+        proposal: Proposal,
+    ) -> Result<Content> {
+        let Proposal { draft, reason, checked, controls, settings, checkpoint } = proposal;
+        let Draft { table, counts, delta } = draft;
         let time = self.context.clock.now();
         let version = standing.highest_version().next(time);
         let mut manifest = Manifest {
@@ -46,6 +64,7 @@ impl Publisher {
             reason,
             controls,
             settings,
+            checkpoint,
             ..Manifest::of(&table)
         };
 
@@ -62,7 +81,7 @@ impl Publisher {
         };
         if let Err(error) = tenure.hold(write).await {
             let keep = keep_after(Some(&error), manifest.settings.keep);
-            let _next_holder_will = self.trim(tenure, &standing.history, keep).await;
+            let _next_holder_will = self.trim(tenure, &mut standing.history, keep, None).await;
             return Err(error);
         }
         tenure.commit(&mut standing.history, &manifest).await?;
@@ -71,14 +90,8 @@ impl Publisher {
         self.context.announce(&self.dataset, &self.check(content.stamp(), checked)).await;
         self.remember(content.clone());
         standing.newest = Some(content.manifest().into());
-        let head = standing.head.insert(content);
-        match tenure.hold(self.tidy(tenure, &mut standing.history, head)).await {
-            Ok(()) | Err(Error::Superseded) => {}
-            Err(error) => {
-                tracing::warn!(dataset = %self.dataset, "old versions stay for now: {error}")
-            }
-        }
-        Ok(())
+        standing.head = Some(content.clone());
+        Ok(content)
     }
 
     /// Brings the plain copy up to `head`, if the dataset has one.
@@ -100,14 +113,23 @@ impl Publisher {
             .await;
         }
         let keep = keep_after(added.as_ref().err(), head.manifest().settings.keep);
-        self.trim(tenure, history, keep).await.and(added)
+        self.trim(tenure, history, keep, None).await.and(added)
     }
 
-    async fn trim(&self, tenure: &Tenure, history: &History, keep: Keep) -> Result<()> {
+    /// Removes what neither `keep` covers, nor a node is loading, nor is `spared` or later.
+    pub(super) async fn trim(
+        &self,
+        tenure: &Tenure,
+        history: &mut History,
+        keep: Keep,
+        spared: Option<Version>,
+    ) -> Result<()> {
         // Read afresh, since nodes have begun to load what was just announced.
         let reports = self.context.lookout.reports().await?;
         let loading = Fleet { reports: &reports, dataset: &self.dataset }.loading();
-        tenure.trim(retained(history, keep, self.context.clock.now(), loading)).await
+        let spared = loading.into_iter().chain(spared).min();
+        let retained = retained(history, keep, self.context.clock.now(), spared);
+        tenure.trim(retained).await.map(|()| history.trim(retained.oldest))
     }
 }
 

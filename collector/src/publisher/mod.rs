@@ -1,9 +1,10 @@
 //! The publish cycle: collect, compare with the head, run the guards, and issue a version.
 //!
 //! `recovery` says where the dataset stands, `issue` makes the version, and `operation` is for
-//! operators. All writes go through a [`Tenure`].
+//! operators. A `feed` publishes changes instead of collections. All writes go through a [`Tenure`].
 
 mod context;
+mod feed;
 mod fleet;
 mod head;
 mod issue;
@@ -17,13 +18,14 @@ mod tenure;
 
 use snapsync_common::{
     Content, DatasetName, Digest, Error, Result, Stamp, Timestamp,
-    format::{Check, Counts, Indexes, Manifest, Reason, Settings},
+    format::{Check, Controls, Counts, Indexes, Manifest, Reason, Settings},
     held,
     task::offload,
 };
 
 pub use self::{
     context::Context,
+    feed::Feed,
     operation::Operation,
     outcome::{Outcome, Published},
     tenure::Tenure,
@@ -79,6 +81,7 @@ impl Publisher {
         let both = async { tokio::try_join!(biased; collect, self.prepare(tenure)) };
         let (collection, (mut standing, is_certain)) = tenure.hold(both).await?;
         let collection = collection?;
+        self.respect_owner(&standing.controls())?;
         if !is_certain && self.judge(&standing, &collection) != Outcome::Unchanged {
             standing = tenure.hold(self.establish(tenure)).await?;
         }
@@ -111,6 +114,7 @@ impl Publisher {
     /// What [`publish`](Self::publish) would do with `collection`. It writes nothing.
     pub async fn preview(&mut self, collection: Collection) -> Result<Published, PublishError> {
         let standing = self.glance().await?;
+        self.respect_owner(&standing.controls())?;
         let (outcome, records) = (self.judge(&standing, &collection), collection.records());
         let collection = self.vet(collection, &outcome).await?;
         Ok(Published { records, ..standing.result(self.draft(collection).await?.counts, outcome) })
@@ -129,6 +133,13 @@ impl Publisher {
             }
         }
         Ok((self.establish(tenure).await?, true))
+    }
+
+    pub(crate) fn respect_owner(&self, controls: &Controls) -> Result<(), PublishError> {
+        match &controls.owner {
+            Some(owner) if !self.policy.force => Err(owned(&self.dataset, owner)),
+            _ => Ok(()),
+        }
     }
 
     fn judge(&self, standing: &Standing, collection: &Collection) -> Outcome {
@@ -181,11 +192,13 @@ impl Publisher {
     ) -> Result<Counts> {
         let mut controls = standing.controls();
         controls.admit(collection.digest());
+        // The owner would go on from records that are no longer there.
+        controls.paused |= controls.owner.is_some();
         let reason = if self.policy.force { Reason::Forced } else { Reason::Collected };
         let draft = tenure.hold(self.draft(collection)).await?;
         let (counts, settings) = (draft.counts, self.settings());
-        self.issue(tenure, standing, Proposal { draft, reason, checked, controls, settings })
-            .await?;
+        let proposal = Proposal { draft, reason, checked, controls, settings, checkpoint: None };
+        self.issue(tenure, standing, proposal).await?;
         Ok(counts)
     }
 
@@ -278,4 +291,10 @@ impl Publisher {
     fn check(&self, stamp: Stamp, time: Timestamp) -> Check {
         Check { stamp, time, attempted: None, collector: self.context.collector.clone() }
     }
+}
+
+fn owned(dataset: &DatasetName, owner: &str) -> PublishError {
+    PublishError::Refused(format!(
+        "{dataset} is fed by {owner}: `publish --force` pauses that, and `delete` ends its claim"
+    ))
 }

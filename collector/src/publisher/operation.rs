@@ -77,7 +77,7 @@ impl Publisher {
                 if held::manifest(store, dataset).await?.is_none() {
                     self.require_known(standing)?;
                 }
-                (controls.paused, controls.deleted) = (true, true);
+                (controls.paused, controls.deleted, controls.owner) = (true, true, None);
                 let draft = self.draft(Collection::from_records::<&str, &str>([])?).await?;
                 (draft, self.context.clock.now(), Reason::Deleted)
             }
@@ -118,7 +118,7 @@ impl Publisher {
                 )
             }
         };
-        Ok(Proposal { draft, reason, checked, controls, settings })
+        Ok(Proposal { draft, reason, checked, controls, settings, checkpoint: None })
     }
 
     async fn draft_from(&self, table: &Table) -> Result<Draft, PublishError> {

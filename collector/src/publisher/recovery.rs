@@ -81,6 +81,7 @@ impl Publisher {
                 checked: self.checked.max(copy.manifest().checked),
                 controls: standing.controls(),
                 settings: copy.manifest().settings.clone(),
+                checkpoint: copy.manifest().checkpoint.clone(),
             };
             self.issue(tenure, &mut standing, proposal).await?;
             let (dataset, version) = (&self.dataset, standing.highest_version());

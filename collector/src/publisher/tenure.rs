@@ -46,7 +46,7 @@ impl Tenure {
     }
 
     /// Gives the lease up. If the store cannot be told, the lease expires by itself.
-    pub async fn release(self) {
+    pub async fn release(&self) {
         let _expires_anyway = self.store.release(&self.lease).await;
     }
 
@@ -66,13 +66,17 @@ impl Tenure {
         }
     }
 
+    pub(super) async fn renew(&self) -> Result<()> {
+        *self.renewed.lock() = Instant::now();
+        self.store.renew(&self.lease).await
+    }
+
     async fn renew_until_lost(&self) {
         loop {
             let due = *self.renewed.lock() + Lease::TIME / 4;
             sleep_until(due).await;
-            *self.renewed.lock() = Instant::now();
             // An outage may end before the lease does, so only a refusal counts.
-            if self.store.renew(&self.lease).await == Err(Error::Superseded) {
+            if self.renew().await == Err(Error::Superseded) {
                 return;
             }
         }

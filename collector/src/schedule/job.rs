@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use snapsync_common::{DatasetName, Result};
+use snapsync_common::{DatasetName, History, Result, Version};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
@@ -84,6 +84,14 @@ impl Job {
             Tenure::acquire(&self.context, &self.dataset).await
         };
         let taken = self.shutdown.run_until_cancelled(take).await;
-        taken.ok_or(PublishError::Interrupted)??.ok_or(PublishError::Busy)
+        if let Some(tenure) = taken.ok_or(PublishError::Interrupted)?? {
+            return Ok(tenure);
+        }
+        // An owner never gives the lease up, so there is no use in waiting for it.
+        let history = History::read(&*self.context.store, &self.dataset, Version(0)).await?;
+        if let Some(head) = history.manifests().last() {
+            self.publisher.respect_owner(&head.controls)?;
+        }
+        Err(PublishError::Busy)
     }
 }

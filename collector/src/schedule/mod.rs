@@ -14,7 +14,12 @@ use tokio::{sync::watch, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
 use self::keeper::Keeper;
-pub use self::{board::Board, job::Job, timetable::Timetable};
+pub use self::{
+    board::Board,
+    job::Job,
+    probes::{Probed, serve_probes},
+    timetable::Timetable,
+};
 use crate::{Context, DatasetConfig};
 
 /// The datasets of a config file.

@@ -42,7 +42,7 @@ impl Timetable {
     }
 
     /// How long from `now` until the collection that follows the one which began at `last`.
-    pub(super) fn wait(&self, last: Timestamp, now: Timestamp) -> Duration {
+    pub fn wait(&self, last: Timestamp, now: Timestamp) -> Duration {
         // A clock that was set back must not stop collections until it has caught up.
         self.next(last.min(now)).map_or(Duration::MAX, |next| next.since(now))
     }

@@ -11,7 +11,7 @@ use crate::{Change, Error, Record, Result, Version};
 type Item<'a> = (&'a [u8], Option<&'a [u8]>);
 
 /// Changes in their stored form, before compression. Of two changes to a key, the later wins.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Delta {
     bodies: Vec<Vec<u8>>,
 }

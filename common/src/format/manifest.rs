@@ -37,6 +37,9 @@ pub struct Manifest {
     /// For a held collection, why it is held.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
+    /// How far the owner had read its source. A version that anyone else made has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub checkpoint: Option<String>,
 }
 
 impl Document for Manifest {
@@ -101,6 +104,8 @@ pub enum Reason {
     /// The source was collected.
     #[default]
     Collected,
+    /// The dataset's owner applied changes.
+    Streamed,
     /// The store had lost or damaged the newest version, which was written again from a copy.
     Restored,
     /// A collection was published past the guards and any pause.

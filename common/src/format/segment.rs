@@ -52,7 +52,7 @@ impl Segment {
     /// The size of the fixed header.
     const HEADER: usize = CHECKSUM_AT + 8;
     /// The size at which a body is closed, before compression.
-    pub(super) const TARGET: usize = 1 << 20;
+    pub(crate) const TARGET: usize = 1 << 20;
 
     /// Compresses `body` and puts the header in front.
     pub(crate) fn seal(kind: Kind, version: Version, position: u32, body: &[u8]) -> Result<Self> {

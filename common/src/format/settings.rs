@@ -14,6 +14,9 @@ pub struct Controls {
     pub deleted: bool,
     /// The contents that were rolled back, oldest first.
     pub rejected: Vec<Digest>,
+    /// The route or migration that feeds the dataset. Other publishers are refused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub owner: Option<String>,
 }
 
 impl Controls {

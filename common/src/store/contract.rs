@@ -23,6 +23,7 @@ pub async fn run(store: &dyn Store) {
         a_commit_needs_its_parent_and_its_segments(store).await;
         a_trim_cuts_both_ends(store).await;
         held_data_belongs_to_the_lease_which_can_be_seized(store).await;
+        a_ledger_is_edited_by_its_holder_or_without_a_lease(store).await;
         the_catalog_keeps_the_last_check(store).await;
         subscribers_get_notices(store).await;
         reports_replace_each_other(store).await;
@@ -197,4 +198,18 @@ async fn reports_replace_each_other(store: &dyn Store) {
     store.withdraw("a").await.unwrap();
     assert_eq!(store.reports().await.unwrap().pop().map(|heard| heard.report), Some(b));
     assert_eq!(store.reports().await.unwrap().len(), 1);
+}
+
+async fn a_ledger_is_edited_by_its_holder_or_without_a_lease(store: &dyn Store) {
+    let lease = leased(store, "ledger").await;
+    let (name, stranger) = (&lease.dataset, Lease::new(lease.dataset.clone()));
+    let set = |entry: &str| (entry.to_owned(), Some("1".to_owned()));
+    store.edit(name, "part", Some(&lease), &[set("a"), set("b")]).await.unwrap();
+    store.edit(name, "part", None, &[("a".into(), None), set("c")]).await.unwrap();
+    assert_eq!(
+        store.edit(name, "part", Some(&stranger), &[set("d")]).await,
+        Err(Error::Superseded)
+    );
+    assert!(store.entries(name, "part").await.unwrap().keys().eq(["b", "c"]));
+    assert!(store.entries(name, "other").await.unwrap().is_empty());
 }

@@ -18,7 +18,7 @@ use futures_util::stream::BoxStream;
 
 pub use self::{
     embedded::EmbeddedStore,
-    redis::{InvalidUrl, RedisStore, RedisUrl},
+    redis::{InvalidUrl, Link as RedisLink, RedisStore, RedisUrl},
 };
 #[cfg(feature = "testing")]
 pub use self::{embedded::faults::Dump, seed::seed};
@@ -29,6 +29,11 @@ use crate::{
 
 /// The datasets of a namespace, each with its last check.
 pub type Catalog = BTreeMap<DatasetName, Check>;
+
+/// One part of a ledger.
+pub type Entries = BTreeMap<String, String>;
+/// The name of an entry, and its new value if it is to have one.
+pub type Edit = (String, Option<String>);
 
 /// The storage that publishers write and nodes read.
 ///
@@ -82,7 +87,7 @@ pub trait Store: Debug + Send + Sync {
     async fn put(&self, lease: &Lease, segment: &Segment) -> Result<()>;
 
     /// Makes `manifest` the head, if the head is still `head` and its segments are all there.
-    /// A manifest with the head's own version replaces it, which is how a snapshot is added.
+    /// A manifest with the number of a stored one replaces it, which is how a snapshot is added.
     async fn commit(&self, lease: &Lease, head: Option<Version>, manifest: &Manifest)
     -> Result<()>;
 
@@ -100,6 +105,18 @@ pub trait Store: Debug + Send + Sync {
 
     /// Makes `mirror` hold `content`, in one step, unless it holds that or a later version.
     async fn mirror(&self, mirror: &Mirror, content: &Content) -> Result<()>;
+
+    /// The entries of one part of a ledger. Streams and migrations keep their state in these.
+    async fn entries(&self, ledger: &DatasetName, part: &str) -> Result<Entries>;
+
+    /// Sets entries, and removes those without a value, in one step. With a `lease`, only if it is held.
+    async fn edit(
+        &self,
+        ledger: &DatasetName,
+        part: &str,
+        lease: Option<&Lease>,
+        edits: &[Edit],
+    ) -> Result<()>;
 
     /// Lists the datasets.
     async fn catalog(&self) -> Result<Catalog>;

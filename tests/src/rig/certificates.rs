@@ -1,6 +1,16 @@
-use std::{path::PathBuf, process::Command};
+use std::{path::PathBuf, process::Command, sync::Arc};
 
 use tempfile::TempDir;
+use tokio::{
+    io::copy_bidirectional,
+    net::{TcpListener, TcpStream},
+    task::JoinSet,
+};
+use tokio_rustls::{
+    TlsAcceptor,
+    rustls::{ServerConfig, pki_types::pem::PemObject},
+};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::Run;
 
@@ -34,6 +44,35 @@ impl Certificates {
         }
         let path = |name| PathBuf::from(folder.path()).join(name).display().to_string();
         Self { ca: path("ca.pem"), cert: path("cert.pem"), key: path("key.pem"), _folder: folder }
+    }
+
+    /// Serves TLS on a port of its own, and passes each connection on to the port `plain`.
+    pub async fn terminate(&self, plain: u16) -> (u16, AbortOnDropHandle<()>) {
+        let builder = ServerConfig::builder_with_provider(snapsync_common::http::init_tls());
+        let (cert, key) = (
+            PemObject::from_pem_file(&self.cert).unwrap(),
+            PemObject::from_pem_file(&self.key).unwrap(),
+        );
+        let config = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth()
+            .with_single_cert(vec![cert], key)
+            .unwrap();
+        let (acceptor, listener) =
+            (TlsAcceptor::from(Arc::new(config)), TcpListener::bind("127.0.0.1:0").await.unwrap());
+        let port = listener.local_addr().unwrap().port();
+        let serve = async move {
+            let mut relays = JoinSet::new();
+            while let Ok((client, _)) = listener.accept().await {
+                let handshake = acceptor.accept(client);
+                relays.spawn(async move {
+                    copy_bidirectional(
+                        &mut handshake.await?,
+                        &mut TcpStream::connect(("127.0.0.1", plain)).await?,
+                    )
+                    .await
+                });
+            }
+        };
+        (port, AbortOnDropHandle::new(tokio::spawn(serve)))
     }
 
     /// The lines that make Redis serve TLS on `port`.

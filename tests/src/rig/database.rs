@@ -8,10 +8,7 @@ use std::{
 use mysql_async::prelude::Queryable;
 use tempfile::TempDir;
 
-use super::{Certificates, Process, Run, Signal, free_port, open_folder, until};
-
-/// The user `nobody`, for servers that refuse to run as root.
-const NOBODY: u32 = 65534;
+use super::{Certificates, NOBODY, Process, Run, Signal, free_port, is_root, open_folder, until};
 
 /// Which server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,6 +77,12 @@ impl Database {
         let database = Self { process, port, certificates, engine, settings, folder };
         database.answers("CREATE DATABASE shop").await;
         database
+    }
+
+    /// Starts MySQL or MariaDB with a binlog of rows, in which no commit is lost when it is killed.
+    pub async fn with_binlog(engine: Engine, settings: &str) -> Self {
+        let binlog = "--log-bin=binlog --binlog-format=ROW --sync-binlog=0 --innodb-flush-log-at-trx-commit=2";
+        Self::start(engine, &format!("{binlog} --server-id={} {settings}", free_port())).await
     }
 
     /// Kills it and starts it again.
@@ -175,8 +178,4 @@ impl Engine {
         };
         command
     }
-}
-
-fn is_root() -> bool {
-    rustix::process::geteuid().is_root()
 }

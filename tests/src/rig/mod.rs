@@ -5,7 +5,9 @@ mod database;
 mod node;
 mod process;
 mod proxy;
+mod rabbit;
 mod redis;
+mod search;
 mod site;
 mod tap;
 
@@ -29,13 +31,18 @@ pub use self::{
     node::{Answer, Node},
     process::{Process, Signal},
     proxy::{Proxy, Trap},
+    rabbit::Rabbit,
     redis::Redis,
+    search::Search,
     site::{Run, Site},
     tap::{Call, Tap, Tapped},
 };
 
 /// How long anything may take before it counts as never. Generous, for a busy machine.
 const PATIENCE: Duration = Duration::from_secs(90);
+
+/// The user `nobody`, for servers that refuse to run as root.
+const NOBODY: u32 = 65534;
 
 /// Waits until `probe` yields something.
 pub async fn found<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
@@ -70,4 +77,8 @@ pub fn free_port() -> u16 {
 /// A temporary folder that a server which runs as another user can enter.
 fn open_folder() -> TempDir {
     tempfile::Builder::new().permissions(Permissions::from_mode(0o755)).tempdir().unwrap()
+}
+
+fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
 }

@@ -6,7 +6,7 @@ use futures_util::stream::BoxStream;
 use snapsync_common::{
     Content, DatasetName, Namespace, Result, Version,
     format::{Check, Kind, Manifest, Mirror, Report, Segment},
-    store::{Catalog, Heard, Lease, Notice, Retained, Store},
+    store::{Catalog, Edit, Entries, Heard, Lease, Notice, Retained, Store},
 };
 
 /// What a tap is told of a call.
@@ -74,6 +74,8 @@ forward! {
     put(lease: &Lease, segment: &Segment) -> () = Call::Other;
     commit(lease: &Lease, head: Option<Version>, manifest: &Manifest) -> () = Call::Commit(manifest);
     trim(lease: &Lease, retained: Retained) -> () = Call::Other;
+    entries(ledger: &DatasetName, part: &str) -> Entries = Call::Other;
+    edit(ledger: &DatasetName, part: &str, lease: Option<&Lease>, edits: &[Edit]) -> () = Call::Other;
     catalog() -> Catalog = Call::Other;
     record_check(dataset: &DatasetName, check: &Check) -> () = Call::Other;
     notify(notice: &Notice) -> usize = Call::Notify;

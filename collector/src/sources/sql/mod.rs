@@ -48,6 +48,18 @@ pub struct Server {
     pub ca: Option<PathBuf>,
 }
 
+impl Server {
+    /// The MySQL or MariaDB server at `url`. An error never repeats the URL.
+    pub fn mysql(url: &str, ca: Option<PathBuf>) -> Result<Self, &'static str> {
+        match Database::new(url, ca) {
+            Ok(Database::Mysql(server)) => Ok(server),
+            _ => Err(
+                "this must be a URL like mysql://USER:PASSWORD@HOST; percent-encode any / ? # @ in the password",
+            ),
+        }
+    }
+}
+
 impl Database {
     pub(super) fn new(url: &str, ca: Option<PathBuf>) -> Result<Self, &'static str> {
         let server = || match Url::parse(url) {

@@ -20,8 +20,8 @@ use crate::{CellType, formats::write_cell};
 /// The number of the character set `binary`.
 const BINARY: u16 = 63;
 
-/// Opens a connection on which TIMESTAMP values are in UTC, and text is in UTF-8.
-pub async fn connect(server: &Server) -> mysql_async::Result<Conn> {
+/// The options for connections on which TIMESTAMP values are in UTC, and text is in UTF-8.
+pub fn options(server: &Server) -> mysql_async::Result<OptsBuilder> {
     init_tls();
     let url = server.url.as_str();
     let options = Opts::from_url(&format!("mysql{}", &url[server.url.scheme().len()..]))?;
@@ -32,7 +32,7 @@ pub async fn connect(server: &Server) -> mysql_async::Result<Conn> {
     let tls = tls.or_else(|| options.ssl_opts().cloned());
     // By default the driver would leave the given address for the server's Unix socket.
     let options = OptsBuilder::from_opts(options).prefer_socket(false).ssl_opts(tls);
-    Conn::new(options.init(vec!["SET NAMES utf8mb4, time_zone = '+00:00'"])).await
+    Ok(options.init(vec!["SET NAMES utf8mb4, time_zone = '+00:00'"]))
 }
 
 pub(super) async fn read(
@@ -41,7 +41,7 @@ pub(super) async fn read(
     reading: &Reading,
     mut sink: Sink,
 ) -> Result<(), QueryError> {
-    let mut connection = connect(server).await?;
+    let mut connection = Conn::new(options(server)?).await?;
     connection.query_drop("SET SESSION TRANSACTION READ ONLY").await?;
     // MariaDB reads the first comment, and MySQL the second.
     let limit = reading.server_timeout();

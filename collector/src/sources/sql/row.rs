@@ -74,6 +74,11 @@ pub fn retype(out: &mut Vec<u8>, start: usize, kind: CellType) -> Result<(), Str
     write_cell(&text, kind, out)
 }
 
+/// Appends `text` as a value of type `kind`.
+pub fn write_as(text: &str, kind: CellType, out: &mut Vec<u8>) -> Result<(), String> {
+    write_cell(text, kind, out)
+}
+
 /// Appends a string or a number. A float that JSON cannot hold becomes null.
 pub fn write_json(value: &(impl Serialize + ?Sized), out: &mut Vec<u8>) {
     serde_json::to_writer(out, value).expect("a vector takes every write");

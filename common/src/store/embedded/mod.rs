@@ -13,7 +13,7 @@ use futures_util::{StreamExt, stream, stream::BoxStream};
 use parking_lot::Mutex;
 use tokio::{sync::broadcast, time::Instant};
 
-use super::{Catalog, Heard, Lease, Notice, Retained, Store};
+use super::{Catalog, Edit, Entries, Heard, Lease, Notice, Retained, Store};
 use crate::{
     Content, DatasetName, Error, Namespace, Result, Version,
     format::{Check, Document, Kind, Manifest, Mirror, Report, Segment},
@@ -40,6 +40,7 @@ struct Dataset {
     /// Sorted by their bytes within a run, as in a ZSET.
     segments: BTreeMap<(Kind, Version), BTreeSet<Bytes>>,
     held: BTreeMap<u32, Bytes>,
+    ledger: BTreeMap<String, Entries>,
     /// The holder's token, and when it expires.
     lease: Option<(String, Instant)>,
 }
@@ -222,6 +223,32 @@ impl Store for EmbeddedStore {
 
     /// No other client can reach this store, so there is no one to copy for.
     async fn mirror(&self, _: &Mirror, _: &Content) -> Result<()> {
+        Ok(())
+    }
+
+    async fn entries(&self, ledger: &DatasetName, part: &str) -> Result<Entries> {
+        self.read(ledger, |dataset| dataset.ledger.get(part).cloned().unwrap_or_default())
+    }
+
+    async fn edit(
+        &self,
+        ledger: &DatasetName,
+        part: &str,
+        lease: Option<&Lease>,
+        edits: &[Edit],
+    ) -> Result<()> {
+        let mut state = self.state.lock();
+        let dataset = state.datasets.entry(ledger.clone()).or_default();
+        if lease.is_some_and(|lease| dataset.holder() != Some(&lease.token)) {
+            return Err(Error::Superseded);
+        }
+        let entries = dataset.ledger.entry(part.into()).or_default();
+        for (name, value) in edits {
+            match value {
+                Some(value) => entries.insert(name.clone(), value.clone()),
+                None => entries.remove(name),
+            };
+        }
         Ok(())
     }
 

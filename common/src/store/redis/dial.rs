@@ -1,14 +1,16 @@
 //! Opening connections to a single Redis, to the master that Sentinel names, or to a Cluster.
 
-use std::time::Duration;
+use std::{collections::HashMap, time::Duration};
 
 use futures_util::future::select_ok;
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, ErrorKind, IntoConnectionInfo, Pipeline,
-    RedisConnectionInfo, RedisError, RedisFuture, RedisResult, TlsCertificates, TlsMode, Value,
+    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, ErrorKind, FromRedisValue,
+    IntoConnectionInfo, Pipeline, RedisConnectionInfo, RedisError, RedisFuture, RedisResult,
+    TlsCertificates, TlsMode, Value,
     aio::{ConnectionLike, MultiplexedConnection, PubSub},
     cluster::ClusterClientBuilder,
     cluster_async::ClusterConnection,
+    cluster_routing::{RoutingInfo, SingleNodeRoutingInfo},
     cmd,
     io::tcp::TcpSettings,
 };
@@ -120,6 +122,35 @@ async fn open(client: &Client) -> RedisResult<MultiplexedConnection> {
 
 fn tcp_settings() -> TcpSettings {
     TcpSettings::default().set_nodelay(true)
+}
+
+impl Connection {
+    /// Where each master of a Cluster is, or `None` for the one server that is no Cluster.
+    pub(super) async fn masters(self) -> RedisResult<Vec<Option<Address>>> {
+        let Self::Cluster(mut cluster) = self else { return Ok(vec![None]) };
+        let answers: HashMap<String, Value> =
+            cmd("INFO").arg("server").query_async(&mut cluster).await?;
+        let address = |name: &String| {
+            let (host, port) = name.rsplit_once(':')?;
+            Some((host.into(), port.parse().ok()?))
+        };
+        Ok(answers.keys().map(address).collect())
+    }
+
+    /// Runs a command on one of the [`masters`](Self::masters).
+    pub(super) async fn query_at<T: FromRedisValue>(
+        mut self,
+        master: Option<Address>,
+        command: Cmd,
+    ) -> RedisResult<T> {
+        let (Self::Cluster(cluster), Some((host, port))) = (&mut self, master) else {
+            return command.query_async(&mut self).await;
+        };
+        let routing = RoutingInfo::SingleNode(SingleNodeRoutingInfo::ByAddress { host, port });
+        Ok(redis::from_redis_value(
+            cluster.route_command(command, routing).await?.extract_error()?,
+        )?)
+    }
 }
 
 impl ConnectionLike for Connection {

@@ -5,7 +5,7 @@
 
 use std::{fmt, io, time::Duration};
 
-use futures_util::{Stream, StreamExt};
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use redis::{Cmd, FromRedisValue, RedisError, RedisResult, ScriptInvocation};
 use tokio::{
     sync::{Mutex, watch},
@@ -24,7 +24,8 @@ const HEARTBEAT: Duration = Duration::from_secs(2);
 /// The longest wait between attempts to connect.
 const RECONNECT: Duration = Duration::from_secs(1);
 
-pub(super) struct Link {
+/// A connection to Redis, which is made when first needed and again whenever it must be.
+pub struct Link {
     url: RedisUrl,
     pub(super) patience: Patience,
     state: Mutex<State>,
@@ -50,7 +51,8 @@ struct Open {
 }
 
 impl Link {
-    pub(super) fn new(url: RedisUrl) -> Self {
+    /// Prepares to connect.
+    pub fn new(url: RedisUrl) -> Self {
         let state =
             State { open: None, refusal: None, backoff: Backoff::up_to(RECONNECT), down: false };
         Self {
@@ -61,8 +63,26 @@ impl Link {
         }
     }
 
-    pub(super) async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
+    /// Runs a command, which must be safe to repeat.
+    pub async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
         self.call(|mut connection| async move { command.query_async(&mut connection).await }).await
+    }
+
+    /// The keys that match `pattern`, a few at a time, on every master.
+    pub fn scan(&self, pattern: String) -> impl Stream<Item = Result<Vec<Vec<u8>>>> + '_ {
+        let step = move |(mut cursors, pattern): (Vec<(Option<Address>, u64)>, String)| async move {
+            let Some((master, cursor)) = cursors.pop() else { return Ok(None) };
+            let mut scan = redis::cmd("SCAN");
+            scan.arg((cursor, "MATCH", &pattern, "COUNT", 1000));
+            let (cursor, keys) = self.call(|on| on.query_at(master.clone(), scan.clone())).await?;
+            cursors.extend((cursor != 0).then_some((master, cursor)));
+            Ok(Some((keys, (cursors, pattern))))
+        };
+        let from_the_start = move |masters: Vec<_>| {
+            let cursors = masters.into_iter().map(|master| (master, 0)).collect();
+            stream::try_unfold((cursors, pattern.clone()), step)
+        };
+        stream::once(self.call(Connection::masters)).map_ok(from_the_start).try_flatten()
     }
 
     pub(super) async fn invoke<T: FromRedisValue>(

@@ -13,9 +13,11 @@ use bytes::Bytes;
 use futures_util::{StreamExt, future::ready, stream::BoxStream};
 use redis::{InfoDict, Script, ToRedisArgs, Value, cmd};
 
-use self::link::Link;
-pub use self::url::{InvalidUrl, RedisUrl};
-use super::{Catalog, Heard, Lease, Notice, Retained, Store};
+pub use self::{
+    link::Link,
+    url::{InvalidUrl, RedisUrl},
+};
+use super::{Catalog, Edit, Entries, Heard, Lease, Notice, Retained, Store};
 use crate::{
     Content, DatasetName, Error, Namespace, Result, Version,
     format::{Check, Document, Kind, Manifest, Mirror, Report, Segment},
@@ -31,6 +33,7 @@ pub struct RedisStore {
     channel: String,
     dataset_script: Script,
     hash_script: Script,
+    ledger_script: Script,
 }
 
 impl RedisStore {
@@ -43,6 +46,7 @@ impl RedisStore {
             namespace,
             dataset_script: Script::new(include_str!("dataset.lua")),
             hash_script: Script::new(include_str!("hash.lua")),
+            ledger_script: Script::new(include_str!("ledger.lua")),
         }
     }
 
@@ -218,6 +222,26 @@ impl Store for RedisStore {
     async fn mirror(&self, mirror: &Mirror, content: &Content) -> Result<()> {
         let _in_flight = self.link.patience.transfer();
         mirror::write(&self.link, mirror, content).await
+    }
+
+    async fn entries(&self, ledger: &DatasetName, part: &str) -> Result<Entries> {
+        self.link.query(cmd("HGETALL").arg(self.key(ledger, part))).await
+    }
+
+    async fn edit(
+        &self,
+        ledger: &DatasetName,
+        part: &str,
+        lease: Option<&Lease>,
+        edits: &[Edit],
+    ) -> Result<()> {
+        let mut call = self.ledger_script.prepare_invoke();
+        call.key(self.key(ledger, "lease")).key(self.key(ledger, part));
+        call.arg(lease.map_or("", |lease| &lease.token));
+        for (name, value) in edits {
+            call.arg(name).arg(value.as_deref().unwrap_or(""));
+        }
+        self.link.invoke::<bool>(&call).await?.then_some(()).ok_or(Error::Superseded)
     }
 
     async fn catalog(&self) -> Result<Catalog> {

@@ -1,5 +1,7 @@
 //! The command line. These comments are the text of `--help`.
 
+mod stream;
+
 use std::{net::SocketAddr, num::NonZeroUsize, path::PathBuf, time::Duration};
 
 use bytesize::ByteSize;
@@ -8,12 +10,14 @@ use snapsync_collector::{Delimiter, Encoding, Format, KeyFields};
 use snapsync_common::{DatasetName, Digest, Field, Version, duration, http::parse_url};
 use url::Url;
 
+pub(crate) use self::stream::{ParkedAction, ParkedArgs, RefreshArgs, VerifyArgs};
+
 const AFTER_HELP: &str = "\
 Exit status:
   0  done
   1  a service or a source failed, or a wait timed out
   2  bad arguments, config or input
-  3  a person is needed: data is held, paused or too old
+  3  a person is needed: data is held, paused, parked, different or too old
 
 Results go to standard output, logs to standard error. SNAPSYNC_LOG sets the log level.";
 
@@ -62,7 +66,7 @@ pub(crate) enum LogFormat {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Run a collector and a node in one process; without `redis`, on an embedded store
+    /// Run a collector, the streams and a node in one process; without `redis`, on an embedded store
     #[command(after_help = "Example:\n  snapsync up -c snapsync.toml")]
     Up(NodeArgs),
 
@@ -83,9 +87,9 @@ pub(crate) enum Command {
         snapsync export plans | snapsync publish copy - --format jsonl --key id --wait")]
     Publish(PublishArgs),
 
-    /// Show the datasets, and every node's version and lag
+    /// Show the datasets, every node's version and lag, and the streams
     Status {
-        /// Exit with 3 if a dataset is older than this or missing, or a live node lags by more
+        /// Exit with 3 if a dataset is older than this or missing, or a node or a route lags by more or fails
         #[arg(long, value_name = "TIME", value_parser = duration::parse)]
         max_age: Option<Duration>,
     },
@@ -149,6 +153,32 @@ pub(crate) enum Command {
     Delete {
         /// The dataset's name
         dataset: DatasetName,
+    },
+
+    /// Carry row changes from the config file's streams to their targets
+    #[command(after_help = "Example:\n  snapsync stream -c snapsync.toml")]
+    Stream {
+        /// Where to answer /health, /version and /metrics [default: `collector.listen`]
+        #[arg(long, value_name = "IP:PORT")]
+        listen: Option<SocketAddr>,
+    },
+
+    /// List, retry or drop the changes that streams could not deliver
+    Parked(ParkedArgs),
+
+    /// Compare a route's target with its source, while both change
+    #[command(after_help = "Example:\n  snapsync verify -c snapsync.toml products --repair")]
+    Verify(VerifyArgs),
+
+    /// Read keys, tenants or all of a route afresh, and deliver them
+    #[command(after_help = "Example:\n  snapsync refresh -c snapsync.toml products --key 7 8")]
+    Refresh(RefreshArgs),
+
+    /// Print the script that completes commands in a shell
+    #[command(after_help = "Example:\n  source <(snapsync completions bash)")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
     },
 }
 

@@ -1,0 +1,23 @@
+use std::sync::Arc;
+
+use snapsync_collector::Context;
+use snapsync_common::{Clock, Services, store::Store};
+use url::Url;
+
+/// What the streams of one process share: where their state lives, and how they publish.
+#[derive(Clone, Debug)]
+pub struct Host {
+    pub(crate) store: Arc<dyn Store>,
+    pub(crate) clock: Clock,
+    pub(crate) publishing: Context,
+}
+
+impl Host {
+    /// Streaming through `services`. The nodes in `notify` get notices by HTTP as well.
+    pub fn new(services: Services, notify: Vec<Url>) -> Self {
+        let (store, clock) = (services.store.clone(), services.clock.clone());
+        let mut publishing = Context::new(services);
+        publishing.notify = notify;
+        Self { store, clock, publishing }
+    }
+}
