@@ -11,7 +11,7 @@ use serde::Deserialize;
 use snapsync_collector::Datasets;
 use snapsync_common::{DatasetName, Namespace, store::RedisUrl};
 use snapsync_node::NodeConfig;
-use snapsync_stream::Streams;
+use snapsync_stream::{Migrations, Streams};
 use toml::{
     Spanned,
     de::{DeTable, DeValue, Deserializer},
@@ -30,6 +30,10 @@ pub(crate) struct Config {
     pub(crate) collector: CollectorConfig,
     pub(crate) datasets: Datasets,
     pub(crate) streams: Streams,
+    pub(crate) migrations: Migrations,
+    /// The streams, without the routes that migrations run.
+    #[serde(skip)]
+    pub(crate) running_streams: Streams,
     #[serde(skip)]
     pub(crate) file: Option<File>,
 }
@@ -74,6 +78,12 @@ impl Config {
             .check_mirrors()
             .and_then(|()| config.check_owners())
             .map_err(|cause| refuse(format!(": {cause}")))?;
+        config.running_streams = config.streams.clone();
+        for (name, migration) in &config.migrations {
+            migration
+                .claim(name, &mut config.running_streams)
+                .map_err(|cause| refuse(format!(": {cause}")))?;
+        }
         Ok(Self { file: Some(File { path: path.into(), text: text.into() }), ..config })
     }
 
@@ -86,11 +96,6 @@ impl Config {
     /// The datasets that routes feed.
     pub(crate) fn streamed(&self) -> impl Iterator<Item = &DatasetName> {
         self.streams.values().flat_map(|stream| stream.datasets())
-    }
-
-    /// The streams, without the routes that migrations run.
-    pub(crate) fn running_streams(&self) -> Streams {
-        self.streams.clone()
     }
 
     fn check_owners(&self) -> Result<(), String> {

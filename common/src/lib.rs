@@ -6,6 +6,7 @@
 //! - [`History`] and [`plan`]: what to read in order to reach the head.
 //! - [`load`]: reads it, and yields the [`Content`] of a version as a [`Table`] of pages.
 //! - [`peers`]: gets a version from a node instead, when the store has lost it.
+//! - [`switch`]: what a migration and its applications tell each other.
 
 mod clock;
 pub mod duration;
@@ -24,6 +25,7 @@ mod plan;
 mod record;
 mod services;
 pub mod store;
+pub mod switch;
 mod table;
 pub mod task;
 mod token;

@@ -35,6 +35,7 @@
 //! ```
 //!
 //! With the default feature `http`, [`http::router`] mounts the node's routes in your own server.
+//! An application whose table is being moved uses [`migration`].
 //!
 //! # Inside
 //!
@@ -54,6 +55,7 @@ mod follower;
 pub mod http;
 mod index;
 mod metrics;
+pub mod migration;
 mod neighbours;
 mod node;
 mod pages;

@@ -17,7 +17,7 @@ use crate::{
 
 /// Something for a stream to do.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "snake_case", tag = "do", content = "with")]
 #[non_exhaustive]
 pub enum Request {
     /// Read a part of a route's source afresh, and deliver it.

@@ -6,7 +6,7 @@
 use std::{env, process::ExitCode};
 
 use clap::Parser;
-use snapsync_tests::{bench, simulation, soak};
+use snapsync_tests::{bench, simulation, soak, writer};
 
 /// Measures snapsync on real servers, which it starts on loopback.
 #[derive(Parser)]
@@ -20,6 +20,8 @@ enum Lab {
     Soak(soak::Options),
     #[command(subcommand, hide = true)]
     Rival(bench::Rival),
+    #[command(hide = true)]
+    Writer(writer::Options),
 }
 
 fn main() -> ExitCode {
@@ -31,6 +33,7 @@ fn main() -> ExitCode {
         Lab::Bench(options) => block_on(bench::run(&program, &options)),
         Lab::Soak(options) => block_on(soak::run(&program, &options)),
         Lab::Rival(rival) => block_on(rival.run()),
+        Lab::Writer(options) => block_on(writer::run(options)),
         Lab::Simulate(options) => match simulation::run(&options) {
             Ok(versions) => {
                 println!("{} seeds, {versions} versions: every promise held", options.seeds)

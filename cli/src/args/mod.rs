@@ -10,7 +10,9 @@ use snapsync_collector::{Delimiter, Encoding, Format, KeyFields};
 use snapsync_common::{DatasetName, Digest, Field, Version, duration, http::parse_url};
 use url::Url;
 
-pub(crate) use self::stream::{ParkedAction, ParkedArgs, RefreshArgs, VerifyArgs};
+pub(crate) use self::stream::{
+    MigrateAction, MigrateArgs, ParkedAction, ParkedArgs, RefreshArgs, VerifyArgs,
+};
 
 const AFTER_HELP: &str = "\
 Exit status:
@@ -173,6 +175,10 @@ pub(crate) enum Command {
     /// Read keys, tenants or all of a route afresh, and deliver them
     #[command(after_help = "Example:\n  snapsync refresh -c snapsync.toml products --key 7 8")]
     Refresh(RefreshArgs),
+
+    /// Move a live table to new ones, a phase at a time
+    #[command(after_help = "Example:\n  snapsync migrate -c snapsync.toml points status")]
+    Migrate(MigrateArgs),
 
     /// Print the script that completes commands in a shell
     #[command(after_help = "Example:\n  source <(snapsync completions bash)")]

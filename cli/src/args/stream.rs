@@ -1,9 +1,10 @@
 //! The arguments of the commands for streams and migrations.
 
-use std::time::Duration;
+use std::{net::SocketAddr, time::Duration};
 
-use clap::{Args, ValueEnum};
+use clap::{Args, Subcommand, ValueEnum};
 use snapsync_common::duration;
+use snapsync_stream::Name;
 
 #[derive(Args)]
 pub(crate) struct ParkedArgs {
@@ -53,4 +54,53 @@ pub(crate) struct ScopeArgs {
     /// Everything
     #[arg(long)]
     all: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct MigrateArgs {
+    /// The migration's name
+    pub(crate) name: Name,
+    #[command(subcommand)]
+    pub(crate) action: MigrateAction,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum MigrateAction {
+    /// Keep the stream and the verify of the current phase going, until the migration is done
+    Run {
+        /// Where to answer /health, /version and /metrics [default: `collector.listen`]
+        #[arg(long, value_name = "IP:PORT")]
+        listen: Option<SocketAddr>,
+    },
+    /// Show the phase, and what blocks the next
+    Status,
+    /// Go to the next phase: copy, dual, flipped, new, done
+    Advance {
+        /// Do not ask before the last step, which has no way back
+        #[arg(short, long)]
+        yes: bool,
+    },
+    /// Go to the phase before
+    Back,
+    /// Move reads to the new tables, while both sides are written
+    Reads {
+        /// The share of ids, from 0 to 100
+        #[arg(value_parser = percent)]
+        percent: f64,
+        /// Ids to move whatever the share; with none, the list is emptied [default: as before]
+        #[arg(long, value_name = "ID", num_args = 0.., value_delimiter = ',')]
+        allow: Option<Vec<u64>>,
+    },
+    /// Stop waiting for an application that has stopped for good
+    Forget {
+        /// Its name
+        application: Name,
+    },
+}
+
+fn percent(text: &str) -> Result<f64, &'static str> {
+    let percent = text.trim_end_matches('%').parse().ok();
+    percent
+        .filter(|percent| (0.0..=100.0).contains(percent))
+        .ok_or("expected a number from 0 to 100")
 }

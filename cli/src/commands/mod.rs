@@ -5,6 +5,7 @@ mod collector;
 mod diff;
 mod export;
 mod history;
+mod migrate;
 mod node;
 mod operate;
 mod outcome;
@@ -81,6 +82,7 @@ pub(crate) async fn run(
         Command::Parked(args) => app.interruptible(parked::run(&app, args)).await,
         Command::Verify(args) => app.interruptible(verify::run(&app, args)).await,
         Command::Refresh(args) => app.interruptible(stream::refresh(&app, args)).await,
+        Command::Migrate(args) => migrate::run(&app, args).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "snapsync", &mut script);

@@ -20,7 +20,7 @@ pub(super) async fn run(
     if action == ParkedAction::List {
         return show(app, &parked);
     }
-    for (stream, config) in app.streams()? {
+    for (stream, config) in &app.config.running_streams {
         let ids: Vec<_> = parked
             .iter()
             .filter(|parked| parked.0 == stream)

@@ -34,7 +34,7 @@ async fn keep_publishing(app: &App<'_>, store: Arc<dyn Store>) -> Result<(), Fai
     let boards = (snapsync_collector::Board::default(), snapsync_stream::Board::default());
     let (datasets, streams) = (
         watch::Sender::new(app.config.datasets.clone()),
-        watch::Sender::new(app.config.running_streams()),
+        watch::Sender::new(app.config.running_streams.clone()),
     );
     let collect = snapsync_collector::run(
         app.publishing(store.clone()),
@@ -59,7 +59,7 @@ async fn keep_publishing(app: &App<'_>, store: Arc<dyn Store>) -> Result<(), Fai
         }
     };
     let apply = |config: crate::config::Config| {
-        streams.send_replace(config.running_streams());
+        streams.send_replace(config.running_streams);
         datasets.send_replace(config.datasets);
     };
     tokio::select! {

@@ -17,6 +17,9 @@ pub(super) async fn run(
     VerifyArgs { route, repair, since }: VerifyArgs,
 ) -> Result<(), Failure> {
     let ((stream, route), config) = app.route(&route)?;
+    if repair {
+        app.may_write(stream, route)?;
+    }
     let (host, progress) =
         (app.host(app.redis()), app.output.counter("comparing", "{human_pos} rows read"));
     let (mut comparison, mut differences) = (Comparison::default(), Vec::new());

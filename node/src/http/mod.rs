@@ -5,6 +5,7 @@ mod budget;
 mod error;
 mod gate;
 mod listing;
+mod migration;
 mod openapi;
 mod params;
 mod peer;
@@ -82,6 +83,10 @@ pub fn router<S>(node: &Node) -> Router<S> {
         .route("/v1/datasets/{dataset}/by/{field}/{*value}", get(records::by))
         .route("/v1/datasets/{dataset}/watch", get(watch::watch))
         .route("/v1/datasets/{dataset}/history", get(status::history))
+        .route(
+            "/v1/migrations/{migration}/applications/{application}",
+            post(migration::check_in).delete(migration::leave),
+        )
         .route("/v1/status", get(status::status))
         .route("/v1/notify", post(probes::notify))
         .route("/v1/peer/{namespace}/report", get(peer::report))

@@ -9,7 +9,7 @@ use utoipa::{
     },
 };
 
-use super::{ApiError, listing, probes, records, watch};
+use super::{ApiError, listing, migration, probes, records, watch};
 
 /// Any route may give each of these, with the codes that the manual lists.
 const ERRORS: [(&str, &str); 6] = [
@@ -27,6 +27,7 @@ const ERRORS: [(&str, &str); 6] = [
     paths(
         records::get, records::by, records::lookup, listing::list, watch::watch,
         probes::version, probes::health, probes::ready, probes::metrics, probes::notify,
+        migration::check_in, migration::leave,
     ),
     components(schemas(ApiError)),
     security((), ("token" = [])),
@@ -38,7 +39,9 @@ pub(super) async fn document() -> axum::Json<utoipa::openapi::OpenApi> {
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     document.components.get_or_insert_default().add_security_scheme("token", bearer);
     let paths = document.paths.paths.values_mut();
-    for operation in paths.flat_map(|path| path.get.iter_mut().chain(&mut path.post)) {
+    for operation in
+        paths.flat_map(|path| path.get.iter_mut().chain(&mut path.post).chain(&mut path.delete))
+    {
         for (status, description) in ERRORS {
             let body = Content::new(Some(Ref::from_schema_name("ApiError")));
             let response =

@@ -183,6 +183,12 @@ impl VerifySection {
     }
 }
 
+impl VerifyConfig {
+    pub(crate) fn unscheduled(&self) -> Self {
+        Self { timetable: None, ..self.clone() }
+    }
+}
+
 impl RouteConfig {
     pub(super) fn resolve_paths(&mut self, folder: &Path) {
         self.target.resolve_paths(folder);

@@ -25,6 +25,7 @@ use tokio::{
 };
 use tracing::Instrument;
 
+pub(crate) use self::compare::compare;
 pub use self::compare::{Difference, Fault, Values};
 use crate::{
     Error, Host, Request, Scope,
@@ -161,7 +162,12 @@ impl Inquiry {
         for keys in batches.into_iter().chain([faulty]).filter(|keys| !keys.is_empty()) {
             verdict.repaired += self.repair(keys).await?;
         }
-        Ok(Verdict { checked: self.checked.load(Relaxed), ..verdict })
+        Ok(Verdict { checked: self.checked(), ..verdict })
+    }
+
+    /// How many rows of the source it has read.
+    pub(crate) fn checked(&self) -> u64 {
+        self.checked.load(Relaxed)
     }
 
     /// Has `keys` delivered afresh, and counts those that then agree.

@@ -82,7 +82,7 @@ fn no_room(error: io::Error) -> Error {
 
 impl Inquiry {
     /// Batches of keys that may differ.
-    pub(super) async fn suspects(&self) -> Result<BoxStream<'_, Result<Vec<Key>>>> {
+    pub(crate) async fn suspects(&self) -> Result<BoxStream<'_, Result<Vec<Key>>>> {
         if let Some(since) = self.comparison.since {
             return Ok(self.recent(since).boxed());
         }

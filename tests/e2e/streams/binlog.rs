@@ -242,7 +242,7 @@ async fn s5_check_names_each_setting_and_grant() {
     for line in said.lines() {
         shop.run(line.rsplit_once(" run ").unwrap().1).await;
     }
-    assert!(shop.site.run("check -c s.toml").await.ok().stdout.contains("ready to stream"));
+    assert!(shop.site.run("check -c s.toml").await.ok().stdout.contains("the stream is ready"));
     let _stream = shop.stream().await;
     shop.is_mirrored().await;
 }
@@ -283,7 +283,7 @@ async fn up_serves_sharded_tables_in_whole_transactions() {
 async fn a_route_owns_its_dataset_and_bounds_its_history() {
     let shop = Shop::open(Engine::Mariadb, "").await;
     shop.stock(0..50).await;
-    shop.configure(&format!("{ITEMS}target.keep = {{ versions = 100000, time = '30d' }}"));
+    shop.configure(&format!("{ITEMS}target.keep = {{ versions = 1000, time = '30d' }}"));
     let (site, _stream) = (&shop.site, shop.stream().await);
     shop.is_mirrored().await;
     site.write("one.jsonl", r#"{"id":1}"#);
@@ -313,6 +313,6 @@ async fn a_route_owns_its_dataset_and_bounds_its_history() {
         shop.run(busy).await;
     }
     shop.is_mirrored().await;
-    let kept: usize = site.redis.ask("ZCARD snapsync:{items}:manifests").await.unwrap();
+    let kept: usize = site.redis.ask("ZCARD snapsync:{items}:versions").await.unwrap();
     assert!((1..400).contains(&kept), "{kept} versions are kept");
 }

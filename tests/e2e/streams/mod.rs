@@ -5,6 +5,7 @@ mod brokers;
 mod chaos;
 mod documents;
 mod flow;
+mod migration;
 mod targets;
 
 use std::collections::BTreeMap;

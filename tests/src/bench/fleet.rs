@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use tokio::time::sleep;
 
 use super::{
-    Bench, life, plain,
+    Bench, changes::percentile, life, plain,
     publishing::Collector,
     report::{
         Amount::{Bytes, Count, Time},
@@ -51,12 +51,11 @@ async fn slowest(nodes: &[Process], version: u64) -> Instant {
 }
 
 fn note_delays(bench: &Bench, side: Side, mut delays: Vec<Duration>) {
-    delays.sort();
     for percent in [50, 99] {
         let measure = format!(
             "A tenth of the records: commit to served on the slowest of {NODES} nodes, p{percent}"
         );
-        bench.report.add(&measure, side, Time(delays[(delays.len() * percent).div_ceil(100) - 1]));
+        bench.report.add(&measure, side, Time(percentile(&mut delays, percent)));
     }
 }
 

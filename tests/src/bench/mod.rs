@@ -1,5 +1,6 @@
 //! snapsync beside the plain method, in one run on one Redis. `docs/performance.md` has the method.
 
+mod changes;
 mod fleet;
 mod growth;
 mod life;
@@ -9,6 +10,9 @@ mod reads;
 mod report;
 mod rival;
 mod sql;
+mod streams;
+mod tenants;
+mod verify;
 mod workload;
 
 use std::path::{Path, PathBuf};
@@ -58,6 +62,12 @@ enum Part {
     Shapes,
     /// Collecting a MariaDB table
     Sql,
+    /// Draining a binlog, and from a commit to a node
+    Streams,
+    /// A small tenant behind a large one
+    Tenants,
+    /// Comparing a table with its shards
+    Verify,
 }
 
 /// What every part gets.
@@ -98,6 +108,9 @@ pub async fn run(program: &Path, options: &Options) {
             Part::Scale => growth::scale(&bench).await,
             Part::Fleet => fleet::measure(&bench).await,
             Part::Sql => sql::measure(&bench).await,
+            Part::Streams => streams::measure(&bench).await,
+            Part::Tenants => tenants::measure(&bench).await,
+            Part::Verify => verify::measure(&bench).await,
             Part::Shapes => {
                 life::compare(&bench, "20 B records: ", &Shape::Tiny(records)).await;
                 life::compare(&bench, "100 KB records: ", &Shape::Huge(records / 500)).await;

@@ -53,7 +53,10 @@ impl Certificates {
             PemObject::from_pem_file(&self.cert).unwrap(),
             PemObject::from_pem_file(&self.key).unwrap(),
         );
-        let config = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth()
+        let config = builder
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth()
             .with_single_cert(vec![cert], key)
             .unwrap();
         let (acceptor, listener) =

@@ -68,6 +68,8 @@ pub(super) struct Decoder {
     offset: u64,
     gtid: Option<(String, u64)>,
     stage: Stage,
+    /// Whether this connection has told how its events are laid out.
+    is_described: bool,
     /// The whole transactions that have not been sent.
     whole: Batch,
     whole_bytes: usize,
@@ -96,13 +98,14 @@ impl Decoder {
             has_sent_part,
             xa,
             prepared,
+            is_described: false,
         }
     }
 
     /// Drops the transaction under way, since a new connection starts at `position`.
     pub(super) fn rewind(&mut self) {
         self.whole.events.extend(take(&mut self.has_sent_part).then_some(Event::Rewound));
-        (self.open, self.gtid, self.stage, self.xa) = Default::default();
+        (self.open, self.gtid, self.stage, self.xa, self.is_described) = Default::default();
         self.offset = self.position.offset;
         self.catalog.forget_numbers();
     }
@@ -174,6 +177,9 @@ impl Decoder {
             Some(EventData::XidEvent(_)) => self.stage = Stage::Between,
             Some(EventData::XaPrepareLogEvent(data)) => self.prepare(data.first() == Some(&1)),
             Some(EventData::TransactionPayloadEvent(_)) => self.stage = Stage::Open,
+            // MariaDB's first event has a checksum that nothing has announced, and only repeats the position.
+            Some(EventData::RotateEvent(_))
+                if !self.is_described && self.position.gtids.is_none() => {}
             Some(EventData::RotateEvent(rotate)) => {
                 if rotate.name() != self.position.file {
                     (self.position.file, self.position.birth) = (rotate.name().into(), None);
@@ -182,6 +188,7 @@ impl Decoder {
                 self.catalog.forget_numbers();
             }
             Some(EventData::FormatDescriptionEvent(_)) => {
+                self.is_described = true;
                 let birth = (header.server_id(), header.timestamp());
                 let is_other =
                     self.position.birth.replace(birth).is_some_and(|known| known != birth);

@@ -40,7 +40,7 @@ impl Tables {
         &self.databases[self.shards.server(shard)]
     }
 
-    async fn table(&self, shard: u32) -> Result<Arc<Table>> {
+    pub(crate) async fn table(&self, shard: u32) -> Result<Arc<Table>> {
         if let Some(table) = self.known.lock().get(&shard) {
             return Ok(table.clone());
         }

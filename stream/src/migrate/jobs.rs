@@ -1,0 +1,241 @@
+//! `migrate run`: keeps the switch published, and the stream and the verify of the current phase going.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::{TryStreamExt, future::try_join_all};
+use snapsync_common::{
+    switch::{Phase, Side},
+    task::Backoff,
+};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Migration,
+    copier::{Copier, LOCKED},
+    phases::Verified,
+};
+use crate::{
+    Board, Comparison, Error, State, StreamStatus,
+    config::{Name, StreamConfig},
+    engine::{Assignment, Role, lead},
+    error::Result,
+    targets::Target,
+    verify::Inquiry,
+};
+
+const POLL: Duration = Duration::from_millis(200);
+/// Every so many polls the switch is published in any case, which renews its age.
+const RENEWAL: u32 = 50;
+/// A verify is followed by a rest ten times as long, and at least this long.
+const REST: Duration = Duration::from_secs(5);
+
+/// What the jobs need to know of the state.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Orders {
+    copy_from: Option<Side>,
+    /// The epoch, once every application has confirmed it.
+    confirmed: Option<u64>,
+}
+
+impl Migration {
+    /// Runs the jobs of each phase, until the migration is done or `shutdown` fires.
+    pub async fn run(&self, board: &Board, shutdown: &CancellationToken) -> Result<()> {
+        let (orders, stop) = (watch::Sender::new(Orders::default()), shutdown.child_token());
+        let follow = async {
+            let _on_return = stop.drop_guard_ref();
+            stop.run_until_cancelled(self.follow(&orders)).await.unwrap_or(Ok(()))
+        };
+        let work = async {
+            let _on_return = stop.drop_guard_ref();
+            self.work(orders.subscribe(), board, &stop).await
+        };
+        let (followed, worked) = tokio::join!(Box::pin(follow), Box::pin(work));
+        followed.and(worked)
+    }
+
+    async fn follow(&self, orders: &watch::Sender<Orders>) -> Result<()> {
+        let (mut has_begun, mut said) = (false, String::new());
+        for round in 0.. {
+            let look = async {
+                if !has_begun {
+                    self.begin().await?;
+                    has_begun = true;
+                }
+                self.keep_up(round % RENEWAL == 0).await
+            };
+            match look.await {
+                Ok((state, roster)) => {
+                    let news = format!("in the phase {}", state.switch.phase);
+                    if std::mem::replace(&mut said, news) != said {
+                        tracing::info!(migration = %self.name, "{said}");
+                    }
+                    if state.switch.phase == Phase::Done {
+                        self.withdraw([Side::Old, Side::New]).await;
+                        break;
+                    }
+                    let confirmed =
+                        state.laggards(&roster).next().is_none().then_some(state.switch.epoch);
+                    let new = Orders { copy_from: state.copy_from, confirmed };
+                    orders.send_if_modified(|orders| std::mem::replace(orders, new) != new);
+                }
+                Err(error @ Error::Setup(_)) => return Err(error),
+                Err(error) if std::mem::replace(&mut said, error.to_string()) != said => {
+                    tracing::warn!("{error}")
+                }
+                Err(_) => {}
+            }
+            sleep(POLL).await;
+        }
+        Ok(())
+    }
+
+    async fn work(
+        &self,
+        mut orders: watch::Receiver<Orders>,
+        board: &Board,
+        stop: &CancellationToken,
+    ) -> Result<()> {
+        while let Some(Ok(Some(from))) = stop
+            .run_until_cancelled(async {
+                orders
+                    .wait_for(|orders| orders.copy_from.is_some())
+                    .await
+                    .map(|orders| orders.copy_from)
+            })
+            .await
+        {
+            let (copier, halt) =
+                (Arc::new(Copier { sides: self.sides.clone(), from }), stop.child_token());
+            let streams = self.streams(from)?.into_iter().map(async |(name, config)| {
+                let target = Some(copier.clone() as Arc<dyn Target>);
+                let assignment = Assignment {
+                    target,
+                    board: board.clone(),
+                    ..Assignment::new(&self.host, name, Role::Leader)
+                };
+                lead(&assignment, watch::Sender::new(config).subscribe(), &halt).await
+            });
+            let (mut changes, verify) =
+                (orders.clone(), self.keep_verifying(&copier, orders.clone()));
+            let supervise = async {
+                let _on_return = halt.drop_guard_ref();
+                tokio::select! {
+                    _ = async { changes.wait_for(|orders| orders.copy_from != Some(from)).await.map(drop) } => {}
+                    () = halt.cancelled() => {}
+                    () = verify => {}
+                }
+                Ok(())
+            };
+            tokio::try_join!(try_join_all(streams), supervise)?;
+            if !stop.is_cancelled() || orders.borrow().copy_from != Some(from) {
+                board.0.lock().clear();
+                self.withdraw([from]).await;
+            }
+        }
+        Ok(())
+    }
+
+    /// The streams that copy from a side: one for each of its servers.
+    fn streams(&self, from: Side) -> Result<Vec<(Name, StreamConfig)>> {
+        let name = |suffix: String| {
+            format!("migration.{}{suffix}", self.name)
+                .parse()
+                .map_err(|error| Error::Setup(format!("{error}")))
+        };
+        match from {
+            Side::Old => Ok(vec![(name(String::new())?, self.forward.clone())]),
+            Side::New => self
+                .backward
+                .iter()
+                .enumerate()
+                .map(|(index, config)| Ok((name(format!(".back{index}"))?, config.clone())))
+                .collect(),
+        }
+    }
+
+    /// Takes streams that have ended by design out of `status`.
+    async fn withdraw(&self, sides: impl IntoIterator<Item = Side>) {
+        let names = sides
+            .into_iter()
+            .flat_map(|side| self.streams(side).unwrap_or_default())
+            .map(|(name, _)| (name.to_string(), None));
+        let _they_show_as_stopped = crate::status::registry(&self.host)
+            .write::<StreamStatus>(None, names.collect::<Vec<_>>())
+            .await;
+    }
+
+    async fn keep_verifying(&self, copier: &Copier, mut orders: watch::Receiver<Orders>) {
+        loop {
+            let (Orders { confirmed, .. }, began) = (*orders.borrow_and_update(), Instant::now());
+            let rest = match confirmed {
+                Some(epoch) if self.is_streaming(copier.from).await => {
+                    match self.verify(copier, epoch).await {
+                        Ok(()) => REST.max(began.elapsed() * 10),
+                        Err(error) => {
+                            tracing::warn!("the verify will start again: {error}");
+                            REST / 5
+                        }
+                    }
+                }
+                _ => POLL,
+            };
+            let _either_way = tokio::time::timeout(rest, orders.changed()).await;
+        }
+    }
+
+    /// Whether the streams from a side run, and are past their backfill.
+    async fn is_streaming(&self, from: Side) -> bool {
+        let all = StreamStatus::read_all(&self.host).await.unwrap_or_default();
+        let is_well = |status: &StreamStatus| {
+            status.state == State::Running && status.routes.values().all(|route| !route.resyncing)
+        };
+        self.streams(from)
+            .unwrap_or_default()
+            .iter()
+            .all(|(name, _)| all.get(name.as_str()).is_some_and(is_well))
+    }
+
+    /// Reads both sides once, and looks at each suspect under its locks, where no change is on its way.
+    async fn verify(&self, copier: &Copier, epoch: u64) -> Result<()> {
+        let stand_in = Assignment::new(&self.host, self.name.clone(), Role::StandIn);
+        let inquiry = Inquiry::new(stand_in, &self.route, &self.forward, &Comparison::default())?;
+        let (mut suspects, mut verified) = (inquiry.suspects().await?, Verified::default());
+        self.sides.forget();
+        while let Some(keys) = suspects.try_next().await? {
+            for keys in keys.chunks(LOCKED) {
+                let (written, setbacks) = insist(async || copier.copy(keys, true).await).await?;
+                verified.repaired += written as u64;
+                verified.left += setbacks.len() as u64;
+                verified.cause = verified
+                    .cause
+                    .or(setbacks.first().map(|first| format!("{}: {}", first.key, first.cause)));
+            }
+        }
+        let mut locked = self.sides.record.lock().await?;
+        if locked.state.switch.epoch == epoch {
+            let Verified { repaired, left, .. } = verified;
+            if locked.state.verified.is_none() || repaired + left > 0 {
+                tracing::info!(migration = %self.name, checked = inquiry.checked(), repaired, left, "verified");
+            }
+            locked.state.verified =
+                Some(Verified { time: locked.now, checked: inquiry.checked(), ..verified });
+        }
+        locked.save().await.map(drop)
+    }
+}
+
+/// Tries a few times, since a copy gives way to the locks of applications.
+async fn insist<T>(attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
+    let mut backoff = Backoff::up_to(Duration::from_secs(1));
+    for _ in 0..10 {
+        match attempt().await {
+            Err(Error::Unavailable(_)) => sleep(backoff.next_wait()).await,
+            result => return result,
+        }
+    }
+    attempt().await
+}
