@@ -26,7 +26,7 @@ const LIGHT: u64 = 128 * VERSION_BYTES;
 pub struct Feed {
     publisher: Publisher,
     owner: String,
-    has_run: bool,
+    takes_turns: bool,
     term: Option<Term>,
 }
 
@@ -56,9 +56,14 @@ impl Feed {
         Self {
             publisher: Publisher::new(context, dataset, policy),
             owner,
-            has_run: false,
+            takes_turns: false,
             term: None,
         }
+    }
+
+    /// Has it wait for its turn from the start, for an owner that is several processes at once.
+    pub fn taking_turns(self) -> Self {
+        Self { takes_turns: true, ..self }
     }
 
     /// Takes the lease if it has not got it, restores what the store lost, and gives the head.
@@ -71,11 +76,6 @@ impl Feed {
         Ok(self.term.as_ref().and_then(|term| term.standing.sound_head()))
     }
 
-    /// Whether nodes hold records that neither the store has nor they could supply.
-    pub fn is_lost(&self) -> bool {
-        self.term.as_ref().is_some_and(|term| term.standing.is_broken())
-    }
-
     async fn begin(&mut self) -> Result<Term, PublishError> {
         let (context, dataset) = (self.publisher.context.clone(), self.publisher.dataset.clone());
         // Looked at first, so that another owner keeps its lease.
@@ -86,11 +86,11 @@ impl Feed {
             self.may_feed(&head.controls)?;
         }
         // At first the lease is that of a dead forerunner. Later it is an operator's, who goes first.
-        let tenure = match self.has_run {
+        let tenure = match self.takes_turns {
             false => Tenure::seize(&context, &dataset).await?,
             true => Tenure::acquire(&context, &dataset).await?.ok_or(PublishError::Busy)?,
         };
-        self.has_run = true;
+        self.takes_turns = true;
         let established = async {
             let standing = tenure.hold(self.publisher.establish(&tenure)).await?;
             self.may_feed(&standing.controls())?;

@@ -28,8 +28,8 @@ use crate::{
 };
 
 const POLL: Duration = Duration::from_millis(200);
-/// Every so many polls the switch is published in any case, which renews its age.
-const RENEWAL: u32 = 50;
+/// Every so many polls the switch's age is renewed.
+const RENEWAL: u32 = 10;
 /// A verify is followed by a rest ten times as long, and at least this long.
 const REST: Duration = Duration::from_secs(5);
 
@@ -65,7 +65,10 @@ impl Migration {
                     self.begin().await?;
                     has_begun = true;
                 }
-                self.keep_up(round % RENEWAL == 0).await
+                if round % RENEWAL == 0 {
+                    self.renew().await?;
+                }
+                self.keep_up().await
             };
             match look.await {
                 Ok((state, roster)) => {

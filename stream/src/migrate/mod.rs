@@ -1,12 +1,13 @@
 //! Moves a live table to new ones, with no stop of its writes and with a way back.
 //!
-//! `phases` decides, the `record` keeps what was decided, and a dataset tells the applications.
+//! `phases` decides, the `record` keeps what was decided, and `publish` tells the applications.
 //! `jobs` runs the streams and the verify, all of which write through the `copier`.
 
 mod config;
 mod copier;
 mod jobs;
 mod phases;
+mod publish;
 mod record;
 #[cfg(test)]
 mod simulation;
@@ -14,12 +15,7 @@ mod simulation;
 use std::{collections::BTreeMap, sync::Arc};
 
 use serde::Serialize;
-use snapsync_collector::Feed;
-use snapsync_common::{
-    Version,
-    format::{Document, Settings, delta::Delta},
-    switch::{self, Phase, Presence, Reads, Switch},
-};
+use snapsync_common::switch::{self, Phase, Presence, Reads, Switch};
 
 use self::{
     config::Parts,
@@ -136,43 +132,24 @@ impl Migration {
         if let Some(fatal) = self.check().await?.into_iter().find(|finding| finding.is_fatal) {
             return Err(Error::Setup(fatal.message));
         }
-        self.published(&State::first(self.host.clock.now())).await?;
+        self.is_published(&State::first().switch, self.published().await?)?;
         self.sides.record.create().await
     }
 
-    /// The switch that Redis has. It is an error if that is further than `state`.
-    async fn published(&self, state: &State) -> Result<Option<Switch>> {
-        let switch = Switch::read(&*self.host.store, &self.dataset, Version(0))
-            .await?
-            .map(|(switch, _)| switch);
-        match switch {
-            Some(Switch { epoch, phase, .. }) if epoch > state.switch.epoch => {
-                Err(Error::Setup(format!(
-                    "applications are in the phase {phase}, which the table snapsync_migrations knows nothing of: is the route's `sql` still the same database?"
-                )))
-            }
-            _ => Ok(switch),
-        }
-    }
-
     /// Brings the record up to date with the applications, and the switch with the record.
-    async fn keep_up(&self, is_renewed: bool) -> Result<(State, Roster)> {
-        let published = Switch::read(&*self.host.store, &self.dataset, Version(0))
-            .await?
-            .map(|(switch, _)| switch);
-        let ((state, _), roster) =
-            (self.sides.record.read().await?.ok_or_else(not_begun)?, self.roster().read().await?);
+    async fn keep_up(&self) -> Result<(State, Roster)> {
+        let (state, roster) = (self.state().await?, self.roster().read().await?);
         let mut observed = state.clone();
         observed.observe(&roster);
         let has_leavers = roster.values().any(|presence| presence.confirmed.is_none());
-        if is_renewed
-            || has_leavers
-            || observed != state
-            || published.as_ref() != Some(&state.switch)
-        {
+        if has_leavers || observed != state || state.since.is_none() {
             return self.change(|_, _| Ok(())).await;
         }
-        Ok((state, roster))
+        self.publish().await.map(|()| (state, roster))
+    }
+
+    async fn state(&self) -> Result<State> {
+        Ok(self.sides.record.read().await?.ok_or_else(not_begun)?.0)
     }
 
     /// Changes the state under its lock, and then publishes the switch.
@@ -180,50 +157,27 @@ impl Migration {
         &self,
         edit: impl FnOnce(&mut record::Locked<'_>, &Roster) -> Result<()>,
     ) -> Result<(State, Roster)> {
+        self.publish().await?;
         let mut locked = self.sides.record.lock().await?;
-        let roster = self.roster().read().await?;
-        // An application that joins goes by what is published, which must never be two phases behind.
-        if self
-            .published(&locked.state)
-            .await?
-            .is_none_or(|switch| switch.epoch < locked.state.switch.epoch)
-        {
-            self.publish(&locked.state.switch).await?;
-            locked.state.since = locked.now;
-        }
+        let (roster, published) = (self.roster().read().await?, self.published().await?);
+        // An application that joins goes by what is published, so the time in a phase counts from then.
+        let is_published =
+            published.is_some_and(|switch| switch.epoch == locked.state.switch.epoch);
+        locked.state.since = is_published.then(|| locked.state.since.unwrap_or(locked.now));
         locked.state.observe(&roster);
         let edited = edit(&mut locked, &roster);
-        locked.save().await?;
-        // Under the lock again, so that an older switch cannot overtake a newer one.
-        let locked = self.sides.record.lock().await?;
-        self.publish(&locked.state.switch).await?;
         let state = locked.save().await?;
+        self.publish().await?;
         for (name, _) in roster.iter().filter(|(_, presence)| presence.confirmed.is_none()) {
             self.roster().write(name, None).await?;
         }
         edited.map(|()| (state, roster))
     }
 
-    async fn publish(&self, switch: &Switch) -> Result<()> {
-        let (owner, json, mut record) =
-            (format!("the migration {}", self.name), switch.encode(), Delta::default());
-        let mut feed = Feed::new(
-            self.host.publishing.clone(),
-            self.dataset.clone(),
-            owner,
-            Settings::default(),
-        );
-        record.push(Switch::KEY.as_bytes(), Some(json.as_bytes()));
-        let published =
-            async { feed.apply(record, json).await.and(feed.maintain(true).await) }.await;
-        feed.close().await;
-        Ok(published?)
-    }
-
     /// Where it stands. It changes nothing.
     pub async fn status(&self) -> Result<MigrationStatus> {
         let Some((state, _)) = self.sides.record.read().await? else {
-            let first = self.describe((State::first(self.host.clock.now()), Roster::new()));
+            let first = self.describe((State::first(), Roster::new()));
             return Ok(MigrationStatus {
                 epoch: 0,
                 blockers: vec![not_begun().to_string()],
@@ -250,7 +204,6 @@ impl Migration {
     /// Moves one phase from the epoch `from`, or fails with [`Error::Blocked`] and what stands in the way.
     pub async fn step(&self, step: Step, from: u64) -> Result<MigrationStatus> {
         loop {
-            self.sides.record.read().await?.ok_or_else(not_begun)?;
             let mut wait = std::time::Duration::ZERO;
             let changed = self.change(|locked, roster| {
                 let mut blockers = locked.state.blockers(step, roster, self.host.clock.now());
@@ -261,9 +214,12 @@ impl Migration {
                 if !blockers.is_empty() {
                     return Err(Error::Blocked(blockers.join("\n")));
                 }
-                wait = DWELL.saturating_sub(locked.now.since(locked.state.since));
+                wait = locked
+                    .state
+                    .since
+                    .map_or(DWELL, |since| DWELL.saturating_sub(locked.now.since(since)));
                 if wait.is_zero() {
-                    locked.state.take(step, locked.now);
+                    locked.state.take(step);
                 }
                 Ok(())
             });
@@ -280,7 +236,6 @@ impl Migration {
         percent: f64,
         allow: Option<Vec<u64>>,
     ) -> Result<MigrationStatus> {
-        self.sides.record.read().await?.ok_or_else(not_begun)?;
         let changed = self.change(|locked, _| {
             let switch = &mut locked.state.switch;
             if switch.phase >= Phase::New {

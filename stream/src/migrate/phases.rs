@@ -30,8 +30,8 @@ pub enum Step {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct State {
     pub(super) switch: Switch,
-    /// When the phase began.
-    pub(super) since: Timestamp,
+    /// Since when the phase is known to be published.
+    pub(super) since: Option<Timestamp>,
     /// The side that rows may be copied from. Each copy checks it, so a flip stops them all at once.
     pub(super) copy_from: Option<Side>,
     /// The last comparison that began after every application had confirmed the phase.
@@ -59,10 +59,10 @@ pub struct Verified {
 }
 
 impl State {
-    pub(super) fn first(now: Timestamp) -> Self {
+    pub(super) fn first() -> Self {
         let mut switch = Switch::default();
         switch.epoch = 1;
-        Self { switch, since: now, copy_from: Some(Side::Old), verified: None }
+        Self { switch, since: None, copy_from: Some(Side::Old), verified: None }
     }
 
     /// Records who has come and gone, and lets copying begin once all go by the same truth.
@@ -127,7 +127,7 @@ impl State {
     }
 
     /// Takes a step that nothing blocks.
-    pub(super) fn take(&mut self, step: Step, now: Timestamp) {
+    pub(super) fn take(&mut self, step: Step) {
         let Some(next) = self.after(step) else { return };
         match next {
             Phase::Copy => self.switch.reads = Default::default(),
@@ -135,7 +135,7 @@ impl State {
             _ => self.switch.reads.percent = 100.0,
         }
         self.copy_from.take_if(|side| *side != next.truth() || next == Phase::Done);
-        (self.switch.phase, self.since, self.verified) = (next, now, None);
+        (self.switch.phase, self.since, self.verified) = (next, None, None);
         self.switch.epoch += 1;
     }
 }

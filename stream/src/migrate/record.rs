@@ -69,7 +69,7 @@ impl Record {
             connection
                 .query_drop(format!("CREATE TABLE IF NOT EXISTS {table} ({columns}) ENGINE InnoDB"))
                 .await?;
-            let first = (self.name.as_str(), State::first(Timestamp(0)).encode());
+            let first = (self.name.as_str(), State::first().encode());
             Ok(connection
                 .exec_drop(format!("INSERT IGNORE INTO {table} VALUES (?, ?)"), first)
                 .await?)

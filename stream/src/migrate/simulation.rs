@@ -143,14 +143,14 @@ impl World {
             _ => true,
         };
         if !self.state.blockers(step, &self.roster, Timestamp(0)).iter().any(counts) {
-            self.state.take(step, Timestamp(0));
+            self.state.take(step);
         }
     }
 }
 
 /// The number of steps that were taken, or `None` if an acknowledged write was lost.
 fn run(seed: u64, flaw: Flaw) -> Option<u64> {
-    let state = State::first(Timestamp(0));
+    let state = State::first();
     let (applications, random) =
         ((0..3).map(|_| (state.switch.clone(), None)).collect(), fastrand::Rng::with_seed(seed));
     let (tables, roster, copy, acknowledged, writes) = Default::default();

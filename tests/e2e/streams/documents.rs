@@ -80,14 +80,17 @@ async fn only_an_explicit_absence_deletes_and_a_patch_asks_nothing() {
     assert_eq!(service.lock().asked, [""; 0]);
 
     service.lock().documents.remove("2");
-    (offer(1, document(1, "no note")), offer(3, false.into()), offer(4, Value::Null));
+    offer(1, document(1, "no note"));
+    offer(3, false.into());
+    offer(4, Value::Null);
     shop.run("BEGIN; DELETE FROM note; DELETE FROM item WHERE id > 2; COMMIT").await;
     has("1", document(1, "no note")).await;
     has("4", Value::Null).await;
     route_status(&shop.site, "items", |route| route["backlog"] == 2 && route["error"].is_string())
         .await;
     assert_eq!(export(&shop.site, "items").await.into_keys().collect::<Vec<_>>(), ["1", "2", "3"]);
-    (offer(2, document(2, "at last")), offer(3, Value::Null));
+    offer(2, document(2, "at last"));
+    offer(3, Value::Null);
     has("2", document(2, "at last")).await;
     has("3", Value::Null).await;
 }

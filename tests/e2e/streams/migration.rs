@@ -77,7 +77,7 @@ impl Log {
                     child.kill().await.unwrap();
                     self.kills.set(self.kills.get() + 1);
                     self.note(id, amount, false);
- break;
+                    break;
                 };
                 assert_eq!(
                     answer.unwrap().unwrap(),
@@ -150,7 +150,7 @@ async fn no_acknowledged_write_is_lost_there_and_back_again() {
         .await;
         let mut step = async |step: &str, phase: &str| {
             let what = format!("{step} leads to {phase}");
- let status = found(&what, async || {
+            let status = found(&what, async || {
                 let run = migrate(step).await;
                 assert!(matches!(run.status, 0 | 3), "{run:#?}");
                 sleep(Duration::from_millis(100)).await;

@@ -22,7 +22,11 @@ pub(super) const COLUMNS: &str = "(id INT PRIMARY KEY, price INT, tenant INT, ti
 
 /// A MariaDB with a binlog, and `rows` rows in the table `product`.
 pub(super) async fn database(rows: usize) -> Database {
-    let database = Database::with_binlog(Engine::Mariadb, "--innodb-buffer-pool-size=2G --innodb-log-file-size=1G").await;
+    let database = Database::with_binlog(
+        Engine::Mariadb,
+        "--innodb-buffer-pool-size=2G --innodb-log-file-size=1G",
+    )
+    .await;
     let row = "seq, 0, seq <= 100, CONCAT('Product ', MD5(seq)), LPAD(seq, 13, '69'), 'groceries', seq % 500, '2026-01-01' + INTERVAL seq SECOND";
     database.run(&format!("SET sql_log_bin = 0; CREATE TABLE product {COLUMNS}; INSERT INTO product SELECT {row} FROM seq_1_to_{rows}")).await;
     database
@@ -30,7 +34,10 @@ pub(super) async fn database(rows: usize) -> Database {
 
 /// Starts a stream with one route from that table, and waits until its target is filled.
 pub(super) async fn stream(bench: &Bench, database: &Database, route: &str) -> Process {
-    let config = format!("[streams.shop]\nsource.mysql = '{}'\n[streams.shop.routes.r]\ntable = 'shop.product'\nkey = 'id'\n{route}", database.url());
+    let config = format!(
+        "[streams.shop]\nsource.mysql = '{}'\n[streams.shop.routes.r]\ntable = 'shop.product'\nkey = 'id'\n{route}",
+        database.url()
+    );
     bench.site.write("s.toml", config);
     let stream = bench.site.spawn("stream -c s.toml");
     stream.says("streaming").await;
@@ -41,7 +48,15 @@ pub(super) async fn stream(bench: &Bench, database: &Database, route: &str) -> P
 /// The status of the one route that runs, once it satisfies `holds`.
 pub(super) async fn status(bench: &Bench, holds: impl Fn(&Value) -> bool) -> Value {
     loop {
-        let read = async || bench.site.redis.ask::<Vec<String>>("HVALS snapsync:{.streams}:status").await.unwrap().pop();
+        let read = async || {
+            bench
+                .site
+                .redis
+                .ask::<Vec<String>>("HVALS snapsync:{.streams}:status")
+                .await
+                .unwrap()
+                .pop()
+        };
         let stream: Value = serde_json::from_str(&found("a status", read).await).unwrap();
         let route = stream["routes"].as_object().unwrap().values().next().unwrap();
         assert!(route["error"].is_null(), "{stream}");
@@ -53,7 +68,11 @@ pub(super) async fn status(bench: &Bench, holds: impl Fn(&Value) -> bool) -> Val
 }
 
 /// A bare binlog reader. `each` gets the id and the price of every updated row, and says whether to go on.
-pub(super) async fn read_binlog(database: &Database, (file, offset): &(String, u64), mut each: impl AsyncFnMut(i64, i64) -> bool) {
+pub(super) async fn read_binlog(
+    database: &Database,
+    (file, offset): &(String, u64),
+    mut each: impl AsyncFnMut(i64, i64) -> bool,
+) {
     let request = BinlogStreamRequest::new(1).with_filename(file.as_bytes()).with_pos(*offset);
     let mut events = database.connect().await.unwrap().get_binlog_stream(request).await.unwrap();
     while let Some(event) = events.next().await {
@@ -61,7 +80,14 @@ pub(super) async fn read_binlog(database: &Database, (file, offset): &(String, u
         let Ok(Some(EventData::RowsEvent(rows))) = event.read_data() else { continue };
         for row in rows.rows(events.get_tme(rows.table_id()).unwrap()) {
             let after = row.unwrap().1.unwrap();
-            let number = |at| if let Some(BinlogValue::Value(mysql_async::Value::Int(number))) = after.as_ref(at) { *number } else { 0 };
+            let number = |at| {
+                if let Some(BinlogValue::Value(mysql_async::Value::Int(number))) = after.as_ref(at)
+                {
+                    *number
+                } else {
+                    0
+                }
+            };
             if !each(number(0), number(1)).await {
                 return;
             }
@@ -71,15 +97,22 @@ pub(super) async fn read_binlog(database: &Database, (file, offset): &(String, u
 
 /// The file and the offset at which the binlog ends.
 pub(super) async fn binlog_end(database: &Database) -> (String, u64) {
-    let row: mysql_async::Row = database.connect().await.unwrap().query_first("SHOW MASTER STATUS").await.unwrap().unwrap();
+    let row: mysql_async::Row =
+        database.connect().await.unwrap().query_first("SHOW MASTER STATUS").await.unwrap().unwrap();
     (row.get(0).unwrap(), row.get(1).unwrap())
 }
 
 /// How long one of MariaDB's own programs takes, with its output thrown away.
 pub(super) async fn time_tool(database: &Database, program: &str, arguments: &str) -> Duration {
     let mut command = Command::new("sh");
-    let server = format!("--no-defaults --protocol=tcp -h 127.0.0.1 -P {} -u root --skip-ssl", database.port);
-    command.arg("-c").arg(format!("{program} {server} {arguments} > /dev/null")).current_dir(database.folder().join("data"));
+    let server = format!(
+        "--no-defaults --protocol=tcp -h 127.0.0.1 -P {} -u root --skip-ssl",
+        database.port
+    );
+    command
+        .arg("-c")
+        .arg(format!("{program} {server} {arguments} > /dev/null"))
+        .current_dir(database.folder().join("data"));
     life::timed(command).await
 }
 

@@ -6,7 +6,9 @@ use futures_util::future::join_all;
 use tokio::time::sleep;
 
 use super::{
-    Bench, changes::percentile, life, plain,
+    Bench,
+    changes::percentile,
+    life, plain,
     publishing::Collector,
     report::{
         Amount::{Bytes, Count, Time},
