@@ -25,3 +25,12 @@ groups:
           summary: "See: snapsync diff {{ $labels.dataset }} --held"
       - alert: SnapsyncCollectionsFail
         expr: increase(snapsync_collector_collections_total{result=~"bad_input|.*_failed"}[15m]) > 2
+      - alert: SnapsyncRouteLags
+        expr: snapsync_stream_lag_seconds > 60
+      - alert: SnapsyncStreamFails
+        expr: snapsync_stream_source_failing == 1 or snapsync_stream_target_failing == 1
+        for: 2m
+      - alert: SnapsyncChangesAreParked
+        expr: snapsync_stream_parked > 0
+        annotations:
+          summary: "See: snapsync parked -c FILE list"

@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{args::Cli, exit::Failure, output::Output};
 
 /// Runs the command that the process's arguments name.
+#[doc(hidden)]
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     let output = Output::new(cli.json, cli.log_format);

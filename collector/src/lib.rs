@@ -9,6 +9,8 @@
 //! 5. The [`Publisher`] writes the difference, commits it and sends notices.
 //!
 //! [`run`] does this on a schedule, and a [`Job`] one time.
+//!
+//! It is internal to snapsync, and may change in any release. The library to build on is `snapsync-node`.
 
 mod collection;
 mod config;

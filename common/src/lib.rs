@@ -7,6 +7,8 @@
 //! - [`load`]: reads it, and yields the [`Content`] of a version as a [`Table`] of pages.
 //! - [`peers`]: gets a version from a node instead, when the store has lost it.
 //! - [`switch`]: what a migration and its applications tell each other.
+//!
+//! It is internal to snapsync, and may change in any release. The library to build on is `snapsync-node`.
 
 mod clock;
 pub mod duration;

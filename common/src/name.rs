@@ -66,6 +66,7 @@ name! {
 
 impl DatasetName {
     /// A name for the lease and the ledger of something that is no dataset, and so can clash with none.
+    #[doc(hidden)]
     pub fn reserved(name: &str) -> Self {
         Self(format!(".{name}").into())
     }

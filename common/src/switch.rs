@@ -98,9 +98,11 @@ impl Document for Switch {
 
 impl Switch {
     /// Its key in its dataset.
+    #[doc(hidden)]
     pub const KEY: &str = "switch";
 
     /// The dataset that holds the switch of `migration`.
+    #[doc(hidden)]
     pub fn dataset(migration: &DatasetName) -> Result<DatasetName, InvalidName> {
         format!("migration.{migration}").parse()
     }
@@ -108,6 +110,7 @@ impl Switch {
     /// The switch that the store has now, if its version is at least `since`, with that version.
     ///
     /// The head's manifest repeats it, unless someone other than the migration made that version.
+    #[doc(hidden)]
     pub async fn read(
         store: &dyn Store,
         dataset: &DatasetName,

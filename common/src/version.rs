@@ -21,6 +21,7 @@ impl Version {
     pub const MAX: Self = Self((1 << 53) - 1);
 
     /// The number to publish after this one. The clock keeps numbers rising when Redis loses data.
+    #[doc(hidden)]
     pub fn next(self, now: Timestamp) -> Self {
         Self(self.0.saturating_add(1).max(now.0))
     }

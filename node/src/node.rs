@@ -110,6 +110,7 @@ impl Node {
     }
 
     /// Follows the store until `shutdown`. No fault of the store ends it.
+    #[doc(hidden)]
     pub async fn run(&self, shutdown: CancellationToken) {
         let _even_at_a_panic = self.0.stopped.drop_guard_ref();
         let follow = async {

@@ -52,7 +52,8 @@ impl Node {
         Ok(Self::new(config, services).spawn())
     }
 
-    /// [Runs](Self::run) it in a task of its own.
+    /// Runs it in a task of its own.
+    #[doc(hidden)]
     pub fn spawn(self) -> Running {
         let (node, stop) = (self.clone(), CancellationToken::new());
         let shutdown = stop.clone();

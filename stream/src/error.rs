@@ -45,6 +45,7 @@ impl From<PublishError> for Error {
     fn from(error: PublishError) -> Self {
         match error {
             PublishError::Refused(cause) => Self::Blocked(cause),
+            PublishError::Store(error) => error.into(),
             _ => Self::Unavailable(error.to_string()),
         }
     }

@@ -9,7 +9,9 @@
 //! 5. One of the `targets` takes it, and the route's `checkpoint` moves on in the `ledger`.
 //!
 //! [`run`] does this, [`verify`] compares a target with its source, and a [`Migration`] joins the two.
-//! This crate serves the `snapsync` program, and knows nothing of nodes.
+//! This crate knows nothing of nodes.
+//!
+//! It is internal to snapsync, and may change in any release. The library to build on is `snapsync-node`.
 
 mod capture;
 mod check;
@@ -18,6 +20,8 @@ mod config;
 mod engine;
 mod error;
 mod fetch;
+#[cfg(test)]
+mod golden;
 mod host;
 mod ledger;
 mod migrate;

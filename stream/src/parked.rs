@@ -64,7 +64,7 @@ impl Parked {
     }
 
     /// A key has one id in its route, so that a later change to it takes the place of an earlier.
-    fn id(&self) -> String {
+    pub(crate) fn id(&self) -> String {
         let route = self.route.as_ref().map_or("", Name::as_str);
         match &self.key {
             Some(key) => key_id(route, key),

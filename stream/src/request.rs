@@ -4,13 +4,16 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use snapsync_common::format::Document;
-use tokio::time::sleep;
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Error, Host,
+    Error, Host, State, StreamStatus,
     config::{Name, StreamConfig},
-    engine::{Assignment, Role, lead},
+    engine::{Assignment, PATIENCE, Role, lead},
     error::Result,
     ledger::{Ledger, Part},
 };
@@ -62,30 +65,43 @@ impl Request {
             config.routes.retain(|name, _| name == route);
             can_refresh(&config, scope)?;
         }
-        self.see_through(&Assignment::new(host, stream.clone(), Role::StandIn), config).await
-    }
-
-    pub(crate) async fn see_through(
-        self,
-        stand_in: &Assignment,
-        config: StreamConfig,
-    ) -> Result<()> {
-        let (ledger, id) = (
-            Ledger::of_stream(&stand_in.host, &stand_in.name),
-            format!("{:016x}", fastrand::u64(..)),
-        );
-        ledger.write(None, [(id.clone(), Some(self))]).await?;
-        let (done, (_config, configs)) =
-            (CancellationToken::new(), tokio::sync::watch::channel(config));
+        let (ledger, id) = (Ledger::of_stream(host, stream), fastrand::u64(1..));
+        ledger.write(None, [(id.to_string(), Some(self))]).await?;
+        let (done, mut last_well) = (CancellationToken::new(), Instant::now());
         let wait = async {
             let _on_return = done.drop_guard_ref();
-            while ledger.read::<Self>().await?.contains_key(&id) {
+            while ledger.read::<Self>().await?.contains_key(&id.to_string()) {
+                match obstacle(host, stream, &config).await? {
+                    Some(cause) if last_well.elapsed() > PATIENCE => {
+                        return Err(Error::Unavailable(format!(
+                            "the stream has the request, and cannot carry it out yet: {cause}"
+                        )));
+                    }
+                    Some(_) => {}
+                    None => last_well = Instant::now(),
+                }
                 sleep(Duration::from_millis(50)).await;
             }
             Ok(())
         };
-        tokio::try_join!(wait, lead(stand_in, configs, &done)).map(drop)
+        let (stand_in, configs) = (
+            Assignment::new(host, stream.clone(), Role::StandIn(id)),
+            watch::Sender::new(config.clone()),
+        );
+        tokio::try_join!(wait, lead(&stand_in, configs.subscribe(), &done)).map(drop)
     }
+}
+
+/// What keeps a running leader from delivering on the routes of `config`.
+async fn obstacle(host: &Host, stream: &Name, config: &StreamConfig) -> Result<Option<String>> {
+    let leader = StreamStatus::read_all(host).await?.remove(stream.as_str());
+    let Some(leader) = leader.filter(|leader| leader.state == State::Running) else {
+        return Ok(None);
+    };
+    Ok(config.routes.keys().find_map(|name| match leader.routes.get(name) {
+        Some(route) => route.error.clone().or(leader.error.clone()),
+        None => Some(format!("its config file has no route {name}")),
+    }))
 }
 
 fn can_refresh(config: &StreamConfig, scope: &Scope) -> Result<()> {

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use snapsync_common::Timestamp;
 use tokio::time::Instant;
 
-use super::{route::Route, term::Yard};
+use super::{Role, route::Route, term::Yard};
 use crate::{
     Parked, Request, Scope,
     capture::{Batch, Change, Event, messages},
@@ -15,14 +16,25 @@ use crate::{
     work::{Action, Work},
 };
 
-#[derive(Default)]
 pub(super) struct Desk {
-    /// For each request, the routes that work on it, and their tickets.
-    open: BTreeMap<String, Vec<(usize, u64)>>,
+    role: Role,
+    open: BTreeMap<String, Case>,
     is_shut: bool,
 }
 
+#[derive(Default)]
+struct Case {
+    /// The routes that work on it, and their tickets.
+    tickets: Vec<(usize, u64)>,
+    /// Changes that are tried again. Each stays parked until that is done, and then only if it was parked anew.
+    retried: Vec<(String, Parked)>,
+}
+
 impl Desk {
+    pub(super) fn new(role: Role) -> Self {
+        Self { role, open: BTreeMap::new(), is_shut: false }
+    }
+
     pub(super) fn receive(
         &mut self,
         requests: BTreeMap<String, Request>,
@@ -32,42 +44,60 @@ impl Desk {
     ) {
         self.open.retain(|id, _| requests.contains_key(id));
         for (id, request) in requests {
-            if self.is_shut || self.open.contains_key(&id) {
+            // A stand-in may lack the routes that others' requests need.
+            if self.is_shut
+                || self.open.contains_key(&id)
+                || self.role != Role::Leader && self.role != Role::StandIn(id.parse().unwrap_or(0))
+            {
                 continue;
             }
-            let before: Vec<_> = routes.iter().map(Route::ticket).collect();
-            let mut busy = Vec::new();
+            let (before, mut case): (Vec<_>, _) =
+                (routes.iter().map(Route::ticket).collect(), Case::default());
+            let mut asked = None;
             match request {
                 Request::Refresh { route, scope } => {
-                    // A stand-in may have only another route.
-                    let Some(index) = routes.iter().position(|own| own.name == route) else {
-                        continue;
-                    };
+                    asked = routes.iter().position(|own| own.name == route);
+                    let Some(index) = asked else { continue };
                     refresh(&mut routes[index], scope);
-                    busy.push(index);
                 }
                 Request::Retry(ids) => {
-                    let parked: Vec<_> = ids.iter().filter_map(|id| yard.lot.remove(id)).collect();
-                    parked.into_iter().for_each(|parked| retry(parked, config, routes, yard));
-                    busy.extend(
-                        (0..routes.len()).filter(|&index| routes[index].ticket() != before[index]),
-                    );
+                    let has_route = |parked: &&Parked| {
+                        parked.route.iter().all(|route| config.routes.contains_key(route))
+                    };
+                    let find = |id: String| {
+                        yard.lot
+                            .entries()
+                            .get(&id)
+                            .filter(has_route)
+                            .map(|parked| (id, parked.clone()))
+                    };
+                    case.retried = ids.into_iter().filter_map(find).collect();
+                    case.retried.iter().for_each(|(_, parked)| retry(parked, config, routes, yard));
                 }
                 Request::Drop(ids) => ids.iter().for_each(|id| _ = yard.lot.remove(id)),
             }
-            self.open.insert(
-                id,
-                busy.into_iter().map(|index| (index, routes[index].ticket())).collect(),
-            );
+            let tickets = routes.iter().map(Route::ticket).enumerate();
+            case.tickets = tickets
+                .filter(|&(index, ticket)| ticket != before[index] || asked == Some(index))
+                .collect();
+            self.open.insert(id, case);
         }
     }
 
     /// The ids of the requests that are done.
-    pub(super) fn answered(&self, routes: &[Route]) -> Vec<String> {
-        let is_done = |tickets: &[(usize, u64)]| {
-            tickets.iter().all(|&(index, ticket)| routes[index].has_done(ticket))
-        };
-        self.open.iter().filter(|(_, tickets)| is_done(tickets)).map(|(id, _)| id.clone()).collect()
+    pub(super) fn answered(&mut self, routes: &[Route], yard: &mut Yard) -> Vec<String> {
+        let mut answered = Vec::new();
+        for (id, case) in &mut self.open {
+            if case.tickets.iter().all(|&(index, ticket)| routes[index].has_done(ticket)) {
+                for (id, parked) in case.retried.drain(..) {
+                    if yard.lot.entries().get(&id) == Some(&parked) {
+                        yard.lot.remove(&id);
+                    }
+                }
+                answered.push(id.clone());
+            }
+        }
+        answered
     }
 
     /// Leaves new requests to the next leader.
@@ -88,7 +118,7 @@ fn refresh(route: &mut Route, scope: Scope) {
     }
 }
 
-fn retry(parked: Parked, config: &StreamConfig, routes: &mut [Route], yard: &mut Yard) {
+fn retry(parked: &Parked, config: &StreamConfig, routes: &mut [Route], yard: &mut Yard) {
     let (now, mut batch) = (Instant::now(), Batch::default());
     let is_meant =
         |route: &&mut Route| parked.route.as_ref().is_none_or(|name| *name == route.name);
@@ -118,7 +148,11 @@ fn retry(parked: Parked, config: &StreamConfig, routes: &mut [Route], yard: &mut
                 .iter_mut()
                 .filter(is_meant)
                 .for_each(|route| route.take_in_again(&change, yard, now)),
-            Event::Malformed { cause, .. } => yard.lot.park(Parked { cause, ..parked.clone() }),
+            Event::Malformed { cause, .. } => yard.lot.park(Parked {
+                cause,
+                time: Timestamp(parked.time.0 + 1),
+                ..parked.clone()
+            }),
             _ => {}
         }
     }

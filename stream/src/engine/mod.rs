@@ -28,6 +28,9 @@ use crate::{
     targets::Target,
 };
 
+/// How long a target may fail before a replay or a request gives up.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(15);
+
 /// A stream, and the part that this process plays in it.
 #[derive(Clone)]
 pub(crate) struct Assignment {
@@ -42,8 +45,8 @@ pub(crate) struct Assignment {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Role {
     Leader,
-    /// It carries out requests while no one leads, and reads no changes.
-    StandIn,
+    /// It carries out the request with this id while no one leads, and reads no changes.
+    StandIn(u64),
 }
 
 impl Assignment {
@@ -129,7 +132,7 @@ async fn take_terms(
     let (mut backoff, mut said) = (Backoff::up_to(Duration::from_secs(1)), String::new());
     while !stop.is_cancelled() {
         let (config, lease) = (configs.borrow_and_update().clone(), ledger.lease());
-        let is_brief = assignment.role == Role::StandIn
+        let is_brief = assignment.role != Role::Leader
             || matches!(config.source.transport, Transport::File(_));
         let term = async {
             if !ledger.store.acquire(&lease).await? {

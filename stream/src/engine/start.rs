@@ -157,7 +157,7 @@ fn connect(
     let (trouble, troubled) = watch::channel(None);
     let (outlet, source) = (Outlet { batches, settled, trouble }, config.source.clone());
     let read: BoxFuture<'static, Result<()>> = match (binlog, &source.transport) {
-        _ if assignment.role == Role::StandIn => {
+        _ if assignment.role != Role::Leader => {
             std::future::pending().map(move |never| (never, outlet).0).boxed()
         }
         (Some(Binlog { database, tables, end }), &Transport::Binlog { server_id }) => {

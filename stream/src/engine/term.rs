@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use super::{
-    Assignment, Role,
+    Assignment, PATIENCE, Role,
     books::{Books, Errand, Reply},
     desk::Desk,
     joined,
@@ -32,8 +32,6 @@ use crate::{
 const TICK: Duration = Duration::from_millis(50);
 /// How long a leader that must stop goes on delivering what it has read.
 const FAREWELL: Duration = Duration::from_secs(5);
-/// How long a target may fail before a replay or a stand-in gives up.
-const PATIENCE: Duration = Duration::from_secs(15);
 /// How long one backlog may keep a broker from sending, before it is given up for a resync.
 const CROWDING: Duration = Duration::from_secs(2);
 
@@ -92,13 +90,13 @@ impl Term {
         books: Books,
         inlet: Inlet,
     ) -> Self {
-        let yard = Yard { lot, holds: Vec::new() };
+        let (yard, desk) = (Yard { lot, holds: Vec::new() }, Desk::new(assignment.role));
         Self {
             assignment,
             config,
             routes,
             yard,
-            desk: Desk::default(),
+            desk,
             books,
             inlet,
             jobs: JoinSet::new(),
@@ -113,7 +111,7 @@ impl Term {
     ) -> Result<Ending> {
         let (verdicts, mut verdict) = mpsc::unbounded_channel();
         let _verifiers = keep_verifying(&self.assignment, &self.config, configs, verdicts);
-        let (mut tick, mut has_greeted) = (interval(TICK), self.assignment.role == Role::StandIn);
+        let (mut tick, mut has_greeted) = (interval(TICK), self.assignment.role != Role::Leader);
         tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             let now = Instant::now();
@@ -301,6 +299,7 @@ impl Term {
 
     fn errand(&mut self, status: Option<StreamStatus>) -> impl Future<Output = Done> + use<> {
         let mut errand = Errand {
+            answered: self.desk.answered(&self.routes, &mut self.yard),
             parked: self.yard.lot.take_edits(),
             holds: std::mem::take(&mut self.yard.holds),
             checkpoints: self
@@ -308,7 +307,7 @@ impl Term {
                 .iter()
                 .map(|route| (route.name.to_string(), route.checkpoint()))
                 .collect(),
-            answered: self.desk.answered(&self.routes),
+
             receipt: self.routes.iter().map(Route::receipt).min().unwrap_or(0),
             status,
         };
@@ -325,7 +324,7 @@ impl Term {
             let errand = self.errand(status);
             self.jobs.spawn(errand.in_current_span());
         }
-        let is_brief = self.assignment.role == Role::StandIn || self.is_replay();
+        let is_brief = self.assignment.role != Role::Leader || self.is_replay();
         if let Some(cause) =
             self.routes.iter().find_map(|route| route.failing_for(PATIENCE)).filter(|_| is_brief)
         {

@@ -130,8 +130,11 @@ impl Target for Copier {
 
     async fn deliver(&self, delivery: Delivery<'_>) -> Result<Vec<Setback>> {
         let keys: Vec<_> = delivery.orders.iter().map(|order| order.key.clone()).collect();
-        let copied = self.copy(&keys, false).await.inspect_err(|_| self.sides.forget())?;
-        Ok(copied.1)
+        let (_, mut setbacks) =
+            self.copy(&keys, false).await.inspect_err(|_| self.sides.forget())?;
+        // Nothing is parked: each verify tries such a row again, and blocks the next phase with its cause.
+        setbacks.retain(|setback| !setback.is_final);
+        Ok(setbacks)
     }
 
     async fn read(&self, keys: &[Key]) -> Result<Vec<Held>> {

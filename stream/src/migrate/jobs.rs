@@ -204,8 +204,12 @@ impl Migration {
 
     /// Reads both sides once, and looks at each suspect under its locks, where no change is on its way.
     async fn verify(&self, copier: &Copier, epoch: u64) -> Result<()> {
-        let stand_in = Assignment::new(&self.host, self.name.clone(), Role::StandIn);
-        let inquiry = Inquiry::new(stand_in, &self.route, &self.forward, &Comparison::default())?;
+        let inquiry = Inquiry::new(
+            &self.host,
+            (&self.name, &self.route),
+            &self.forward,
+            &Comparison::default(),
+        )?;
         let (mut suspects, mut verified) = (inquiry.suspects().await?, Verified::default());
         self.sides.forget();
         while let Some(keys) = suspects.try_next().await? {

@@ -139,3 +139,14 @@ impl State {
         self.switch.epoch += 1;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_in_format_1_opens() {
+        let state = crate::golden::opened::<State>("migration").remove(0);
+        assert_eq!((state.switch.phase, state.copy_from), (Phase::Dual, Some(Side::Old)));
+    }
+}

@@ -92,17 +92,15 @@ impl Inquiry {
 
     /// Waits for the settle time, and until a running stream has delivered what was committed by now.
     async fn let_settle(&self, is_first: bool) -> Result<()> {
-        let (route, host, began) = (&self.fetcher.route, &self.stand_in.host, Instant::now());
+        let (route, host, began) = (&self.fetcher.route, &self.host, Instant::now());
         let is_binlog = matches!(self.config.source.transport, Transport::Binlog { .. });
         let end = if is_binlog { self.fetcher.origin()?.end().await.ok() } else { None };
         sleep(if is_first { route.verify.settle } else { route.verify.settle / 4 }).await;
-        let ledger = Ledger::of_stream(host, &self.stand_in.name);
+        let ledger = Ledger::of_stream(host, &self.stream);
         while began.elapsed() < PATIENCE {
             // Without Redis no stream delivers, so there is nothing to wait for.
-            let status = StreamStatus::read_all(host)
-                .await
-                .unwrap_or_default()
-                .remove(self.stand_in.name.as_str());
+            let status =
+                StreamStatus::read_all(host).await.unwrap_or_default().remove(self.stream.as_str());
             let status =
                 status.filter(|status| status.state == State::Running && status.error.is_none());
             let Some(status) = status

@@ -87,15 +87,12 @@ pub async fn verify(
     comparison: &Comparison,
     report: impl FnMut(Difference),
 ) -> Result<Verdict> {
-    Inquiry::new(Assignment::new(host, stream.clone(), Role::StandIn), route, config, comparison)?
-        .run(report)
-        .await
+    Inquiry::new(host, (stream, route), config, comparison)?.run(report).await
 }
 
 pub(crate) struct Inquiry {
-    /// How to have keys delivered.
-    stand_in: Assignment,
-    /// The stream, with only the one route.
+    host: Host,
+    stream: Name,
     config: StreamConfig,
     route: Name,
     fetcher: Fetcher,
@@ -106,13 +103,11 @@ pub(crate) struct Inquiry {
 
 impl Inquiry {
     pub(crate) fn new(
-        stand_in: Assignment,
-        route: &Name,
+        host: &Host,
+        (stream, route): (&Name, &Name),
         config: &StreamConfig,
         comparison: &Comparison,
     ) -> Result<Self> {
-        let mut config = config.clone();
-        config.routes.retain(|name, _| name == route);
         let own = config
             .routes
             .get(route)
@@ -120,19 +115,17 @@ impl Inquiry {
             .cloned()
             .map(Arc::new);
         let own = own.ok_or(Error::Setup("a cache holds no rows to compare".into()))?;
-        let target = stand_in.target.clone().map_or_else(
-            || targets::build(&stand_in.host, format!("{}.{route}", stand_in.name), &own),
-            Ok,
-        )?;
-        let fetcher = Fetcher::new(
-            own,
-            config.source.origin.as_ref().map(Database::new).transpose()?.map(Arc::new),
-        )?;
+        let origin = config.source.origin.as_ref().map(Database::new).transpose()?.map(Arc::new);
+        let (target, fetcher) =
+            (targets::build(host, format!("{stream}.{route}"), &own)?, Fetcher::new(own, origin)?);
         fetcher.origin()?;
+        let (host, stream, route, config) =
+            (host.clone(), stream.clone(), route.clone(), config.clone());
         Ok(Self {
-            stand_in,
+            host,
+            stream,
             config,
-            route: route.clone(),
+            route,
             fetcher,
             target,
             comparison: comparison.clone(),
@@ -174,9 +167,11 @@ impl Inquiry {
     async fn repair(&self, keys: Vec<Key>) -> Result<u64> {
         let (route, scope) =
             (self.route.clone(), Scope::Keys(keys.iter().map(|key| key.to_string()).collect()));
-        Box::pin(
-            Request::Refresh { route, scope }.see_through(&self.stand_in, self.config.clone()),
-        )
+        Box::pin(Request::Refresh { route, scope }.carry_out(
+            &self.host,
+            &self.stream,
+            &self.config,
+        ))
         .await?;
         Ok(keys.len() as u64 - self.settle(keys).await?.0.len() as u64)
     }
@@ -204,20 +199,19 @@ pub(crate) fn keep_verifying(
         config.routes.iter().enumerate().filter(|_| leader.role == Role::Leader)
     {
         let Some(timetable) = route.verify.timetable.clone() else { continue };
-        let (stand_in, name) =
-            (Assignment::new(&leader.host, leader.name.clone(), Role::StandIn), name.clone());
+        let (host, stream, name) = (leader.host.clone(), leader.name.clone(), name.clone());
         let (configs, verdicts) = (configs.clone(), verdicts.clone());
         let comparison = Comparison { repair: route.verify.repair, ..Comparison::default() };
         let on_schedule = async move {
             loop {
-                let (now, mut shown) = (stand_in.host.clock.now(), 0..20);
+                let (now, mut shown) = (host.clock.now(), 0..20);
                 sleep(timetable.wait(now, now)).await;
                 let log = |found: Difference| {
                     shown.next().into_iter().for_each(|_| tracing::warn!(route = %name, "{found}"))
                 };
                 let config = configs.borrow().clone();
                 match async {
-                    Inquiry::new(stand_in.clone(), &name, &config, &comparison)?.run(log).await
+                    Inquiry::new(&host, (&stream, &name), &config, &comparison)?.run(log).await
                 }
                 .await
                 {

@@ -157,3 +157,27 @@ async fn a_backlog_past_its_memory_becomes_a_resync_that_outlives_the_leader() {
     shop.configure(&format!("memory = '1MB'\n{ITEMS}{tenants}"));
     agree().await;
 }
+
+#[tokio::test]
+async fn a_newer_format_is_refused_and_left_as_it_is() {
+    let shop = Shop::open(Engine::Mariadb, "").await;
+    shop.stock(0..5).await;
+    shop.configure(ITEMS);
+    let (site, mut stream) = (&shop.site, shop.stream().await);
+    let node = site.node("").await.ready().await;
+    stream.stop_with(Signal::TERM);
+
+    let (newer, ledger) = (r#"{"requires":["telepathy"]}"#, "snapsync:{.stream.shop}:checkpoints");
+    site.redis.tell(&format!("HSET {ledger} items {newer}")).await;
+    site.run("stream -c s.toml").await.fails(2, "telepathy");
+    assert_eq!(site.redis.ask::<String>(&format!("HGET {ledger} items")).await.unwrap(), newer);
+
+    site.redis.tell(&format!("DEL {ledger}")).await;
+    site.redis.tell(&format!("ZADD snapsync:{{items}}:versions 9000000000000 {newer}")).await;
+    node.process.says("telepathy").await;
+    assert_eq!(
+        (node.record("items", "1").await.status, node.get("/ready").await.status),
+        (200, 200)
+    );
+    site.run("stream -c s.toml").await.fails(2, "telepathy");
+}
