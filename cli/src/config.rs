@@ -9,7 +9,7 @@ use std::{
 
 use serde::Deserialize;
 use snapsync_collector::Datasets;
-use snapsync_common::{DatasetName, Namespace, store::RedisUrl};
+use snapsync_common::{DatasetName, Namespace, http::read_urls, store::RedisUrl};
 use snapsync_node::NodeConfig;
 use snapsync_stream::{Migrations, Streams};
 use toml::{
@@ -25,6 +25,7 @@ use crate::exit::Failure;
 pub(crate) struct Config {
     pub(crate) redis: Option<RedisUrl>,
     pub(crate) namespace: Namespace,
+    #[serde(deserialize_with = "read_urls")]
     pub(crate) notify: Vec<Url>,
     pub(crate) node: NodeConfig,
     pub(crate) collector: CollectorConfig,
@@ -99,6 +100,13 @@ impl Config {
     }
 
     fn check_owners(&self) -> Result<(), String> {
+        let (mut claimed, mut claims) =
+            (BTreeSet::new(), self.streams.values().flat_map(|stream| stream.claims()));
+        if let Some(target) = claims.find(|target| !claimed.insert(target.clone())) {
+            return Err(format!(
+                "two routes have {target} as their target, and would erase each other's rows"
+            ));
+        }
         let mut published: BTreeSet<_> = self.datasets.keys().collect();
         let repeat = self.streamed().find(|name| !published.insert(name));
         repeat.map_or(Ok(()), |name| {
@@ -207,7 +215,8 @@ mod tests {
             ("\nreddis = 'x'".into(), 2, "unknown field `reddis`"),
             ("\n\nredis = '${UNSET}'".into(), 3, "UNSET is not set"),
             ("redis = 'http://:hunter2@a'".into(), 1, "invalid Redis URL"),
-            ("notify = 'http://a:hunter2@b'".into(), 1, "expected a sequence"),
+            ("notify = ['a:hunter2@b']".into(), 1, "starts with http://"),
+            ("[node]\npeer = 'localhost:1'".into(), 2, "starts with http://"),
             ("[node]\npoll = '${SET}'".into(), 2, "is not a time"),
             ("[datasets.'a/b']".into(), 1, "not a valid name"),
             (format!("{dataset}source = {{ file = 'a', fromat = 'csv' }}"), 3, "`fromat`"),

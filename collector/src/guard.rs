@@ -70,7 +70,10 @@ impl Guard {
         if after < self.min_records {
             return Some(match after {
                 0 => "the source gave no records".into(),
-                _ => format!("{after} records are fewer than `min_records` = {}", self.min_records),
+                _ => format!(
+                    "the number of records, {after}, is below `min_records` = {}",
+                    self.min_records
+                ),
             });
         }
         let (verb, name, limit, by_default) = if after < before {

@@ -1,5 +1,5 @@
 use crate::{
-    DatasetName, Error, Result, Route, Version,
+    DatasetName, Error, LoadPath, Result, Version,
     format::{Document, Manifest},
     store::Store,
 };
@@ -66,7 +66,7 @@ impl History {
 
     /// Whether a snapshot and its deltas lead to `version`.
     pub fn can_restore(&self, version: Version) -> bool {
-        self.get(version).is_some_and(|manifest| Route::to(manifest, None, self).is_ok())
+        self.get(version).is_some_and(|manifest| LoadPath::to(manifest, None, self).is_ok())
     }
 
     /// The readable manifests, oldest first.

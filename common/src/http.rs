@@ -3,7 +3,10 @@
 use std::{error::Error as _, iter::successors, sync::Arc};
 
 use rustls::crypto::CryptoProvider;
+use serde::{Deserializer, de::Error as _};
 use url::Url;
+
+use crate::one_or_many;
 
 /// Selects the TLS implementation, unless the embedding program has chosen one.
 #[allow(deprecated, reason = "`ring` lacks post-quantum ciphers, but builds far quicker")]
@@ -16,6 +19,12 @@ pub fn init_tls() -> Arc<CryptoProvider> {
 pub fn parse_url(text: &str) -> Result<Url, &'static str> {
     let url = text.parse().ok().filter(|url: &Url| matches!(url.scheme(), "http" | "https"));
     url.ok_or("this must be a URL that starts with http:// or https://")
+}
+
+/// Reads one such address from a config file, or a list of them.
+pub fn read_urls<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Url>, D::Error> {
+    let texts: Vec<String> = one_or_many(deserializer)?;
+    texts.iter().map(|text| parse_url(text).map_err(D::Error::custom)).collect()
 }
 
 /// A URL without the parts that can hold secrets: credentials, query and fragment.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 
 use crate::{
-    DatasetName, Error, PageCache, Result, Route, Stamp, Table, Version,
+    DatasetName, Error, LoadPath, PageCache, Result, Stamp, Table, Version,
     format::{Kind, Manifest, Segment, delta::Delta, snapshot},
     store::Store,
     task::offload,
@@ -48,37 +48,37 @@ impl Content {
     }
 }
 
-/// The end of a route, and what was passed on the way.
+/// The end of a path, and what was passed on the way.
 #[derive(Debug)]
 pub struct Loaded {
     /// The target version.
     pub content: Content,
-    /// The snapshot that the route began with, if it began with one.
+    /// The snapshot that the path began with, if it began with one.
     pub base: Option<Table>,
     /// The segments of the deltas that were applied.
     pub deltas: Vec<Segment>,
 }
 
-/// Follows `route`, building the new version beside `held`, for which the route was planned.
+/// Follows `path`, building the new version beside `held`, for which the path was planned.
 pub async fn load(
     store: &dyn Store,
     dataset: &DatasetName,
-    route: &Route,
+    path: &LoadPath,
     held: Option<&Table>,
     cache: &Arc<dyn PageCache>,
 ) -> Result<Loaded> {
-    let base = match (&route.snapshot, held) {
+    let base = match (&path.snapshot, held) {
         (Some(manifest), _) => {
             let manifests = std::slice::from_ref(manifest);
             snapshot::read(fetch(store, dataset, Kind::Snapshot, manifests), cache).await?
         }
         (None, Some(held)) => held.clone(),
-        (None, None) => return Err(Error::damaged("a route starts nowhere")),
+        (None, None) => return Err(Error::damaged("a path starts nowhere")),
     };
-    let deltas: Vec<_> = fetch(store, dataset, Kind::Delta, &route.deltas).try_collect().await?;
+    let deltas: Vec<_> = fetch(store, dataset, Kind::Delta, &path.deltas).try_collect().await?;
     let table = apply(base.clone(), deltas.clone(), cache).await?;
-    let base = route.snapshot.is_some().then_some(base);
-    Ok(Loaded { content: Content::new(route.target.clone(), table)?, base, deltas })
+    let base = path.snapshot.is_some().then_some(base);
+    Ok(Loaded { content: Content::new(path.target.clone(), table)?, base, deltas })
 }
 
 /// Merges the segments of consecutive deltas and applies them in one step.

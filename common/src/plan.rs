@@ -13,15 +13,15 @@ pub enum Plan {
     /// The store has nothing newer: it is empty, or it lost commits. Keep what is held.
     StoreIsBehind,
     /// Load a newer version.
-    Load(Box<Route>),
+    Load(Box<LoadPath>),
 }
 
 /// The runs to read in order to reach a version.
 ///
 /// With neither a snapshot nor deltas, the held records are right and only their number is new.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Route {
-    /// Where the route ends.
+pub struct LoadPath {
+    /// Where the path ends.
     pub target: Manifest,
     /// The snapshot to start from, instead of what is held.
     pub snapshot: Option<Manifest>,
@@ -35,12 +35,12 @@ pub fn plan(held: Option<Stamp>, history: &History) -> Result<Plan> {
     match held {
         Some(held) if held == head.stamp() => Ok(Plan::UpToDate),
         Some(held) if held.version >= head.version => Ok(Plan::StoreIsBehind),
-        _ => Ok(Plan::Load(Route::to(head, held.map(|held| held.digest), history)?.into())),
+        _ => Ok(Plan::Load(LoadPath::to(head, held.map(|held| held.digest), history)?.into())),
     }
 }
 
-impl Route {
-    /// The cheapest route to `target` for a reader that holds the records with digest `held`.
+impl LoadPath {
+    /// The cheapest path to `target` for a reader that holds the records with digest `held`.
     ///
     /// Only the digest matters, so a reader whose version the store has lost can use deltas too.
     pub fn to(target: &Manifest, held: Option<Digest>, history: &History) -> Result<Self> {
@@ -49,25 +49,25 @@ impl Route {
             history.get(parent.version).filter(|manifest| manifest.stamp() == parent)
         })
         .collect();
-        let route = |snapshot: Option<&Manifest>, deltas: &[&Manifest]| Self {
+        let path = |snapshot: Option<&Manifest>, deltas: &[&Manifest]| Self {
             target: target.clone(),
             snapshot: snapshot.cloned(),
             deltas: deltas.iter().rev().map(|&manifest| manifest.clone()).collect(),
         };
         if held == Some(target.digest) {
-            return Ok(route(None, &[]));
+            return Ok(path(None, &[]));
         }
         let follows_held =
             |child: &&Manifest| delta_parent(child).is_some_and(|p| Some(p.digest) == held);
-        let by_deltas = chain.iter().position(follows_held).map(|at| route(None, &chain[..=at]));
+        let by_deltas = chain.iter().position(follows_held).map(|at| path(None, &chain[..=at]));
         let by_snapshot = (chain.iter().position(|manifest| manifest.snapshot.is_some()))
-            .map(|at| route(Some(chain[at]), &chain[..at]));
+            .map(|at| path(Some(chain[at]), &chain[..at]));
         by_deltas.into_iter().chain(by_snapshot).min_by_key(Self::bytes).ok_or_else(|| {
             Error::damaged(format_args!("no snapshot leads to version {}", target.version))
         })
     }
 
-    /// How many bytes the route reads.
+    /// How many bytes the path reads.
     pub fn bytes(&self) -> u64 {
         let snapshot = self.snapshot.iter().map(|manifest| manifest.run(Kind::Snapshot));
         let deltas = self.deltas.iter().map(|manifest| manifest.run(Kind::Delta));
@@ -105,8 +105,8 @@ mod tests {
     }
 
     fn steps(held: Option<Stamp>, history: &History) -> (Option<u64>, Vec<u64>) {
-        let Plan::Load(route) = plan(held, history).unwrap() else { panic!("nothing to load") };
-        (route.snapshot.map(|m| m.version.0), route.deltas.iter().map(|m| m.version.0).collect())
+        let Plan::Load(path) = plan(held, history).unwrap() else { panic!("nothing to load") };
+        (path.snapshot.map(|m| m.version.0), path.deltas.iter().map(|m| m.version.0).collect())
     }
 
     #[test]

@@ -20,6 +20,8 @@ use crate::{
 pub const TRUST: Duration = Duration::from_secs(2);
 
 /// Where a migration stands. Applications are at most one phase apart.
+///
+/// There will be no further phase, since no application could safely ignore one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
@@ -86,7 +88,7 @@ pub struct Switch {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Reads {
-    /// Those for which `id % 10000 < percent * 100`.
+    /// Those for which `id % 10000 < round(percent * 100)`.
     pub percent: f64,
     /// And these.
     pub allow: BTreeSet<u64>,

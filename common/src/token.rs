@@ -1,4 +1,4 @@
-use std::fmt;
+use std::{fmt, str::FromStr};
 
 use serde::Deserialize;
 use subtle::ConstantTimeEq;
@@ -28,16 +28,28 @@ impl Token {
     }
 }
 
-impl TryFrom<String> for Token {
-    type Error = &'static str;
+/// Why a text is no token. It never repeats the text.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("a token is one or more printable ASCII characters, with no space or comma")]
+#[non_exhaustive]
+pub struct InvalidToken;
 
-    fn try_from(text: String) -> Result<Self, Self::Error> {
+impl TryFrom<String> for Token {
+    type Error = InvalidToken;
+
+    fn try_from(text: String) -> Result<Self, InvalidToken> {
+        text.parse()
+    }
+}
+
+impl FromStr for Token {
+    type Err = InvalidToken;
+
+    fn from_str(text: &str) -> Result<Self, InvalidToken> {
         // A secret that is read from a file often ends in a line break.
         let text = text.trim();
         if text.is_empty() || !text.bytes().all(|byte| byte.is_ascii_graphic() && byte != b',') {
-            return Err(
-                "a token is one or more printable ASCII characters, with no space or comma",
-            );
+            return Err(InvalidToken);
         }
         Ok(Self(text.into()))
     }

@@ -4,7 +4,7 @@
 use std::{collections::BTreeMap, fs, sync::Arc};
 
 use snapsync_common::{
-    History, NoCache, PageCache, Route, Table, Version,
+    History, LoadPath, NoCache, PageCache, Table, Version,
     format::{Check, Document, Manifest, Segment, copy},
     load::load,
     store::{EmbeddedStore, Lease, Store},
@@ -47,8 +47,8 @@ async fn format_1_in_redis_opens() {
         let manifest = Manifest::decode(line).unwrap();
         store.commit(&lease, manifest.parent.map(|p| p.version), &manifest).await.unwrap();
         let history = History::read(&store, &lease.dataset, Version(0)).await.unwrap();
-        let route = Route::to(&manifest, None, &history).unwrap();
-        let loaded = load(&store, &lease.dataset, &route, None, &cache).await.unwrap();
+        let path = LoadPath::to(&manifest, None, &history).unwrap();
+        let loaded = load(&store, &lease.dataset, &path, None, &cache).await.unwrap();
         assert_holds(loaded.content.table(), &expected);
     }
     assert_eq!(Check::decode(&stored("check.json")).unwrap().time.0, 1_798_231_212_294);

@@ -1,4 +1,6 @@
--- Run this in the database `shop`. The 16 new tables may as well be on another server.
+-- The 16 new tables may as well be on another server.
+CREATE DATABASE IF NOT EXISTS shop;
+USE shop;
 CREATE TABLE points (id BIGINT PRIMARY KEY, balance BIGINT NOT NULL);
 
 CREATE DATABASE shop2;

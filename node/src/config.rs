@@ -4,7 +4,11 @@ use std::{
 
 use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer, de::Error as _};
-use snapsync_common::{DatasetName, Token, duration};
+use snapsync_common::{
+    DatasetName, Token, duration,
+    http::{parse_url, read_urls},
+    one_or_many,
+};
 use url::Url;
 
 /// How a node runs: the `[node]` section of the config file, whose keys are the command's flags.
@@ -15,7 +19,7 @@ pub struct NodeConfig {
     /// Where it serves HTTP, if it does.
     pub listen: Option<SocketAddr>,
     /// The datasets to follow. If empty, all of them, new ones too.
-    #[serde(rename = "dataset")]
+    #[serde(rename = "dataset", deserialize_with = "one_or_many")]
     pub datasets: BTreeSet<DatasetName>,
     /// How often to look for a version whose notice was lost.
     #[serde(deserialize_with = "duration::read")]
@@ -26,12 +30,13 @@ pub struct NodeConfig {
     /// Its name in reports. The default is the host's name, and the port or else the process id.
     pub name: Option<String>,
     /// Where others reach it. The default is `listen`, with the host's name for `0.0.0.0`.
+    #[serde(deserialize_with = "read_url")]
     pub advertise: Option<Url>,
     /// Where to keep a copy of each dataset, to start from while Redis is down.
     #[serde(alias = "cache-dir")]
     pub cache_dir: Option<PathBuf>,
     /// Nodes to copy from while Redis is down. A name may resolve to many.
-    #[serde(rename = "peer")]
+    #[serde(rename = "peer", deserialize_with = "read_urls")]
     pub peers: Vec<Url>,
     /// The most that its pages and indexes may take. A version that would pass this is refused.
     #[serde(alias = "max-memory")]
@@ -40,7 +45,7 @@ pub struct NodeConfig {
     #[serde(alias = "max-connections")]
     pub max_connections: NonZeroUsize,
     /// The bearer tokens that it accepts. It shows the first to its peers.
-    #[serde(rename = "token", deserialize_with = "read_tokens")]
+    #[serde(rename = "token", deserialize_with = "one_or_many")]
     pub tokens: Vec<Token>,
 }
 
@@ -84,21 +89,8 @@ fn host() -> String {
     gethostname::gethostname().to_string_lossy().into()
 }
 
-/// Untagged, which also keeps a value of the wrong type out of the message.
-fn read_tokens<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Token>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(
-        untagged,
-        expecting = "expected a token with no space or comma in it, or a list of them"
-    )]
-    enum Tokens {
-        One(Token),
-        Many(Vec<Token>),
-    }
-    Ok(match Tokens::deserialize(deserializer)? {
-        Tokens::One(token) => vec![token],
-        Tokens::Many(tokens) => tokens,
-    })
+fn read_url<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Url>, D::Error> {
+    parse_url(&String::deserialize(deserializer)?).map(Some).map_err(D::Error::custom)
 }
 
 fn read_duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {

@@ -5,7 +5,7 @@
 use std::{sync::Arc, time::Duration};
 
 use snapsync_common::{
-    Content, Error, History, PageCache, Plan, Result, Route, Stamp, Table, Version,
+    Content, Error, History, LoadPath, PageCache, Plan, Result, Stamp, Table, Version,
     format::{Failure, Manifest, Reason, Segment},
     load::{Loaded, load},
     peers::fetch_newest,
@@ -133,8 +133,8 @@ impl Follower {
 
     /// Goes to the head. Returns false if the store is at fault, so that a peer might do better.
     async fn catch_up(&mut self) -> bool {
-        let route = match self.plan(self.dataset.stamp()).await {
-            Ok(Plan::Load(route)) => route,
+        let path = match self.plan(self.dataset.stamp()).await {
+            Ok(Plan::Load(path)) => path,
             Ok(settled) => {
                 self.dataset.status.lock().failure = None;
                 return settled == Plan::UpToDate;
@@ -146,18 +146,18 @@ impl Follower {
             }
         };
         let error = match &self.setback {
-            Some(setback) if setback.rules_out(&route.target) => setback.error.clone(),
+            Some(setback) if setback.rules_out(&path.target) => setback.error.clone(),
             _ => {
-                let Err(error) = self.advance(&route).await else { return true };
+                let Err(error) = self.advance(&path).await else { return true };
                 self.node.0.metrics.count_failure(&self.dataset.name, &error);
                 let retry_at = Instant::now() + self.backoff.next_wait();
                 self.setback =
-                    Some(Setback { target: route.target.clone(), error: error.clone(), retry_at })
+                    Some(Setback { target: path.target.clone(), error: error.clone(), retry_at })
                         .filter(|setback| !matches!(setback.error, Error::Unavailable(_)));
                 error
             }
         };
-        self.fail(route.target.version, &error);
+        self.fail(path.target.version, &error);
         matches!(error, Error::TooLarge(_))
     }
 
@@ -177,14 +177,14 @@ impl Follower {
         }
     }
 
-    async fn advance(&mut self, route: &Route) -> Result<()> {
+    async fn advance(&mut self, path: &LoadPath) -> Result<()> {
         let started = Instant::now();
-        let mut loaded = self.load(route).await;
+        let mut loaded = self.load(path).await;
         // The deltas may be gone or broken while a snapshot still leads to the head.
         if matches!(loaded, Err(Error::Damaged(_)))
-            && route.snapshot.is_none()
+            && path.snapshot.is_none()
             && let Ok(Plan::Load(afresh)) = self.plan(None).await
-            && afresh.target.version >= route.target.version
+            && afresh.target.version >= path.target.version
         {
             loaded = self.load(&afresh).await;
         }
@@ -200,17 +200,16 @@ impl Follower {
         Ok(())
     }
 
-    async fn load(&self, route: &Route) -> Result<Loaded> {
+    async fn load(&self, path: &LoadPath) -> Result<Loaded> {
         let mut _permit = None;
-        if let Some(snapshot) = &route.snapshot {
+        if let Some(snapshot) = &path.snapshot {
             self.dataset.status.lock().loading = Some((snapshot.version, Instant::now()));
             self.node.0.report_now.notify_one();
             _permit = self.node.0.snapshot_loads.acquire().await.ok();
         }
         let held = self.dataset.current.load_full();
         let held = held.as_deref().map(Snapshot::table);
-        let loaded =
-            load(&*self.node.0.store, &self.dataset.name, route, held, &self.cache()).await;
+        let loaded = load(&*self.node.0.store, &self.dataset.name, path, held, &self.cache()).await;
         self.dataset.status.lock().loading = None;
         if loaded.is_err() {
             self.node.0.report_now.notify_one();

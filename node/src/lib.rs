@@ -24,7 +24,7 @@
 //! assert_eq!((team.name.as_str(), team.seats), ("Team", 10));
 //! assert_eq!(plans.find("support", "true")?.count(), 1);
 //! for plan in plans.iter() {
-//!     println!("{}: {} bytes", plan.key(), plan.bytes().len());
+//!     println!("{}: {} bytes", plan.key(), plan.to_vec().len());
 //! }
 //!
 //! # seed(&*store, "plans", &[team_2()], &[]).await?;
@@ -68,4 +68,8 @@ pub use config::NodeConfig;
 pub use node::{Node, Unserved};
 pub use running::Running;
 pub use snapshot::{NoSuchIndex, Record, Snapshot};
-pub use snapsync_common::{DatasetName, Namespace, Token, Version, store::InvalidUrl};
+pub use snapsync_common::{
+    DatasetName, InvalidName, InvalidToken, Namespace, Token, Version, store::InvalidUrl,
+};
+// Types of other crates that this one's interface uses.
+pub use {bytesize::ByteSize, tokio_util::sync::CancellationToken, url::Url};

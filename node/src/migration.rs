@@ -209,10 +209,14 @@ impl Seat {
             let (roster, epoch) =
                 (self.roster().read().await?, found.as_ref().ok_or(NoSwitch::Unknown)?.0.epoch);
             // Redis may have come back from an old copy. Given time to check in, the others know better.
-            if store.uptime().await? < CHECK_IN * 4
-                || roster.values().any(|other| other.confirmed > Some(epoch))
+            if store.uptime().await? < CHECK_IN * 4 {
+                return Err(NoSwitch::Unavailable("Redis has only just started".into()));
+            }
+            if let Some((name, _)) = roster.iter().find(|(_, other)| other.confirmed > Some(epoch))
             {
-                return Err(NoSwitch::Unknown);
+                return Err(NoSwitch::Unavailable(format!(
+                    "{name} has confirmed a later epoch than Redis has: see `snapsync migrate` and its `status`"
+                )));
             }
             if roster.len() >= MOST && !roster.contains_key(&self.application) {
                 return Err(NoSwitch::Invalid(format!(

@@ -36,15 +36,15 @@ impl<'a> Record<'a> {
         String::from_utf8_lossy(self.0.key)
     }
 
-    /// Its JSON, as the source had it.
+    /// Its JSON, as the source had it. Each call unpacks it.
     #[inline]
-    pub fn bytes(&self) -> Vec<u8> {
+    pub fn to_vec(&self) -> Vec<u8> {
         self.0.value()
     }
 
     /// Its JSON, read into a type of yours.
     pub fn parse<T: DeserializeOwned>(&self) -> serde_json::Result<T> {
-        serde_json::from_slice(&self.bytes())
+        serde_json::from_slice(&self.to_vec())
     }
 }
 

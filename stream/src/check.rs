@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use crate::{
     Error, Finding, Host, capture,
-    config::{Name, RouteConfig, StreamConfig, Transport},
+    config::{Name, RouteConfig, StreamConfig, TargetConfig, Transport},
     error::Result,
     fetch::Fetcher,
     origin::Database,
-    targets,
+    targets::{self, Tables},
 };
 
 /// What is wrong with a stream's source, tables and targets. It fails if one of them cannot be reached.
@@ -25,7 +25,7 @@ pub async fn check(host: &Host, stream: &Name, config: &StreamConfig) -> Result<
         let target =
             async { targets::build(host, format!("{stream}.{name}"), &route)?.probe().await };
         let fetch =
-            async { if can_read { try_fetch(&route, origin.clone()).await } else { Ok(()) } };
+            async { if can_read { try_source(&route, origin.clone()).await } else { Ok(()) } };
         for tried in [target.await, fetch.await] {
             findings.extend(as_findings(
                 tried.map(|()| Vec::new()).map_err(|error| error.about(name)),
@@ -40,25 +40,46 @@ pub(crate) async fn source_findings(
     origin: &Database,
     config: &StreamConfig,
 ) -> Result<Vec<Finding>> {
-    let mut findings = Vec::new();
-    if let Transport::Binlog { .. } = config.source.transport {
-        let patterns: Vec<_> = config.patterns().map(|pattern| pattern.to_string()).collect();
-        let databases: Vec<_> =
-            patterns.iter().filter_map(|pattern| pattern.split('.').next()).collect();
-        findings = origin.binlog_findings(&databases).await?;
-    }
+    let is_binlog = matches!(config.source.transport, Transport::Binlog { .. });
+    let mut findings = if is_binlog { binlog_findings(origin, config).await? } else { Vec::new() };
     for route in config.routes.values() {
-        for finding in origin.table_findings(route).await? {
-            findings.extend((!findings.contains(&finding)).then_some(finding));
+        for finding in origin.table_findings(route, is_binlog).await? {
+            if !findings.contains(&finding) {
+                findings.push(finding);
+            }
         }
     }
     Ok(findings)
 }
 
-async fn try_fetch(route: &Arc<RouteConfig>, origin: Option<Arc<Database>>) -> Result<()> {
+pub(crate) async fn binlog_findings(
+    origin: &Database,
+    config: &StreamConfig,
+) -> Result<Vec<Finding>> {
+    let patterns: Vec<_> = config.patterns().map(|pattern| pattern.to_string()).collect();
+    let databases: Vec<_> =
+        patterns.iter().filter_map(|pattern| pattern.split('.').next()).collect();
+    origin.binlog_findings(&databases).await
+}
+
+/// Whether what the route reads suits its target.
+async fn try_source(route: &Arc<RouteConfig>, origin: Option<Arc<Database>>) -> Result<()> {
+    let fetcher = Fetcher::new(route.clone(), origin)?;
     if route.fetch.is_some() {
         let key = vec!["0"; route.key().len()].join(":");
-        Fetcher::new(route.clone(), origin)?.fetch(&[key.into()]).await?;
+        fetcher.fetch(&[key.into()]).await?;
+    } else if let (TargetConfig::Sql(shards), Some(_)) = (&route.target, &fetcher.origin) {
+        let (sources, target) =
+            (fetcher.tables().await?, Tables::new(shards.clone(), route.key())?);
+        for shard in 0..shards.count {
+            // The probe has reported a table that is unfit.
+            let Ok(table) = target.table(shard).await else { break };
+            for column in sources.iter().flat_map(|source| &source.columns) {
+                table
+                    .column(&column.name)
+                    .map_err(|error| error.about("add the column to the target"))?;
+            }
+        }
     }
     Ok(())
 }

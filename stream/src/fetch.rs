@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use mysql_async::{Value, prelude::Queryable};
 use parking_lot::Mutex;
@@ -146,7 +146,10 @@ impl Fetcher {
             let params: Vec<Value> =
                 std::iter::repeat_n(params, query.matches("{keys}").count()).flatten().collect();
             let read = async {
-                Ok(database.borrow().await?.exec(query.replace("{keys}", &list), params).await?)
+                let mut connection = database.borrow().await?;
+                let statement = connection.prep(query.replace("{keys}", &list)).await?;
+                check_columns(&statement.columns(), self.route.key())?;
+                Ok(connection.exec(statement, params).await?)
             };
             let rows: Vec<_> = database.within(read).await?;
             self.fill_in(&mut found, rows_of(&rows, 0)?)?;
@@ -165,6 +168,23 @@ impl Fetcher {
             }
         }
         Ok(())
+    }
+}
+
+/// A query's result must have the key, and no name twice.
+fn check_columns(columns: &[mysql_async::Column], key: &[String]) -> Result<()> {
+    let mut names = HashSet::default();
+    if let Some(twice) =
+        columns.iter().find(|column| !names.insert(column.name_str().to_lowercase()))
+    {
+        return Err(Error::Setup(format!(
+            "`fetch` returns two columns named {:?}: rename one with AS",
+            twice.name_str()
+        )));
+    }
+    match key.iter().find(|name| !names.contains(&name.to_lowercase())) {
+        Some(name) => Err(Error::Setup(format!("`fetch` must return the key column {name:?}"))),
+        None => Ok(()),
     }
 }
 

@@ -97,7 +97,7 @@ async fn assert_holds(node: &Node, map: &BTreeMap<String, String>) {
         snapshot.table().entries_after(None).map(|e| (text(e.key.into()), text(e.value())));
     assert_eq!(&listed.collect::<BTreeMap<_, _>>(), map);
     for key in (0..1200).map(|key| format!("k{key}")) {
-        assert_eq!(snapshot.get(&key).map(|record| text(record.bytes())).as_ref(), map.get(&key));
+        assert_eq!(snapshot.get(&key).map(|record| text(record.to_vec())).as_ref(), map.get(&key));
     }
     let mut by_text = BTreeMap::<_, BTreeSet<_>>::new();
     for (key, record) in map {

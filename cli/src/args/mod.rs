@@ -190,7 +190,7 @@ pub(crate) enum Command {
 
 #[derive(Args)]
 pub(crate) struct WaitArgs {
-    /// Return when every live node serves the version, or else name those that lag [default: 30s]
+    /// Return when every live node serves the version, or else name those that lag. Write --wait=5s [default: 30s]
     #[arg(long, value_name = "TIME", value_parser = duration::parse)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "30s")]
     pub(crate) wait: Option<Duration>,
@@ -247,7 +247,7 @@ pub(crate) struct NodeArgs {
     #[arg(long, value_name = "SIZE")]
     pub(crate) max_memory: Option<ByteSize>,
 
-    /// Past this many connections, answer only /health and /ready [default: 10000]
+    /// Past this many connections, answer only /health, /ready and /metrics [default: 10000]
     #[arg(long, value_name = "N")]
     pub(crate) max_connections: Option<NonZeroUsize>,
 }
@@ -265,7 +265,7 @@ pub(crate) struct PublishArgs {
     pub(crate) key: Option<KeyFields>,
 
     /// The file's format [default: from its extension]
-    #[arg(long, value_name = "csv|json|jsonl")]
+    #[arg(long, value_name = "csv|json|jsonl", value_hint = clap::ValueHint::Other)]
     pub(crate) format: Option<Format>,
 
     /// The file's encoding, such as gbk [default: from its byte-order mark, or UTF-8]

@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, time::Duration};
 
 use clap::{Args, Subcommand, ValueEnum};
-use snapsync_common::duration;
+use snapsync_common::{duration, switch::Phase};
 use snapsync_stream::Name;
 
 #[derive(Args)]
@@ -71,17 +71,27 @@ pub(crate) enum MigrateAction {
         /// Where to answer /health, /version and /metrics [default: `collector.listen`]
         #[arg(long, value_name = "IP:PORT")]
         listen: Option<SocketAddr>,
+        /// Begin although the new tables have rows. They are made equal to the old table
+        #[arg(long)]
+        overwrite: bool,
     },
     /// Show the phase, and what blocks the next
     Status,
     /// Go to the next phase: copy, dual, flipped, new, done
     Advance {
+        /// The phase to reach. With it, a repeat of the command does nothing
+        #[arg(value_parser = phase)]
+        phase: Option<Phase>,
         /// Do not ask before the last step, which has no way back
         #[arg(short, long)]
         yes: bool,
     },
     /// Go to the phase before
-    Back,
+    Back {
+        /// The phase to reach. With it, a repeat of the command does nothing
+        #[arg(value_parser = phase)]
+        phase: Option<Phase>,
+    },
     /// Move reads to the new tables, while both sides are written
     Reads {
         /// The share of ids, from 0 to 100
@@ -103,4 +113,8 @@ fn percent(text: &str) -> Result<f64, &'static str> {
     percent
         .filter(|percent| (0.0..=100.0).contains(percent))
         .ok_or("expected a number from 0 to 100")
+}
+
+fn phase(name: &str) -> serde_json::Result<Phase> {
+    serde_json::from_value(name.to_lowercase().into())
 }

@@ -13,7 +13,9 @@ pub(super) async fn run(app: &App<'_>) -> Result<(), Failure> {
     if let Err(error) = store.catalog().await {
         tracing::warn!("without Redis, each dataset is previewed as a first publish");
         // A config without `redis` may be meant for `up`, which needs none.
-        failures.extend(app.config.redis.is_some().then(|| error.into()));
+        if app.config.redis.is_some() {
+            failures.push(error.into());
+        }
         store = Arc::new(EmbeddedStore::default());
     }
     for (name, config) in &app.config.datasets {
@@ -23,7 +25,9 @@ pub(super) async fn run(app: &App<'_>) -> Result<(), Failure> {
         context.progress.finish_and_clear();
         match preview {
             Ok(preview) => {
-                app.output.result(&json!(preview), || describe(&preview))?;
+                let mut shown = json!(preview);
+                shown["preview"] = true.into();
+                app.output.result(&shown, || describe(&preview))?;
                 if matches!(preview.outcome, Outcome::Held { .. } | Outcome::Paused) {
                     failures.push(Failure::attention("it would not be published").about(name));
                 }

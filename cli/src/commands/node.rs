@@ -6,13 +6,18 @@ use std::{
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use snapsync_common::Services;
 use snapsync_node::{Node, NodeConfig, http};
-use tokio::net::{TcpListener, TcpSocket};
+use tokio::{
+    net::{TcpListener, TcpSocket},
+    signal::unix::{SignalKind, signal},
+};
 use tokio_util::sync::CancellationToken;
 
 use super::App;
 use crate::{args::NodeArgs, exit::Failure};
 
 pub(super) async fn run(app: &App<'_>, args: NodeArgs) -> Result<(), Failure> {
+    // A node has nothing to reload, and must not die of a signal that is meant for a collector.
+    let _ignored = signal(SignalKind::hangup()).map_err(Failure::service)?;
     Server::bind(settings(app, args), app.services(app.redis()))?.run(app.shutdown).await;
     Ok(())
 }

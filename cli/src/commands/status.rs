@@ -56,7 +56,7 @@ fn alerts(status: &Overview, limit: u64) -> BTreeSet<String> {
     for node in status.nodes.iter().filter(|node| node.live) {
         for (name, position) in &node.datasets {
             if !status.datasets.contains_key(name) {
-                alerts.insert(format!("Redis lacks {name}, which nodes follow"));
+                alerts.insert(format!("Redis lacks {name}, which nodes follow: start its collector, or run `snapsync resume {name}`"));
             } else if position.lag_seconds > limit {
                 alerts.insert(format!(
                     "{} lags on {name} by {}",

@@ -25,7 +25,8 @@ pub(super) async fn run(
     let (mut comparison, mut differences) = (Comparison::default(), Vec::new());
     (comparison.repair, comparison.since) = (repair, since);
     let report = |difference: Difference| match app.output.is_json() {
-        true => differences.extend((differences.len() < LISTED).then_some(difference)),
+        true if differences.len() < LISTED => differences.push(difference),
+        true => {}
         false => {
             _ = progress.suspend(|| app.output.result(&(), || printable(&difference.to_string())))
         }

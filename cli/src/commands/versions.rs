@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use snapsync_common::{
-    Content, DatasetName, History, NoCache, PageCache, Route, Version, format::Manifest,
+    Content, DatasetName, History, LoadPath, NoCache, PageCache, Version, format::Manifest,
     load::load, store::Store,
 };
 
@@ -45,8 +45,8 @@ impl<'a> Versions<'a> {
         target: &Manifest,
         known: Option<&Content>,
     ) -> Result<Content, Failure> {
-        let route = Route::to(target, known.map(|known| known.stamp().digest), &self.history)?;
+        let path = LoadPath::to(target, known.map(|known| known.stamp().digest), &self.history)?;
         let cache: Arc<dyn PageCache> = Arc::new(NoCache);
-        Ok(load(self.store, self.dataset, &route, known.map(Content::table), &cache).await?.content)
+        Ok(load(self.store, self.dataset, &path, known.map(Content::table), &cache).await?.content)
     }
 }

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use snapsync_common::{
-    Change, Content, DatasetName, Error, History, NoCache, Result, Route, Table, Version,
+    Change, Content, DatasetName, Error, History, LoadPath, NoCache, Result, Table, Version,
     format::{Controls, Counts, Kind, Manifest, Reason, Run, Settings, delta::Delta, snapshot},
     task::offload,
 };
@@ -239,7 +239,7 @@ impl Era {
         let Some(head) = standing.head.as_ref().and(standing.history.manifests().last()) else {
             return Ok(Self::default());
         };
-        let Route { snapshot, deltas, .. } = Route::to(head, None, &standing.history)?;
+        let LoadPath { snapshot, deltas, .. } = LoadPath::to(head, None, &standing.history)?;
         let first = snapshot.unwrap_or_default();
         let mut era =
             Self { start: first.version, snapshot: first.run(Kind::Snapshot), ..Self::default() };

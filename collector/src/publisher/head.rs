@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use snapsync_common::{
-    Content, DatasetName, Error, History, NoCache, PageCache, Plan, Result, Route,
+    Content, DatasetName, Error, History, LoadPath, NoCache, PageCache, Plan, Result,
     format::{Kind, Manifest},
     load, plan,
     store::Store,
@@ -24,14 +24,14 @@ pub(super) async fn load(
     else {
         return Ok(None);
     };
-    let from_nothing = Route::to(head, None, history)?;
+    let from_nothing = LoadPath::to(head, None, history)?;
     verify_presence(store, dataset, &from_nothing).await?;
     let cache: Arc<dyn PageCache> = Arc::new(NoCache);
     if let Some(held) = held.filter(|_| !afresh) {
-        let route = Route::to(head, Some(held.stamp().digest), history)?;
-        match load::load(store, dataset, &route, Some(held.table()), &cache).await {
+        let path = LoadPath::to(head, Some(held.stamp().digest), history)?;
+        match load::load(store, dataset, &path, Some(held.table()), &cache).await {
             // A delta that only this reader needs may be broken.
-            Err(Error::Damaged(_)) if route != from_nothing => {}
+            Err(Error::Damaged(_)) if path != from_nothing => {}
             loaded => return Ok(Some(loaded?.content)),
         }
     }
@@ -39,9 +39,9 @@ pub(super) async fn load(
 }
 
 /// Counts the segments that lead to the head, which finds an evicted key without a download.
-async fn verify_presence(store: &dyn Store, dataset: &DatasetName, route: &Route) -> Result<()> {
+async fn verify_presence(store: &dyn Store, dataset: &DatasetName, path: &LoadPath) -> Result<()> {
     for (kind, manifests) in
-        [(Kind::Snapshot, route.snapshot.as_slice()), (Kind::Delta, &route.deltas)]
+        [(Kind::Snapshot, path.snapshot.as_slice()), (Kind::Delta, &path.deltas)]
     {
         let (Some(first), Some(last)) = (manifests.first(), manifests.last()) else { continue };
         let listed =

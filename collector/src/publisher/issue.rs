@@ -2,7 +2,7 @@
 
 use futures_util::stream;
 use snapsync_common::{
-    Content, Error, History, Result, Route, Timestamp, Version,
+    Content, Error, History, LoadPath, Result, Timestamp, Version,
     format::{Controls, Keep, Manifest, Reason, Settings, snapshot},
     task::offload,
 };
@@ -104,7 +104,7 @@ impl Publisher {
     /// Adds a snapshot to the new head if one is due, and removes what no one needs any more.
     async fn tidy(&self, tenure: &Tenure, history: &mut History, head: &Content) -> Result<()> {
         let mut added = Ok(());
-        if snapshot_is_due(&Route::to(head.manifest(), None, history)?) {
+        if snapshot_is_due(&LoadPath::to(head.manifest(), None, history)?) {
             added = async {
                 let run = tenure.put(snapshot::write(head.table(), head.stamp().version)).await?;
                 let amended = Manifest { snapshot: Some(run), ..head.manifest().clone() };

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use snapsync_common::{
-    Content, Digest, History, NoCache, PageCache, Route, Table, Version,
+    Content, Digest, History, LoadPath, NoCache, PageCache, Table, Version,
     format::{Controls, Counts, Indexes, Manifest, Reason, delta::Delta},
     held,
     load::load,
@@ -96,10 +96,9 @@ impl Publisher {
             }
             Operation::Rollback(to) => {
                 let head = self.require_head(standing)?;
-                let route = way_back(&standing.history, &controls, head, to)?;
+                let path = way_back(&standing.history, &controls, head, to)?;
                 let cache: Arc<dyn PageCache> = Arc::new(NoCache);
-                let target =
-                    load(store, dataset, &route, Some(head.table()), &cache).await?.content;
+                let target = load(store, dataset, &path, Some(head.table()), &cache).await?.content;
                 if !controls.deleted {
                     controls.rejected.push(head.stamp().digest);
                     controls.rejected.drain(..controls.rejected.len().saturating_sub(MAX_REJECTED));
@@ -144,13 +143,13 @@ impl Publisher {
     }
 }
 
-/// The route to the version that a rollback publishes again.
+/// The path to the version that a rollback publishes again.
 fn way_back(
     history: &History,
     controls: &Controls,
     head: &Content,
     to: Option<Version>,
-) -> Result<Route, PublishError> {
+) -> Result<LoadPath, PublishError> {
     let digest = head.stamp().digest;
     let is_wanted = |manifest: &&Manifest| match to {
         Some(version) => manifest.version == version,
@@ -163,7 +162,7 @@ fn way_back(
     let target = target.ok_or_else(|| {
         refused(format!("Redis has no {what} to go back to; `history` marks those it has"))
     })?;
-    Ok(Route::to(target, Some(digest), history)?)
+    Ok(LoadPath::to(target, Some(digest), history)?)
 }
 
 fn refused(cause: String) -> PublishError {

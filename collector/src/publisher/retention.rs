@@ -1,7 +1,7 @@
 //! What stays in the store, and when a fresh snapshot lets older data go. All of it is pure.
 
 use snapsync_common::{
-    History, Route, Timestamp, Version,
+    History, LoadPath, Timestamp, Version,
     format::{Keep, Kind, Manifest},
     store::Retained,
 };
@@ -47,10 +47,10 @@ fn snapshot_under(history: &History, version: Version) -> Version {
     history.manifests().iter().rfind(usable).map_or(Version(0), |manifest| manifest.version)
 }
 
-/// Whether the deltas on a starting node's `route` have grown too large or too many.
-pub(super) fn snapshot_is_due(route: &Route) -> bool {
-    let snapshot = route.snapshot.as_ref().map_or(0, |manifest| manifest.run(Kind::Snapshot).bytes);
-    route.deltas.len() >= MAX_DELTAS || route.bytes() - snapshot > snapshot / 4
+/// Whether the deltas on a starting node's `path` have grown too large or too many.
+pub(super) fn snapshot_is_due(path: &LoadPath) -> bool {
+    let snapshot = path.snapshot.as_ref().map_or(0, |manifest| manifest.run(Kind::Snapshot).bytes);
+    path.deltas.len() >= MAX_DELTAS || path.bytes() - snapshot > snapshot / 4
 }
 
 #[cfg(test)]

@@ -54,7 +54,7 @@ impl Source {
         }
     }
 
-    /// Records that the embedding program computes.
+    /// Records that a function gives, for the simulation.
     pub fn function(
         collect: impl Fn() -> BoxFuture<'static, Collected> + Send + Sync + 'static,
     ) -> Self {

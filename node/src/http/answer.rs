@@ -31,7 +31,7 @@ pub(super) fn json(version: Version, body: impl Into<Body>) -> Response {
 #[inline]
 pub(super) fn record(version: Version, record: Record<'_>, request: &HeaderMap) -> Response {
     // The record's own hash, so that the tag outlives versions which leave the record alone.
-    let (value, mut tag) = (record.bytes(), [b'"'; 18]);
+    let (value, mut tag) = (record.to_vec(), [b'"'; 18]);
     let hash = u128::from(KeyHash::of(record.0.key).digest(&value)) as u64;
     hex::encode_to_slice(hash.to_be_bytes(), &mut tag[1..17])
         .expect("eight bytes make sixteen digits");

@@ -55,7 +55,7 @@ pub(super) fn counter(node: &Node, route: &str, status: StatusCode) -> Counter {
 
 /// A route's label. It goes by the pattern's end, since the router may be mounted under a prefix.
 fn route_name(pattern: &str) -> &'static str {
-    const ENDS: [(&str, &str); 15] = [
+    const ENDS: [(&str, &str); 16] = [
         ("/{*key}", "record"),
         ("/records", "list"),
         ("/lookup", "lookup"),
@@ -66,6 +66,7 @@ fn route_name(pattern: &str) -> &'static str {
         ("/v1/notify", "notify"),
         ("/report", "peer"),
         ("/copies/{dataset}", "peer"),
+        ("/{application}", "migration"),
         ("/version", "version"),
         ("/health", "health"),
         ("/ready", "ready"),

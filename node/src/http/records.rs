@@ -132,7 +132,7 @@ fn look_up(
         answer::push_string(&mut json, key);
         json.push(b':');
         json.extend_from_slice(
-            snapshot.get(key).map(|record| record.bytes()).as_deref().unwrap_or(b"null"),
+            snapshot.get(key).map(|record| record.to_vec()).as_deref().unwrap_or(b"null"),
         );
         json.push(b',');
         share.cover(json.len())?;

@@ -93,6 +93,11 @@ impl Gate {
             .is_some_and(|tenant| !self.admits(&tenant.unwrap_or_default()))
     }
 
+    /// The same for a document. A change to a table without that column has passed the gate unseen.
+    pub(crate) fn shuts_out_document(&self, json: &str, column: Option<&str>) -> bool {
+        !self.is_open() && Row::parse(json).is_ok_and(|row| self.shuts_out(&row, column))
+    }
+
     /// The tenants that it admits and `before` did not; `None` if they cannot be listed.
     pub(crate) fn let_in_since(&self, before: &Self) -> Option<Vec<String>> {
         let named = self.allow.union(&before.deny);

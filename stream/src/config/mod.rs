@@ -63,6 +63,11 @@ impl TryFrom<Section> for StreamConfig {
         if memory < ByteSize::mb(1) {
             return Err("`memory` must be at least 1MB".into());
         }
+        if let Some((name, _)) =
+            routes.iter().find(|(_, route)| is_loop(route, source.origin.as_ref()))
+        {
+            return Err(format!("the route {name} would write to its own source"));
+        }
         let is_replay = matches!(source.transport, Transport::File(_));
         for (name, route) in routes.iter().filter(|_| source.origin.is_none()) {
             let need = match route {
@@ -88,7 +93,9 @@ impl StreamConfig {
         if let Transport::File(path) = &mut self.source.transport {
             *path = folder.join(&path);
         }
-        self.source.origin.iter_mut().for_each(|server| resolve_ca(server, folder));
+        if let Some(server) = &mut self.source.origin {
+            resolve_ca(server, folder);
+        }
         self.routes.values_mut().for_each(|route| route.resolve_paths(folder));
     }
 
@@ -97,6 +104,21 @@ impl StreamConfig {
         self.routes.values().filter_map(|route| match &route.target {
             TargetConfig::Dataset(name, _) => Some(name),
             _ => None,
+        })
+    }
+
+    /// The hashes, indexes and tables that it fills. A resync removes all else from them, so none may be shared.
+    pub fn claims(&self) -> impl Iterator<Item = String> {
+        self.routes.values().flat_map(|route| match &route.target {
+            TargetConfig::Mirror { redis, hash } => vec![format!("the hash {hash} in {redis}")],
+            TargetConfig::Search { endpoint, index } => {
+                vec![format!("the index {index} in {endpoint}")]
+            }
+            TargetConfig::Sql(shards) => shards
+                .tables()
+                .map(|(server, table)| format!("the table {table} on {}", address(server)))
+                .collect(),
+            TargetConfig::Dataset(..) | TargetConfig::Invalidate { .. } => Vec::new(),
         })
     }
 
@@ -140,6 +162,17 @@ pub fn find_route<'a>(streams: &'a Streams, name: &str) -> Result<(&'a Name, &'a
     }
 }
 
+fn is_loop(route: &RouteConfig, origin: Option<&Server>) -> bool {
+    let TargetConfig::Sql(shards) = &route.target else { return false };
+    shards.tables().any(|(server, table)| {
+        origin.map(address) == Some(address(server)) && route.follows(&table)
+    })
+}
+
+fn address(Server { url, .. }: &Server) -> String {
+    format!("{}:{}", url.host_str().unwrap_or(""), url.port().unwrap_or(3306))
+}
+
 fn resolve_ca(server: &mut Server, folder: &Path) {
     server.ca = server.ca.as_ref().map(|ca| folder.join(ca));
 }
@@ -177,7 +210,8 @@ mod tests {
             (binlog, plain("rate = '5000'"), "like \"5000/s\""),
             (binlog, plain("patch = ['a']"), "`patch` needs `fetch`"),
             (binlog, plain("").replace("a.b", "b"), "DATABASE.TABLE"),
-            (binlog, to("{ invalidate = 'redis://a', keys = ['{id}'] }"), "text of its own"),
+            (binlog, to("{ invalidate = 'redis://a', keys = ['{a}:{id}'] }"), "a word of its own"),
+            (binlog, to("{ sql = 'mysql://a/a', table = 'b' }"), "its own source"),
             (binlog, to("{ invalidate = 'redis://a', keys = ['a{id'] }"), "never closed"),
             (
                 binlog,

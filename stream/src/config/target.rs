@@ -15,6 +15,7 @@ use snapsync_common::{
     DatasetName, Field, duration,
     format::{Indexes, Settings},
     http::{describe, init_tls, parse_url, redacted},
+    one_or_many,
     store::RedisUrl,
 };
 use url::Url;
@@ -44,7 +45,8 @@ struct Section {
     invalidate: Option<String>,
     mirror: Option<String>,
     search: Option<String>,
-    sql: Option<Urls>,
+    #[serde(default, deserialize_with = "one_or_many")]
+    sql: Vec<String>,
     keep: Option<KeepSection>,
     indexes: Option<Vec<Field>>,
     unique: Option<Vec<Field>>,
@@ -62,13 +64,6 @@ struct Section {
     pad: Option<u8>,
 }
 
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "expected a URL, or a list of them")]
-enum Urls {
-    One(String),
-    Many(Vec<String>),
-}
-
 impl TryFrom<Section> for TargetConfig {
     type Error = String;
 
@@ -78,7 +73,7 @@ impl TryFrom<Section> for TargetConfig {
             ("invalidate", section.invalidate),
             ("mirror", section.mirror),
             ("search", section.search),
-            ("sql", section.sql.as_ref().map(|_| String::new())),
+            ("sql", section.sql.first().cloned()),
         ])?;
         refuse_strays(
             kind,
@@ -126,12 +121,7 @@ impl TryFrom<Section> for TargetConfig {
                 index: needs("index", section.index)?,
             },
             _ => {
-                let urls = match section.sql {
-                    Some(Urls::One(url)) => vec![url],
-                    Some(Urls::Many(urls)) => urls,
-                    None => Vec::new(),
-                };
-                let servers = urls.iter().map(|url| Server::mysql(url, section.ca.clone()));
+                let servers = section.sql.iter().map(|url| Server::mysql(url, section.ca.clone()));
                 let rule =
                     (section.shard_by, section.shards, section.shard_hash.unwrap_or_default());
                 let (servers, table) =

@@ -36,6 +36,7 @@ pub(super) struct Parcel {
 impl Courier {
     pub(super) async fn deliver(&self, parcel: &Parcel) -> Result<Vec<Setback>> {
         let (mut documents, mut setbacks) = (self.complete(parcel).await?, Vec::new());
+        let (gate, tenant) = (&parcel.checkpoint.gate, self.fetcher.route.tenant_column.as_deref());
         let mut orders = Vec::with_capacity(parcel.items.len());
         for Item { key, work, .. } in &parcel.items {
             let former = Some(&work.former[..]);
@@ -43,7 +44,7 @@ impl Courier {
                 Action::Put(json) => Order { key, json: Some(Cow::Borrowed(json)), former },
                 Action::Delete => Order { key, json: None, former },
                 Action::Patch(_) | Action::Fetch => match documents.remove(key) {
-                    Some(Some(json)) if self.is_shut_out(&json, parcel) => continue,
+                    Some(Some(json)) if gate.shuts_out_document(&json, tenant) => continue,
                     Some(json) => Order { key, json: json.map(Cow::Owned), former: None },
                     None => {
                         setbacks.push(Setback::delay(
@@ -115,12 +116,6 @@ impl Courier {
             Some((held.key, Some(document.into_json())))
         });
         Ok(patched.collect())
-    }
-
-    /// A change to a table without the tenant's column passes the gate, so its document is looked at.
-    fn is_shut_out(&self, json: &str, parcel: &Parcel) -> bool {
-        let (gate, column) = (&parcel.checkpoint.gate, self.fetcher.route.tenant_column.as_deref());
-        !gate.is_open() && Row::parse(json).is_ok_and(|row| gate.shuts_out(&row, column))
     }
 }
 

@@ -18,7 +18,7 @@ use tokio::{sync::watch, task::JoinSet, time::sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use self::term::{Ending, Term};
+use self::term::Ending;
 use crate::{
     Board, Error, Host, State, StreamStatus,
     config::{Name, StreamConfig, Streams, Transport},
@@ -52,6 +52,20 @@ pub(crate) enum Role {
 impl Assignment {
     pub(crate) fn new(host: &Host, name: Name, role: Role) -> Self {
         Self { host: host.clone(), name, role, board: Board::default(), target: None }
+    }
+
+    /// Lets `status` show why a leader cannot start.
+    async fn record_failure(&self, error: Error) -> Error {
+        let (registry, name) = (registry(&self.host), self.name.to_string());
+        if self.role == Role::Leader
+            && let Some(last) =
+                registry.read::<StreamStatus>().await.unwrap_or_default().remove(&name)
+        {
+            let status =
+                StreamStatus { state: State::Stopped, error: Some(error.to_string()), ..last };
+            let _it_is_logged_too = registry.write(None, [(name, Some(status))]).await;
+        }
+        error
     }
 
     fn show(&self, state: State, error: Option<String>) {
@@ -144,7 +158,8 @@ async fn take_terms(
                 select(start, hold).await.factor_first().0
             };
             let ending = match stop.run_until_cancelled(started).await {
-                Some(started) => async { Term::run(started?, &mut configs, stop).await }.await,
+                Some(Ok(term)) => term.run(&mut configs, stop).await,
+                Some(Err(error)) => Err(assignment.record_failure(error).await),
                 None => Ok(Ending::Stopped),
             };
             let _expires_anyway = ledger.store.release(&lease).await;

@@ -1,6 +1,6 @@
 //! The start of a term: where each route goes on, and so where the source is read from.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use snapsync_common::store::Lease;
@@ -17,11 +17,11 @@ use super::{
     term::{Inlet, Term},
 };
 use crate::{
-    Error, Parked,
+    Error, Finding, Parked,
     capture::{self, Outlet, Reader, Start},
-    check::source_findings,
+    check::binlog_findings,
     checkpoint::{Checkpoint, Debts},
-    config::{RouteConfig, StreamConfig, Transport},
+    config::{Name, RouteConfig, StreamConfig, Transport},
     error::Result,
     fetch::Fetcher,
     ledger::Ledger,
@@ -40,15 +40,16 @@ struct Binlog {
 
 pub(super) async fn start(
     assignment: &Assignment,
-    config: StreamConfig,
+    mut config: StreamConfig,
     ledger: &Ledger,
     lease: &Lease,
 ) -> Result<Term> {
     let origin = config.source.origin.as_ref().map(Database::new).transpose()?.map(Arc::new);
-    let binlog = match (&config.source.transport, origin.clone()) {
-        (Transport::Binlog { .. }, Some(database)) => Some(inspect(database, &config).await?),
-        _ => None,
-    };
+    let (mut binlog, mut unfit) = (None, BTreeMap::new());
+    if let (Transport::Binlog { .. }, Some(database)) = (&config.source.transport, origin.clone()) {
+        unfit = leave_out_unfit(&database, &mut config).await?;
+        binlog = Some(inspect(database, &config).await?);
+    }
     let (mut saved, mut routes) = (ledger.read::<Checkpoint>().await?, Vec::new());
     for (name, route) in &config.routes {
         let route = Arc::new(route.clone());
@@ -80,21 +81,47 @@ pub(super) async fn start(
         assignment.clone(),
         config,
         routes,
+        unfit,
         lot,
         Books::new(ledger, lease, assignment),
         inlet,
     ))
 }
 
-async fn inspect(database: Arc<Database>, config: &StreamConfig) -> Result<Binlog> {
-    let (fatal, warnings): (Vec<_>, _) =
-        source_findings(&database, config).await?.into_iter().partition(|found| found.is_fatal);
-    if !fatal.is_empty() {
-        return Err(Error::Setup(
-            fatal.into_iter().map(|found| found.message).collect::<Vec<_>>().join("\n"),
-        ));
+/// Takes the routes whose tables cannot be followed out of `config`, so that the others can run.
+async fn leave_out_unfit(
+    database: &Database,
+    config: &mut StreamConfig,
+) -> Result<BTreeMap<Name, String>> {
+    if let Some(cause) = fatal(binlog_findings(database, config).await?) {
+        return Err(Error::Setup(cause));
     }
-    warnings.iter().for_each(|warning| tracing::warn!("{}", warning.message));
+    let mut unfit = BTreeMap::new();
+    for (name, route) in &config.routes {
+        if let Some(cause) = fatal(database.table_findings(route, true).await?) {
+            unfit.insert(name.clone(), cause);
+        }
+    }
+    config.routes.retain(|name, _| !unfit.contains_key(name));
+    if config.routes.is_empty() {
+        return Err(Error::Setup(Vec::from_iter(unfit.into_values()).join("\n")));
+    }
+    for (name, cause) in &unfit {
+        tracing::error!(route = %name, "left out until the next reload: {cause}");
+    }
+    Ok(unfit)
+}
+
+/// Logs the warnings among `findings`, and gives the rest.
+fn fatal(findings: Vec<Finding>) -> Option<String> {
+    let mut causes = Vec::new();
+    for Finding { is_fatal, message } in findings {
+        if is_fatal { causes.push(message) } else { tracing::warn!("{message}") }
+    }
+    (!causes.is_empty()).then(|| causes.join("\n"))
+}
+
+async fn inspect(database: Arc<Database>, config: &StreamConfig) -> Result<Binlog> {
     let mut tables = Vec::new();
     loop {
         // The columns must be those at `end`, so they are read on both sides of it.

@@ -19,9 +19,9 @@ use super::{
     route::{Hold, Outcome, Route, Stepped},
 };
 use crate::{
-    Error, Parked, State, StreamStatus,
+    Error, Parked, RouteStatus, State, StreamStatus,
     capture::{Batch, Event},
-    config::{StreamConfig, Transport},
+    config::{Name, StreamConfig, Transport},
     error::Result,
     parked::{Cargo, Lot},
     scheduler::choose,
@@ -72,6 +72,8 @@ pub(super) struct Term {
     assignment: Assignment,
     config: StreamConfig,
     routes: Vec<Route>,
+    /// The routes that are left out of `config`, and why.
+    unfit: BTreeMap<Name, String>,
     yard: Yard,
     desk: Desk,
     books: Books,
@@ -86,6 +88,7 @@ impl Term {
         assignment: Assignment,
         config: StreamConfig,
         routes: Vec<Route>,
+        unfit: BTreeMap<Name, String>,
         lot: Lot,
         books: Books,
         inlet: Inlet,
@@ -95,6 +98,7 @@ impl Term {
             assignment,
             config,
             routes,
+            unfit,
             yard,
             desk,
             books,
@@ -181,10 +185,9 @@ impl Term {
                         .iter_mut()
                         .filter(|route| route.can_resync())
                         .max_by_key(|route| route.lag());
-                    oldest
-                        .filter(|route| route.lag() > CROWDING)
-                        .into_iter()
-                        .for_each(|route| route.shed("its backlog holds up the broker"));
+                    if let Some(route) = oldest.filter(|route| route.lag() > CROWDING) {
+                        route.shed("its backlog holds up the broker");
+                    }
                 }
                 _ => {}
             }
@@ -338,6 +341,12 @@ impl Term {
         for route in self.yard.lot.entries().values().filter_map(|parked| parked.route.as_ref()) {
             routes.entry(route.clone()).and_modify(|route| route.parked += 1);
         }
+        for (name, cause) in &self.unfit {
+            routes.insert(
+                name.clone(),
+                RouteStatus { error: Some(cause.clone()), ..RouteStatus::default() },
+            );
+        }
         let error = match &self.closing {
             Some((Err(error), _)) => Some(error.to_string()),
             _ if self.yard.lot.is_overfull() => {
@@ -379,6 +388,14 @@ impl Term {
         // What is still in flight keeps its holds, since the jobs are not yet dropped.
         let status =
             self.report(if is_finished { State::Finished } else { State::Stopped }, Instant::now());
+        for (name, RouteStatus { counts, .. }) in status.routes.iter().filter(|_| is_finished) {
+            match counts.received {
+                0 => tracing::warn!(route = %name, "the file has no change to the route's tables"),
+                received => {
+                    tracing::info!(route = %name, received, delivered = counts.delivered, "replayed")
+                }
+            }
+        }
         self.desk.shut();
         let saved = self.errand(Some(status)).await;
         self.conclude(saved, &mut true);

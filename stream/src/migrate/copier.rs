@@ -3,7 +3,10 @@
 //! It takes only keys from its stream, and writes only what differs. So it can neither undo a newer
 //! write, nor echo one back.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use async_trait::async_trait;
 use foldhash::HashMap;
@@ -11,7 +14,7 @@ use futures_util::stream::BoxStream;
 use mysql_async::IsolationLevel::{ReadCommitted, RepeatableRead};
 use snapsync_common::switch::Side;
 
-use super::{Sides, record::Record};
+use super::Sides;
 use crate::{
     Error,
     checkpoint::Checkpoint,
@@ -27,6 +30,8 @@ pub(super) const LOCKED: usize = 250;
 pub(super) struct Copier {
     pub(super) sides: Arc<Sides>,
     pub(super) from: Side,
+    /// Rows that were written on one side only, since a verify last took the count.
+    pub(super) one_sided: AtomicU64,
 }
 
 /// What each side has for a key.
@@ -47,10 +52,10 @@ impl Copier {
         // The old table's locks cover absent rows too. The new ones need only wait for commits under way.
         let mut writers = [Writer::new(old, RepeatableRead), Writer::new(new, ReadCommitted)];
         let (fence, params) = record.query("LOCK IN SHARE MODE");
-        let state = Record::decode(writers[1].must(0, &fence, params).await?)?;
-        if state.is_none_or(|(state, _)| state.copy_from != Some(self.from)) {
+        let state = record.decode(writers[1].must(0, &fence, params).await?)?;
+        let Some((state, _)) = state.filter(|(state, _)| state.copy_from == Some(self.from)) else {
             return Err(Error::Blocked("the phase has changed".into()));
-        }
+        };
         let (mut orders, mut setbacks) = (Vec::new(), Vec::new());
         let differing = self.differing(&mut writers, keys).await?;
         for (key, pair, _) in &differing {
@@ -73,9 +78,18 @@ impl Copier {
                 former: is_only_added.then_some(&[]),
             });
         }
-        setbacks.extend(writers[1 - self.from as usize].write(&orders).await?);
+        let [old, new] = &mut writers;
+        setbacks.extend(if self.from == Side::Old { new } else { old }.write(&orders).await?);
         let mut written: Vec<_> = orders.iter().map(|order| order.key.clone()).collect();
         written.retain(|key| setbacks.iter().all(|setback| setback.key != *key));
+        let should_be_equal = state.verified.is_some() && state.switch.phase.writes().len() == 2;
+        if let Some(key) = written.first().filter(|_| should_be_equal)
+            && self.one_sided.fetch_add(written.len() as u64, Relaxed) == 0
+        {
+            tracing::warn!(
+                "{key:?} was written on one side only: by an application that failed, or that ignores the switch"
+            );
+        }
         if is_checked && !written.is_empty() {
             let stubborn = self.differing(&mut writers, &written).await?;
             setbacks.extend(stubborn.iter().map(|(key, _, difference)| {
@@ -98,10 +112,9 @@ impl Copier {
             pairs.entry(held.key).or_default().old = Some(held.json);
         }
         for shard in 0..self.sides.new.shards.count {
-            new.lock(shard, keys)
-                .await?
-                .into_iter()
-                .for_each(|held| pairs.entry(held.key.clone()).or_default().new.push(held));
+            for held in new.lock(shard, keys).await? {
+                pairs.entry(held.key.clone()).or_default().new.push(held);
+            }
         }
         let differs = |(key, pair): (Key, Pair)| {
             compare(&key, pair.old.as_deref(), &pair.new, true).map(|found| (key, pair, found))
@@ -130,8 +143,12 @@ impl Target for Copier {
 
     async fn deliver(&self, delivery: Delivery<'_>) -> Result<Vec<Setback>> {
         let keys: Vec<_> = delivery.orders.iter().map(|order| order.key.clone()).collect();
-        let (_, mut setbacks) =
-            self.copy(&keys, false).await.inspect_err(|_| self.sides.forget())?;
+        let mut setbacks = match self.copy(&keys, false).await.inspect_err(|_| self.sides.forget())
+        {
+            // These changes come from a side that is no longer the truth.
+            Err(Error::Blocked(_)) => Vec::new(),
+            copied => copied?.1,
+        };
         // Nothing is parked: each verify tries such a row again, and blocks the next phase with its cause.
         setbacks.retain(|setback| !setback.is_final);
         Ok(setbacks)

@@ -1,6 +1,9 @@
 //! `migrate run`: keeps the switch published, and the stream and the verify of the current phase going.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use futures_util::{TryStreamExt, future::try_join_all};
 use snapsync_common::{
@@ -19,7 +22,7 @@ use super::{
     phases::Verified,
 };
 use crate::{
-    Board, Comparison, Error, State, StreamStatus,
+    Board, Comparison, Error, RouteStatus, State, StreamStatus,
     config::{Name, StreamConfig},
     engine::{Assignment, Role, lead},
     error::Result,
@@ -39,15 +42,23 @@ struct Orders {
     copy_from: Option<Side>,
     /// The epoch, once every application has confirmed it.
     confirmed: Option<u64>,
+    requests: u64,
 }
 
 impl Migration {
     /// Runs the jobs of each phase, until the migration is done or `shutdown` fires.
-    pub async fn run(&self, board: &Board, shutdown: &CancellationToken) -> Result<()> {
+    ///
+    /// It begins on new tables that have rows only if it `may_overwrite` them.
+    pub async fn run(
+        &self,
+        may_overwrite: bool,
+        board: &Board,
+        shutdown: &CancellationToken,
+    ) -> Result<()> {
         let (orders, stop) = (watch::Sender::new(Orders::default()), shutdown.child_token());
         let follow = async {
             let _on_return = stop.drop_guard_ref();
-            stop.run_until_cancelled(self.follow(&orders)).await.unwrap_or(Ok(()))
+            stop.run_until_cancelled(self.follow(may_overwrite, &orders)).await.unwrap_or(Ok(()))
         };
         let work = async {
             let _on_return = stop.drop_guard_ref();
@@ -57,12 +68,12 @@ impl Migration {
         followed.and(worked)
     }
 
-    async fn follow(&self, orders: &watch::Sender<Orders>) -> Result<()> {
+    async fn follow(&self, may_overwrite: bool, orders: &watch::Sender<Orders>) -> Result<()> {
         let (mut has_begun, mut said) = (false, String::new());
         for round in 0.. {
             let look = async {
                 if !has_begun {
-                    self.begin().await?;
+                    self.begin(may_overwrite).await?;
                     has_begun = true;
                 }
                 if round % RENEWAL == 0 {
@@ -82,7 +93,8 @@ impl Migration {
                     }
                     let confirmed =
                         state.laggards(&roster).next().is_none().then_some(state.switch.epoch);
-                    let new = Orders { copy_from: state.copy_from, confirmed };
+                    let new =
+                        Orders { copy_from: state.copy_from, confirmed, requests: state.requests };
                     orders.send_if_modified(|orders| std::mem::replace(orders, new) != new);
                 }
                 Err(error @ Error::Setup(_)) => return Err(error),
@@ -102,17 +114,9 @@ impl Migration {
         board: &Board,
         stop: &CancellationToken,
     ) -> Result<()> {
-        while let Some(Ok(Some(from))) = stop
-            .run_until_cancelled(async {
-                orders
-                    .wait_for(|orders| orders.copy_from.is_some())
-                    .await
-                    .map(|orders| orders.copy_from)
-            })
-            .await
-        {
-            let (copier, halt) =
-                (Arc::new(Copier { sides: self.sides.clone(), from }), stop.child_token());
+        while let Some(from) = stop.run_until_cancelled(next_source(&mut orders)).await.flatten() {
+            let copier = Arc::new(Copier { sides: self.sides.clone(), from, one_sided: 0.into() });
+            let halt = stop.child_token();
             let streams = self.streams(from)?.into_iter().map(async |(name, config)| {
                 let target = Some(copier.clone() as Arc<dyn Target>);
                 let assignment = Assignment {
@@ -173,10 +177,11 @@ impl Migration {
 
     async fn keep_verifying(&self, copier: &Copier, mut orders: watch::Receiver<Orders>) {
         loop {
-            let (Orders { confirmed, .. }, began) = (*orders.borrow_and_update(), Instant::now());
+            let (Orders { confirmed, requests, .. }, began) =
+                (*orders.borrow_and_update(), Instant::now());
             let rest = match confirmed {
                 Some(epoch) if self.is_streaming(copier.from).await => {
-                    match self.verify(copier, epoch).await {
+                    match self.verify(copier, epoch, requests).await {
                         Ok(()) => REST.max(began.elapsed() * 10),
                         Err(error) => {
                             tracing::warn!("the verify will start again: {error}");
@@ -190,20 +195,24 @@ impl Migration {
         }
     }
 
-    /// Whether the streams from a side run, and are past their backfill.
-    async fn is_streaming(&self, from: Side) -> bool {
-        let all = StreamStatus::read_all(&self.host).await.unwrap_or_default();
-        let is_well = |status: &StreamStatus| {
-            status.state == State::Running && status.routes.values().all(|route| !route.resyncing)
+    /// The statuses of the routes that copy from a side; `None` unless all of them run.
+    pub(super) async fn running(&self, from: Side) -> Option<Vec<RouteStatus>> {
+        let mut all = StreamStatus::read_all(&self.host).await.ok()?;
+        let route = |(name, _): (Name, _)| {
+            all.remove(name.as_str())
+                .filter(|status| status.state == State::Running)?
+                .routes
+                .remove(&self.route)
         };
-        self.streams(from)
-            .unwrap_or_default()
-            .iter()
-            .all(|(name, _)| all.get(name.as_str()).is_some_and(is_well))
+        self.streams(from).ok()?.into_iter().map(route).collect()
+    }
+
+    async fn is_streaming(&self, from: Side) -> bool {
+        self.running(from).await.is_some_and(|routes| routes.iter().all(|route| !route.resyncing))
     }
 
     /// Reads both sides once, and looks at each suspect under its locks, where no change is on its way.
-    async fn verify(&self, copier: &Copier, epoch: u64) -> Result<()> {
+    async fn verify(&self, copier: &Copier, epoch: u64, requests: u64) -> Result<()> {
         let inquiry = Inquiry::new(
             &self.host,
             (&self.name, &self.route),
@@ -223,7 +232,9 @@ impl Migration {
             }
         }
         let mut locked = self.sides.record.lock().await?;
-        if locked.state.switch.epoch == epoch {
+        let one_sided = copier.one_sided.swap(0, Relaxed);
+        if (locked.state.switch.epoch, locked.state.requests) == (epoch, requests) {
+            locked.state.one_sided += one_sided;
             let Verified { repaired, left, .. } = verified;
             if locked.state.verified.is_none() || repaired + left > 0 {
                 tracing::info!(migration = %self.name, checked = inquiry.checked(), repaired, left, "verified");
@@ -233,6 +244,11 @@ impl Migration {
         }
         locked.save().await.map(drop)
     }
+}
+
+/// The side to copy from, once there is one.
+async fn next_source(orders: &mut watch::Receiver<Orders>) -> Option<Side> {
+    orders.wait_for(|orders| orders.copy_from.is_some()).await.ok()?.copy_from
 }
 
 /// Tries a few times, since a copy gives way to the locks of applications.

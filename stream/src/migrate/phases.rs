@@ -26,6 +26,15 @@ pub enum Step {
     Back,
 }
 
+impl Step {
+    /// The phase that it leads to from `phase`.
+    pub fn from(self, phase: Phase) -> Option<Phase> {
+        let index = phase as usize;
+        let index = if self == Self::Advance { Some(index + 1) } else { index.checked_sub(1) };
+        ORDER.get(index?).copied().filter(|_| phase != Phase::Done)
+    }
+}
+
 /// All that is known of a migration. It is kept in the new database, and the switch is a copy of a part.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct State {
@@ -36,6 +45,12 @@ pub(super) struct State {
     pub(super) copy_from: Option<Side>,
     /// The last comparison that began after every application had confirmed the phase.
     pub(super) verified: Option<Verified>,
+    /// Counts the comparisons that were asked for. One that began before the last request does not count.
+    #[serde(default)]
+    pub(super) requests: u64,
+    /// Rows that had to be copied in this phase, although every application writes both sides.
+    #[serde(default)]
+    pub(super) one_sided: u64,
 }
 
 impl Document for State {
@@ -62,7 +77,14 @@ impl State {
     pub(super) fn first() -> Self {
         let mut switch = Switch::default();
         switch.epoch = 1;
-        Self { switch, since: None, copy_from: Some(Side::Old), verified: None }
+        Self {
+            switch,
+            since: None,
+            copy_from: Some(Side::Old),
+            verified: None,
+            requests: 0,
+            one_sided: 0,
+        }
     }
 
     /// Records who has come and gone, and lets copying begin once all go by the same truth.
@@ -86,16 +108,21 @@ impl State {
         self.switch.applications.iter().filter(move |&name| !has_confirmed(name))
     }
 
-    fn after(&self, step: Step) -> Option<Phase> {
-        let index = self.switch.phase as usize;
-        let index = if step == Step::Advance { Some(index + 1) } else { index.checked_sub(1) };
-        ORDER.get(index?).copied().filter(|_| self.switch.phase != Phase::Done)
+    /// Whether `step` lets the side that is now copied to overwrite the other, or ends the copying.
+    pub(super) fn stakes_the_copy(&self, step: Step) -> bool {
+        step.from(self.switch.phase)
+            .is_some_and(|next| next == Phase::Done || next.truth() != self.switch.phase.truth())
+    }
+
+    pub(super) fn ask_for_verify(&mut self) {
+        self.verified = None;
+        self.requests += 1;
     }
 
     /// What stands in the way of `step`. `roster` must have been observed.
     pub(super) fn blockers(&self, step: Step, roster: &Roster, now: Timestamp) -> Vec<String> {
         let phase = self.switch.phase;
-        let Some(next) = self.after(step) else {
+        let Some(next) = step.from(self.switch.phase) else {
             return vec![
                 if phase == Phase::Done {
                     "the migration is done"
@@ -105,11 +132,13 @@ impl State {
                 .into(),
             ];
         };
-        let unconfirmed = |name| match roster
-            .get(name)
-            .map(|presence| now.since(presence.time).as_secs())
-        {
-            Some(..5) => format!("the application {name} has not confirmed {phase}"),
+        let unconfirmed = |name| match roster.get(name) {
+            Some(presence) if presence.confirmed > Some(self.switch.epoch) => format!(
+                "the application {name} confirms an epoch that this migration has not reached: mend it, or `forget` it"
+            ),
+            Some(presence) if now.since(presence.time) < Duration::from_secs(5) => {
+                format!("the application {name} has not confirmed {phase}")
+            }
             _ => format!(
                 "the application {name} has not confirmed {phase}, and is silent: if it is gone for good, `forget` it"
             ),
@@ -128,14 +157,16 @@ impl State {
 
     /// Takes a step that nothing blocks.
     pub(super) fn take(&mut self, step: Step) {
-        let Some(next) = self.after(step) else { return };
+        let Some(next) = step.from(self.switch.phase) else { return };
         match next {
             Phase::Copy => self.switch.reads = Default::default(),
+            Phase::Dual if step == Step::Back => self.switch.reads = Default::default(),
             Phase::Dual => {}
             _ => self.switch.reads.percent = 100.0,
         }
         self.copy_from.take_if(|side| *side != next.truth() || next == Phase::Done);
         (self.switch.phase, self.since, self.verified) = (next, None, None);
+        self.one_sided = 0;
         self.switch.epoch += 1;
     }
 }

@@ -3,10 +3,10 @@
 use mysql_async::prelude::Queryable;
 use serde::Serialize;
 
-use super::{Database, Table, is_mariadb, quote, variable};
+use super::{Column, Database, Kind, Table, is_mariadb, quote, variable};
 use crate::{
     Error,
-    config::{RouteConfig, TableConfig},
+    config::{RouteConfig, TableConfig, TargetConfig},
     error::Result,
 };
 
@@ -97,8 +97,13 @@ impl Database {
     }
 
     /// What is wrong with the tables that `route` follows.
-    pub(crate) async fn table_findings(&self, route: &RouteConfig) -> Result<Vec<Finding>> {
+    pub(crate) async fn table_findings(
+        &self,
+        route: &RouteConfig,
+        is_binlog: bool,
+    ) -> Result<Vec<Finding>> {
         let (mut findings, user) = (Vec::new(), self.user().await?);
+        let mut all = Vec::new();
         for (index, followed) in route.tables.iter().enumerate() {
             let tables = self.tables([&followed.table]).await?;
             let database = followed.table.to_string();
@@ -110,7 +115,7 @@ impl Database {
             let grant = format!("GRANT SELECT ON {database}.* TO {user};");
             if tables.is_empty() {
                 findings.push(Finding::fatal(format!(
-                    "no table matches {}: mend the name, or run {grant}",
+                    "no table matches {} (views and system-versioned tables do not count): mend the name, or run {grant}",
                     followed.table
                 )));
             }
@@ -126,7 +131,18 @@ impl Database {
                 }
                 findings.extend(column_findings(route, followed, &table, index == 0));
                 findings.extend(self.cascades(&table).await?);
+                if is_binlog {
+                    findings.extend(compressed_columns(&table));
+                }
+                all.push(table);
             }
+        }
+        if findings.iter().all(|finding| !finding.is_fatal) && !route.target.holds_rows() {
+            let unknown = |name: &&String| all.iter().all(|table| table.column(name).is_err());
+            let finding = |name| {
+                Finding::fatal(format!("none of the route's tables has the column {name:?}"))
+            };
+            findings.extend(route.target.columns().into_iter().filter(unknown).map(finding));
         }
         Ok(findings)
     }
@@ -156,6 +172,17 @@ impl Database {
     }
 }
 
+/// MariaDB logs these in a form that the driver cannot read.
+fn compressed_columns(table: &Table) -> impl Iterator<Item = Finding> {
+    let finding = |Column { name, .. }: &Column| {
+        Finding::fatal(format!(
+            "the column {name:?} of {} is COMPRESSED, and cannot be read from the binlog: MODIFY it to be plain",
+            table.name
+        ))
+    };
+    table.columns.iter().filter(|column| column.declared.ends_with("COMPRESSED*/")).map(finding)
+}
+
 fn column_findings(
     route: &RouteConfig,
     followed: &TableConfig,
@@ -163,13 +190,36 @@ fn column_findings(
     is_first: bool,
 ) -> Vec<Finding> {
     let (key, is_only) = (followed.key.names(), route.tables.len() == 1);
-    let of_first = route.tenant_column.iter().chain(&route.verify.time_column).filter(|_| is_first);
+    let of_first = route
+        .tenant_column
+        .iter()
+        .chain(&route.verify.time_column)
+        .chain(&route.patch)
+        .filter(|_| is_first);
     let of_target = route.target.columns().into_iter().filter(|_| is_only && route.fetch.is_none());
     let needed = key.iter().chain(&followed.columns).chain(of_first).chain(of_target);
     let mut findings: Vec<_> = needed
         .filter_map(|name| table.column(name).err())
         .map(|error| Finding::fatal(error.to_string()))
         .collect();
+    let is_float =
+        |name: &String| table.column(name).is_ok_and(|column| column.declared.starts_with("float"));
+    if route.target.holds_rows() && key.iter().any(is_float) {
+        findings.push(Finding::fatal(format!(
+            "the key of {} is a FLOAT, by which rows cannot be found exactly",
+            table.name
+        )));
+    }
+    if let TargetConfig::Sql(shards) = &route.target
+        && let Some(Ok(column)) = shards.integer_column().map(|name| table.column(name))
+        && is_first
+        && !matches!(column.kind, Kind::Integer { .. } | Kind::Number)
+    {
+        findings.push(Finding::warning(format!(
+            "a row whose {:?} is no integer will be parked: for text, set `shard_hash = \"java\"`",
+            column.name
+        )));
+    }
     if findings.is_empty() && is_first && route.target.holds_rows() && !table.is_unique(key) {
         let columns = table.select(key);
         findings.push(Finding::warning(format!(

@@ -7,7 +7,7 @@ use foldhash::HashSet;
 use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 use snapsync_collector::{Feed, PublishError};
 use snapsync_common::{
-    Content, DatasetName, Digest, History, NoCache, PageCache, Route, Table, Version,
+    Content, DatasetName, Digest, History, LoadPath, NoCache, PageCache, Table, Version,
     format::{Document, Entry, Settings, delta::Delta},
     load::load,
     store::Store,
@@ -74,7 +74,7 @@ impl Dataset {
             if let Some(head) = history.head()? {
                 let (known, cache): (_, Arc<dyn PageCache>) =
                     (state.head.as_ref(), Arc::new(NoCache));
-                let route = Route::to(head, known.map(|known| known.stamp().digest), &history)?;
+                let route = LoadPath::to(head, known.map(|known| known.stamp().digest), &history)?;
                 state.head = Some(
                     load(&*self.store, &self.name, &route, known.map(Content::table), &cache)
                         .await?
@@ -121,7 +121,9 @@ impl State {
             };
             if stage == Stage::Live || keys.contains(*key) || !is_held() {
                 changes.push(name, value);
-                keys.extend((stage == Stage::Filling).then(|| (*key).clone()));
+                if stage == Stage::Filling {
+                    keys.insert((*key).clone());
+                }
             }
         }
     }

@@ -13,7 +13,7 @@ use async_trait::async_trait;
 use futures_util::stream::BoxStream;
 
 pub(crate) use self::{
-    sql::{Hash, Shards, Tables, Writer},
+    sql::{Hash, MIGRATIONS, Shards, Tables, Writer},
     template::Template,
 };
 use crate::{

@@ -29,9 +29,12 @@ impl TryFrom<String> for Template {
                 Piece::Letter(letter)
             });
         }
-        if !pieces.iter().any(|piece| matches!(piece, Piece::Letter(_))) {
+        if !pieces
+            .iter()
+            .any(|piece| matches!(piece, Piece::Letter(letter) if letter.is_alphanumeric()))
+        {
             return Err(format!(
-                "the key {text:?} needs text of its own, or a resync would delete every key"
+                "the key {text:?} needs a word of its own, or a resync would delete the keys of others"
             ));
         }
         Ok(Self(pieces))

@@ -12,7 +12,7 @@ use crate::{
     config::{TargetConfig, Transport},
     error::Result,
     ledger::Ledger,
-    row::{Key, Row},
+    row::Key,
     targets::Held,
 };
 
@@ -58,16 +58,11 @@ impl Inquiry {
     async fn look(&self, keys: &[Key]) -> Result<Vec<(Key, Sight, Difference)>> {
         let (route, mut documents) = (&self.fetcher.route, self.fetcher.fetch(keys).await?);
         let mut held = HashMap::<Key, Vec<Held>>::default();
-        self.target
-            .read(keys)
-            .await?
-            .into_iter()
-            .for_each(|row| held.entry(row.key.clone()).or_default().push(row));
+        for row in self.target.read(keys).await? {
+            held.entry(row.key.clone()).or_default().push(row);
+        }
         let is_shut_out = |json: &String| {
-            let gate = &route.flow.gate;
-            !gate.is_open()
-                && Row::parse(json)
-                    .is_ok_and(|row| gate.shuts_out(&row, route.tenant_column.as_deref()))
+            route.flow.gate.shuts_out_document(json, route.tenant_column.as_deref())
         };
         let differing = keys.iter().filter_map(|key| {
             let unanswered = || {

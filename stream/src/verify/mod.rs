@@ -138,7 +138,7 @@ impl Inquiry {
         let mut settled =
             suspects.map_ok(|keys| self.settle(keys)).try_buffer_unordered(AT_ONCE).boxed();
         // Repairs take turns, since each may have to stand in for the leader.
-        let (mut batches, mut faulty) = (Vec::new(), Vec::new());
+        let mut faulty = Vec::new();
         while let Some((differences, unsettled)) = settled.try_next().await? {
             verdict.unsettled += unsettled;
             for difference in differences {
@@ -147,13 +147,14 @@ impl Inquiry {
                     Fault::Extra => &mut verdict.extra,
                     Fault::Different => &mut verdict.different,
                 } += 1;
-                faulty.extend(self.comparison.repair.then(|| Key::from(&*difference.key)));
+                if self.comparison.repair {
+                    faulty.push(Key::from(&*difference.key));
+                }
                 report(difference);
             }
-            batches.extend((faulty.len() >= 1000).then(|| std::mem::take(&mut faulty)));
         }
-        for keys in batches.into_iter().chain([faulty]).filter(|keys| !keys.is_empty()) {
-            verdict.repaired += self.repair(keys).await?;
+        for keys in faulty.chunks(1000) {
+            verdict.repaired += self.repair(keys.to_vec()).await?;
         }
         Ok(Verdict { checked: self.checked(), ..verdict })
     }
@@ -207,7 +208,9 @@ pub(crate) fn keep_verifying(
                 let (now, mut shown) = (host.clock.now(), 0..20);
                 sleep(timetable.wait(now, now)).await;
                 let log = |found: Difference| {
-                    shown.next().into_iter().for_each(|_| tracing::warn!(route = %name, "{found}"))
+                    if shown.next().is_some() {
+                        tracing::warn!(route = %name, "{found}");
+                    }
                 };
                 let config = configs.borrow().clone();
                 match async {

@@ -166,7 +166,10 @@ async fn no_acknowledged_write_is_lost_there_and_back_again() {
         };
         step("advance", "dual").await;
         assert_eq!(
-            migrate("reads 12.5 --allow 7").await.ok().json()["reads"],
+            found("reads move", async || Some(migrate("reads 12.5 --allow 7").await)
+                .filter(|run| run.status == 0))
+            .await
+            .json()["reads"],
             json!({ "percent": 12.5, "allow": [7] })
         );
         step("back", "copy").await;

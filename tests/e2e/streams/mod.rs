@@ -6,6 +6,7 @@ mod chaos;
 mod documents;
 mod flow;
 mod migration;
+mod mistakes;
 mod targets;
 
 use std::collections::BTreeMap;

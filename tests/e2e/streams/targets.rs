@@ -253,3 +253,35 @@ async fn s10_collations_and_live_writes_are_no_differences() {
     assert!(recent.starts_with("missing   b1\n"), "{recent}");
     assert_eq!(shop.site.json("verify -c s.toml copy --repair").await["repaired"], 3);
 }
+
+#[tokio::test]
+async fn a_unique_value_moves_between_rows_and_never_takes_one_over() {
+    for engine in [Engine::Mariadb, Engine::Mysql] {
+        let shop = Shop::open(engine, "").await;
+        let mail = "id INT PRIMARY KEY, mail VARCHAR(9) CHARSET utf8mb4 COLLATE";
+        shop.run(&format!("CREATE TABLE user ({mail} utf8mb4_bin UNIQUE); CREATE TABLE copy ({mail} utf8mb4_general_ci UNIQUE, own INT)")).await;
+        shop.run("INSERT INTO user VALUES (1, 'a'), (2, 'b'), (3, 'c')").await;
+        shop.configure(&format!("[streams.shop.routes.copy]\ntable = 'shop.user'\nkey = 'id'\nbatch = 2\ntarget = {{ sql = '{}', table = 'copy' }}", shop.database.url()));
+        let _stream = shop.stream().await;
+        route_status(&shop.site, "copy", |route| route["resyncs"] == 1).await;
+        shop.run("UPDATE copy SET own = id").await;
+        let agrees = async || {
+            let expected = shop
+                .rows("SELECT id, mail, IF(id < 4, id, NULL) AS own FROM user WHERE id < 6")
+                .await;
+            becomes(&expected, async || shop.rows("SELECT * FROM copy").await).await;
+        };
+        shop.run("BEGIN; DELETE FROM user WHERE id = 1; INSERT INTO user VALUES (4, 'a'); COMMIT")
+            .await;
+        agrees().await;
+        // The two that swap come in different deliveries.
+        shop.run("BEGIN; UPDATE user SET mail = '' WHERE id = 2; INSERT INTO user VALUES (5, 'e'); UPDATE user SET mail = 'b' WHERE id = 3; UPDATE user SET mail = 'c' WHERE id = 2; COMMIT").await;
+        agrees().await;
+        shop.run("INSERT INTO user VALUES (6, 'B')").await;
+        route_status(&shop.site, "copy", |route| {
+            route["error"].to_string().contains("Duplicate entry")
+        })
+        .await;
+        agrees().await;
+    }
+}

@@ -87,8 +87,9 @@ async fn in_process(bench: &Bench, workload: &Workload) {
     };
     for _ in 0..bench.runs {
         let plain = time(&|key| *records.get(key).unwrap().last().unwrap());
-        let ours =
-            time(&|key| *node.snapshot(DATASET).unwrap().get(key).unwrap().bytes().last().unwrap());
+        let ours = time(&|key| {
+            *node.snapshot(DATASET).unwrap().get(key).unwrap().to_vec().last().unwrap()
+        });
         bench.report.pair("In-process read, random key", plain, ours);
     }
     node.stop().await;

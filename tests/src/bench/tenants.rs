@@ -103,7 +103,7 @@ impl Scene<'_> {
             (status(bench, |_| true).await, Instant::now(), Vec::new());
         let mut last = before.clone();
         while behind.is_empty()
-            || behind.len() < count
+            || behind.len() < 4 * count
                 && (last["resyncing"] == true || last["backlog"].as_u64() > Some(100))
         {
             behind.extend(sample(count / 5).await);

@@ -211,7 +211,7 @@ impl Watched {
         let expected = contents.get(&stamp.digest).map(|state| state.records()).unwrap_or_default();
         let is_whole = snapshot.table().entries_after(None).count() == expected.len()
             && expected.into_iter().all(|(key, value)| {
-                snapshot.get(&key).map(|record| record.bytes()) == Some(value.into())
+                snapshot.get(&key).map(|record| record.to_vec()) == Some(value.into())
             });
         is_whole.then_some(()).ok_or("serves records that are not its version's")
     }

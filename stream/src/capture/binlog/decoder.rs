@@ -1,7 +1,7 @@
 //! Turns the binlog's events into batches. It does no I/O: what needs the server, it hands back.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     io,
     mem::{replace, take},
     sync::Arc,
@@ -51,9 +51,8 @@ pub(super) enum Incident {
     OtherFile,
 }
 
-#[derive(Default, PartialEq)]
+#[derive(PartialEq)]
 enum Stage {
-    #[default]
     Between,
     /// A GTID has come, which a transaction or a single statement follows.
     Announced,
@@ -83,29 +82,32 @@ pub(super) struct Decoder {
 
 impl Decoder {
     pub(super) fn new(catalog: Catalog, position: Position) -> Self {
-        let (gtid, stage, whole, whole_bytes, open, has_sent_part, xa, prepared) =
-            Default::default();
-        let offset = position.offset;
         Self {
             catalog,
+            offset: position.offset,
             position,
-            offset,
-            gtid,
-            stage,
-            whole,
-            whole_bytes,
-            open,
-            has_sent_part,
-            xa,
-            prepared,
+            gtid: None,
+            stage: Stage::Between,
             is_described: false,
+            whole: Batch::default(),
+            whole_bytes: 0,
+            open: (Vec::new(), 0),
+            has_sent_part: false,
+            xa: None,
+            prepared: HashMap::new(),
         }
     }
 
     /// Drops the transaction under way, since a new connection starts at `position`.
     pub(super) fn rewind(&mut self) {
-        self.whole.events.extend(take(&mut self.has_sent_part).then_some(Event::Rewound));
-        (self.open, self.gtid, self.stage, self.xa, self.is_described) = Default::default();
+        if take(&mut self.has_sent_part) {
+            self.whole.events.push(Event::Rewound);
+        }
+        self.open = (Vec::new(), 0);
+        self.gtid = None;
+        self.xa = None;
+        self.stage = Stage::Between;
+        self.is_described = false;
         self.offset = self.position.offset;
         self.catalog.forget_numbers();
     }
@@ -282,17 +284,37 @@ impl Decoder {
                 followed(names).map(|names| Incident::Unreadable(Some(names), "binlog_format"))
             }
             Statement::Xa(verb, id) => self.xa(&verb, id),
-            Statement::Begin | Statement::End => {
-                self.stage =
-                    if statement == Statement::Begin { Stage::Open } else { Stage::Between };
+            Statement::Begin => {
+                self.stage = Stage::Open;
                 None
             }
+            Statement::Commit => {
+                self.stage = Stage::Between;
+                None
+            }
+            Statement::Rollback { is_whole } => self.roll_back(is_whole),
             Statement::Harmless => None,
         };
         if self.stage == Stage::Announced {
             self.stage = Stage::Between;
         }
         incident
+    }
+
+    /// Some of the rows so far may be undone, so their tables are read afresh.
+    fn roll_back(&mut self, is_whole: bool) -> Option<Incident> {
+        if is_whole {
+            self.stage = Stage::Between;
+        }
+        if self.has_sent_part {
+            return Some(Incident::Lost("a large transaction was partly rolled back".into()));
+        }
+        let table = |event: &Event| match event {
+            Event::Row(change) => Some(change.table.to_string()),
+            _ => None,
+        };
+        let tables: BTreeSet<_> = self.open.0.iter().filter_map(table).collect();
+        (!tables.is_empty()).then(|| Incident::Statement(tables.into_iter().collect()))
     }
 
     /// The rows of an XA transaction are logged when it is prepared, and it may yet be rolled back.

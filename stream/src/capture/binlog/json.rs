@@ -39,7 +39,9 @@ fn write_list<'a>(
 ) -> io::Result<()> {
     out.push(open);
     for (index, (name, value)) in items.enumerate() {
-        out.extend((index > 0).then_some(b','));
+        if index > 0 {
+            out.push(b',');
+        }
         if let Some(name) = name {
             write_json(name, out);
             out.push(b':');

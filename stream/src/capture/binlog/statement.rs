@@ -3,8 +3,11 @@
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Statement {
     Begin,
-    /// A commit or a rollback. Rows before a logged rollback are those that could not be undone.
-    End,
+    Commit,
+    /// It is logged only if something could not be undone, and does not say what.
+    Rollback {
+        is_whole: bool,
+    },
     /// `XA` and one of its verbs, with the transaction's id.
     Xa(String, String),
     Empties(Vec<String>),
@@ -59,7 +62,8 @@ pub(crate) fn classify(sql: &str, database: &str) -> Statement {
 
     match (words, after("TABLE").or(after("TABLES"))) {
         (["BEGIN", ..], _) => Statement::Begin,
-        (["COMMIT"] | ["ROLLBACK"], _) => Statement::End,
+        (["COMMIT"], _) => Statement::Commit,
+        (["ROLLBACK", to @ ..], _) => Statement::Rollback { is_whole: to.is_empty() },
         (["XA", verb, ..], _) => Statement::Xa((*verb).into(), tokens[2..].concat()),
         (["INSERT" | "UPDATE" | "DELETE" | "REPLACE" | "LOAD" | "WITH", ..], _) => {
             Statement::Writes(names_from(1))
@@ -73,13 +77,14 @@ pub(crate) fn classify(sql: &str, database: &str) -> Statement {
         (["CREATE", ..], Some(at)) => Statement::Reshapes(first_from(at)),
         (["RENAME", ..], Some(at)) => Statement::Reshapes(names_from(at)),
         (["ALTER", ..], Some(at)) => {
-            let at = past_guard(at);
+            // With IGNORE, a new unique index deletes rows.
+            let (is_lossy, at) = (words[..at].contains(&"IGNORE"), past_guard(at));
             let clauses = words
                 .get(at + if words.get(at + 1) == Some(&".") { 3 } else { 1 }..)
                 .unwrap_or_default();
             let moves_rows =
                 clauses.iter().any(|word| ["RENAME", "EXCHANGE", "CONVERT"].contains(word));
-            match (is_harmless(clauses), moves_rows) {
+            match (is_harmless(clauses) && !is_lossy, moves_rows) {
                 (true, _) => Statement::Harmless,
                 (false, true) => Statement::Reshapes(names_from(at)),
                 (false, false) => Statement::Reshapes(first_from(at)),
@@ -112,7 +117,9 @@ fn names(mut tokens: &[&str], database: &str) -> Vec<String> {
             [word, rest @ ..] => {
                 let is_name =
                     word.starts_with(|first| is_in_word(first) || first == '`' || first == '"');
-                names.extend(is_name.then(|| format!("{database}.{}", unquoted(word))));
+                if is_name {
+                    names.push(format!("{database}.{}", unquoted(word)));
+                }
                 rest
             }
             [] => return names,
@@ -153,7 +160,9 @@ fn tokens(mut sql: &str) -> Vec<&str> {
             }
             _ => (1, !first.is_whitespace() && first != ';'),
         };
-        tokens.extend(is_token.then(|| &sql[..length]));
+        if is_token {
+            tokens.push(&sql[..length]);
+        }
         sql = &sql[length..];
     }
     tokens
@@ -193,7 +202,8 @@ mod tests {
             ("SET STATEMENT x=1 FOR ALTER TABLE a DROP PARTITION p", Reshapes(names(&["d.a"]))),
             ("RENAME TABLE _a_new TO a", Reshapes(names(&["d._a_new", "d.TO", "d.a"]))),
             ("DELETE FROM a -- 'b", Writes(names(&["d.FROM", "d.a"]))),
-            ("ROLLBACK TO s", Harmless),
+            ("ROLLBACK TO s", Rollback { is_whole: false }),
+            ("ALTER IGNORE TABLE a ADD UNIQUE (x)", Reshapes(names(&["d.a"]))),
             ("XA COMMIT X'61',X'',1", Xa("COMMIT".into(), "X'61',X'',1".into())),
         ] {
             assert_eq!(classify(sql, "d"), expected, "{sql}");

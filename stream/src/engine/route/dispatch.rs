@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use snapsync_common::task::Backoff;
 use tokio::time::Instant;
 
-use super::{Hold, Route, Trouble};
+use super::{Route, Trouble};
 use crate::{
     Error, Parked,
     checkpoint::Debts,
@@ -14,7 +14,7 @@ use crate::{
     engine::{courier::Parcel, term::Yard},
     error::Result,
     parked::{Cargo, key_id},
-    scheduler::{Claim, Item, Lane, Taken},
+    scheduler::{Claim, Courtesy, Item, Lane, Taken},
     targets::{Setback, Stage},
     work::{Action, Work},
 };
@@ -41,14 +41,11 @@ pub(in crate::engine) struct Outcome {
 impl Route {
     /// Lets go what is due, and tells when something next will be.
     pub(in crate::engine) fn advance(&mut self, is_closing: bool, now: Instant) -> Option<Instant> {
-        while let Some(due) = self.deferred.first_entry().filter(|first| *first.key() <= now) {
-            for item in due.remove() {
-                self.bytes_aside -= item.bytes();
-                if item.work.is_echo {
-                    self.queue.offer(Item { changed: now, ..item }, &self.flow);
-                } else {
-                    self.queue.put_back(item, &self.flow);
-                }
+        for item in self.aside.take_due(now) {
+            if item.work.is_echo {
+                self.queue.offer(Item { changed: now, ..item }, &self.flow);
+            } else {
+                self.queue.put_back(item, &self.flow);
             }
         }
         if is_closing {
@@ -59,7 +56,8 @@ impl Route {
             .map(|wait| Some(now + wait).filter(|_| self.queue.len() > 0));
         let times = [
             self.queue.advance(&self.flow, now),
-            self.deferred.keys().next().copied(),
+            self.aside.next_due(),
+            self.courtesy.rests_until().filter(|_| self.queue.len() > 0),
             self.trouble.as_ref().map(|trouble| trouble.retry),
         ];
         times.into_iter().chain(paid).flatten().filter(|time| *time > now).min()
@@ -75,7 +73,16 @@ impl Route {
     /// The overflow lane leaves one delivery free for the others.
     fn may_overflow(&self, now: Instant) -> bool {
         let used = self.flights.iter().filter(|flight| flight.is_overflow).count();
-        used < self.flow.concurrency.saturating_sub(1).max(1) && self.pace.debt(now).is_zero()
+        let has_room = match self.must_give_way(now) {
+            true => used == 0 && self.courtesy.rests_until().is_none_or(|time| time <= now),
+            false => used < self.flow.concurrency.saturating_sub(1).max(1),
+        };
+        has_room && self.pace.debt(now).is_zero()
+    }
+
+    /// Whether hot tenants must leave the target mostly idle, since others are using it.
+    fn must_give_way(&self, now: Instant) -> bool {
+        self.config().tenant_column.is_some() && !self.is_filling() && self.courtesy.is_due(now)
     }
 
     /// The deliveries that count against the stream's limit. One that hangs must not hold up other routes.
@@ -105,12 +112,16 @@ impl Route {
         } else {
             // Small batches keep a rate even, and let other tenants in between.
             let paced = self.flow.rate.map_or(usize::MAX, |rate| (rate.0 / 50.0).ceil() as usize);
-            self.queue.take(
-                self.limit.min(self.flow.batch).min(paced),
-                self.may_overflow(now),
-                &self.flow,
-            )
+            let (mut limit, may_overflow) =
+                (self.limit.min(self.flow.batch).min(paced), self.may_overflow(now));
+            if may_overflow && self.must_give_way(now) {
+                limit = limit.min(Courtesy::BATCH);
+            }
+            self.queue.take(limit, may_overflow, &self.flow)
         };
+        if !is_overflow && !items.is_empty() {
+            self.courtesy.note_others(now);
+        }
         if let Some(rate) = self.flow.rate {
             self.pace.spend(items.len(), rate, now);
         }
@@ -142,7 +153,7 @@ impl Route {
         self.flights.is_empty()
             && (self.trouble.is_some()
                 || self.trail.is_drained(u64::MAX)
-                || !self.staged.is_empty())
+                || self.aside.staged() > 0)
     }
 
     pub(in crate::engine) fn land(
@@ -151,11 +162,12 @@ impl Route {
         yard: &mut Yard,
         now: Instant,
     ) {
-        self.flights
-            .iter()
-            .position(|other| *other == flight)
-            .into_iter()
-            .for_each(|at| _ = self.flights.swap_remove(at));
+        if let Some(at) = self.flights.iter().position(|other| *other == flight) {
+            self.flights.swap_remove(at);
+        }
+        if flight.is_overflow {
+            self.courtesy.rest_after(flight.started, now);
+        }
         match (result, parcel) {
             (Ok(setbacks), parcel) => {
                 self.record.anchor = self.courier.target.anchor();
@@ -163,13 +175,14 @@ impl Route {
                 if (parcel.is_some() || self.queue.len() == 0) && self.trouble.take().is_some() {
                     tracing::info!(route = %self.name, "delivering again");
                 }
-                parcel.into_iter().for_each(|parcel| self.settle(parcel, &setbacks, yard, now));
+                if let Some(parcel) = parcel {
+                    self.settle(parcel, &setbacks, yard, now);
+                }
             }
             (Err(Error::Diverged(cause)), parcel) => {
-                parcel
-                    .into_iter()
-                    .flat_map(|parcel| parcel.items)
-                    .for_each(|item| self.queue.put_back(item, &self.flow));
+                for item in parcel.map_or(Vec::new(), |parcel| parcel.items) {
+                    self.queue.put_back(item, &self.flow);
+                }
                 self.record.anchor = self.courier.target.anchor();
                 self.owe(Debts::all(), &cause);
             }
@@ -196,7 +209,10 @@ impl Route {
                 if self.delay.replace((setback.cause.clone(), now)).is_none() {
                     tracing::warn!(route = %self.name, "some keys will be tried again: {}", setback.cause);
                 }
-                self.defer(item, now + BEAT / 2);
+                if self.retry <= now {
+                    self.retry = now + BEAT / 2;
+                }
+                self.aside.defer(item, self.retry);
                 continue;
             }
             self.queue.settle(&item.key, &self.flow, now);
@@ -222,7 +238,8 @@ impl Route {
             } else if let Some(wait) =
                 again_after.filter(|_| !item.work.is_echo && item.work.action == Action::Delete)
             {
-                self.defer(Item { work: Work { is_echo: true, ..item.work }, ..item }, now + wait);
+                self.aside
+                    .defer(Item { work: Work { is_echo: true, ..item.work }, ..item }, now + wait);
             }
         }
         if parcel.stage == Stage::Filled {
@@ -245,33 +262,26 @@ impl Route {
         (trouble.cause, trouble.retry) = (cause, now + trouble.backoff.next_wait());
         let Some(Parcel { items, stage, .. }) = parcel else { return };
         self.limit = (items.len() / 2).max(1);
-        self.resync
-            .iter_mut()
-            .filter(|_| stage == Stage::Filled)
-            .for_each(|resync| resync.try_again());
+        if stage == Stage::Filled
+            && let Some(resync) = &mut self.resync
+        {
+            resync.try_again();
+        }
         let is_singled_out = items.len() == 1 && self.config().fetch.is_some();
         for item in items.into_iter().rev() {
             if is_singled_out {
-                self.defer(item, now + 5 * BEAT)
+                self.aside.defer(item, now + 5 * BEAT)
             } else {
                 self.queue.put_back(item, &self.flow)
             }
         }
     }
 
-    fn defer(&mut self, item: Item<Hold>, due: Instant) {
-        self.bytes_aside += item.bytes();
-        self.deferred.entry(due).or_default().push(item);
-    }
-
     /// Drops all that waits in the lanes that `is_dropped` picks.
     pub(super) fn drop_waiting(&mut self, is_dropped: impl Fn(&Lane) -> bool) {
-        for items in self.deferred.values_mut() {
-            for item in items.extract_if(.., |item| is_dropped(&item.lane)) {
-                self.bytes_aside -= item.bytes();
-                if !item.work.is_echo {
-                    self.queue.put_back(item, &self.flow);
-                }
+        for item in self.aside.take_lanes(&is_dropped) {
+            if !item.work.is_echo {
+                self.queue.put_back(item, &self.flow);
             }
         }
         self.queue.shed(is_dropped);

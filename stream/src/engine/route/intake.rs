@@ -24,7 +24,9 @@ impl Route {
         let (is_past, is_staged) =
             (self.trail.is_past(batch), batch.is_partial && self.is_atomic());
         if !is_staged && !matches!(batch.events.first(), Some(Event::Rewound)) {
-            self.unstage().into_iter().for_each(|item| self.offer(item));
+            for item in self.aside.unstage() {
+                self.offer(item);
+            }
         }
         let (config, mut followed) = (self.courier.fetcher.route.clone(), (None, Vec::new()));
         for event in &batch.events {
@@ -38,17 +40,13 @@ impl Route {
                         followed = (Some(&change.table), tables.collect());
                     }
                     for table in &followed.1 {
-                        let items = self.items(change, table, &hold, yard, now);
-                        if is_staged {
-                            self.bytes_aside += items.iter().map(Item::bytes).sum::<usize>();
-                            self.staged.extend(items);
-                        } else {
-                            items.into_iter().for_each(|item| self.offer(item));
+                        for item in self.items(change, table, &hold, yard, now) {
+                            if is_staged { self.aside.stage(item) } else { self.offer(item) }
                         }
                     }
                 }
                 Event::Upheaval(upheaval) => self.heed(upheaval),
-                Event::Rewound => _ = self.unstage(),
+                Event::Rewound => _ = self.aside.unstage(),
                 _ => {}
             }
         }
@@ -86,13 +84,10 @@ impl Route {
     }
 
     pub(super) fn offer(&mut self, item: Item<Hold>) {
-        self.resync.iter_mut().for_each(|resync| resync.spare(&item.key));
+        if let Some(resync) = &mut self.resync {
+            resync.spare(&item.key);
+        }
         self.counts.merged += u64::from(self.queue.offer(item, &self.flow));
-    }
-
-    pub(super) fn unstage(&mut self) -> Vec<Item<Hold>> {
-        self.bytes_aside -= self.staged.iter().map(Item::bytes).sum::<usize>();
-        std::mem::take(&mut self.staged)
     }
 
     fn items(
@@ -190,8 +185,11 @@ fn tasks(
         row.map(|row| row.key(table.key.names())).transpose().map(Option::flatten)
     };
     let (old, new, is_one_of_several) = (key(before)?, key(after)?, route.tables.len() > 1);
-    let places = |row: Option<&Row>| {
-        row.map_or(Ok(Vec::new()), |row| route.target.places(row, is_one_of_several))
+    let is_first = std::ptr::eq(table, &route.tables[0]);
+    let places = |row: Option<&Row>| match row {
+        None => Ok(Vec::new()),
+        Some(row) if is_first => route.target.places(row, is_one_of_several),
+        Some(row) => route.target.places(&with_route_key(route, table, row), true),
     };
     let task = |key: Key, row: Option<&Row>, work: Work| {
         let tenant =
@@ -201,10 +199,9 @@ fn tasks(
         (key, Work { table: table.table.is_glob().then(|| change.table.clone()), ..work }, lane)
     };
     if let TargetConfig::Invalidate { .. } = route.target {
-        let mut keys = places(before)?;
-        places(after)?
-            .into_iter()
-            .for_each(|key| keys.extend((!keys.contains(&key)).then_some(key)));
+        let mut keys = [places(before)?, places(after)?].concat();
+        keys.sort_unstable();
+        keys.dedup();
         return Ok(vec![task(
             new.or(old).unwrap_or_default(),
             after.or(before),
@@ -228,7 +225,7 @@ fn tasks(
             };
             let action = match changed {
                 _ if route.fetch.is_none() => Action::Put(row.json().into()),
-                Some(fields) if fields.iter().all(is_patched) => {
+                Some(fields) if is_first && fields.iter().all(is_patched) => {
                     Action::Patch(Row::of(fields).into_json().into())
                 }
                 _ => Action::Fetch,
@@ -237,12 +234,21 @@ fn tasks(
             tasks.push(task(new, after, Work::new(action, former)));
         }
         // A child row may belong to no document.
-        (Some(_), None) if std::ptr::eq(table, &route.tables[0]) => {
+        (Some(_), None) if is_first => {
             return Err("the row's key is NULL".into());
         }
         _ => {}
     }
     Ok(tasks)
+}
+
+/// A row of a later table, with its key under the names that the first table has for it.
+fn with_route_key(route: &RouteConfig, table: &TableConfig, row: &Row) -> Row {
+    let (names, own) = (route.key(), table.key.names());
+    let pairs = names.iter().zip(own).filter(|_| names.len() == own.len());
+    let key = pairs.filter_map(|(name, own)| Some((name.as_str(), row.get(own)?)));
+    // Of two names that differ in case, the first is found.
+    Row::of(key.clone().chain(row.fields()).chain(key))
 }
 
 /// The fields of `after` that differ from those of `before`, and matter to the route.

@@ -3,18 +3,19 @@
 //! `intake` turns changes into work, `dispatch` sends it off and settles it, `resync` makes up
 //! for what was missed by a `plan`, and the `trail` knows how far all that has come.
 
+mod aside;
 mod dispatch;
 mod intake;
 mod plan;
 mod resync;
 mod trail;
 
-use std::{cmp::Reverse, collections::BTreeMap, sync::Arc, time::Duration};
+use std::{cmp::Reverse, sync::Arc, time::Duration};
 
 use snapsync_common::{Clock, task::Backoff};
 use tokio::time::Instant;
 
-use self::{dispatch::Flight, resync::Resync, trail::Trail};
+use self::{aside::Aside, dispatch::Flight, resync::Resync, trail::Trail};
 pub(super) use self::{dispatch::Outcome, resync::Stepped, trail::Hold};
 use super::{Assignment, Role, courier::Courier};
 use crate::{
@@ -22,7 +23,7 @@ use crate::{
     checkpoint::{Checkpoint, Debts},
     config::{Flow, Name, RouteConfig, TargetConfig},
     origin::{Table, fingerprint},
-    scheduler::{Item, Lane, Pace, Queue, Share},
+    scheduler::{Courtesy, Lane, Pace, Queue, Share},
 };
 
 pub(super) struct Route {
@@ -38,20 +39,18 @@ pub(super) struct Route {
     clock: Clock,
     trail: Trail,
     queue: Queue<Hold>,
-    /// The first parts of a transaction that must be delivered whole.
-    staged: Vec<Item<Hold>>,
-    /// Keys that are tried again later, and second deletes, by when they are due.
-    deferred: BTreeMap<Instant, Vec<Item<Hold>>>,
-    /// The size of `staged` and `deferred`.
-    bytes_aside: usize,
+    aside: Aside,
     /// Resyncs that have not begun. The changes that they cover are dropped meanwhile.
     owed: Debts,
     resync: Option<Resync>,
     flights: Vec<Flight>,
     pace: Pace,
+    courtesy: Courtesy,
     /// The most keys in a delivery. It halves with each failure, which singles a poisonous key out.
     limit: usize,
     upkeep: Instant,
+    /// When single keys are next tried again. They go together, as some can only succeed together.
+    retry: Instant,
     trouble: Option<Trouble>,
     /// Why single keys were last put off, and when.
     delay: Option<(String, Instant)>,
@@ -86,14 +85,14 @@ impl Route {
             role: assignment.role,
             clock: assignment.host.clock.clone(),
             queue: Queue::new(),
-            staged: Vec::new(),
-            deferred: BTreeMap::new(),
-            bytes_aside: 0,
+            aside: Aside::default(),
             resync: None,
             flights: Vec::new(),
             pace: Pace::default(),
+            courtesy: Courtesy::default(),
             limit: usize::MAX,
             upkeep: Instant::now(),
+            retry: Instant::now(),
             trouble: None,
             delay: None,
             counts: Counts::default(),
@@ -161,6 +160,11 @@ impl Route {
         self.resync.is_some() || !self.owed.is_empty()
     }
 
+    /// Whether the resync under way is of everything, not of some tenants.
+    fn is_filling(&self) -> bool {
+        self.owed.all || self.resync.as_ref().is_some_and(Resync::is_of_all)
+    }
+
     /// Why it has been unable to deliver for `time`, if it has.
     pub(super) fn failing_for(&self, time: Duration) -> Option<&str> {
         let delivering = self.trouble.as_ref().map(|trouble| (&*trouble.cause, trouble.since));
@@ -170,7 +174,7 @@ impl Route {
 
     /// About how much memory its backlog takes.
     pub(super) fn bytes(&self) -> usize {
-        self.queue.bytes() + self.bytes_aside
+        self.queue.bytes() + self.aside.bytes()
     }
 
     pub(super) fn newest(&self) -> Option<String> {
@@ -207,7 +211,7 @@ impl Route {
         let error = self.failing_for(Duration::ZERO).or(self.delay.as_ref().map(|delay| &*delay.0));
         RouteStatus {
             lag_seconds: self.lag().as_secs_f64(),
-            backlog: self.queue.len() + self.staged.len(),
+            backlog: self.queue.len() + self.aside.staged(),
             parked: 0,
             resyncing: self.is_resyncing(),
             error: error.map(String::from),

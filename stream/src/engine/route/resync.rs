@@ -63,12 +63,18 @@ impl Resync {
         if self.wipe.is_some() { Debts::default() } else { self.scope.clone() }
     }
 
+    pub(super) fn is_of_all(&self) -> bool {
+        self.scope.all
+    }
+
     pub(super) fn error(&self) -> Option<(&str, Instant)> {
         self.error.as_ref().map(|(cause, since)| (&**cause, *since))
     }
 
     pub(super) fn spare(&mut self, key: &Key) {
-        self.wipe.iter_mut().for_each(|(_, spared)| _ = spared.insert(key.clone()));
+        if let Some((_, spared)) = &mut self.wipe {
+            spared.insert(key.clone());
+        }
     }
 
     pub(super) fn try_again(&mut self) {
@@ -98,7 +104,8 @@ impl Route {
 
     fn incur(&mut self, debts: Debts) {
         if debts.all {
-            (self.resync, _) = (None, self.unstage());
+            self.resync = None;
+            self.aside.unstage();
         }
         self.drop_waiting(|lane| {
             debts.all || matches!(lane, Lane::Tenant(tenant) if debts.tenants.contains(&**tenant))
@@ -128,7 +135,7 @@ impl Route {
 
     /// Whether its backlog will shrink while the source is not read.
     pub(in crate::engine) fn is_draining(&self) -> bool {
-        self.trouble.is_none() && self.staged.len() <= self.queue.len()
+        self.trouble.is_none() && self.aside.staged() <= self.queue.len()
     }
 
     pub(super) fn wipe(&mut self) {
@@ -146,15 +153,13 @@ impl Route {
     }
 
     pub(super) fn next_stage(&mut self) -> Stage {
-        match &mut self.resync {
-            Some(Resync { wait: Wait::LastDelivery { is_sent: is_sent @ false }, .. }) => {
-                *is_sent = true;
-                Stage::Filled
-            }
-            Some(resync) if resync.scope.all => Stage::Filling,
-            _ if self.owed.all => Stage::Filling,
-            _ => Stage::Live,
+        if let Some(Resync { wait: Wait::LastDelivery { is_sent: is_sent @ false }, .. }) =
+            &mut self.resync
+        {
+            *is_sent = true;
+            return Stage::Filled;
         }
+        if self.is_filling() { Stage::Filling } else { Stage::Live }
     }
 
     pub(super) fn end_resync(&mut self) {
@@ -217,7 +222,7 @@ impl Route {
         resync.wait = match step {
             Some(Ok(Step::Leap(position))) => {
                 self.trail.leap(position);
-                self.bytes_aside -= self.staged.drain(..).map(|item| item.bytes()).sum::<usize>();
+                self.aside.unstage();
                 Wait::Room(steps)
             }
             Some(Ok(Step::Drain)) => Wait::Drain(steps, None),

@@ -79,7 +79,9 @@ pub(super) struct Trail {
 impl Trail {
     pub(super) fn new(position: Option<Position>) -> Self {
         let mut trail = Self::default();
-        position.into_iter().for_each(|position| trail.leap(position));
+        if let Some(position) = position {
+            trail.leap(position);
+        }
         trail
     }
 

@@ -1,5 +1,6 @@
-//! MySQL or MariaDB tables, which the user has created. `shards` places rows, and `writer` writes them.
+//! MySQL or MariaDB tables, which the user has created. `shards` places rows, and `writer` and `puts` write them.
 
+mod puts;
 mod shards;
 mod writer;
 
@@ -8,8 +9,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use foldhash::HashMap;
 use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
-use mysql_async::IsolationLevel;
+use mysql_async::{IsolationLevel, prelude::Queryable};
 use parking_lot::Mutex;
+use tokio::sync::OnceCell;
 
 pub(crate) use self::{
     shards::{Hash, Shards},
@@ -19,21 +21,31 @@ use super::{Delivery, Held, Setback, Target};
 use crate::{
     Error,
     error::Result,
-    origin::{Database, Selection, Table},
+    origin::{Database, Selection, Table, quote},
     row::{Key, Row},
 };
+
+/// The table in which migrations keep their records, in the database of their first shard.
+pub(crate) const MIGRATIONS: &str = "snapsync_migrations";
 
 pub(crate) struct Tables {
     pub(crate) shards: Shards,
     pub(crate) databases: Vec<Database>,
     key: Vec<String>,
     known: Mutex<HashMap<u32, Arc<Table>>>,
+    is_unclaimed: OnceCell<()>,
 }
 
 impl Tables {
     pub(crate) fn new(shards: Shards, key: &[String]) -> Result<Self> {
         let databases = shards.servers.iter().map(Database::new).collect::<Result<_>>()?;
-        Ok(Self { shards, databases, key: key.into(), known: Mutex::default() })
+        Ok(Self {
+            shards,
+            databases,
+            key: key.into(),
+            known: Mutex::default(),
+            is_unclaimed: OnceCell::new(),
+        })
     }
 
     fn database(&self, shard: u32) -> &Database {
@@ -67,6 +79,26 @@ impl Tables {
         self.known.lock().clear();
     }
 
+    /// A route that outlived its migration would overwrite the new tables with the stale old one.
+    async fn refuse_if_claimed(&self) -> Result<()> {
+        let ((database, table), server) = (self.shards.name(0), self.database(0));
+        let query =
+            format!("SELECT name FROM {}.{MIGRATIONS} WHERE first_table = ?", quote(&database));
+        let look = async {
+            match server.borrow().await?.exec_first::<String, _, _>(query, (table,)).await {
+                Ok(Some(name)) => Err(Error::Setup(format!(
+                    "these tables belong to the migration {name}, so no route may write them"
+                ))),
+                // There is no such table, or none for this user.
+                Err(mysql_async::Error::Server(error)) if [1146, 1142].contains(&error.code) => {
+                    Ok(())
+                }
+                none => Ok(none.map(drop)?),
+            }
+        };
+        server.within(look).await
+    }
+
     fn held(&self, shard: u32, rows: Vec<Row>) -> Vec<Held> {
         let held = |row: Row| {
             let is_misplaced = self.shards.of(&row).is_ok_and(|home| home != shard);
@@ -79,6 +111,7 @@ impl Tables {
 #[async_trait]
 impl Target for Tables {
     async fn deliver(&self, delivery: Delivery<'_>) -> Result<Vec<Setback>> {
+        self.is_unclaimed.get_or_try_init(|| self.refuse_if_claimed()).await?;
         let mut writer = Writer::new(self, IsolationLevel::RepeatableRead);
         let setbacks = writer.write(&delivery.orders).await.inspect_err(|_| self.forget())?;
         writer.commit().await.map(|()| setbacks)

@@ -65,10 +65,33 @@ impl Shards {
         let places = self.servers.iter().map(|Server { url, .. }| {
             format!("{}:{}{}", url.host_str().unwrap_or(""), url.port().unwrap_or(3306), url.path())
         });
+        format!("{} {}", places.collect::<Vec<_>>().join(","), self.rule())
+    }
+
+    /// Which table each row is in. It leaves the hosts out, since a server may move.
+    pub(crate) fn layout(&self) -> String {
+        let databases: Vec<_> =
+            (0..self.servers.len() as u32).map(|shard| self.name(shard).0).collect();
+        format!("{} {}", databases.join(","), self.rule())
+    }
+
+    fn rule(&self) -> String {
         let hash = if self.hash == Hash::Java { "java" } else { "modulo" };
-        let (places, column) =
-            (places.collect::<Vec<_>>().join(","), self.column.as_deref().unwrap_or(""));
-        format!("{places} {} {column} {} {hash} {}", self.table, self.count, self.pad)
+        let column = self.column.as_deref().unwrap_or("");
+        format!("{} {column} {} {hash} {}", self.table, self.count, self.pad)
+    }
+
+    /// Each table, as `DATABASE.TABLE`, with its server.
+    pub(crate) fn tables(&self) -> impl Iterator<Item = (&Server, String)> {
+        (0..self.count).map(|shard| {
+            let (database, table) = self.name(shard);
+            (&self.servers[self.server(shard)], format!("{database}.{table}"))
+        })
+    }
+
+    /// The column that must hold integers, if there is one.
+    pub(crate) fn integer_column(&self) -> Option<&String> {
+        self.column().filter(|_| self.hash == Hash::Modulo)
     }
 
     /// The index of a shard's server.
