@@ -174,14 +174,20 @@ async fn metrics_cover_the_documented_alerts_and_logs_can_be_json() {
     ] {
         assert!(text.contains(line), "{line} in {text}");
     }
-    let rules = std::fs::read_to_string("../example/alerts.yml").unwrap();
-    let names: Vec<_> = rules
-        .split([' ', '(', '{', '[', '\n'])
-        .filter(|word| word.starts_with("snapsync_"))
-        .collect();
-    assert!(names.len() > 5 && !text.contains("where") && !text.contains("a%22b"));
+    assert!(!text.contains("where") && !text.contains("a%22b"));
+    has_what_the_alerts_use(&text, "snapsync_node_");
+    has_what_the_alerts_use(&text, "snapsync_collector_");
+}
+
+pub(crate) fn has_what_the_alerts_use(metrics: &str, prefix: &str) {
+    let words = include_str!("../../example/alerts.yml").split([' ', '(', '{', '[', '\n']);
+    let names: Vec<_> = words.filter(|word| word.starts_with(prefix)).collect();
+    assert!(!names.is_empty());
     for name in names {
-        assert!(text.contains(&format!("# TYPE {} ", name.trim_end_matches("_total"))), "{name}");
+        assert!(
+            metrics.contains(&format!("# TYPE {} ", name.trim_end_matches("_total"))),
+            "{name}"
+        );
     }
 }
 

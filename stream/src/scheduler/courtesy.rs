@@ -26,7 +26,8 @@ impl Courtesy {
     }
 
     pub(crate) fn rest_after(&mut self, started: Instant, now: Instant) {
-        self.rests_until = Some(now + ((now - started) * 7).min(Self::MEMORY));
+        let end = now + ((now - started) * 7).min(Self::MEMORY);
+        self.rests_until = self.rests_until.max(Some(end));
     }
 
     pub(crate) fn rests_until(&self) -> Option<Instant> {

@@ -22,7 +22,7 @@ const OVERFLOW_SHARE: u32 = 8;
 /// A tenant is hot once it is this far ahead of its rate.
 const BURST: Duration = Duration::from_secs(1);
 /// What a key costs beside its text and its work, with the slack of the tables that hold it.
-const KEY_BYTES: usize = 320;
+const KEY_BYTES: usize = 448;
 /// A batch ends at about this size.
 const BATCH_BYTES: usize = 4 << 20;
 

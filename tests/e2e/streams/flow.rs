@@ -124,6 +124,7 @@ async fn tenants_are_let_in_shut_out_and_slowed_while_it_runs() {
         .text()
         .await
         .unwrap();
+    crate::features::has_what_the_alerts_use(&metrics, "snapsync_stream_");
     for line in [
         r#"snapsync_stream_tenant_backlog{stream="shop",route="items",tenant="3",lane="overflow"}"#,
         "snapsync_stream_dropped_total{",

@@ -57,7 +57,7 @@ impl Route {
         let times = [
             self.queue.advance(&self.flow, now),
             self.aside.next_due(),
-            self.courtesy.rests_until().filter(|_| self.queue.len() > 0),
+            self.courtesy.rests_until().filter(|_| self.must_give_way(now)),
             self.trouble.as_ref().map(|trouble| trouble.retry),
         ];
         times.into_iter().chain(paid).flatten().filter(|time| *time > now).min()
@@ -73,11 +73,16 @@ impl Route {
     /// The overflow lane leaves one delivery free for the others.
     fn may_overflow(&self, now: Instant) -> bool {
         let used = self.flights.iter().filter(|flight| flight.is_overflow).count();
-        let has_room = match self.must_give_way(now) {
-            true => used == 0 && self.courtesy.rests_until().is_none_or(|time| time <= now),
-            false => used < self.flow.concurrency.saturating_sub(1).max(1),
+        let most = if self.must_give_way(now) {
+            1
+        } else {
+            self.flow.concurrency.saturating_sub(1).max(1)
         };
-        has_room && self.pace.debt(now).is_zero()
+        used < most && !self.is_resting(now) && self.pace.debt(now).is_zero()
+    }
+
+    pub(super) fn is_resting(&self, now: Instant) -> bool {
+        self.must_give_way(now) && self.courtesy.rests_until().is_some_and(|time| now < time)
     }
 
     /// Whether hot tenants must leave the target mostly idle, since others are using it.

@@ -32,7 +32,8 @@ const RETRY: Duration = Duration::from_secs(2);
 pub(in crate::engine) struct Stepped(Hold, Option<Result<Step>>, Steps);
 
 enum Wait {
-    Job,
+    /// For a job that began then.
+    Job(Instant),
     Room(Steps),
     /// For the resync's own keys, and then for the holds before a ticket.
     Drain(Steps, Option<u64>),
@@ -181,6 +182,7 @@ impl Route {
         if self.resync.is_none() && !self.owed.is_empty() {
             self.resync = Some(Resync::new(std::mem::take(&mut self.owed), None));
         }
+        let has_room = self.queue.waiting_in(&Lane::Resync) < AHEAD && !self.is_resting(now);
         let resync = self.resync.as_mut()?;
         if let Wait::Drain(_, ticket @ None) = &mut resync.wait
             && resync.hold.is_last()
@@ -188,7 +190,7 @@ impl Route {
             *ticket = Some(self.trail.ticket());
         }
         let wipe = resync.wipe.as_ref().map(|(hold, _)| hold);
-        let mut steps = match std::mem::replace(&mut resync.wait, Wait::Job) {
+        let mut steps = match std::mem::replace(&mut resync.wait, Wait::Job(now)) {
             Wait::Retry(time) if now >= time => Plan {
                 courier: self.courier.clone(),
                 tenants: resync.scope.tenants.iter().cloned().collect(),
@@ -197,7 +199,7 @@ impl Route {
                 catches_up: self.role == Role::Leader,
             }
             .steps(),
-            Wait::Room(steps) if self.queue.waiting_in(&Lane::Resync) < AHEAD => steps,
+            Wait::Room(steps) if has_room => steps,
             Wait::Drain(steps, Some(ticket)) if self.trail.is_drained_but(ticket, wipe) => steps,
             Wait::Reach(steps, position) if self.trail.has_read(&position) => steps,
             wait => {
@@ -218,6 +220,9 @@ impl Route {
         let Some(resync) = self.resync.as_mut().filter(|resync| resync.hold.is(&hold)) else {
             return;
         };
+        if let Wait::Job(started) = resync.wait {
+            self.courtesy.rest_after(started, now);
+        }
         resync.error.take_if(|_| matches!(step, Some(Ok(Step::Offer(_))) | None));
         resync.wait = match step {
             Some(Ok(Step::Leap(position))) => {
