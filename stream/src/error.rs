@@ -64,3 +64,8 @@ impl From<mysql_async::Error> for Error {
         }
     }
 }
+
+/// What a task returned. If it panicked, so does the caller.
+pub(crate) fn joined<T>(result: Result<T, tokio::task::JoinError>) -> T {
+    result.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+}

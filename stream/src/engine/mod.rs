@@ -22,7 +22,7 @@ use self::term::Ending;
 use crate::{
     Board, Error, Host, State, StreamStatus,
     config::{Name, StreamConfig, Streams, Transport},
-    error::Result,
+    error::{Result, joined},
     ledger::Ledger,
     status::registry,
     targets::Target,
@@ -188,9 +188,4 @@ async fn take_terms(
         stop.run_until_cancelled(sleep(backoff.next_wait())).await;
     }
     Ok(())
-}
-
-/// What a task returned. If it panicked, so does the caller.
-pub(crate) fn joined<T>(result: Result<T, tokio::task::JoinError>) -> T {
-    result.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }

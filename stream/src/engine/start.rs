@@ -12,7 +12,6 @@ use super::{
     Assignment, Role,
     books::Books,
     courier::Courier,
-    joined,
     route::{Route, schema_of},
     term::{Inlet, Term},
 };
@@ -22,7 +21,7 @@ use crate::{
     check::binlog_findings,
     checkpoint::{Checkpoint, Debts},
     config::{Name, RouteConfig, StreamConfig, Transport},
-    error::Result,
+    error::{Result, joined},
     fetch::Fetcher,
     ledger::Ledger,
     origin::{Database, Table},

@@ -15,14 +15,13 @@ use super::{
     Assignment, PATIENCE, Role,
     books::{Books, Errand, Reply},
     desk::Desk,
-    joined,
     route::{Hold, Outcome, Route, Stepped},
 };
 use crate::{
     Error, Parked, RouteStatus, State, StreamStatus,
     capture::{Batch, Event},
     config::{Name, StreamConfig, Transport},
-    error::Result,
+    error::{Result, joined},
     parked::{Cargo, Lot},
     scheduler::choose,
     verify::keep_verifying,

@@ -3,11 +3,12 @@
 use futures_util::{Stream, stream};
 use mysql_async::{Conn, Value, prelude::Queryable};
 use snapsync_collector::sql::mysql::Shape;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{Column, Database, Kind, Table, quote};
 use crate::{
     Error,
-    error::Result,
+    error::{Result, joined},
     row::{Header, Key, Row, splits},
 };
 
@@ -50,13 +51,13 @@ impl Database {
         stream::try_unfold(start, move |(after, table, order, selection)| async move {
             let Some(after) = after else { return Ok(None) };
             let (query, params) = chunk_query(&table, &order, &selection, after)?;
-            let read = async { Ok(self.borrow().await?.exec(query, params).await?) };
-            let found: Vec<mysql_async::Row> = self.within(read).await?;
-            let cursor = |last: &mysql_async::Row| {
-                (last.len() - order.len()..last.len()).map(|at| last[at].clone()).collect()
+            let read = async {
+                // In a task of its own, so that two scans can use two cores.
+                let chunk = read_chunk(self.borrow().await?, query, params, order.len());
+                joined(AbortOnDropHandle::new(tokio::spawn(chunk)).await)
             };
-            let after = found.last().filter(|_| found.len() == CHUNK).map(cursor);
-            Ok(Some((rows_of(&found, order.len())?, (after, table, order, selection))))
+            let (rows, after) = self.within(read).await?;
+            Ok(Some((rows, (after, table, order, selection))))
         })
     }
 
@@ -71,6 +72,20 @@ impl Database {
         let find = async { find(&mut self.borrow().await?, table, key, keys, columns).await };
         rows_of(&self.within(find).await?, 0)
     }
+}
+
+/// A chunk's rows and, if more may follow, the last one's `cursor` columns, which the query has at its end.
+async fn read_chunk(
+    mut connection: Conn,
+    query: String,
+    params: Vec<Value>,
+    cursor: usize,
+) -> Result<(Vec<Row>, Option<Vec<Value>>)> {
+    let found: Vec<mysql_async::Row> = connection.exec(query, params).await?;
+    let values = |last: &mysql_async::Row| {
+        (last.len() - cursor..last.len()).map(|at| last[at].clone()).collect()
+    };
+    Ok((rows_of(&found, cursor)?, found.last().filter(|_| found.len() == CHUNK).map(values)))
 }
 
 async fn find(

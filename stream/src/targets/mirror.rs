@@ -73,11 +73,13 @@ impl Target for Mirror {
     }
 
     fn scan(&self, _: bool) -> BoxStream<'_, Result<Vec<Held>>> {
+        /// Redis answers no one else during a step.
+        const PAGE: usize = 250;
         type Page = (u64, Vec<(Vec<u8>, Vec<u8>)>);
         let step = move |cursor: Option<u64>| async move {
             let Some(cursor) = cursor else { return Ok(None) };
             let (next, fields): Page =
-                self.link.query(cmd("HSCAN").arg((&self.hash, cursor, "COUNT", 1000))).await?;
+                self.link.query(cmd("HSCAN").arg((&self.hash, cursor, "COUNT", PAGE))).await?;
             let held = fields.iter().map(|(key, json)| {
                 Held::new(String::from_utf8_lossy(key), String::from_utf8_lossy(json))
             });

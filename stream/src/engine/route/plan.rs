@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{
     config::Gate,
     engine::courier::Courier,
-    error::Result,
+    error::{Result, joined},
     origin::{Selection, Table, key_filter},
     position::Position,
     row::{Key, Row},
@@ -67,7 +67,7 @@ impl Plan {
         )| async move {
             drop(last);
             let Some((step, through)) = receiver.recv().await else {
-                crate::engine::joined(task.await);
+                joined(task.await);
                 return None;
             };
             Some((step, (receiver, task, Some(through))))
