@@ -235,7 +235,7 @@ public class DualWriter {
                     connection.close();
                 }
                 sides.clear();
-                System.out.println("failed: " + failure.getMessage());
+                System.out.println("failed: " + failure);
             } finally {
                 migration.release(pin);
             }

@@ -88,6 +88,7 @@ impl Migration {
                         tracing::info!(migration = %self.name, "{said}");
                     }
                     if state.switch.phase == Phase::Done {
+                        orders.send_replace(Orders::default());
                         self.withdraw([Side::Old, Side::New]).await;
                         break;
                     }

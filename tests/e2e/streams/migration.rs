@@ -206,6 +206,7 @@ async fn no_acknowledged_write_is_lost_there_and_back_again() {
     };
     tokio::join!(applications, operate);
     assert_eq!(runner.into_inner().exit().await, Some(0));
+    assert_eq!(site.json("status").await["streams"], json!({}));
 
     let mut balances = BTreeMap::new();
     for shard in 0..16 {
