@@ -1,6 +1,6 @@
 //! Finding out where a dataset stands, and writing its newest version again if the store lost it.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use snapsync_common::{
     Content, Error, History, NoCache, PageCache, Result, Version,
@@ -8,11 +8,16 @@ use snapsync_common::{
     peers::fetch_newest,
 };
 
+use tokio::time::{Instant, sleep};
+
 use super::{
     Publisher, Tenure, fleet::Fleet, head, issue::Proposal, retention::committed,
     standing::Standing,
 };
 use crate::{PublishError, draft::Draft};
+
+/// Time for every node that hears a roll call to answer it.
+const STRAGGLERS: Duration = Duration::from_millis(50);
 
 /// What the nodes' recent reports say against the version that a publisher remembers.
 pub(crate) struct Rumours {
@@ -64,8 +69,13 @@ impl Publisher {
     /// Where the dataset stands for certain, with its newest version restored if that can be done.
     pub(super) async fn establish(&mut self, tenure: &Tenure) -> Result<Standing> {
         let lookout = self.context.lookout.clone();
-        let (survey, reports) =
+        let (survey, mut reports) =
             tokio::try_join!(biased; self.survey(), lookout.roll_call(tenure.began))?;
+        // After a flush the roll has no names, and a starting node may be counted for one that has yet to answer.
+        if survey.0.head_version().is_none() && !reports.is_empty() {
+            sleep(STRAGGLERS).await;
+            reports = lookout.roll_call(Instant::now()).await?;
+        }
         let mut standing = Standing::new(&self.dataset, survey, self.remembered(), reports);
         tenure.trim(committed(&standing.history)).await?;
         if standing.is_broken()
