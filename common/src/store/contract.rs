@@ -173,8 +173,11 @@ async fn the_catalog_keeps_the_last_check(store: &dyn Store) {
 }
 
 async fn subscribers_get_notices(store: &dyn Store) {
-    assert_eq!(store.notify(&Notice::RollCall).await, Ok(0));
-    let mut notices = store.subscribe().await.unwrap();
+    let early = Notice::Published("early".parse().unwrap());
+    assert_eq!(store.notify(&early).await, Ok(0));
+    // In a Cluster it may still be on its way to the subscriber's server.
+    let mut notices =
+        store.subscribe().await.unwrap().filter(|notice| std::future::ready(*notice != early));
     for notice in [Notice::Published("news".parse().unwrap()), Notice::RollCall] {
         store.notify(&notice).await.unwrap();
         assert_eq!(timeout(Duration::from_secs(5), notices.next()).await, Ok(Some(notice)));
