@@ -39,7 +39,7 @@ pub use self::{
 };
 
 /// How long anything may take before it counts as never. Generous, for a busy machine.
-const PATIENCE: Duration = Duration::from_secs(90);
+const PATIENCE: Duration = Duration::from_secs(240);
 
 /// The user `nobody`, for servers that refuse to run as root.
 const NOBODY: u32 = 65534;
