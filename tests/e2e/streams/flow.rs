@@ -104,7 +104,9 @@ async fn tenants_are_let_in_shut_out_and_slowed_while_it_runs() {
     configure("tenant.rate = '100/s'\nrate = '20/s'");
     until("the rate applies", async || {
         shop.run("UPDATE item SET price = price + 1 WHERE shop = 3").await;
-        route_status(site, "items", |_| true).await["backlog"].as_u64() > Some(900)
+        // Without the rate there is such a backlog too, but only for a moment.
+        let route = route_status(site, "items", |_| true).await;
+        route["backlog"].as_u64() > Some(900) && route["lag_seconds"].as_f64() > Some(3.0)
     })
     .await;
     shop.run("UPDATE item SET price = 77 WHERE id = 0").await;
