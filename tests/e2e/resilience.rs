@@ -32,6 +32,11 @@ async fn a_node_that_was_away_until_its_deltas_were_trimmed_loads_a_snapshot() {
     site.write("c.toml", config("1h") + "keep.versions = 1");
     let (first, link) = (items(1).publish(&site).await, Proxy::to(site.redis.port).await);
     let node = site.node(&link.flag()).await.ready().await;
+    // Until it has reported, a trim would spare the snapshot that it was loading.
+    until("it has reported", async || {
+        site.json("status").await["nodes"][0]["datasets"]["items"]["state"] == "current"
+    })
+    .await;
     link.cut();
     for revision in 2..=8 {
         items(revision).write(&site);
