@@ -191,9 +191,9 @@ impl Collection {
         pages
     }
 
-    /// The first `count` values in hash order, which is as good as a random sample.
-    pub(crate) fn sample(&self, count: usize) -> Vec<&[u8]> {
-        self.slots.iter().take(count).map(|slot| self.record(slot).value).collect()
+    /// The values in hash order, which is as good as a random one.
+    pub(crate) fn values(&self) -> impl Iterator<Item = &[u8]> {
+        self.slots.iter().map(|slot| self.record(slot).value)
     }
 
     pub(crate) fn all(&self) -> impl IndexedParallelIterator<Item = Record<'_>> {

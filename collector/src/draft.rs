@@ -10,8 +10,6 @@ use snapsync_common::{
 
 use crate::{Collection, collection::Slot};
 
-/// Records to train a symbol table on.
-const SAMPLE: usize = 2000;
 /// Pages that are worth a thread.
 const PAGES_PER_JOB: usize = 16;
 
@@ -46,10 +44,10 @@ impl Draft {
 
 /// Codes a whole collection into pages.
 fn build(collection: &Collection, bits: u8) -> Table {
-    let coder = Coder::new(Arc::new(Symbols::train(collection.sample(SAMPLE))));
+    let coder = Coder::new(Arc::new(Symbols::train(collection.values())));
     let page = |(index, slots): (usize, &[Slot])| {
         let records: Vec<_> = slots.iter().map(|slot| collection.record(slot)).collect();
-        (!records.is_empty()).then(|| (index, Arc::new(Page::build(&records, &coder))))
+        (!records.is_empty()).then(|| (index, Page::build(&records, &coder)))
     };
     let pages = collection.pages(bits).into_par_iter().enumerate().with_min_len(PAGES_PER_JOB);
     Table::from_pages(bits, coder.symbols().clone(), pages.filter_map(page).collect::<Vec<_>>())
@@ -59,7 +57,7 @@ fn build(collection: &Collection, bits: u8) -> Table {
 fn diff<'a>(collection: &'a Collection, previous: &'a Table) -> Vec<Change<'a>> {
     let pages = collection.pages(previous.bits()).into_par_iter().enumerate();
     (pages.with_min_len(PAGES_PER_JOB))
-        .map(|(index, slots)| (slots, previous.page(index).map(Arc::as_ref)))
+        .map(|(index, slots)| (slots, previous.page(index)))
         .filter(|(slots, old)| old.map(Page::digest) != Some(slots.iter().map(|s| s.digest).sum()))
         .flat_map_iter(|(slots, old)| diff_page(collection, slots, old))
         .collect()

@@ -19,6 +19,12 @@ impl KeyHash {
         self.0.checked_shr(64 - u32::from(bits)).unwrap_or(0) as usize
     }
 
+    /// How far along in that page the key probably is, in 65,536ths.
+    #[inline]
+    pub(crate) fn place(self, bits: u8) -> u16 {
+        (self.0 << bits >> 48) as u16
+    }
+
     /// The digest of the record that has this key and `value`.
     #[inline]
     pub fn digest(self, value: &[u8]) -> Digest {

@@ -14,27 +14,28 @@ const PAGE_BYTES: u64 = 8 << 10;
 /// The most records that the average page gets, so that their tags stay distinct.
 const PAGE_RECORDS: u64 = 64;
 
-type Chunk = Arc<[Option<Arc<Page>>]>;
+type Chunk = Arc<[Option<Page>]>;
 
-/// Where pages are made, so that versions share the pages that they have in common.
+/// Where pages are held, so that versions share the pages that they have in common.
 pub trait PageCache: Send + Sync {
-    /// The page with this digest, made by `make` unless it is already held.
-    fn get_with(&self, digest: Digest, make: &mut dyn FnMut() -> Result<Page>)
-    -> Result<Arc<Page>>;
+    /// The page with this digest, if it is held already.
+    fn find(&self, digest: Digest) -> Option<Page>;
 
-    /// Takes in a page that a delta has made.
-    fn adopt(&self, page: Page) -> Result<Arc<Page>> {
-        Ok(page.into())
-    }
+    /// Takes in a new page, if there is room for it.
+    fn admit(&self, page: &Page) -> Result<()>;
 }
 
-/// Makes every page anew, for a reader that holds one version at a time.
+/// Holds nothing, for a reader that has one version at a time.
 #[derive(Debug)]
 pub struct NoCache;
 
 impl PageCache for NoCache {
-    fn get_with(&self, _: Digest, make: &mut dyn FnMut() -> Result<Page>) -> Result<Arc<Page>> {
-        make().map(Arc::new)
+    fn find(&self, _: Digest) -> Option<Page> {
+        None
+    }
+
+    fn admit(&self, _: &Page) -> Result<()> {
+        Ok(())
     }
 }
 
@@ -61,7 +62,7 @@ impl Table {
     pub fn from_pages(
         bits: u8,
         symbols: Arc<Symbols>,
-        pages: impl IntoIterator<Item = (usize, Arc<Page>)>,
+        pages: impl IntoIterator<Item = (usize, Page)>,
     ) -> Self {
         let mut slots = vec![None; 1 << bits];
         for (index, page) in pages {
@@ -69,7 +70,7 @@ impl Table {
         }
         let totals =
             slots.iter().flatten().fold(Totals::default(), |sum, page| sum.plus(Totals::of(page)));
-        let chunk = |slots: &mut [Option<Arc<Page>>]| slots.iter_mut().map(Option::take).collect();
+        let chunk = |slots: &mut [Option<Page>]| slots.iter_mut().map(Option::take).collect();
         Self { bits, symbols, chunks: slots.chunks_mut(CHUNK).map(chunk).collect(), totals }
     }
 
@@ -77,7 +78,9 @@ impl Table {
     #[inline]
     pub fn get(&self, key: &[u8]) -> Option<Entry<'_>> {
         let hash = KeyHash::of(key);
-        self.page(hash.page(self.bits))?.find(hash, key)
+        let page = self.page(hash.page(self.bits))?;
+        page.warm(hash.place(self.bits));
+        page.find(hash, key)
     }
 
     /// The records whose keys have this hash: one, none, or very rarely more.
@@ -121,12 +124,12 @@ impl Table {
 
     /// The page at `index`, unless it is empty.
     #[inline]
-    pub fn page(&self, index: usize) -> Option<&Arc<Page>> {
+    pub fn page(&self, index: usize) -> Option<&Page> {
         self.chunks[index / CHUNK][index % CHUNK].as_ref()
     }
 
     /// The pages that are not empty, with their indexes.
-    pub fn pages(&self) -> impl Iterator<Item = (usize, &Arc<Page>)> {
+    pub fn pages(&self) -> impl Iterator<Item = (usize, &Page)> {
         (0..1 << self.bits).filter_map(|index| Some((index, self.page(index)?)))
     }
 
@@ -140,9 +143,10 @@ impl Table {
             for changes in changes.chunk_by(|a, b| page_of(a) == page_of(b)) {
                 let slot = &mut slots[page_of(&changes[0]) % CHUNK];
                 let old = slot.take();
-                if let Some(new) = Page::merge(old.as_deref(), changes, &coder) {
+                if let Some(new) = Page::merge(old.as_ref(), changes, &coder) {
                     growth = growth.plus(Totals::of(&new));
-                    *slot = Some(cache.adopt(new)?);
+                    cache.admit(&new)?;
+                    *slot = Some(new);
                 }
                 growth = old.map_or(growth, |old| growth.minus(Totals::of(&old)));
             }
@@ -165,17 +169,15 @@ impl Table {
     pub fn pages_not_in<'a>(
         &'a self,
         others: impl AsRef<[&'a Self]> + Copy,
-    ) -> impl Iterator<Item = &'a Arc<Page>> {
+    ) -> impl Iterator<Item = &'a Page> {
         let has_chunk = |other: &Self, number: usize, chunk: &Chunk| {
             other.chunks.get(number).is_some_and(|theirs| Arc::ptr_eq(theirs, chunk))
         };
-        let has_page = |other: &Self, index: usize, page: &Arc<Page>| {
+        let has_page = |other: &Self, index: usize, page: &Page| {
             if other.bits != self.bits {
                 return other.holds(page);
             }
-            other
-                .page(index)
-                .is_some_and(|theirs| Arc::ptr_eq(theirs, page) || theirs.digest() == page.digest())
+            other.page(index) == Some(page)
         };
         (self.chunks.iter().enumerate())
             .filter(move |(number, chunk)| {
@@ -192,7 +194,7 @@ impl Table {
     /// Whether the table has a page with the same records.
     pub fn holds(&self, page: &Page) -> bool {
         let place = page.entries().next().map(|entry| KeyHash::of(entry.key).page(self.bits));
-        place.and_then(|index| self.page(index)).is_some_and(|own| own.digest() == page.digest())
+        place.and_then(|index| self.page(index)) == Some(page)
     }
 
     /// How many top bits of a key's hash choose its page.

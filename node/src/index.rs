@@ -7,6 +7,8 @@ use imbl::OrdSet;
 use rayon::prelude::*;
 use snapsync_common::{Field, KeyHash, Table, format::Entry};
 
+use crate::turn::give_way;
+
 /// What a pair takes, with the slack in the tree's nodes.
 const PAIR_BYTES: u64 = 50;
 
@@ -25,7 +27,7 @@ impl Index {
         let mut pairs: Vec<_> = entries.flat_map_iter(|entry| pairs(field, [entry])).collect();
         // In order, each insert finds its path in the cache.
         pairs.par_sort_unstable();
-        Self { field: field.clone(), pairs: pairs.into_iter().collect() }
+        Self { field: field.clone(), pairs: pairs.into_iter().inspect(|_| give_way()).collect() }
     }
 
     /// The index of `new`, given that this is the index of `old`, and that these keys differ.
@@ -37,6 +39,7 @@ impl Index {
             changed.par_iter().with_min_len(256).map(sides).filter(|[a, b]| a != b).collect();
         let mut index = self.clone();
         for [before, after] in moves {
+            give_way();
             before.iter().for_each(|pair| _ = index.pairs.remove(pair));
             index.pairs.extend(after);
         }
@@ -74,6 +77,7 @@ impl Index {
 fn pairs<'a>(field: &Field, entries: impl IntoIterator<Item = Entry<'a>>) -> Vec<Pair> {
     let mut pairs = Vec::new();
     for entry in entries {
+        give_way();
         let key = KeyHash::of(entry.key);
         field.values(&entry.value(), &mut |value| pairs.push((KeyHash::of(value.as_bytes()), key)));
     }

@@ -62,6 +62,7 @@ mod pages;
 mod reporter;
 mod running;
 mod snapshot;
+mod turn;
 mod watcher;
 
 pub use config::NodeConfig;

@@ -15,7 +15,9 @@ use moka::sync::Cache;
 use parking_lot::Mutex;
 use snapsync_common::{Digest, Error, PageCache, Result, Table, format::Page};
 
-/// What a page costs beside its bytes: its struct, and moka's entry.
+use crate::turn::give_way;
+
+/// What a page costs beside its bytes: its header, and moka's entry.
 const PAGE_OVERHEAD: usize = 400;
 
 /// How near the limit the cache's weight is counted exactly.
@@ -24,7 +26,7 @@ const LAG: u64 = 4 << 20;
 /// The node's cache. Each dataset has its own keys, so that one follower alone changes them.
 #[derive(Debug)]
 pub(crate) struct Pages {
-    cache: Cache<(usize, Digest), Arc<Page>, RandomState>,
+    cache: Cache<(usize, Digest), Page, RandomState>,
     /// What indexes and pages on their way in take, which counts against the limit too.
     other_bytes: AtomicU64,
     limit: Option<ByteSize>,
@@ -32,7 +34,7 @@ pub(crate) struct Pages {
 
 impl Pages {
     pub(crate) fn new(limit: Option<ByteSize>) -> Self {
-        let weigh = |_: &_, page: &Arc<Page>| weight(page).try_into().unwrap_or(u32::MAX);
+        let weigh = |_: &_, page: &Page| weight(page).try_into().unwrap_or(u32::MAX);
         Self {
             cache: Cache::builder().weigher(weigh).build_with_hasher(RandomState::default()),
             other_bytes: AtomicU64::new(0),
@@ -79,8 +81,8 @@ impl Pages {
 pub(crate) struct Shelf {
     pages: Arc<Pages>,
     number: usize,
-    /// Pages from deltas. They enter the cache after the switch, since that takes as long as making them.
-    arriving: Mutex<Vec<Arc<Page>>>,
+    /// New pages. They enter the cache after the switch, which would otherwise wait for moka.
+    arriving: Mutex<Vec<Page>>,
 }
 
 impl Shelf {
@@ -89,7 +91,9 @@ impl Shelf {
     }
 
     fn stock(&self) {
-        for page in std::mem::take(&mut *self.arriving.lock()) {
+        let arrived = std::mem::take(&mut *self.arriving.lock());
+        for page in arrived {
+            give_way();
             self.pages.other_bytes.fetch_sub(weight(&page), Relaxed);
             self.pages.cache.insert((self.number, page.digest()), page);
         }
@@ -99,6 +103,7 @@ impl Shelf {
     pub(crate) fn release(&self, retired: &Table, live: &[&Table]) {
         self.stock();
         for page in retired.pages_not_in(live) {
+            give_way();
             self.pages.cache.invalidate(&(self.number, page.digest()));
         }
         self.pages.cache.run_pending_tasks();
@@ -108,6 +113,7 @@ impl Shelf {
     pub(crate) fn release_strays(&self, live: &[&Table]) {
         self.stock();
         for (key, page) in &self.pages.cache {
+            give_way();
             if key.0 == self.number && !live.iter().any(|table| table.holds(&page)) {
                 self.pages.cache.invalidate(&*key);
             }
@@ -117,23 +123,16 @@ impl Shelf {
 }
 
 impl PageCache for Shelf {
-    fn get_with(
-        &self,
-        digest: Digest,
-        make: &mut dyn FnMut() -> Result<Page>,
-    ) -> Result<Arc<Page>> {
-        let admit = || {
-            let page = make()?;
-            self.pages.require_room(weight(&page)).map(|()| Arc::new(page))
-        };
-        self.pages.cache.try_get_with((self.number, digest), admit).map_err(Arc::unwrap_or_clone)
+    fn find(&self, digest: Digest) -> Option<Page> {
+        give_way();
+        self.pages.cache.get(&(self.number, digest))
     }
 
-    fn adopt(&self, page: Page) -> Result<Arc<Page>> {
-        self.pages.resize(0, weight(&page))?;
-        let page = Arc::new(page);
+    fn admit(&self, page: &Page) -> Result<()> {
+        give_way();
+        self.pages.resize(0, weight(page))?;
         self.arriving.lock().push(page.clone());
-        Ok(page)
+        Ok(())
     }
 }
 

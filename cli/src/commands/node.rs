@@ -51,7 +51,6 @@ pub(super) struct Server {
 
 impl Server {
     pub(super) fn bind(mut config: NodeConfig, services: Services) -> Result<Self, Failure> {
-        put_reads_first();
         let wanted = config.listen.unwrap_or((Ipv4Addr::LOCALHOST, 8080).into());
         let refuse = |error| {
             Failure::service(format!(
@@ -95,11 +94,4 @@ fn room_for_connections() -> NonZeroUsize {
         setrlimit(Resource::Nofile, Rlimit { current: allowed, maximum: allowed });
     let files = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |files| files as usize);
     NonZeroUsize::new(files.saturating_sub(384).max(files / 4)).unwrap_or(NonZeroUsize::MIN)
-}
-
-/// Lowers the priority of the threads that load versions, so that a read does not wait for a core.
-fn put_reads_first() {
-    // On Linux this applies to the calling thread alone.
-    let pool = rayon::ThreadPoolBuilder::new().start_handler(|_| _ = rustix::process::nice(10));
-    let _started_already = pool.build_global();
 }

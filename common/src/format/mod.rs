@@ -16,6 +16,7 @@ mod segment;
 mod settings;
 pub mod snapshot;
 mod symbols;
+mod training;
 
 pub use json::Document;
 pub use manifest::{Check, Counts, Manifest, Reason, Run};

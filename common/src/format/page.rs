@@ -1,4 +1,6 @@
-use std::{borrow::Cow, sync::Arc};
+use std::{borrow::Cow, hint::black_box, sync::Arc};
+
+use triomphe::HeaderSlice;
 
 use super::{Coder, Symbols};
 use crate::{Change, Digest, Error, KeyHash, Record, Result};
@@ -10,12 +12,24 @@ use crate::{Change, Digest, Error, KeyHash, Record, Result};
 /// ```text
 /// count: u32 | tags: count × u8 | ends: count × u32 | count × (key length: u16, key, coded value)
 /// ```
+///
+/// Clones share those bytes. They are in one allocation with the rest, so that a read finds them
+/// without another wait for memory.
+#[derive(Clone, Debug)]
+pub struct Page(triomphe::Arc<HeaderSlice<Summary, [u8]>>);
+
 #[derive(Debug)]
-pub struct Page {
-    bytes: Box<[u8]>,
-    symbols: Arc<Symbols>,
+struct Summary {
     digest: Digest,
     raw_bytes: u64,
+    symbols: Arc<Symbols>,
+}
+
+/// Pages are equal if their records are, however those are coded.
+impl PartialEq for Page {
+    fn eq(&self, other: &Self) -> bool {
+        triomphe::Arc::ptr_eq(&self.0, &other.0) || self.digest() == other.digest()
+    }
 }
 
 /// A record in a page. Its value is decoded only when asked for.
@@ -50,6 +64,10 @@ impl<'a> Entry<'a> {
 }
 
 impl Page {
+    fn new(summary: Summary, bytes: &[u8]) -> Self {
+        Self(triomphe::Arc::from_header_and_slice(summary, bytes))
+    }
+
     /// Codes `records`, which are in hash order, into a page.
     pub fn build(records: &[Record<'_>], coder: &Coder) -> Self {
         // The values are scattered over memory. A copy waits for many at once, and the coder for each.
@@ -63,12 +81,12 @@ impl Page {
             let range = std::mem::replace(&mut start, end as usize)..end as usize;
             Row { tag: record.hash.tag(), key: record.key, coded: coded[range].into() }
         });
-        Self {
-            bytes: lay_out(&rows.collect::<Vec<_>>()),
-            symbols: coder.symbols().clone(),
+        let summary = Summary {
             digest: records.iter().map(|record| record.digest).sum(),
             raw_bytes: records.iter().map(|r| (r.key.len() + r.value.len()) as u64).sum(),
-        }
+            symbols: coder.symbols().clone(),
+        };
+        Self::new(summary, &lay_out(&rows.collect::<Vec<_>>()))
     }
 
     /// Checks stored bytes record by record, so that reading the page can never fail.
@@ -89,13 +107,13 @@ impl Page {
             raw_bytes += (key.len() + value.len()) as u64;
             previous = Some((hash, key));
         }
-        Ok(Self { bytes: bytes.into(), symbols: symbols.clone(), digest, raw_bytes })
+        Ok(Self::new(Summary { digest, raw_bytes, symbols: symbols.clone() }, bytes))
     }
 
     /// The page that `changes`, in hash order, make of `old`; `None` if no record is left.
     pub(crate) fn merge(old: Option<&Self>, changes: &[Change<'_>], coder: &Coder) -> Option<Self> {
         let (mut digest, mut raw_bytes) =
-            old.map_or_else(Default::default, |p| (p.digest, p.raw_bytes));
+            old.map_or_else(Default::default, |p| (p.digest(), p.raw_bytes()));
         let mut kept = old.into_iter().flat_map(|page| page.rows(coder)).peekable();
         let mut rows =
             Vec::with_capacity(old.map_or(0, |page| page.entries().len()) + changes.len());
@@ -119,13 +137,13 @@ impl Page {
             }
         }
         rows.extend(kept);
-        let symbols = coder.symbols().clone();
-        (!rows.is_empty()).then(|| Self { bytes: lay_out(&rows), symbols, digest, raw_bytes })
+        let summary = Summary { digest, raw_bytes, symbols: coder.symbols().clone() };
+        (!rows.is_empty()).then(|| Self::new(summary, &lay_out(&rows)))
     }
 
     /// The page's rows in `coder`'s symbols. A page shared with an older snapshot has other ones.
     fn rows<'a>(&'a self, coder: &Coder) -> impl Iterator<Item = Row<'a>> {
-        let same = self.symbols == *coder.symbols();
+        let same = self.0.header.symbols == *coder.symbols();
         self.entries().zip(self.layout().tags).map(move |(entry, &tag)| {
             let coded = if same { entry.coded.into() } else { coder.code(&entry.value()).into() };
             Row { tag, key: entry.key, coded }
@@ -134,11 +152,23 @@ impl Page {
 
     /// The stored form, in `coder`'s symbols.
     pub(super) fn encode(&self, coder: &Coder) -> Cow<'_, [u8]> {
-        if self.symbols == *coder.symbols() {
-            Cow::Borrowed(&self.bytes)
+        if self.0.header.symbols == *coder.symbols() {
+            Cow::Borrowed(&self.0.slice)
         } else {
-            Cow::Owned(lay_out(&self.rows(coder).collect::<Vec<_>>()).into())
+            Cow::Owned(lay_out(&self.rows(coder).collect::<Vec<_>>()))
         }
+    }
+
+    /// Has the processor fetch the bytes around a key's [place](KeyHash::place).
+    ///
+    /// Records are in hash order, so the one that is wanted is most likely among them. Fetching
+    /// them while the tags are on their way takes a quarter off a read of a large dataset.
+    #[inline]
+    pub(crate) fn warm(&self, place: u16) {
+        const LINE: usize = 64;
+        let guess = (self.size() * usize::from(place)) >> u16::BITS;
+        let lines = self.0.slice[guess.saturating_sub(2 * LINE)..].iter().step_by(LINE).take(8);
+        black_box(lines.fold(0, |all, byte| all | byte));
     }
 
     /// Finds a record.
@@ -166,28 +196,28 @@ impl Page {
 
     /// The digest of its records, which is the page's identity.
     pub fn digest(&self) -> Digest {
-        self.digest
+        self.0.header.digest
     }
 
     /// The size of its keys and decoded values.
     pub fn raw_bytes(&self) -> u64 {
-        self.raw_bytes
+        self.0.header.raw_bytes
     }
 
     /// Its size as held.
     pub fn size(&self) -> usize {
-        self.bytes.len()
+        self.0.slice.len()
     }
 
     #[inline]
     fn layout(&self) -> Layout<'_> {
-        Layout::of(&self.bytes).expect("a page is checked when it is made")
+        Layout::of(&self.0.slice).expect("a page is checked when it is made")
     }
 
     #[inline]
     fn entry<'a>(&'a self, layout: Layout<'a>, index: usize) -> Entry<'a> {
         let (key, coded) = layout.row(index).expect("a page is checked when it is made");
-        Entry { key, coded, symbols: &self.symbols }
+        Entry { key, coded, symbols: &self.0.header.symbols }
     }
 }
 
@@ -204,7 +234,7 @@ impl Row<'_> {
     }
 }
 
-fn lay_out(rows: &[Row<'_>]) -> Box<[u8]> {
+fn lay_out(rows: &[Row<'_>]) -> Vec<u8> {
     let size = 4 + 5 * rows.len() + rows.iter().map(Row::size).sum::<usize>();
     let mut bytes = Vec::with_capacity(size);
     bytes.extend((rows.len() as u32).to_le_bytes());
@@ -219,7 +249,7 @@ fn lay_out(rows: &[Row<'_>]) -> Box<[u8]> {
         bytes.extend_from_slice(row.key);
         bytes.extend_from_slice(&row.coded);
     }
-    bytes.into()
+    bytes
 }
 
 /// The three parts of a page's bytes.

@@ -111,15 +111,18 @@ fn read_pages(
     bits: u8,
     symbols: &Arc<Symbols>,
     cache: &dyn PageCache,
-) -> Result<Vec<(usize, Arc<Page>)>> {
+) -> Result<Vec<(usize, Page)>> {
     let body = segment.body()?;
     let read = |item: Result<Item<'_>>| {
         let (index, digest, bytes) = item?;
         let (index, digest) = (index as usize, Digest(digest));
-        let page = cache.get_with(digest, &mut || match Page::decode(bytes, symbols)? {
-            page if page.digest() == digest => Ok(page),
-            _ => Err(Error::damaged("a page does not match its digest")),
-        })?;
+        let page = match cache.find(digest) {
+            Some(held) => held,
+            None => match Page::decode(bytes, symbols)? {
+                new if new.digest() == digest => cache.admit(&new).map(|()| new)?,
+                _ => return Err(Error::damaged("a page does not match its digest")),
+            },
+        };
         // The digest ignores where a page sits, and a misplaced one would hide its records.
         let ends = [page.entries().next(), page.entries().next_back()];
         if ends.iter().flatten().any(|entry| KeyHash::of(entry.key).page(bits) != index) {

@@ -2,9 +2,10 @@ use std::{fmt, sync::Arc};
 
 use fsst::{Compressor, CompressorBuilder, Decompressor, ESCAPE_CODE, Symbol};
 
+use super::training;
 use crate::{Error, Result};
 
-const MAX_SYMBOLS: usize = 255;
+pub(super) const MAX_SYMBOLS: usize = 255;
 
 /// An FSST symbol table: what each one-byte code of a coded value stands for.
 #[derive(PartialEq, Eq)]
@@ -15,9 +16,9 @@ pub struct Symbols {
 }
 
 impl Symbols {
-    /// Chooses the symbols that code values like those in `sample` best.
-    pub fn train(sample: Vec<&[u8]>) -> Self {
-        let parts = Compressor::train(&sample).into_parts();
+    /// Chooses the symbols for values like the first of these.
+    pub fn train<'a>(values: impl IntoIterator<Item = &'a [u8]>) -> Self {
+        let parts = training::train(values).into_parts();
         Self::padded(&parts.symbols[..parts.n_symbols.into()])
     }
 

@@ -21,8 +21,7 @@ pub async fn seed(
         .map(|(key, value)| Change::new(key.as_bytes(), Some(value.as_bytes())))
         .collect();
     changes.sort_by_key(Change::order);
-    let table =
-        Table::from_pages(0, Arc::new(Symbols::train(Vec::new())), []).apply(&changes, &NoCache)?;
+    let table = Table::from_pages(0, Arc::new(Symbols::train([])), []).apply(&changes, &NoCache)?;
     let head = History::read(store, &lease.dataset, Version(0)).await?.head_version();
     let mut manifest =
         Manifest { version: head.unwrap_or_default().next(Timestamp(0)), ..Manifest::of(&table) };

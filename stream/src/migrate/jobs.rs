@@ -234,8 +234,10 @@ impl Migration {
         }
         let mut locked = self.sides.record.lock().await?;
         let one_sided = copier.one_sided.swap(0, Relaxed);
-        if (locked.state.switch.epoch, locked.state.requests) == (epoch, requests) {
+        if locked.state.switch.epoch == epoch {
             locked.state.one_sided += one_sided;
+        }
+        if (locked.state.switch.epoch, locked.state.requests) == (epoch, requests) {
             let Verified { repaired, left, .. } = verified;
             if locked.state.verified.is_none() || repaired + left > 0 {
                 tracing::info!(migration = %self.name, checked = inquiry.checked(), repaired, left, "verified");

@@ -79,7 +79,7 @@ async fn many_datasets(bench: &Bench) {
 
     let (started, node) = (Instant::now(), site.node("").await.ready().await);
     note("node start to ready", Time(started.elapsed()));
-    note("node memory", Bytes(node.process.memory()));
+    note("node memory", Bytes(node.process.memory_at_rest().await));
     sleep(Duration::from_millis(bench.scaled(2000) as u64)).await;
     let used = async || {
         (Instant::now(), node.process.cpu_time(), site.redis.info("total_commands_processed").await)

@@ -18,11 +18,12 @@ pub(super) async fn memory(bench: &Bench) {
     let mut collector = Collector::new(site, &workload).await;
     let node = site.node("--name one --advertise http://127.0.0.1:0").await.ready().await;
     let raw = Bytes(workload.bytes());
-    report.pair("Raw size, and node memory", raw, Bytes(node.process.memory()));
+    report.pair("Raw size, and node memory", raw, Bytes(node.process.memory_at_rest().await));
 
     // With Redis empty and no way to the node, a fresh publisher can only write a snapshot.
     workload.change_some();
-    let (steady, _since_the_start) = (node.process.memory(), node.process.peak_memory());
+    let (steady, _since_the_start) =
+        (node.process.memory_at_rest().await, node.process.peak_memory());
     bench.empty_redis().await;
     site.run(&format!("publish {DATASET} {FILE} --key id --wait")).await.ok();
     report.pair(
@@ -40,7 +41,7 @@ pub(super) async fn memory(bench: &Bench) {
     report.pair(
         &format!("Raw size, and node memory after {} deltas of 1%", bench.scaled(100)),
         raw,
-        Bytes(node.process.memory()),
+        Bytes(node.process.memory_at_rest().await),
     );
     drop((node, collector));
 

@@ -53,7 +53,7 @@ async fn plain_method(bench: &Bench, mut workload: Workload, note: Note<'_>) {
     for _ in 0..bench.runs {
         let (started, node) = (Instant::now(), plain_node(site));
         note(START, Time(node.says("serving").await.0 - started));
-        note(MEMORY, Bytes(node.memory()));
+        note(MEMORY, Bytes(node.memory_at_rest().await));
     }
 
     let (node, mut versions) = (plain_node(site), 2..);
@@ -85,7 +85,7 @@ pub(super) async fn snapsync(bench: &Bench, mut workload: Workload, flags: &str,
     for _ in 0..bench.runs {
         let (started, node) = (Instant::now(), site.node("--name one").await);
         note(START, Time(node.process.says("serving").await.0 - started));
-        note(MEMORY, Bytes(node.ready().await.process.memory()));
+        note(MEMORY, Bytes(node.ready().await.process.memory_at_rest().await));
     }
 
     let (node, mut collector) =

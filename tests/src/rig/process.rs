@@ -81,6 +81,17 @@ impl Process {
         self.status_bytes("VmRSS:")
     }
 
+    /// The same, once it has stopped computing. A node has work left after it starts to serve.
+    pub async fn memory_at_rest(&self) -> u64 {
+        let at_rest = async || {
+            let before = self.cpu_time();
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            (self.cpu_time().saturating_sub(before) < Duration::from_millis(5))
+                .then(|| self.memory())
+        };
+        found("the process is at rest", at_rest).await
+    }
+
     /// Its highest resident memory since it started, or since this was last called.
     pub fn peak_memory(&self) -> u64 {
         let peak = self.status_bytes("VmHWM:");

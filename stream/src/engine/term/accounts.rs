@@ -25,7 +25,6 @@ impl Term {
                 .iter()
                 .map(|route| (route.name.to_string(), route.checkpoint()))
                 .collect(),
-
             receipt: self.routes.iter().map(Route::receipt).min().unwrap_or(0),
             status,
         };
