@@ -1,6 +1,7 @@
 use std::{
     net::{Ipv4Addr, SocketAddr},
     num::NonZeroUsize,
+    thread::available_parallelism,
 };
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -18,6 +19,7 @@ use crate::{args::NodeArgs, exit::Failure};
 pub(super) async fn run(app: &App<'_>, args: NodeArgs) -> Result<(), Failure> {
     // A node has nothing to reload, and must not die of a signal that is meant for a collector.
     let _ignored = signal(SignalKind::hangup()).map_err(Failure::service)?;
+    limit_loading_threads();
     Server::bind(settings(app, args), app.services(app.redis()))?.run(app.shutdown).await;
     Ok(())
 }
@@ -94,4 +96,13 @@ fn room_for_connections() -> NonZeroUsize {
         setrlimit(Resource::Nofile, Rlimit { current: allowed, maximum: allowed });
     let files = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |files| files as usize);
     NonZeroUsize::new(files.saturating_sub(384).max(files / 4)).unwrap_or(NonZeroUsize::MIN)
+}
+
+/// glibc gives each thread a heap, and each heap stays as large as its greatest share of the pages.
+/// After many deltas, a node that loads on 16 threads takes half as much again as one on 2.
+fn limit_loading_threads() {
+    if std::env::var_os("RAYON_NUM_THREADS").is_none() {
+        let threads = available_parallelism().map_or(1, NonZeroUsize::get).min(2);
+        let _started_already = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
+    }
 }

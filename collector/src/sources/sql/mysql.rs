@@ -126,9 +126,10 @@ impl Shape {
             }
             (Value::Bytes(bytes), _) => write_text(bytes, out)?,
             (&Value::Date(year, month, day, hour, minute, second, micros), _) => {
-                let _ = write!(out, "\"{year:04}-{month:02}-{day:02}");
+                let [century, year] = [year / 100, year % 100].map(|part| part as u8);
+                write_pairs([("\"", century), ("", year), ("-", month), ("-", day)], out);
                 if self != Self::Date {
-                    let _ = write!(out, "T{hour:02}:{minute:02}:{second:02}");
+                    write_pairs([("T", hour), (":", minute), (":", second)], out);
                 }
                 self.end_time(micros, out);
             }
@@ -150,5 +151,13 @@ impl Shape {
             out.extend_from_slice(&format!(".{micros:06}").as_bytes()[..=digits.into()]);
         }
         out.extend_from_slice(if matches!(self, Self::Timestamp(_)) { b"Z\"" } else { b"\"" });
+    }
+}
+
+/// Writes each text, and then its number in two digits. `write!` would be a tenth of a table's scan.
+fn write_pairs<const N: usize>(parts: [(&str, u8); N], out: &mut Vec<u8>) {
+    for (text, number) in parts {
+        out.extend_from_slice(text.as_bytes());
+        out.extend([b'0' + number / 10, b'0' + number % 10]);
     }
 }
