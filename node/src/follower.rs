@@ -206,6 +206,11 @@ impl Follower {
             self.dataset.status.lock().loading = Some((snapshot.version, Instant::now()));
             self.node.0.report_now.notify_one();
             _permit = self.node.0.snapshot_loads.acquire().await.ok();
+            // The last delta's pages are still waiting if a reader holds the version before it.
+            if self.dataset.has_replaced() {
+                let shelf = self.shelf.clone();
+                offload(usize::MAX, move || shelf.stock()).await;
+            }
         }
         let held = self.dataset.current.load_full();
         let held = held.as_deref().map(Snapshot::table);

@@ -15,7 +15,7 @@ use moka::sync::Cache;
 use parking_lot::Mutex;
 use snapsync_common::{Digest, Error, PageCache, Result, Table, format::Page};
 
-use crate::turn::give_way;
+use crate::courtesy::give_way;
 
 /// What a page costs beside its bytes: its header, and moka's entry.
 const PAGE_OVERHEAD: usize = 400;
@@ -90,7 +90,8 @@ impl Shelf {
         Self { pages, number, arriving: Mutex::default() }
     }
 
-    fn stock(&self) {
+    /// Puts the new pages into the cache, where a snapshot can find them.
+    pub(crate) fn stock(&self) {
         let arrived = std::mem::take(&mut *self.arriving.lock());
         for page in arrived {
             give_way();

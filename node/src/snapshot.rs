@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 use snapsync_common::{Content, KeyHash, Stamp, Table, Version, format::Entry};
 use tokio::time::Instant;
 
-use crate::index::Index;
+use crate::{courtesy::give_way, index::Index};
 
 /// How long a replaced version stays after a listing last asked for more of it.
 const LISTING_PATIENCE: Duration = Duration::from_secs(30);
@@ -59,6 +59,7 @@ impl Snapshot {
                 let keys = || {
                     table
                         .changes_since(old)
+                        .inspect(|_| give_way())
                         .map(|change| KeyHash::of(change.key()))
                         .collect::<Vec<_>>()
                 };

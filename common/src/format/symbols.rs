@@ -16,7 +16,7 @@ pub struct Symbols {
 }
 
 impl Symbols {
-    /// Chooses the symbols for values like the first of these.
+    /// Chooses the symbols for values like these, which must be in no special order.
     pub fn train<'a>(values: impl IntoIterator<Item = &'a [u8]>) -> Self {
         let parts = training::train(values).into_parts();
         Self::padded(&parts.symbols[..parts.n_symbols.into()])

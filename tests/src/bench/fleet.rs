@@ -85,7 +85,7 @@ async fn many_datasets(bench: &Bench) {
         (Instant::now(), node.process.cpu_time(), site.redis.info("total_commands_processed").await)
     };
     let before = used().await;
-    sleep(Duration::from_millis(bench.scaled(10_000) as u64)).await;
+    sleep(Duration::from_millis(bench.scaled(10_000).max(2000) as u64)).await;
     let after = used().await;
     let seconds = (after.0 - before.0).as_secs_f64();
     note("an idle node's CPU time each second", Time((after.1 - before.1).div_f64(seconds)));

@@ -71,12 +71,13 @@ impl Report {
         if json {
             return println!("{}", serde_json::to_string(&self.rows).unwrap());
         }
+        println!("A measure that names two things has the first under Baseline.\n");
         println!("| Measure | Baseline | snapsync | Against the baseline |\n|---|---|---|---|");
         for Row { measure, unit, baseline, snapsync } in self.rows.take() {
             let ((theirs, baseline), (ours, snapsync)) = (summary(baseline), summary(snapsync));
             let ratio = match ours / theirs {
-                ratio if ratio < 0.5 => format!("1/{}", short(1.0 / ratio)),
-                ratio if ratio.is_finite() => format!("{}×", short(ratio)),
+                ratio if ratio < 0.5 => format!("{}× less", short(1.0 / ratio)),
+                ratio if ratio.is_finite() => format!("{}× as much", short(ratio)),
                 _ => String::new(),
             };
             println!("| {measure}, {unit} | {baseline} | {snapsync} | {ratio} |");
