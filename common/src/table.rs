@@ -5,6 +5,7 @@ use rayon::prelude::*;
 use crate::{
     Change, Digest, KeyHash, Result,
     format::{Coder, Entry, Page, Symbols},
+    task::give_way,
 };
 
 /// Pages per chunk. A delta copies the list of chunks, and the chunks that it touches.
@@ -14,7 +15,17 @@ const PAGE_BYTES: u64 = 8 << 10;
 /// The most records that the average page gets, so that their tags stay distinct.
 const PAGE_RECORDS: u64 = 64;
 
-type Chunk = Arc<[Option<Page>]>;
+#[derive(Clone, Debug)]
+struct Chunk(Arc<[Option<Page>]>);
+
+/// Freeing a whole table in one go would keep reads waiting for milliseconds.
+impl Drop for Chunk {
+    fn drop(&mut self) {
+        if Arc::strong_count(&self.0) == 1 {
+            give_way();
+        }
+    }
+}
 
 /// Where pages are held, so that versions share the pages that they have in common.
 pub trait PageCache: Send + Sync {
@@ -70,7 +81,8 @@ impl Table {
         }
         let totals =
             slots.iter().flatten().fold(Totals::default(), |sum, page| sum.plus(Totals::of(page)));
-        let chunk = |slots: &mut [Option<Page>]| slots.iter_mut().map(Option::take).collect();
+        let chunk =
+            |slots: &mut [Option<Page>]| Chunk(slots.iter_mut().map(Option::take).collect());
         Self { bits, symbols, chunks: slots.chunks_mut(CHUNK).map(chunk).collect(), totals }
     }
 
@@ -125,7 +137,7 @@ impl Table {
     /// The page at `index`, unless it is empty.
     #[inline]
     pub fn page(&self, index: usize) -> Option<&Page> {
-        self.chunks[index / CHUNK][index % CHUNK].as_ref()
+        self.chunks[index / CHUNK].0[index % CHUNK].as_ref()
     }
 
     /// The pages that are not empty, with their indexes.
@@ -139,7 +151,7 @@ impl Table {
         let page_of = |change: &Change<'_>| change.hash.page(self.bits);
         let rewrite = |changes: &[Change<'_>]| {
             let number = page_of(&changes[0]) / CHUNK;
-            let (mut slots, mut growth) = (self.chunks[number].to_vec(), Totals::default());
+            let (mut slots, mut growth) = (self.chunks[number].0.to_vec(), Totals::default());
             for changes in changes.chunk_by(|a, b| page_of(a) == page_of(b)) {
                 let slot = &mut slots[page_of(&changes[0]) % CHUNK];
                 let old = slot.take();
@@ -150,12 +162,15 @@ impl Table {
                 }
                 growth = old.map_or(growth, |old| growth.minus(Totals::of(&old)));
             }
-            Ok((number, Chunk::from(slots), growth))
+            Ok((number, Chunk(slots.into()), growth))
         };
         let groups: Vec<_> =
             changes.chunk_by(|a, b| page_of(a) / CHUNK == page_of(b) / CHUNK).collect();
+        // Equal shares, because each thread has a heap that stays as large as its greatest share.
+        let share = groups.len().div_ceil(rayon::current_num_threads()).max(8);
+        let shares = groups.par_chunks(share);
         let rewritten: Result<Vec<_>> =
-            groups.into_par_iter().with_min_len(4).map(rewrite).collect();
+            shares.flat_map_iter(|groups| groups.iter().copied().map(rewrite)).collect();
 
         let (mut chunks, mut totals) = (self.chunks.to_vec(), self.totals);
         for (number, chunk, growth) in rewritten? {
@@ -171,7 +186,7 @@ impl Table {
         others: impl AsRef<[&'a Self]> + Copy,
     ) -> impl Iterator<Item = &'a Page> {
         let has_chunk = |other: &Self, number: usize, chunk: &Chunk| {
-            other.chunks.get(number).is_some_and(|theirs| Arc::ptr_eq(theirs, chunk))
+            other.chunks.get(number).is_some_and(|theirs| Arc::ptr_eq(&theirs.0, &chunk.0))
         };
         let has_page = |other: &Self, index: usize, page: &Page| {
             if other.bits != self.bits {
@@ -183,7 +198,7 @@ impl Table {
             .filter(move |(number, chunk)| {
                 !others.as_ref().iter().any(|o| has_chunk(o, *number, chunk))
             })
-            .flat_map(|(number, chunk)| (number * CHUNK..).zip(chunk.iter()))
+            .flat_map(|(number, chunk)| (number * CHUNK..).zip(chunk.0.iter()))
             .filter_map(|(index, slot)| Some((index, slot.as_ref()?)))
             .filter(move |(index, page)| {
                 !others.as_ref().iter().any(|other| has_page(other, *index, page))

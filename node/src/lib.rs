@@ -42,14 +42,12 @@
 //! This crate knows no source of data but the store and other nodes.
 //!
 //! - `watcher` polls and hears notices, and wakes a `follower` for each dataset.
-//! - A `follower` loads the next version beside the old one, with its `pages` in moka and with
-//!   `courtesy` to reads.
+//! - A `follower` loads the next version beside the old one, with its `pages` in moka.
 //! - With no store to load from, it starts from the `disk` cache or from its `neighbours`.
 //! - A `dataset` holds the pointer to the [`Snapshot`], which is then swapped with its `index`es.
 //! - [`http`] serves reads, and the `reporter` tells the store what is held.
 
 mod config;
-mod courtesy;
 mod dataset;
 mod disk;
 mod follower;

@@ -2,10 +2,10 @@ use std::{borrow::Cow, time::Duration};
 
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use snapsync_common::{Content, KeyHash, Stamp, Table, Version, format::Entry};
+use snapsync_common::{Content, KeyHash, Stamp, Table, Version, format::Entry, task::give_way};
 use tokio::time::Instant;
 
-use crate::{courtesy::give_way, index::Index};
+use crate::index::Index;
 
 /// How long a replaced version stays after a listing last asked for more of it.
 const LISTING_PATIENCE: Duration = Duration::from_secs(30);

@@ -6,7 +6,10 @@ use super::{
     Kind, Segment,
     segment::{items, push_item},
 };
-use crate::{Change, Error, Record, Result, Version};
+use crate::{Change, Error, Record, Result, Version, task::give_way};
+
+/// The size at which a body is closed. A node unpacks one in a single go, while reads may wait.
+const BODY: usize = Segment::TARGET / 4;
 
 type Item<'a> = (&'a [u8], Option<&'a [u8]>);
 
@@ -20,7 +23,7 @@ impl Delta {
     /// Adds an upsert, or a delete if there is no value.
     pub fn push(&mut self, key: &[u8], value: Option<&[u8]>) {
         match self.bodies.last_mut() {
-            Some(body) if body.len() < Segment::TARGET => push_item(body, (key, value)),
+            Some(body) if body.len() < BODY => push_item(body, (key, value)),
             _ => {
                 self.bodies.push(Vec::new());
                 self.push(key, value);
@@ -44,8 +47,12 @@ impl Delta {
     pub fn open(segments: &[Segment]) -> Result<Self> {
         let bytes: usize = segments.iter().map(Segment::raw_len).sum();
         // Small segments are not worth a thread each.
-        let group = segments.len() * (Segment::TARGET / 4) / bytes.max(1);
-        let bodies = segments.par_iter().with_min_len(group.max(1)).map(Segment::body);
+        let group = segments.len() * BODY / bytes.max(1);
+        let bodies = segments
+            .par_iter()
+            .with_min_len(group.max(1))
+            .inspect(|_| give_way())
+            .map(Segment::body);
         Ok(Self { bodies: bodies.collect::<Result<_>>()? })
     }
 
@@ -53,6 +60,7 @@ impl Delta {
     pub fn changes(&self) -> Result<Vec<Change<'_>>> {
         let mut changes = Vec::new();
         for item in self.bodies.iter().flat_map(|body| items::<Item<'_>>(body)) {
+            give_way();
             let (key, value) = item?;
             if key.len() > Record::MAX_KEY {
                 return Err(Error::damaged("a delta holds a key that no page can"));
