@@ -11,7 +11,7 @@ use fsst::{Compressor, CompressorBuilder, ESCAPE_CODE, Symbol};
 
 use super::symbols::MAX_SYMBOLS;
 
-/// How many values the sample is drawn from.
+/// How many values the sample is drawn from, and how many pieces make a dataset worth the effort.
 const VALUES: usize = 4096;
 /// How many of their bytes it has.
 const SAMPLE: usize = 64 << 10;
@@ -23,7 +23,17 @@ const ROUNDS: usize = 7;
 const BYTE_WEIGHT: usize = 8;
 
 pub(super) fn train<'a>(values: impl IntoIterator<Item = &'a [u8]>) -> Compressor {
-    let (sample, mut compressor) = (sample(values), CompressorBuilder::new().build());
+    let pieces = pieces(values);
+    // Ours takes several times as long, which adds up over many small datasets and saves them little.
+    if pieces.len() < VALUES { Compressor::train(&pieces) } else { train_by_uses(pieces) }
+}
+
+fn train_by_uses(mut sample: Vec<&[u8]>) -> Compressor {
+    let (mut compressor, mut size) = (CompressorBuilder::new().build(), 0);
+    sample.retain(|piece| {
+        size += piece.len();
+        size <= SAMPLE
+    });
     // A symbol and a longer one with the same start compete for one place, and the shorter has more
     // uses. So symbols first grow, by the bytes that they cover, and are then thinned out by uses.
     for worth in [Symbol::len, |_| 1] {
@@ -38,16 +48,12 @@ pub(super) fn train<'a>(values: impl IntoIterator<Item = &'a [u8]>) -> Compresso
     compressor
 }
 
-fn sample<'a>(values: impl IntoIterator<Item = &'a [u8]>) -> Vec<&'a [u8]> {
+/// Pieces of the first values, in a random order that is the same every time.
+fn pieces<'a>(values: impl IntoIterator<Item = &'a [u8]>) -> Vec<&'a [u8]> {
     let pieces = values.into_iter().take(VALUES).flat_map(|value| value.chunks(PIECE));
     let mut rng = fastrand::Rng::with_seed(0);
     let mut pieces = rng.choose_multiple(pieces, VALUES);
     rng.shuffle(&mut pieces);
-    let mut size = 0;
-    pieces.retain(|piece| {
-        size += piece.len();
-        size <= SAMPLE
-    });
     pieces
 }
 
@@ -100,7 +106,7 @@ mod tests {
         let size = |compressor: Compressor| -> usize {
             values.iter().map(|value| compressor.compress(value).len()).sum()
         };
-        100 * size(train(values.clone())) / size(Compressor::train(&values))
+        100 * size(train_by_uses(pieces(values.clone()))) / size(Compressor::train(&values))
     }
 
     #[test]
