@@ -9,7 +9,7 @@ use std::{
 
 use serde::Deserialize;
 use snapsync_collector::Datasets;
-use snapsync_common::{DatasetName, Namespace, http::read_urls, store::RedisUrl};
+use snapsync_common::{DatasetName, Namespace, net::http::read_urls, store::RedisUrl};
 use snapsync_node::NodeConfig;
 use snapsync_stream::{Migrations, Streams};
 use toml::{

@@ -1,7 +1,9 @@
 //! What the program prints: results on standard output; logs, progress and errors on standard error.
 
 use std::{
-    io::{self, IsTerminal, Write},
+    io::{
+        IsTerminal, Write, {self},
+    },
     process::ExitCode,
     time::Duration,
 };

@@ -4,7 +4,8 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde::Deserialize;
 use snapsync_common::{
-    Field, duration,
+    Field,
+    config::duration,
     format::{Indexes, Keep, Mirror, Settings},
 };
 

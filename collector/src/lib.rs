@@ -12,24 +12,22 @@
 //!
 //! It is internal to snapsync, and may change in any release. The library to build on is `snapsync-node`.
 
-mod collection;
 mod config;
-mod draft;
 mod error;
 mod formats;
-mod guard;
-mod indexes;
-mod publisher;
+mod publish;
 mod rules;
 mod schedule;
 mod sources;
 
-pub use collection::Collection;
 pub use config::{DatasetConfig, KeepSection};
 pub use error::{CollectError, PublishError};
 pub use formats::{Delimiter, Encoding, Format, Syntax};
-pub use guard::{Guard, Percent};
-pub use publisher::{Context, Feed, Operation, Outcome, Policy, Published, Publisher, Tenure};
+pub use publish::{
+    Context, Feed, Operation, Outcome, Policy, Published, Publisher, Tenure,
+    collection::Collection,
+    guard::{Guard, Percent},
+};
 pub use rules::{CellType, KeyFields, Limits, Rules};
-pub use schedule::{Board, Datasets, Job, Probed, Timetable, run, serve_probes};
+pub use schedule::{Board, Datasets, Job, Timetable, run};
 pub use sources::{Reader, Source, sql};

@@ -10,40 +10,22 @@
 //!
 //! It is internal to snapsync, and may change in any release. The library to build on is `snapsync-node`.
 
-mod clock;
-pub mod duration;
+pub mod config;
 mod error;
-mod field;
 pub mod format;
-pub mod held;
-mod history;
-pub mod http;
-mod list;
 pub mod load;
-pub mod metrics;
-mod name;
+pub mod migration;
+mod model;
+pub mod net;
 pub mod overview;
-pub mod peers;
-mod plan;
-mod record;
-mod services;
+pub mod runtime;
 pub mod store;
-pub mod switch;
-mod table;
-pub mod task;
-mod token;
-mod version;
 
-pub use clock::{Clock, Timestamp};
 pub use error::{Error, Result};
-pub use field::Field;
-pub use history::History;
-pub use list::one_or_many;
-pub use load::Content;
-pub use name::{DatasetName, InvalidName, Namespace};
-pub use plan::{LoadPath, Plan, plan};
-pub use record::{Change, KeyHash, Record};
-pub use services::Services;
-pub use table::{Difference, NoCache, PageCache, Table};
-pub use token::{InvalidToken, Token};
-pub use version::{Digest, Stamp, Version};
+pub use load::{Content, History, LoadPath, Plan, plan};
+pub use model::{
+    Change, DatasetName, Difference, Digest, Field, InvalidName, KeyHash, Namespace, NoCache,
+    PageCache, Record, Stamp, Table, Version,
+};
+pub use net::{InvalidToken, Token};
+pub use runtime::{Clock, Services, Timestamp};

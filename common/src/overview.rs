@@ -11,8 +11,7 @@ use url::Url;
 use crate::{
     DatasetName, Digest, History, Result, Timestamp, Version,
     format::{Check, Controls, Counts, Holding, Manifest, Reason},
-    held,
-    store::{Heard, Store},
+    store::{Heard, Store, held},
 };
 
 /// A namespace at one moment.

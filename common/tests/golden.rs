@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fs, sync::Arc};
 
 use snapsync_common::{
     History, LoadPath, NoCache, PageCache, Table, Version,
-    format::{Check, Document, Manifest, Segment, copy},
+    format::{Check, Document, Manifest, Segment, archive},
     load::load,
     store::{EmbeddedStore, Lease, Store},
 };
@@ -57,7 +57,7 @@ async fn format_1_in_redis_opens() {
 #[tokio::test]
 async fn format_1_on_disk_opens() {
     let (file, cache) = (stored("golden.copy"), Arc::new(NoCache) as Arc<dyn PageCache>);
-    let copied = copy::read(copy::segments(&file[..]), &cache).await.unwrap();
+    let copied = archive::read(archive::segments(&file[..]), &cache).await.unwrap();
     assert_eq!(copied.tail, None);
     assert_holds(copied.content.table(), &expected()[1]);
 }

@@ -5,9 +5,9 @@ use std::{
 use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer, de::Error as _};
 use snapsync_common::{
-    DatasetName, Token, duration,
-    http::{parse_url, read_urls},
-    one_or_many,
+    DatasetName, Token,
+    config::{duration, one_or_many},
+    net::http::{parse_url, read_urls},
 };
 use url::Url;
 

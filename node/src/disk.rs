@@ -1,4 +1,4 @@
-//! The disk cache: one [`copy`] per dataset, from which a node can start while Redis is down.
+//! The disk cache: one [`archive`] per dataset, from which a node can start while Redis is down.
 //!
 //! A whole copy is written aside and renamed. A small change is appended, and counts only once its
 //! manifest is there.
@@ -15,10 +15,12 @@ use futures_util::TryStreamExt;
 use parking_lot::Mutex;
 use snapsync_common::{
     Content, DatasetName, PageCache, Stamp,
-    format::{Segment, copy},
+    format::{Segment, archive},
 };
 use tokio::{
-    fs::{self, File, OpenOptions},
+    fs::{
+        File, OpenOptions, {self},
+    },
     io::AsyncWriteExt,
     sync::{Notify, Semaphore},
     time::sleep,
@@ -98,7 +100,9 @@ impl DiskCopy {
     pub(crate) async fn read(&self, cache: &Arc<dyn PageCache>) -> Option<Content> {
         let (path, _turn) = (self.path.display(), self.folder.turn.acquire().await);
         let copied = match File::open(&self.path).await {
-            Ok(file) => copy::read(copy::segments(file), cache).await.map_err(io::Error::other),
+            Ok(file) => {
+                archive::read(archive::segments(file), cache).await.map_err(io::Error::other)
+            }
             Err(error) if error.kind() == io::ErrorKind::NotFound => return None,
             Err(error) => Err(error),
         };
@@ -113,7 +117,7 @@ impl DiskCopy {
     pub(crate) fn offer(&self, from: Stamp, mut deltas: Vec<Segment>, to: &Content) {
         let mut waiting = self.waiting.lock();
         if waiting.len() < MAX_WAITING
-            && let Ok(manifest) = copy::seal(to.manifest())
+            && let Ok(manifest) = archive::seal(to.manifest())
         {
             deltas.push(manifest);
             waiting.push(Step { from, to: to.stamp(), segments: deltas });
@@ -177,7 +181,7 @@ async fn write_whole(folder: &Path, path: &Path, content: &Content) -> io::Resul
     fs::create_dir_all(folder).await?;
     let draft = path.with_added_extension("draft");
     let mut file = File::create(&draft).await?;
-    let mut segments = pin!(copy::write(content.table(), content.manifest()));
+    let mut segments = pin!(archive::write(content.table(), content.manifest()));
     while let Some(segment) = segments.try_next().await.map_err(io::Error::other)? {
         file.write_all(segment.bytes()).await?;
     }

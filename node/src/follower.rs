@@ -7,10 +7,9 @@ use std::{sync::Arc, time::Duration};
 use snapsync_common::{
     Content, Error, History, LoadPath, PageCache, Plan, Result, Stamp, Table, Version,
     format::{Failure, Manifest, Reason, Segment},
-    load::{Loaded, load},
-    peers::fetch_newest,
+    load::{Loaded, load, peers::fetch_newest},
     plan,
-    task::{Backoff, offload},
+    runtime::{Backoff, offload},
 };
 use tokio::time::{Instant, timeout};
 

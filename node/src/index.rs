@@ -5,7 +5,7 @@
 
 use imbl::OrdSet;
 use rayon::prelude::*;
-use snapsync_common::{Field, KeyHash, Table, format::Entry, task::give_way};
+use snapsync_common::{Field, KeyHash, Table, format::Entry, runtime::give_way};
 
 /// What a pair takes, with the slack in the tree's nodes.
 const PAIR_BYTES: u64 = 50;

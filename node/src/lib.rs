@@ -64,6 +64,8 @@ mod running;
 mod snapshot;
 mod watcher;
 
+// Types of other crates that this one's interface uses.
+pub use bytesize::ByteSize;
 pub use config::NodeConfig;
 pub use node::{Node, Unserved};
 pub use running::Running;
@@ -71,5 +73,5 @@ pub use snapshot::{NoSuchIndex, Record, Snapshot};
 pub use snapsync_common::{
     DatasetName, InvalidName, InvalidToken, Namespace, Token, Version, store::InvalidUrl,
 };
-// Types of other crates that this one's interface uses.
-pub use {bytesize::ByteSize, tokio_util::sync::CancellationToken, url::Url};
+pub use tokio_util::sync::CancellationToken;
+pub use url::Url;

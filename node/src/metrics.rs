@@ -4,7 +4,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use snapsync_common::{
     DatasetName, Error,
-    metrics::{self, Counters, Histogram, Scrape},
+    net::metrics::{
+        Counters, Histogram, Scrape, {self},
+    },
 };
 
 use crate::{Node, dataset::Dataset};

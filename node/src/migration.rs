@@ -24,10 +24,10 @@ use std::{
 };
 
 use parking_lot::Mutex;
-pub use snapsync_common::switch::{Phase, Reads, Side, Switch};
+pub use snapsync_common::migration::{Phase, Reads, Side, Switch};
 use snapsync_common::{
     DatasetName, InvalidName, Version,
-    switch::{Presence, Roster, TRUST},
+    migration::{Presence, Roster, TRUST},
 };
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;

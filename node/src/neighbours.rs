@@ -9,7 +9,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use snapsync_common::{format::Report, store::Heard, task::Recent};
+use snapsync_common::{format::Report, runtime::Recent, store::Heard};
 
 use crate::Node;
 

@@ -8,8 +8,8 @@ use arc_swap::ArcSwap;
 use futures_util::Stream;
 use snapsync_common::{
     Clock, DatasetName, Services, Version,
-    format::{Manifest, Report, Segment, copy},
-    peers::Peers,
+    format::{Manifest, Report, Segment, archive},
+    load::peers::Peers,
     store::Store,
 };
 use tokio::{
@@ -220,7 +220,7 @@ impl Node {
         }
     }
 
-    /// A [`copy`] of what is served of `dataset`, for another node or a collector.
+    /// A [`archive`] of what is served of `dataset`, for another node or a collector.
     #[doc(hidden)]
     pub fn copy(
         &self,
@@ -230,7 +230,7 @@ impl Node {
         let status = dataset.status.lock();
         let content = &dataset.current.load_full()?.content;
         let manifest = Manifest { checked: status.checked, ..content.manifest().clone() };
-        Some(copy::write(content.table(), &manifest))
+        Some(archive::write(content.table(), &manifest))
     }
 
     /// How many pages it holds, and the bytes that they take.

@@ -13,7 +13,7 @@ use bytesize::ByteSize;
 use foldhash::quality::RandomState;
 use moka::sync::Cache;
 use parking_lot::Mutex;
-use snapsync_common::{Digest, Error, PageCache, Result, Table, format::Page, task::give_way};
+use snapsync_common::{Digest, Error, PageCache, Result, Table, format::Page, runtime::give_way};
 
 /// What a page costs beside its bytes: its header, and moka's entry.
 const PAGE_OVERHEAD: usize = 400;

@@ -2,7 +2,7 @@ use std::{borrow::Cow, time::Duration};
 
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use snapsync_common::{Content, KeyHash, Stamp, Table, Version, format::Entry, task::give_way};
+use snapsync_common::{Content, KeyHash, Stamp, Table, Version, format::Entry, runtime::give_way};
 use tokio::time::Instant;
 
 use crate::index::Index;

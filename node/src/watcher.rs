@@ -7,7 +7,7 @@ use std::{
 };
 
 use futures_util::StreamExt;
-use snapsync_common::{DatasetName, Version, store::Notice, task::Backoff};
+use snapsync_common::{DatasetName, Version, runtime::Backoff, store::Notice};
 use tokio::{
     task::JoinSet,
     time::{sleep, timeout},

@@ -8,7 +8,9 @@ use crate::{
     error::Result,
     fetch::Fetcher,
     origin::Database,
-    targets::{self, Tables},
+    targets::{
+        Tables, {self},
+    },
 };
 
 /// What is wrong with a stream's source, tables and targets. It fails if one of them cannot be reached.

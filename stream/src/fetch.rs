@@ -8,8 +8,8 @@ use mysql_async::{Value, prelude::Queryable};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{json, value::RawValue};
-use snapsync_collector::{CellType, sql::row::write_as};
-use snapsync_common::http::describe;
+use snapsync_collector::{CellType, sql::row_writer::write_as};
+use snapsync_common::net::http::describe;
 
 use crate::{
     Error,

@@ -3,7 +3,7 @@
 use serde_json::Value;
 use snapsync_common::{
     format::{Document, Report},
-    switch::{Presence, Switch},
+    migration::{Presence, Switch},
 };
 
 use crate::{

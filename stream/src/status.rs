@@ -4,11 +4,10 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use snapsync_collector::Probed;
 use snapsync_common::{
     Timestamp,
     format::Document,
-    metrics::{Counters, Scrape},
+    net::metrics::{Counters, Probed, Scrape},
 };
 
 use crate::{

@@ -1,6 +1,8 @@
 //! The commands, as scripts and people use them.
 
-use std::fs::{self, File};
+use std::fs::{
+    File, {self},
+};
 
 use serde_json::json;
 use snapsync_tests::rig::{Answer, Node, Process, Run, Site, until};

@@ -7,7 +7,9 @@ use std::{net::SocketAddr, num::NonZeroUsize, path::PathBuf, time::Duration};
 use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use snapsync_collector::{Delimiter, Encoding, Format, KeyFields};
-use snapsync_common::{DatasetName, Digest, Field, Version, duration, http::parse_url};
+use snapsync_common::{
+    DatasetName, Digest, Field, Version, config::duration, net::http::parse_url,
+};
 use url::Url;
 
 pub(crate) use self::stream::{

@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, time::Duration};
 
 use clap::{Args, Subcommand, ValueEnum};
-use snapsync_common::{duration, switch::Phase};
+use snapsync_common::{config::duration, migration::Phase};
 use snapsync_stream::Name;
 
 #[derive(Args)]

@@ -3,7 +3,6 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use serde_json::json;
 use snapsync_collector::{Board, Job, PublishError};
-
 use tokio::sync::watch;
 
 use super::{App, outcome, probes, reload};

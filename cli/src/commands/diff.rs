@@ -1,6 +1,8 @@
 use std::{
     collections::BTreeMap,
-    io::{self, BufWriter, Write},
+    io::{
+        BufWriter, Write, {self},
+    },
 };
 
 use serde::Serialize;
@@ -8,7 +10,7 @@ use serde_json::value::RawValue;
 use snapsync_common::{
     Content, DatasetName, Difference, Digest, Version,
     format::{Counts, Entry},
-    held,
+    store::held,
 };
 
 use super::{App, outcome, versions::Versions};

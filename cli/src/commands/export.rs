@@ -1,4 +1,6 @@
-use std::io::{self, BufWriter, Write};
+use std::io::{
+    BufWriter, Write, {self},
+};
 
 use indicatif::ProgressBar;
 use rayon::slice::ParallelSliceMut;

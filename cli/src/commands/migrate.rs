@@ -1,6 +1,6 @@
 use std::io::{IsTerminal, stdin};
 
-use snapsync_common::{Clock, switch::Phase};
+use snapsync_common::{Clock, migration::Phase};
 use snapsync_stream::{Board, Migration, MigrationStatus, Name, Step};
 
 use super::{App, probes};

@@ -1,11 +1,10 @@
 use std::{collections::BTreeSet, time::Duration};
 
+use serde::Serialize;
 use snapsync_common::{
     Clock, Version,
     overview::{Head, Overview, Position},
 };
-
-use serde::Serialize;
 use snapsync_stream::StreamStatus;
 
 use super::{App, outcome, stream_status};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use snapsync_collector::Published;
-use snapsync_common::{store::Heard, store::Store};
+use snapsync_common::store::{Heard, Store};
 use tokio::time::{Instant, sleep};
 
 use super::App;

@@ -4,7 +4,7 @@ use std::io::Read;
 
 use memchr::{memchr, memchr_iter};
 
-use crate::{Limits, collection::record_too_large, error::Flaw};
+use crate::{Limits, error::Flaw, publish::collection::record_too_large};
 
 /// How much is read at a time. A block this size stays in the core's cache while it is parsed.
 pub(super) const BLOCK: usize = 512 << 10;

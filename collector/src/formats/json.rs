@@ -11,8 +11,8 @@ use super::{
     object::{ObjectReader, invalid_json},
 };
 use crate::{
-    collection::Batch,
     error::{Flaw, Quoted, list},
+    publish::collection::Batch,
 };
 
 struct LineEnds;

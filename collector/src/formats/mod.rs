@@ -27,8 +27,8 @@ pub use self::syntax::{Delimiter, Encoding, Format, Syntax};
 pub(crate) use self::{csv::cell::write as write_cell, json::follow};
 use crate::{
     CollectError, Collection, Rules,
-    collection::{Batch, Slot},
     error::Flaw,
+    publish::collection::{Batch, Slot},
 };
 
 /// Gathers the records of one or more inputs into a collection.

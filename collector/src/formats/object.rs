@@ -10,8 +10,8 @@ use serde_json::value::RawValue;
 use super::flat;
 use crate::{
     KeyFields, Limits,
-    collection::Batch,
     error::{Flaw, Quoted, list},
+    publish::collection::Batch,
 };
 
 /// Makes records of JSON objects, reusing its buffers.

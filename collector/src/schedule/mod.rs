@@ -1,11 +1,11 @@
 //! When datasets are collected: once by a [`Job`], or by a `keeper` for as long as the process runs.
 
-mod audit;
-mod board;
 mod job;
-mod keeper;
-mod probes;
+mod metrics;
+mod status;
+mod store_check;
 mod timetable;
+mod worker;
 
 use std::collections::BTreeMap;
 
@@ -13,13 +13,8 @@ use snapsync_common::DatasetName;
 use tokio::{sync::watch, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
-use self::keeper::Keeper;
-pub use self::{
-    board::Board,
-    job::Job,
-    probes::{Probed, serve_probes},
-    timetable::Timetable,
-};
+use self::worker::Keeper;
+pub use self::{job::Job, status::Board, timetable::Timetable};
 use crate::{Context, DatasetConfig};
 
 /// The datasets of a config file.

@@ -8,7 +8,9 @@ mod section;
 pub mod sql;
 
 use std::{
-    fmt::{self, Debug},
+    fmt::{
+        Debug, {self},
+    },
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,

@@ -1,7 +1,9 @@
 //! One read of a source: the thread on which its text is parsed, and how that is stopped.
 
 use std::{
-    io::{self, Read},
+    io::{
+        Read, {self},
+    },
     sync::Arc,
     time::Duration,
 };

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use serde::Deserialize;
-use snapsync_common::{duration, http::parse_url};
+use snapsync_common::{config::duration, net::http::parse_url};
 
 use super::{
     CommandSource, DEFAULT_TIMEOUT, FileSource, HttpSource, Kind, Source, SqlSource,

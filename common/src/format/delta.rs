@@ -6,7 +6,7 @@ use super::{
     Kind, Segment,
     segment::{items, push_item},
 };
-use crate::{Change, Error, Record, Result, Version, task::give_way};
+use crate::{Change, Error, Record, Result, Version, runtime::give_way};
 
 /// The size at which a body is closed. A node unpacks one in a single go, while reads may wait.
 const BODY: usize = Segment::TARGET / 4;

@@ -2,12 +2,12 @@
 //!
 //! Bulk data travels in [`Segment`]s: the [`Page`]s of a [`snapshot`], or the changes of a
 //! [`delta`]. What must be able to gain a field is JSON: [`Manifest`], [`Check`] and [`Report`].
-//! Outside the store, a version travels as a [`copy`].
+//! Outside the store, a version travels as a [`archive`].
 
-pub mod copy;
+pub mod archive;
 pub mod delta;
 #[cfg(any(test, feature = "testing"))]
-pub mod exercise;
+pub mod fuzz;
 mod json;
 mod manifest;
 mod page;

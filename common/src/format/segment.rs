@@ -20,7 +20,7 @@ pub enum Kind {
     Snapshot = 1,
     /// The changes against the parent.
     Delta = 2,
-    /// The manifest that closes a part of a [copy](super::copy).
+    /// The manifest that closes a part of a [copy](super::archive).
     Manifest = 3,
 }
 

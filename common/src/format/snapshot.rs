@@ -16,7 +16,7 @@ use super::{
     Coder, Document, Kind, Page, Segment, Symbols,
     segment::{items, push_item},
 };
-use crate::{Digest, Error, KeyHash, PageCache, Result, Table, Version, task::offload};
+use crate::{Digest, Error, KeyHash, PageCache, Result, Table, Version, runtime::offload};
 
 /// How many segments are packed or unpacked at once.
 const IN_FLIGHT: usize = 4;

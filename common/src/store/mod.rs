@@ -6,6 +6,7 @@
 #[cfg(any(test, feature = "testing"))]
 pub mod contract;
 mod embedded;
+pub mod held;
 mod redis;
 #[cfg(feature = "testing")]
 mod seed;
@@ -16,12 +17,14 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
 
+#[cfg(feature = "testing")]
+pub use self::embedded::faults::Dump;
+#[cfg(feature = "testing")]
+pub use self::seed::seed;
 pub use self::{
     embedded::EmbeddedStore,
     redis::{InvalidUrl, Link as RedisLink, RedisStore, RedisUrl},
 };
-#[cfg(feature = "testing")]
-pub use self::{embedded::faults::Dump, seed::seed};
 use crate::{
     Content, DatasetName, Namespace, Result, Version,
     format::{Check, Kind, Manifest, Mirror, Report, Segment},

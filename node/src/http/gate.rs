@@ -9,7 +9,7 @@ use axum::{
     middleware::Next,
     response::{IntoResponse, Response},
 };
-use snapsync_common::{Token, metrics::Counter};
+use snapsync_common::{Token, net::metrics::Counter};
 
 use super::{ApiError, status};
 use crate::Node;

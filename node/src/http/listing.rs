@@ -12,12 +12,14 @@ use axum::{
 };
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use serde::Deserialize;
-use snapsync_common::{KeyHash, Stamp, Version, format::Entry, task::offload};
+use snapsync_common::{KeyHash, Stamp, Version, format::Entry, runtime::offload};
 use utoipa::IntoParams;
 
 use super::{
     ApiError, MAX_KEYS,
-    answer::{self, push_string},
+    answer::{
+        push_string, {self},
+    },
     openapi::{InDataset, Page},
     params::{Freshness, Params},
 };

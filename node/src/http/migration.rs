@@ -2,7 +2,7 @@
 
 use axum::{Json, extract::State, http::StatusCode};
 use serde::{Deserialize, Serialize};
-use snapsync_common::switch::TRUST;
+use snapsync_common::migration::TRUST;
 use utoipa::{IntoParams, ToSchema};
 
 use super::{ApiError, params::Params};

@@ -24,7 +24,7 @@ use axum::{
     middleware::from_fn_with_state,
     routing::{get, post},
 };
-use snapsync_common::{Result, overview::Overview, task::Recent};
+use snapsync_common::{Result, overview::Overview, runtime::Recent};
 use tokio::sync::Semaphore;
 
 pub use self::server::serve;

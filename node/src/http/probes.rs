@@ -9,7 +9,7 @@ use axum::{
     response::IntoResponse,
 };
 use serde::Serialize;
-use snapsync_common::metrics;
+use snapsync_common::net::metrics;
 use utoipa::ToSchema;
 
 use super::ApiError;

@@ -11,7 +11,7 @@ use axum::{
 use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use snapsync_common::task::offload;
+use snapsync_common::runtime::offload;
 use utoipa::ToSchema;
 
 use super::{

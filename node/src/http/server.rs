@@ -19,7 +19,7 @@ use hyper::{
 };
 use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use percent_encoding::percent_decode_str;
-use snapsync_common::metrics::Counter;
+use snapsync_common::net::metrics::Counter;
 use tokio::{
     net::{TcpListener, TcpStream},
     task::JoinSet,

@@ -1,7 +1,9 @@
 //! A socket that knows when its client has stalled, at the cost of one store per read and write.
 
 use std::{
-    io::{self, IoSlice},
+    io::{
+        IoSlice, {self},
+    },
     pin::Pin,
     sync::{
         Arc,

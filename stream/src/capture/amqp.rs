@@ -8,7 +8,7 @@ use lapin::{
     options::{BasicAckOptions, BasicConsumeOptions, QueueDeclareOptions},
     uri::AMQPUri,
 };
-use snapsync_common::http::{init_tls, redacted};
+use snapsync_common::net::http::{init_tls, redacted};
 use tokio::time::timeout;
 use url::Url;
 

@@ -12,7 +12,7 @@ mod receipts;
 
 use std::{sync::Arc, time::Duration};
 
-use snapsync_common::{Timestamp, task::Backoff};
+use snapsync_common::{Timestamp, runtime::Backoff};
 use tokio::{
     sync::{mpsc, watch},
     time::sleep,

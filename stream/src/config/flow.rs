@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use serde::{Deserialize, Deserializer, Serialize};
-use snapsync_common::duration;
+use snapsync_common::config::duration;
 
 use crate::row::Row;
 

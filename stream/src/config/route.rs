@@ -7,7 +7,7 @@ use std::{
 
 use serde::Deserialize;
 use snapsync_collector::{KeyFields, Timetable, sql::Server};
-use snapsync_common::duration;
+use snapsync_common::config::duration;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{

@@ -12,10 +12,10 @@ use reqwest::{
 use serde::Deserialize;
 use snapsync_collector::{KeepSection, sql::Server};
 use snapsync_common::{
-    DatasetName, Field, duration,
+    DatasetName, Field,
+    config::{duration, one_or_many},
     format::{Indexes, Settings},
-    http::{describe, init_tls, parse_url, redacted},
-    one_or_many,
+    net::http::{describe, init_tls, parse_url, redacted},
     store::RedisUrl,
 };
 use url::Url;

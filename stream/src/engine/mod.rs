@@ -13,7 +13,7 @@ mod term;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures_util::future::select;
-use snapsync_common::task::Backoff;
+use snapsync_common::runtime::Backoff;
 use tokio::{sync::watch, task::JoinSet, time::sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;

@@ -17,7 +17,9 @@ use super::{
 };
 use crate::{
     Error, Finding, Parked,
-    capture::{self, Outlet, Reader, Start},
+    capture::{
+        Outlet, Reader, Start, {self},
+    },
     check::binlog_findings,
     checkpoint::{Checkpoint, Debts},
     config::{Name, RouteConfig, StreamConfig, Transport},
@@ -27,7 +29,9 @@ use crate::{
     origin::{Database, Table},
     parked::Lot,
     position::Position,
-    targets::{self, Opening},
+    targets::{
+        Opening, {self},
+    },
 };
 
 /// A binlog's tables, and where it ended after they were read.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
-use snapsync_common::switch::Switch;
+use snapsync_common::migration::Switch;
 
 use super::copier::LOCKED;
 use crate::{

@@ -12,7 +12,7 @@ use async_trait::async_trait;
 use foldhash::HashMap;
 use futures_util::stream::BoxStream;
 use mysql_async::IsolationLevel::{ReadCommitted, RepeatableRead};
-use snapsync_common::switch::Side;
+use snapsync_common::migration::Side;
 
 use super::Sides;
 use crate::{

@@ -7,8 +7,8 @@ use std::{
 
 use futures_util::{TryStreamExt, future::try_join_all};
 use snapsync_common::{
-    switch::{Phase, Side},
-    task::Backoff,
+    migration::{Phase, Side},
+    runtime::Backoff,
 };
 use tokio::{
     sync::watch,

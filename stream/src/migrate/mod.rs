@@ -17,7 +17,9 @@ mod simulation;
 use std::sync::Arc;
 
 use futures_util::TryStreamExt;
-use snapsync_common::switch::{self, Switch};
+use snapsync_common::migration::{
+    Switch, {self},
+};
 
 use self::{
     config::Parts,
@@ -87,8 +89,8 @@ impl Migration {
         })
     }
 
-    fn roster(&self) -> switch::Roster<'_> {
-        switch::Roster { store: &*self.host.store, migration: &self.name }
+    fn roster(&self) -> migration::Roster<'_> {
+        migration::Roster { store: &*self.host.store, migration: &self.name }
     }
 
     /// What would keep the way back from working. [`check`](crate::check) covers the way there.

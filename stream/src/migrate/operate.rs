@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use serde::Serialize;
-use snapsync_common::switch::{Phase, Presence, Reads, Side, Switch};
+use snapsync_common::migration::{Phase, Presence, Reads, Side, Switch};
 use tokio::time::sleep;
 
 use super::{

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use snapsync_common::{
     Timestamp,
     format::Document,
-    switch::{Phase, Presence, Side, Switch, TRUST},
+    migration::{Phase, Presence, Side, Switch, TRUST},
 };
 
 use crate::config::Name;

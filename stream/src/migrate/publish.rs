@@ -6,8 +6,8 @@ use snapsync_collector::{Feed, PublishError};
 use snapsync_common::{
     History, Version,
     format::{Check, Document, Settings, delta::Delta},
+    migration::Switch,
     store::Lease,
-    switch::Switch,
 };
 use tokio::time::{Instant, sleep};
 

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use snapsync_common::{
     Timestamp,
-    switch::{Phase, Presence, Side, Switch},
+    migration::{Phase, Presence, Side, Switch},
 };
 
 use super::phases::{Roster, State, Step, Verified};

@@ -11,7 +11,7 @@ use futures_util::{StreamExt, stream, stream::BoxStream};
 use reqwest::{Client, Method, RequestBuilder, StatusCode};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json, value::RawValue};
-use snapsync_common::{Clock, http::describe};
+use snapsync_common::{Clock, net::http::describe};
 
 use super::{Delivery, Held, Order, Setback, Target};
 use crate::{Error, Host, config::Endpoint, error::Result, row::Key};

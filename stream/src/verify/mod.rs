@@ -36,7 +36,9 @@ use crate::{
     origin::Database,
     row::Key,
     scheduler::Pace,
-    targets::{self, Target},
+    targets::{
+        Target, {self},
+    },
 };
 
 /// How many batches of suspects settle at a time.

@@ -5,7 +5,9 @@
 
 use std::{
     fs::File,
-    io::{self, BufWriter, Read, Seek, Write},
+    io::{
+        BufWriter, Read, Seek, Write, {self},
+    },
     sync::atomic::Ordering::Relaxed,
     time::Duration,
 };
@@ -13,7 +15,7 @@ use std::{
 use foldhash::HashMap;
 use futures_util::{FutureExt, Stream, StreamExt, TryStreamExt, stream, stream::BoxStream};
 use parking_lot::Mutex;
-use snapsync_common::task::offload;
+use snapsync_common::runtime::offload;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Inquiry;

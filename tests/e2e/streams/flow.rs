@@ -119,7 +119,7 @@ async fn tenants_are_let_in_shut_out_and_slowed_while_it_runs() {
         [&json!("3"), &json!(true)]
     );
     assert!(site.run("status").await.stdout.contains("overflow"));
-    snapsync_common::http::init_tls();
+    snapsync_common::net::http::init_tls();
     let metrics = reqwest::get(format!("http://127.0.0.1:{port}/metrics"))
         .await
         .unwrap()

@@ -12,7 +12,9 @@ use super::{
     publishing::Collector,
     report::{
         Amount::{Bytes, Count, Time},
-        Side::{self, Baseline, Snapsync},
+        Side::{
+            Baseline, Snapsync, {self},
+        },
     },
     workload::{Shape, Workload},
 };

@@ -2,11 +2,15 @@
 
 use super::{
     Bench,
-    life::{self, FIRST_PUBLISH, MEMORY, ONE_RECORD, REPUBLISH, SERVED, START},
+    life::{
+        FIRST_PUBLISH, MEMORY, ONE_RECORD, REPUBLISH, SERVED, START, {self},
+    },
     publishing::{Collector, DATASET},
     report::{
         Amount::Bytes,
-        Side::{self, Baseline, Snapsync},
+        Side::{
+            Baseline, Snapsync, {self},
+        },
     },
     workload::{FILE, Shape, Workload},
 };

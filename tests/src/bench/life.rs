@@ -8,7 +8,9 @@ use super::{
     Bench, plain,
     publishing::{Collector, DATASET},
     report::{
-        Amount::{self, Bytes, Time},
+        Amount::{
+            Bytes, Time, {self},
+        },
         Side::{Baseline, Snapsync},
     },
     workload::{FILE, Shape, Workload},

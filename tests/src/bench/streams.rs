@@ -11,7 +11,9 @@ use snapsync_node::Node;
 
 use super::{
     Bench,
-    changes::{self, binlog_end, percentile, read_binlog, status, stream, time_tool},
+    changes::{
+        binlog_end, percentile, read_binlog, status, stream, time_tool, {self},
+    },
     report::Amount::{Bytes, Time},
 };
 use crate::rig::{Database, Redis, Signal, until};

@@ -7,7 +7,9 @@ use serde_json::Value;
 
 use super::{
     Bench,
-    changes::{self, delay, percentile, status, stream},
+    changes::{
+        delay, percentile, status, stream, {self},
+    },
     report::Amount::{Bytes, Count, Time},
 };
 use crate::rig::{Database, Process, Redis, Search, Signal};

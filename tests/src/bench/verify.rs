@@ -6,7 +6,9 @@ use mysql_async::prelude::Queryable;
 
 use super::{
     Bench,
-    changes::{self, COLUMNS, stream, time_tool},
+    changes::{
+        COLUMNS, stream, time_tool, {self},
+    },
     report::Amount::Time,
 };
 

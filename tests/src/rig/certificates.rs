@@ -48,7 +48,7 @@ impl Certificates {
 
     /// Serves TLS on a port of its own, and passes each connection on to the port `plain`.
     pub async fn terminate(&self, plain: u16) -> (u16, AbortOnDropHandle<()>) {
-        let builder = ServerConfig::builder_with_provider(snapsync_common::http::init_tls());
+        let builder = ServerConfig::builder_with_provider(snapsync_common::net::http::init_tls());
         let (cert, key) = (
             PemObject::from_pem_file(&self.cert).unwrap(),
             PemObject::from_pem_file(&self.key).unwrap(),

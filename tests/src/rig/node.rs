@@ -32,7 +32,7 @@ impl Node {
     /// Waits for `process` to say where it listens.
     pub async fn of(process: Process) -> Self {
         let (_, line) = process.says("listening on ").await;
-        snapsync_common::http::init_tls();
+        snapsync_common::net::http::init_tls();
         let client = Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
         Self { url: line.rsplit(' ').next().unwrap().into(), process, client }
     }

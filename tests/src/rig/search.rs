@@ -50,7 +50,7 @@ impl Search {
             chown(&folder, Some(NOBODY), None).unwrap();
             command.uid(NOBODY).gid(NOBODY);
         }
-        snapsync_common::http::init_tls();
+        snapsync_common::net::http::init_tls();
         let search = Self {
             process: Process::spawn(command),
             port,

@@ -9,7 +9,7 @@ use reqwest::Url;
 use snapsync_common::{
     DatasetName, Error, Result,
     format::{Report, Segment},
-    peers::Peers,
+    load::peers::Peers,
     store::Lease,
 };
 use tokio::time::{Instant, sleep};

@@ -14,8 +14,8 @@ use super::{
     blocks::{BLOCK, Block, Blocks, Lines},
 };
 use crate::{
-    collection::Batch,
     error::{Flaw, Quoted},
+    publish::collection::Batch,
 };
 
 pub(super) fn read(

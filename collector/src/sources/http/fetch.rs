@@ -16,8 +16,8 @@ use reqwest::{
 };
 use snapsync_common::{
     Clock,
-    http::{describe, init_tls},
-    task::Backoff,
+    net::http::{describe, init_tls},
+    runtime::Backoff,
 };
 use tokio::time::sleep;
 use url::Url;

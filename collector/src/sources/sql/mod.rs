@@ -4,7 +4,7 @@
 
 pub mod mysql;
 mod postgres;
-pub mod row;
+pub mod row_writer;
 mod sqlite;
 
 use std::{
@@ -14,7 +14,7 @@ use std::{
 
 use bytes::Bytes;
 use futures_util::stream;
-use snapsync_common::http::redacted;
+use snapsync_common::net::http::redacted;
 use tokio::sync::mpsc;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 use url::{Position, Url};

@@ -6,14 +6,16 @@ use std::io::Write;
 
 use mysql_async::{
     Column, Conn, Opts, OptsBuilder, Value,
-    consts::ColumnType::{self, *},
+    consts::ColumnType::{
+        *, {self},
+    },
     prelude::Queryable,
 };
-use snapsync_common::http::init_tls;
+use snapsync_common::net::http::init_tls;
 
 use super::{
     QueryError, Reading, Server, Sink,
-    row::{RowWriter, write_binary, write_json, write_text},
+    row_writer::{RowWriter, write_binary, write_json, write_text},
 };
 use crate::{CellType, formats::write_cell};
 

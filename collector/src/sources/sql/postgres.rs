@@ -7,11 +7,11 @@ use rustls::{
     ClientConfig, RootCertStore,
     pki_types::{CertificateDer, pem::PemObject},
 };
-use snapsync_common::http::init_tls;
+use snapsync_common::net::http::init_tls;
 use tokio_postgres::{Client, Config, config::SslMode};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use super::{QueryError, Reading, Server, Sink, row::RowWriter};
+use super::{QueryError, Reading, Server, Sink, row_writer::RowWriter};
 
 const SESSION: &str = "SET TimeZone = 'UTC'; SET extra_float_digits = 1; SET bytea_output = 'hex'; \
                        SET default_transaction_read_only = on";

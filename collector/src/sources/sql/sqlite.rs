@@ -7,7 +7,7 @@ use tokio::task::spawn_blocking;
 
 use super::{
     QueryError, Reading, Sink,
-    row::{RowWriter, write_binary, write_json, write_text},
+    row_writer::{RowWriter, write_binary, write_json, write_text},
 };
 use crate::Rules;
 

@@ -3,7 +3,7 @@
 use futures_util::{StreamExt, TryStreamExt, stream};
 use redis::{Script, cmd};
 
-use super::link::Link;
+use super::client::Link;
 use crate::{
     Content, Error, Result,
     format::{Entry, Mirror},

@@ -1,9 +1,9 @@
-//! The store in Redis: its keys and its scripts. [`link`] keeps the connection.
+//! The store in Redis: its keys and its scripts. [`client`] keeps the connection.
 
-mod dial;
-mod link;
+mod adaptive_timeout;
+mod client;
+mod connect;
 mod mirror;
-mod patience;
 mod url;
 
 use std::{ops::RangeInclusive, time::Duration};
@@ -14,7 +14,7 @@ use futures_util::{StreamExt, future::ready, stream::BoxStream};
 use redis::{InfoDict, Script, ToRedisArgs, Value, cmd};
 
 pub use self::{
-    link::Link,
+    client::Link,
     url::{InvalidUrl, RedisUrl},
 };
 use super::{Catalog, Edit, Entries, Heard, Lease, Notice, Retained, Store};
@@ -33,7 +33,7 @@ pub struct RedisStore {
     channel: String,
     dataset_script: Script,
     hash_script: Script,
-    ledger_script: Script,
+    state_script: Script,
 }
 
 impl RedisStore {
@@ -46,7 +46,7 @@ impl RedisStore {
             namespace,
             dataset_script: Script::new(include_str!("dataset.lua")),
             hash_script: Script::new(include_str!("hash.lua")),
-            ledger_script: Script::new(include_str!("ledger.lua")),
+            state_script: Script::new(include_str!("state.lua")),
         }
     }
 
@@ -235,7 +235,7 @@ impl Store for RedisStore {
         lease: Option<&Lease>,
         edits: &[Edit],
     ) -> Result<()> {
-        let mut call = self.ledger_script.prepare_invoke();
+        let mut call = self.state_script.prepare_invoke();
         call.key(self.key(ledger, "lease")).key(self.key(ledger, part));
         call.arg(lease.map_or("", |lease| &lease.token));
         for (name, value) in edits {

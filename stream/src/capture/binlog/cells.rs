@@ -13,12 +13,14 @@ use encoding_rs::{Encoding, UTF_8};
 use mysql_common::{
     Value,
     binlog::{events::TableMapEvent, value::BinlogValue},
-    constants::ColumnType::{self, *},
+    constants::ColumnType::{
+        *, {self},
+    },
     io::ParseBuf,
 };
 use snapsync_collector::sql::{
     mysql::Shape,
-    row::{write_binary, write_json},
+    row_writer::{write_binary, write_json},
 };
 
 use super::json;

@@ -1,10 +1,12 @@
 //! MySQL's binary JSON, as the text that a query gives. The driver's own conversion reorders keys,
 //! and turns decimals into strings.
 
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 
 use mysql_common::binlog::jsonb::{JsonContainer, JsonDom, JsonNumber, JsonScalar, Value};
-use snapsync_collector::sql::row::write_json;
+use snapsync_collector::sql::row_writer::write_json;
 
 pub(super) fn write(value: Value<'_>, out: &mut Vec<u8>) -> io::Result<()> {
     write_dom(&value.parse()?, out)

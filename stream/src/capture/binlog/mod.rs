@@ -14,7 +14,7 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, StreamExt};
 use mysql_async::{BinlogStream, BinlogStreamRequest, Sid, prelude::Queryable};
-use snapsync_common::task::Backoff;
+use snapsync_common::runtime::Backoff;
 use tokio::time::{Instant, timeout};
 
 use self::{

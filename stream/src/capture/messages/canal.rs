@@ -6,7 +6,7 @@ use jiff::{civil::DateTime, tz::TimeZone};
 use serde::Deserialize;
 use snapsync_collector::{
     CellType,
-    sql::row::{write_as, write_binary, write_json},
+    sql::row_writer::{write_as, write_binary, write_json},
 };
 use snapsync_common::Timestamp;
 

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use snapsync_collector::{
     CellType,
-    sql::row::{write_as, write_json},
+    sql::row_writer::{write_as, write_json},
 };
 use snapsync_common::Timestamp;
 

@@ -8,7 +8,7 @@ mod tests;
 
 use indexmap::IndexMap;
 use serde_json::value::RawValue;
-use snapsync_collector::{CellType, sql::row::write_as};
+use snapsync_collector::{CellType, sql::row_writer::write_as};
 use snapsync_common::Timestamp;
 
 use super::{

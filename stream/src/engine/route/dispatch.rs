@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use foldhash::HashMap;
-use snapsync_common::task::Backoff;
+use snapsync_common::runtime::Backoff;
 use tokio::time::Instant;
 
 use super::{Route, Trouble};

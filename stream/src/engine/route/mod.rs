@@ -12,7 +12,7 @@ mod trail;
 
 use std::{cmp::Reverse, sync::Arc, time::Duration};
 
-use snapsync_common::{Clock, task::Backoff};
+use snapsync_common::{Clock, runtime::Backoff};
 use tokio::time::Instant;
 
 use self::{aside::Aside, dispatch::Flight, resync::Resync, trail::Trail};

@@ -12,7 +12,9 @@ use std::{
 use mysql_common::{
     binlog::{
         consts::{EventFlags, EventType::*},
-        events::{self, EventData, GtidEvent, RowsEventData},
+        events::{
+            EventData, GtidEvent, RowsEventData, {self},
+        },
     },
     io::ParseBuf,
     packets::Sid,

@@ -1,0 +1,41 @@
+//! What every HTTP client here needs: TLS, and messages that hold no secret.
+
+use std::{error::Error as _, iter::successors, sync::Arc};
+
+use rustls::crypto::CryptoProvider;
+use serde::{Deserializer, de::Error as _};
+use url::Url;
+
+use crate::config::one_or_many;
+
+/// Selects the TLS implementation, unless the embedding program has chosen one.
+#[allow(deprecated, reason = "`ring` lacks post-quantum ciphers, but builds far quicker")]
+pub fn init_tls() -> Arc<CryptoProvider> {
+    let _already_chosen = rustls::crypto::ring::default_provider().install_default();
+    CryptoProvider::get_default().expect("one is installed by now").clone()
+}
+
+/// Reads the address of an HTTP server. The error never repeats it, as it may hold a password.
+pub fn parse_url(text: &str) -> Result<Url, &'static str> {
+    let url = text.parse().ok().filter(|url: &Url| matches!(url.scheme(), "http" | "https"));
+    url.ok_or("this must be a URL that starts with http:// or https://")
+}
+
+/// Reads one such address from a config file, or a list of them.
+pub fn read_urls<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Url>, D::Error> {
+    let texts: Vec<String> = one_or_many(deserializer)?;
+    texts.iter().map(|text| parse_url(text).map_err(D::Error::custom)).collect()
+}
+
+/// A URL without the parts that can hold secrets: credentials, query and fragment.
+pub fn redacted(url: &Url) -> String {
+    use url::Position::{AfterPath, BeforeHost};
+    format!("{}://{}", url.scheme(), &url[BeforeHost..AfterPath])
+}
+
+/// What went wrong with a request, down to the root cause, without the URL.
+pub fn describe(error: reqwest::Error) -> String {
+    let error = error.without_url();
+    let root = successors(error.source(), |&cause| cause.source()).last();
+    root.map_or_else(|| error.to_string(), |root| format!("{error}: {root}"))
+}
