@@ -6,10 +6,10 @@ use serde::Deserialize;
 use snapsync_common::{
     Field,
     config::duration,
-    format::{Indexes, Keep, Mirror, Settings},
+    format::{Indexes, Mirror, Retention, Settings},
 };
 
-use crate::{CellType, Guard, KeyFields, Limits, Policy, Rules, Source, Timetable};
+use crate::{CellType, Guard, KeyFields, Limits, Policy, RecordRules, Schedule, Source};
 
 /// Where a dataset comes from, how often, and what it must pass.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -19,9 +19,9 @@ pub struct DatasetConfig {
     /// Where the records come from.
     pub source: Source,
     /// What makes a record.
-    pub rules: Rules,
+    pub rules: RecordRules,
     /// When to collect.
-    pub timetable: Timetable,
+    pub schedule: Schedule,
     /// What to publish, and how.
     pub policy: Policy,
 }
@@ -29,8 +29,8 @@ pub struct DatasetConfig {
 impl DatasetConfig {
     /// A dataset with the default guard, which keeps the settings of its head.
     pub fn new(source: Source, key: KeyFields) -> Self {
-        let rules = Rules { key, types: BTreeMap::new(), limits: Limits::default() };
-        Self { source, rules, timetable: Timetable::default(), policy: Policy::default() }
+        let rules = RecordRules { key, types: BTreeMap::new(), limits: Limits::default() };
+        Self { source, rules, schedule: Schedule::default(), policy: Policy::default() }
     }
 }
 
@@ -67,7 +67,7 @@ pub struct KeepSection {
     time: Duration,
 }
 
-impl TryFrom<KeepSection> for Keep {
+impl TryFrom<KeepSection> for Retention {
     type Error = String;
 
     fn try_from(KeepSection { versions, time }: KeepSection) -> Result<Self, String> {
@@ -98,10 +98,10 @@ impl TryFrom<Section> for DatasetConfig {
             unique,
         } = section;
         let timetable = match (every, cron, timezone) {
-            (None, None, None) => Timetable::default(),
-            (Some(every), None, None) => Timetable::every(every),
+            (None, None, None) => Schedule::default(),
+            (Some(every), None, None) => Schedule::every(every),
             (None, Some(cron), timezone) => {
-                Timetable::cron(&cron, timezone.as_deref().unwrap_or("UTC"))?
+                Schedule::cron(&cron, timezone.as_deref().unwrap_or("UTC"))?
             }
             (_, None, Some(_)) => return Err("`timezone` needs `cron`".into()),
             (Some(_), Some(_), _) => return Err("set `every` or `cron`, not both".into()),
@@ -117,6 +117,6 @@ impl TryFrom<Section> for DatasetConfig {
         let keep = keep.try_into()?;
         let settings = Some(Settings { keep, mirror, indexes: Indexes::new(indexes, unique)? });
         let policy = Policy { guard, settings, ..Policy::default() };
-        Ok(Self { source, rules: Rules { key, types, limits }, timetable, policy })
+        Ok(Self { source, rules: RecordRules { key, types, limits }, schedule: timetable, policy })
     }
 }

@@ -22,12 +22,13 @@ mod sources;
 
 pub use config::{DatasetConfig, KeepSection};
 pub use error::{CollectError, PublishError};
-pub use formats::{Delimiter, Encoding, Format, Syntax};
+pub use formats::{Delimiter, Encoding, Format, FormatOptions};
 pub use publish::{
-    Context, Feed, Operation, Outcome, Policy, Published, Publisher, Tenure,
+    IncrementalPublisher, LeaseGuard, Operation, Outcome, Policy, PublishContext, Published,
+    Publisher,
     collection::Collection,
     guard::{Guard, Percent},
 };
-pub use rules::{CellType, KeyFields, Limits, Rules};
-pub use schedule::{Board, Datasets, Job, Timetable, run};
-pub use sources::{Reader, Source, sql};
+pub use rules::{CellType, KeyFields, Limits, RecordRules};
+pub use schedule::{CollectorStatus, Datasets, Job, Schedule, run};
+pub use sources::{Source, SourceReader, sql};

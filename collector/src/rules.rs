@@ -8,7 +8,7 @@ use snapsync_common::Record;
 
 /// What makes a record, whatever its source.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Rules {
+pub struct RecordRules {
     /// The fields that make its key.
     pub key: KeyFields,
     pub(crate) types: BTreeMap<String, CellType>,
@@ -70,11 +70,14 @@ pub enum CellType {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
+    /// The longest key.
     #[serde(deserialize_with = "size_up_to::<_, { Record::MAX_KEY as u64 }>")]
-    pub(crate) key: ByteSize,
+    pub key: ByteSize,
+    /// The largest record.
     #[serde(deserialize_with = "size_up_to::<_, { 64 << 20 }>")]
-    pub(crate) record: ByteSize,
-    pub(crate) dataset: ByteSize,
+    pub record: ByteSize,
+    /// The largest size of all keys and values together.
+    pub dataset: ByteSize,
 }
 
 impl Limits {

@@ -7,16 +7,16 @@ pub enum Error {
     Unavailable(String),
     /// Make room in Redis, then try again.
     #[error("Redis is out of memory: free some, or raise its `maxmemory`")]
-    Full,
+    OutOfMemory,
     /// Start over: the lease is gone, or the head moved.
     #[error("the lease was lost: another publisher took over, or Redis lost data")]
-    Superseded,
+    Fenced,
     /// Publish again: stored bytes are missing or wrong.
     #[error("stored data is damaged: {0}")]
-    Damaged(String),
+    Corrupt(String),
     /// Upgrade this program.
     #[error("the data needs {0}, which this snapsync does not know: upgrade it")]
-    Newer(String),
+    UnsupportedFormat(String),
     /// Raise the limit that the message names, or shrink the data.
     #[error("{0}")]
     TooLarge(String),
@@ -26,7 +26,7 @@ pub enum Error {
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
-    pub(crate) fn damaged(cause: impl ToString) -> Self {
-        Self::Damaged(cause.to_string())
+    pub(crate) fn corrupt(cause: impl ToString) -> Self {
+        Self::Corrupt(cause.to_string())
     }
 }

@@ -22,10 +22,10 @@ pub mod runtime;
 pub mod store;
 
 pub use error::{Error, Result};
-pub use load::{Content, History, LoadPath, Plan, plan};
+pub use load::{History, LoadPath, LoadedVersion, Plan, plan};
 pub use model::{
-    Change, DatasetName, Difference, Digest, Field, InvalidName, KeyHash, Namespace, NoCache,
-    PageCache, Record, Stamp, Table, Version,
+    Change, DatasetName, Digest, Field, InvalidName, KeyHash, Namespace, NoCache, PageCache,
+    PageTable, Record, RecordDiff, Version, VersionId,
 };
 pub use net::{InvalidToken, Token};
 pub use runtime::{Clock, Services, Timestamp};

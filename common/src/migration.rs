@@ -11,13 +11,15 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    DatasetName, History, InvalidName, Result, Timestamp, Version, format::Document, store::Store,
+    DatasetName, History, InvalidName, Result, Timestamp, Version,
+    format::Document,
+    store::{StateEntry, StateStore, StateTable, VersionSource},
 };
 
 /// How long an application that the switch does not list yet may use it, from when it asked for it.
 ///
 /// Every phase lasts longer, so one that is cut off and then forgotten is never two phases behind.
-pub const TRUST: Duration = Duration::from_secs(2);
+pub const SWITCH_TTL: Duration = Duration::from_secs(2);
 
 /// Where a migration stands. Applications are at most one phase apart.
 ///
@@ -114,7 +116,7 @@ impl Switch {
     /// The head's manifest repeats it, unless someone other than the migration made that version.
     #[doc(hidden)]
     pub async fn read(
-        store: &dyn Store,
+        store: &dyn VersionSource,
         dataset: &DatasetName,
         since: Version,
     ) -> Result<Option<(Self, Version)>> {
@@ -138,44 +140,53 @@ impl Switch {
 
 /// What an application last said.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Presence {
+pub struct ApplicationStatus {
     /// It has no transaction from an earlier epoch than this, and will begin none. `None` if it has left.
     pub confirmed: Option<u64>,
     /// When it said so.
     pub time: Timestamp,
 }
 
-impl Document for Presence {
+impl Document for ApplicationStatus {
     const NAME: &str = "application";
+}
+
+impl StateEntry for ApplicationStatus {
+    const TABLE: &str = "applications";
 }
 
 /// The applications of one migration, as the store knows them.
 #[derive(Clone, Copy, Debug)]
-pub struct Roster<'a> {
+pub struct ApplicationRegistry<'a> {
     /// Where it is kept.
-    pub store: &'a dyn Store,
+    pub store: &'a dyn StateStore,
     /// The migration's name.
     pub migration: &'a DatasetName,
 }
 
-impl Roster<'_> {
-    const PART: &'static str = "applications";
-
-    fn ledger(&self) -> DatasetName {
-        DatasetName::reserved(&format!("migration.{}", self.migration))
+impl ApplicationRegistry<'_> {
+    fn table(&self) -> StateTable<'_, ApplicationStatus> {
+        StateTable::new(self.store, DatasetName::reserved(&format!("migration.{}", self.migration)))
     }
 
-    /// Every entry.
-    pub async fn read(&self) -> Result<BTreeMap<DatasetName, Presence>> {
-        let entries = self.store.entries(&self.ledger(), Self::PART).await?;
-        let named = entries.into_iter().filter_map(|(name, json)| Some((name.parse().ok()?, json)));
-        named.map(|(name, json)| Ok((name, Presence::decode(json.as_bytes())?))).collect()
+    /// Reads every application's status. An entry that cannot be decoded is an error.
+    pub async fn read(&self) -> Result<BTreeMap<DatasetName, ApplicationStatus>> {
+        let mut statuses = BTreeMap::new();
+        for (name, status) in self.table().read().await? {
+            if let Ok(application) = name.parse() {
+                statuses.insert(application, status?);
+            }
+        }
+        Ok(statuses)
     }
 
-    /// Sets an application's entry, or removes it.
-    pub async fn write(&self, application: &DatasetName, presence: Option<Presence>) -> Result<()> {
-        let edit = (application.to_string(), presence.map(|presence| presence.encode()));
-        self.store.edit(&self.ledger(), Self::PART, None, &[edit]).await
+    /// Sets an application's status, or removes it.
+    pub async fn write(
+        &self,
+        application: &DatasetName,
+        status: Option<ApplicationStatus>,
+    ) -> Result<()> {
+        self.table().write(None, [(application.to_string(), status)]).await
     }
 }
 

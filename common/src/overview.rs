@@ -10,22 +10,22 @@ use url::Url;
 
 use crate::{
     DatasetName, Digest, History, Result, Timestamp, Version,
-    format::{Check, Controls, Counts, Holding, Manifest, Reason},
-    store::{Heard, Store, held},
+    format::{CatalogEntry, ChangeCounts, Controls, DatasetReport, Manifest, Reason},
+    store::{NodeRegistry, ReceivedReport, VersionSource, held},
 };
 
 /// A namespace at one moment.
 #[derive(Clone, Debug, Serialize)]
 pub struct Overview {
     /// The head of each dataset.
-    pub datasets: BTreeMap<DatasetName, Head>,
+    pub datasets: BTreeMap<DatasetName, HeadView>,
     /// The nodes that have reported, by name.
     pub nodes: Vec<NodeView>,
 }
 
 /// A dataset's newest version.
 #[derive(Clone, Debug, Serialize)]
-pub struct Head {
+pub struct HeadView {
     /// Its number; 0 if all collections so far were held.
     pub version: Version,
     /// How many records it has.
@@ -54,12 +54,12 @@ pub struct NodeView {
     /// The age of the report.
     pub reported_seconds_ago: u64,
     /// Each dataset that it follows.
-    pub datasets: BTreeMap<DatasetName, Position>,
+    pub datasets: BTreeMap<DatasetName, NodeProgress>,
 }
 
 /// Where a node stands against the head.
 #[derive(Clone, Debug, Serialize)]
-pub struct Position {
+pub struct NodeProgress {
     /// What it serves.
     pub version: Option<Version>,
     /// `current`, `behind`, `loading`, `ahead` or `empty`.
@@ -72,19 +72,25 @@ pub struct Position {
 
 impl Overview {
     /// Reads every dataset's manifests, and every report.
-    pub async fn read(store: &dyn Store, now: Timestamp) -> Result<Self> {
-        let (catalog, reports) = (store.catalog().await?, store.reports().await?);
+    pub async fn read(
+        source: &dyn VersionSource,
+        registry: &dyn NodeRegistry,
+        now: Timestamp,
+    ) -> Result<Self> {
+        let catalog = source.catalog().await?;
+        let reports = registry.reports().await?;
         let reported = reports.iter().flat_map(|heard| heard.report.datasets.keys());
         let (mut histories, mut datasets) = (BTreeMap::new(), BTreeMap::new());
         for name in catalog.keys().chain(reported).collect::<BTreeSet<_>>() {
-            let history = History::read(store, name, Version(0)).await?;
-            let held = held::manifest(store, name).await.ok().flatten();
+            let history = History::read(source, name, Version(0)).await?;
+            let held = held::manifest(source, name).await.ok().flatten();
             // A dataset whose first collection is held has no head yet, and needs a person all the same.
             let none_yet =
                 held.as_ref().map(|held| Manifest { checked: held.time, ..Manifest::default() });
             if let Some(manifest) = history.head().ok().flatten().or(none_yet.as_ref()) {
                 let held = held.and_then(|held| held.note);
-                datasets.insert(name.clone(), Head::new(manifest, catalog.get(name), held, now));
+                datasets
+                    .insert(name.clone(), HeadView::new(manifest, catalog.get(name), held, now));
             }
             histories.insert(name.clone(), history);
         }
@@ -94,10 +100,10 @@ impl Overview {
     }
 }
 
-impl Head {
+impl HeadView {
     fn new(
         manifest: &Manifest,
-        check: Option<&Check>,
+        check: Option<&CatalogEntry>,
         held: Option<String>,
         now: Timestamp,
     ) -> Self {
@@ -109,7 +115,7 @@ impl Head {
             controls: Controls { paused, deleted, .. },
             ..
         } = *manifest;
-        let check = check.filter(|check| check.stamp.digest == digest);
+        let check = check.filter(|check| check.id.digest == digest);
         let age_seconds =
             now.since(check.map_or(checked, |check| check.time.max(checked))).as_secs();
         Self { version, records, digest, age_seconds, paused, deleted, held }
@@ -117,10 +123,14 @@ impl Head {
 }
 
 impl NodeView {
-    fn new(heard: Heard, histories: &BTreeMap<DatasetName, History>, now: Timestamp) -> Self {
-        let (live, Heard { age, report }) = (heard.is_live(), heard);
+    fn new(
+        heard: ReceivedReport,
+        histories: &BTreeMap<DatasetName, History>,
+        now: Timestamp,
+    ) -> Self {
+        let (live, ReceivedReport { age, report }) = (heard.is_live(), heard);
         let place = |(name, holding)| {
-            let position = Position::new(holding, &histories[&name], now);
+            let position = NodeProgress::new(holding, &histories[&name], now);
             (name, position)
         };
         let datasets = report.datasets.into_iter().map(place).collect();
@@ -134,15 +144,15 @@ impl NodeView {
     }
 }
 
-impl Position {
-    fn new(holding: Holding, history: &History, now: Timestamp) -> Self {
+impl NodeProgress {
+    fn new(holding: DatasetReport, history: &History, now: Timestamp) -> Self {
         let version = holding.serving.map(|stamp| stamp.version);
         let lacking = history.manifests().iter().find(|manifest| Some(manifest.version) > version);
         let state = match (holding.serving, lacking) {
             _ if holding.loading.is_some() => "loading",
             (None, _) => "empty",
             (_, Some(_)) => "behind",
-            (serving, _) if serving == history.manifests().last().map(Manifest::stamp) => "current",
+            (serving, _) if serving == history.manifests().last().map(Manifest::id) => "current",
             _ => "ahead",
         };
         let lag_seconds = lacking.map_or(0, |manifest| now.since(manifest.time).as_secs());
@@ -163,7 +173,7 @@ pub struct VersionView {
     pub records: u64,
     /// What it changed.
     #[serde(flatten)]
-    pub counts: Counts,
+    pub counts: ChangeCounts,
     /// The digest of its records.
     pub digest: Digest,
     /// Whether the dataset was paused with it.

@@ -4,10 +4,10 @@
 use std::{collections::BTreeMap, fs, sync::Arc};
 
 use snapsync_common::{
-    History, LoadPath, NoCache, PageCache, Table, Version,
-    format::{Check, Document, Manifest, Segment, archive},
+    History, LoadPath, NoCache, PageCache, PageTable, Version,
+    format::{CatalogEntry, Document, Manifest, Segment, archive},
     load::load,
-    store::{EmbeddedStore, Lease, Store},
+    store::{EmbeddedStore, Lease, LeaseStore, VersionStore},
 };
 
 fn stored(name: &str) -> Vec<u8> {
@@ -26,7 +26,7 @@ fn expected() -> [BTreeMap<String, String>; 2] {
     [first, second]
 }
 
-fn assert_holds(table: &Table, expected: &BTreeMap<String, String>) {
+fn assert_holds(table: &PageTable, expected: &BTreeMap<String, String>) {
     assert_eq!(table.records(), expected.len() as u64);
     for (key, value) in expected {
         assert_eq!(table.get(key.as_bytes()).unwrap().value(), value.as_bytes());
@@ -38,7 +38,7 @@ async fn format_1_in_redis_opens() {
     let (store, lease) = (EmbeddedStore::default(), Lease::new("golden".parse().unwrap()));
     store.acquire(&lease).await.unwrap();
     for name in ["snapshot-0.bin", "snapshot-1.bin", "delta-0.bin"] {
-        store.put(&lease, &Segment::parse(stored(name).into()).unwrap()).await.unwrap();
+        store.put_segment(&lease, &Segment::parse(stored(name).into()).unwrap()).await.unwrap();
     }
     let (manifests, cache) = (stored("manifests.jsonl"), Arc::new(NoCache) as Arc<dyn PageCache>);
     let lines: Vec<_> = manifests.split_inclusive(|&byte| byte == b'\n').collect();
@@ -51,7 +51,7 @@ async fn format_1_in_redis_opens() {
         let loaded = load(&store, &lease.dataset, &path, None, &cache).await.unwrap();
         assert_holds(loaded.content.table(), &expected);
     }
-    assert_eq!(Check::decode(&stored("check.json")).unwrap().time.0, 1_798_231_212_294);
+    assert_eq!(CatalogEntry::decode(&stored("check.json")).unwrap().time.0, 1_798_231_212_294);
 }
 
 #[tokio::test]

@@ -5,8 +5,8 @@ use std::{sync::Arc, time::Duration};
 use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
 use snapsync_common::{
-    DatasetName, Stamp, Timestamp, Version,
-    format::{Check, Failure, Holding, Loading},
+    DatasetName, Timestamp, Version, VersionId,
+    format::{CatalogEntry, DatasetReport, Failure, Loading},
 };
 use tokio::{sync::Notify, time::Instant};
 
@@ -48,7 +48,7 @@ impl Dataset {
         Self { name, current, replaced, status, wake, switched }
     }
 
-    pub(crate) fn stamp(&self) -> Option<Stamp> {
+    pub(crate) fn stamp(&self) -> Option<VersionId> {
         self.current.load().as_ref().map(|snapshot| snapshot.stamp())
     }
 
@@ -73,7 +73,7 @@ impl Dataset {
 
     /// The version that a listing began on, if it is still here.
     #[cfg(feature = "http")]
-    pub(crate) fn find(&self, stamp: Stamp) -> Option<Arc<Snapshot>> {
+    pub(crate) fn find(&self, stamp: VersionId) -> Option<Arc<Snapshot>> {
         self.versions().into_iter().find(|snapshot| snapshot.stamp() == stamp)
     }
 
@@ -101,25 +101,25 @@ impl Dataset {
     }
 
     /// Takes note of the catalog's entry, and wakes the follower if it tells of something newer.
-    pub(crate) fn observe(&self, check: &Check) {
+    pub(crate) fn observe(&self, check: &CatalogEntry) {
         let mut status = self.status.lock();
         let held = self.stamp();
-        if held.is_some_and(|held| held.digest == check.stamp.digest) {
+        if held.is_some_and(|held| held.digest == check.id.digest) {
             status.checked = status.checked.max(check.time);
         }
-        if held.is_none_or(|held| held.version < check.stamp.version) {
-            status.behind.get_or_insert((check.stamp.version, Instant::now()));
+        if held.is_none_or(|held| held.version < check.id.version) {
+            status.behind.get_or_insert((check.id.version, Instant::now()));
             self.wake.notify_one();
         }
     }
 
-    pub(crate) fn holding(&self) -> Holding {
+    pub(crate) fn holding(&self) -> DatasetReport {
         let (status, current) = (self.status.lock(), self.current.load());
         let loading = |(version, since): (_, Instant)| Loading {
             version,
             seconds: since.elapsed().as_secs(),
         };
-        Holding {
+        DatasetReport {
             serving: current.as_ref().map(|snapshot| snapshot.stamp()),
             records: current.as_ref().map_or(0, |snapshot| snapshot.table().records()),
             controls: current

@@ -14,7 +14,7 @@ use std::{
 use futures_util::TryStreamExt;
 use parking_lot::Mutex;
 use snapsync_common::{
-    Content, DatasetName, PageCache, Stamp,
+    DatasetName, LoadedVersion, PageCache, VersionId,
     format::{Segment, archive},
 };
 use tokio::{
@@ -76,15 +76,15 @@ pub(crate) struct DiskCopy {
 /// The segments that lead from one version to a later one.
 #[derive(Debug)]
 struct Step {
-    from: Stamp,
-    to: Stamp,
+    from: VersionId,
+    to: VersionId,
     segments: Vec<Segment>,
 }
 
 /// What the file is known to hold.
 #[derive(Clone, Copy, Default)]
 struct Written {
-    stamp: Option<Stamp>,
+    stamp: Option<VersionId>,
     length: u64,
     /// How many more bytes may be appended. None may, to a file that another process wrote.
     room: u64,
@@ -97,7 +97,7 @@ impl DiskCopy {
     }
 
     /// The version in the file. One that cannot be used is ignored, with a warning.
-    pub(crate) async fn read(&self, cache: &Arc<dyn PageCache>) -> Option<Content> {
+    pub(crate) async fn read(&self, cache: &Arc<dyn PageCache>) -> Option<LoadedVersion> {
         let (path, _turn) = (self.path.display(), self.folder.turn.acquire().await);
         let copied = match File::open(&self.path).await {
             Ok(file) => {
@@ -114,13 +114,13 @@ impl DiskCopy {
     }
 
     /// Offers `deltas` as the cheap way from `from` to `to`. Call it before the switch.
-    pub(crate) fn offer(&self, from: Stamp, mut deltas: Vec<Segment>, to: &Content) {
+    pub(crate) fn offer(&self, from: VersionId, mut deltas: Vec<Segment>, to: &LoadedVersion) {
         let mut waiting = self.waiting.lock();
         if waiting.len() < MAX_WAITING
-            && let Ok(manifest) = archive::seal(to.manifest())
+            && let Ok(manifest) = archive::encode_manifest(to.manifest())
         {
             deltas.push(manifest);
-            waiting.push(Step { from, to: to.stamp(), segments: deltas });
+            waiting.push(Step { from, to: to.id(), segments: deltas });
         }
     }
 
@@ -130,7 +130,7 @@ impl DiskCopy {
     }
 
     /// Keeps the file at the version that is served. `read` is what it held at the start.
-    pub(crate) async fn keep_up(&self, dataset: &Dataset, read: Option<Stamp>) {
+    pub(crate) async fn keep_up(&self, dataset: &Dataset, read: Option<VersionId>) {
         let (mut written, mut failing) = (Written { stamp: read, ..Written::default() }, false);
         loop {
             if !failing {
@@ -177,7 +177,7 @@ impl DiskCopy {
 }
 
 /// Replaces the file at `path` in one step, and gives its length.
-async fn write_whole(folder: &Path, path: &Path, content: &Content) -> io::Result<u64> {
+async fn write_whole(folder: &Path, path: &Path, content: &LoadedVersion) -> io::Result<u64> {
     fs::create_dir_all(folder).await?;
     let draft = path.with_added_extension("draft");
     let mut file = File::create(&draft).await?;

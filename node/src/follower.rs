@@ -5,9 +5,10 @@
 use std::{sync::Arc, time::Duration};
 
 use snapsync_common::{
-    Content, Error, History, LoadPath, PageCache, Plan, Result, Stamp, Table, Version,
+    Error, History, LoadPath, LoadedVersion, PageCache, PageTable, Plan, Result, Version,
+    VersionId,
     format::{Failure, Manifest, Reason, Segment},
-    load::{Loaded, load, peers::fetch_newest},
+    load::{LoadResult, load, peers::fetch_newest},
     plan,
     runtime::{Backoff, offload},
 };
@@ -161,13 +162,13 @@ impl Follower {
     }
 
     /// Plans from the manifests since the held one, which nearly always suffice, or else from all.
-    async fn plan(&self, held: Option<Stamp>) -> Result<Plan, (Version, Error)> {
+    async fn plan(&self, held: Option<VersionId>) -> Result<Plan, (Version, Error)> {
         let mut since = held.map_or(Version(0), |held| held.version);
         loop {
             let history = History::read(&*self.node.0.store, &self.dataset.name, since).await;
             let history = history.map_err(|error| (since, error))?;
             match plan(held, &history) {
-                Err(Error::Damaged(_)) if since > Version(0) => since = Version(0),
+                Err(Error::Corrupt(_)) if since > Version(0) => since = Version(0),
                 planned => {
                     return planned
                         .map_err(|error| (history.head_version().unwrap_or(since), error));
@@ -180,14 +181,14 @@ impl Follower {
         let started = Instant::now();
         let mut loaded = self.load(path).await;
         // The deltas may be gone or broken while a snapshot still leads to the head.
-        if matches!(loaded, Err(Error::Damaged(_)))
+        if matches!(loaded, Err(Error::Corrupt(_)))
             && path.snapshot.is_none()
             && let Ok(Plan::Load(afresh)) = self.plan(None).await
             && afresh.target.version >= path.target.version
         {
             loaded = self.load(&afresh).await;
         }
-        let Loaded { content, base, deltas } = loaded?;
+        let LoadResult { content, base, deltas } = loaded?;
         let origin = Origin::Store(base.is_none().then_some(deltas));
         if let Err(error) = self.switch(content, origin, started).await {
             self.release_strays().await;
@@ -199,7 +200,7 @@ impl Follower {
         Ok(())
     }
 
-    async fn load(&self, path: &LoadPath) -> Result<Loaded> {
+    async fn load(&self, path: &LoadPath) -> Result<LoadResult> {
         let mut _permit = None;
         if let Some(snapshot) = &path.snapshot {
             self.dataset.status.lock().loading = Some((snapshot.version, Instant::now()));
@@ -226,7 +227,7 @@ impl Follower {
         let (node, held) = (self.node.clone(), self.dataset.stamp());
         let reports = node.0.neighbours.survey(&node).await;
         let (_permit, started) = (node.0.snapshot_loads.acquire().await, Instant::now());
-        let is_newer = |offer: Stamp| held.is_none_or(|held| offer.version > held.version);
+        let is_newer = |offer: VersionId| held.is_none_or(|held| offer.version > held.version);
         let (peers, name) = (&*node.0.peers, &self.dataset.name);
         let copied = match fetch_newest(
             peers,
@@ -252,7 +253,12 @@ impl Follower {
     }
 
     /// Indexes `content` and serves it, unless its indexes do not fit.
-    async fn switch(&mut self, content: Content, origin: Origin, started: Instant) -> Result<()> {
+    async fn switch(
+        &mut self,
+        content: LoadedVersion,
+        origin: Origin,
+        started: Instant,
+    ) -> Result<()> {
         let (old, manifest) = (self.dataset.current.load_full(), content.manifest());
         let (old_stamp, old_bytes) =
             (self.dataset.stamp(), old.as_deref().map_or(0, Snapshot::index_bytes));
@@ -291,7 +297,7 @@ impl Follower {
         if matches!(error, Error::Unavailable(_)) {
             return;
         }
-        let (damaged, message) = (matches!(error, Error::Damaged(_)), error.to_string());
+        let (damaged, message) = (matches!(error, Error::Corrupt(_)), error.to_string());
         let failure = Failure { version, damaged, message: message.clone() };
         let before = self.dataset.status.lock().failure.replace(failure);
         if before.is_none_or(|before| before.message != message) {
@@ -305,7 +311,7 @@ impl Follower {
     }
 
     /// Frees tables that are no longer served here, so that no reader pays for it.
-    async fn release<T: Send + 'static>(&self, retired: Vec<T>, table: fn(&T) -> &Table) {
+    async fn release<T: Send + 'static>(&self, retired: Vec<T>, table: fn(&T) -> &PageTable) {
         let (shelf, live) = (self.shelf.clone(), self.dataset.versions());
         let size = retired.iter().map(|old| table(old).raw_bytes() as usize).sum();
         let release =
@@ -321,6 +327,6 @@ impl Follower {
     }
 }
 
-fn tables(versions: &[Arc<Snapshot>]) -> Vec<&Table> {
+fn tables(versions: &[Arc<Snapshot>]) -> Vec<&PageTable> {
     versions.iter().map(|snapshot| snapshot.table()).collect()
 }

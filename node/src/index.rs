@@ -5,7 +5,7 @@
 
 use imbl::OrdSet;
 use rayon::prelude::*;
-use snapsync_common::{Field, KeyHash, Table, format::Entry, runtime::give_way};
+use snapsync_common::{Field, KeyHash, PageTable, format::Entry, runtime::yield_cpu};
 
 /// What a pair takes, with the slack in the tree's nodes.
 const PAIR_BYTES: u64 = 50;
@@ -19,17 +19,17 @@ pub(crate) struct Index {
 }
 
 impl Index {
-    pub(crate) fn build(field: &Field, table: &Table) -> Self {
+    pub(crate) fn build(field: &Field, table: &PageTable) -> Self {
         let pages: Vec<_> = table.pages().collect();
         let entries = pages.par_iter().with_min_len(16).flat_map_iter(|(_, page)| page.entries());
         let mut pairs: Vec<_> = entries.flat_map_iter(|entry| pairs(field, [entry])).collect();
         // In order, each insert finds its path in the cache.
         pairs.par_sort_unstable();
-        Self { field: field.clone(), pairs: pairs.into_iter().inspect(|_| give_way()).collect() }
+        Self { field: field.clone(), pairs: pairs.into_iter().inspect(|_| yield_cpu()).collect() }
     }
 
     /// The index of `new`, given that this is the index of `old`, and that these keys differ.
-    pub(crate) fn updated(&self, old: &Table, new: &Table, changed: &[KeyHash]) -> Self {
+    pub(crate) fn updated(&self, old: &PageTable, new: &PageTable, changed: &[KeyHash]) -> Self {
         // All records with the key's hash are looked at, because two of them share their pairs.
         let sides =
             |&key: &KeyHash| [old, new].map(|table| pairs(&self.field, table.with_hash(key)));
@@ -37,7 +37,7 @@ impl Index {
             changed.par_iter().with_min_len(256).map(sides).filter(|[a, b]| a != b).collect();
         let mut index = self.clone();
         for [before, after] in moves {
-            give_way();
+            yield_cpu();
             before.iter().for_each(|pair| _ = index.pairs.remove(pair));
             index.pairs.extend(after);
         }
@@ -47,7 +47,7 @@ impl Index {
     /// The records of `table` in which the field has `value`, in hash order, after the key `after`.
     pub(crate) fn find<'a>(
         &'a self,
-        table: &'a Table,
+        table: &'a PageTable,
         value: &'a str,
         after: Option<&'a [u8]>,
     ) -> impl Iterator<Item = Entry<'a>> {
@@ -75,7 +75,7 @@ impl Index {
 fn pairs<'a>(field: &Field, entries: impl IntoIterator<Item = Entry<'a>>) -> Vec<Pair> {
     let mut pairs = Vec::new();
     for entry in entries {
-        give_way();
+        yield_cpu();
         let key = KeyHash::of(entry.key);
         field.values(&entry.value(), &mut |value| pairs.push((KeyHash::of(value.as_bytes()), key)));
     }

@@ -29,9 +29,9 @@ impl Metrics {
 
     pub(crate) fn count_failure(&self, dataset: &DatasetName, error: &Error) {
         let cause = match error {
-            Error::Damaged(_) => "damaged",
+            Error::Corrupt(_) => "damaged",
             Error::TooLarge(_) => "too_large",
-            Error::Newer(_) => "newer_format",
+            Error::UnsupportedFormat(_) => "newer_format",
             _ => "unavailable",
         };
         self.failures

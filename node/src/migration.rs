@@ -27,7 +27,7 @@ use parking_lot::Mutex;
 pub use snapsync_common::migration::{Phase, Reads, Side, Switch};
 use snapsync_common::{
     DatasetName, InvalidName, Version,
-    migration::{Presence, Roster, TRUST},
+    migration::{ApplicationRegistry, ApplicationStatus, SWITCH_TTL},
 };
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
@@ -187,12 +187,12 @@ impl Seat {
         })
     }
 
-    fn roster(&self) -> Roster<'_> {
-        Roster { store: &*self.node.0.store, migration: &self.migration }
+    fn roster(&self) -> ApplicationRegistry<'_> {
+        ApplicationRegistry { store: &*self.node.0.store, migration: &self.migration }
     }
 
     fn expiry(&self, switch: &Switch, asked: Instant) -> Option<Instant> {
-        (!switch.applications.contains(&self.application)).then(|| asked + TRUST)
+        (!switch.applications.contains(&self.application)).then(|| asked + SWITCH_TTL)
     }
 
     /// Confirms an epoch, and gives the switch: from the store, since a copy may be any age.
@@ -241,7 +241,7 @@ impl Seat {
     }
 
     async fn say(&self, confirmed: Option<u64>) -> Result<(), NoSwitch> {
-        let presence = Presence { confirmed, time: self.node.0.clock.now() };
+        let presence = ApplicationStatus { confirmed, time: self.node.0.clock.now() };
         Ok(self.roster().write(&self.application, Some(presence)).await?)
     }
 }

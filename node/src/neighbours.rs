@@ -9,7 +9,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use snapsync_common::{format::Report, runtime::Recent, store::Heard};
+use snapsync_common::{format::Report, runtime::SingleFlight, store::ReceivedReport};
 
 use crate::Node;
 
@@ -18,7 +18,7 @@ const FRESH: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Default)]
 pub(crate) struct Neighbours {
-    reports: Recent<Arc<[Report]>>,
+    reports: SingleFlight<Arc<[Report]>>,
     has_warned: AtomicBool,
 }
 
@@ -38,7 +38,8 @@ impl Neighbours {
         {
             tracing::warn!("no peer answers: {error}");
         }
-        let heard = heard.into_iter().flatten().filter(Heard::is_live).map(|heard| heard.report);
+        let heard =
+            heard.into_iter().flatten().filter(ReceivedReport::is_live).map(|heard| heard.report);
         let others = heard.filter(|report| report.name != node.0.name);
         asked.into_iter().flatten().chain(others).collect()
     }

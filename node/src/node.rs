@@ -118,7 +118,7 @@ impl Node {
         };
         shutdown.run_until_cancelled(follow).await;
         let _report_ages_out =
-            timeout(Duration::from_secs(1), self.0.store.withdraw(&self.0.name)).await;
+            timeout(Duration::from_secs(1), self.0.store.delete_report(&self.0.name)).await;
     }
 
     /// The version of `dataset` that is served now.

@@ -13,7 +13,9 @@ use bytesize::ByteSize;
 use foldhash::quality::RandomState;
 use moka::sync::Cache;
 use parking_lot::Mutex;
-use snapsync_common::{Digest, Error, PageCache, Result, Table, format::Page, runtime::give_way};
+use snapsync_common::{
+    Digest, Error, PageCache, PageTable, Result, format::Page, runtime::yield_cpu,
+};
 
 /// What a page costs beside its bytes: its header, and moka's entry.
 const PAGE_OVERHEAD: usize = 400;
@@ -92,27 +94,27 @@ impl Shelf {
     pub(crate) fn stock(&self) {
         let arrived = std::mem::take(&mut *self.arriving.lock());
         for page in arrived {
-            give_way();
+            yield_cpu();
             self.pages.other_bytes.fetch_sub(weight(&page), Relaxed);
             self.pages.cache.insert((self.number, page.digest()), page);
         }
     }
 
     /// Lets go of the pages of `retired` that no `live` version uses.
-    pub(crate) fn release(&self, retired: &Table, live: &[&Table]) {
+    pub(crate) fn release(&self, retired: &PageTable, live: &[&PageTable]) {
         self.stock();
         for page in retired.pages_not_in(live) {
-            give_way();
+            yield_cpu();
             self.pages.cache.invalidate(&(self.number, page.digest()));
         }
         self.pages.cache.run_pending_tasks();
     }
 
     /// Lets go of every page that no `live` version uses, such as those of a load that failed.
-    pub(crate) fn release_strays(&self, live: &[&Table]) {
+    pub(crate) fn release_strays(&self, live: &[&PageTable]) {
         self.stock();
         for (key, page) in &self.pages.cache {
-            give_way();
+            yield_cpu();
             if key.0 == self.number && !live.iter().any(|table| table.holds(&page)) {
                 self.pages.cache.invalidate(&*key);
             }
@@ -123,12 +125,12 @@ impl Shelf {
 
 impl PageCache for Shelf {
     fn find(&self, digest: Digest) -> Option<Page> {
-        give_way();
+        yield_cpu();
         self.pages.cache.get(&(self.number, digest))
     }
 
-    fn admit(&self, page: &Page) -> Result<()> {
-        give_way();
+    fn insert(&self, page: &Page) -> Result<()> {
+        yield_cpu();
         self.pages.resize(0, weight(page))?;
         self.arriving.lock().push(page.clone());
         Ok(())

@@ -13,8 +13,8 @@ const RETRY: Duration = Duration::from_millis(200);
 /// Reports every so often, and soon after anything changes.
 pub(crate) async fn run(node: &Node) {
     loop {
-        let sent = node.0.store.report(&node.report()).await;
-        let wait = if sent.is_ok() { Report::EVERY } else { RETRY };
+        let sent = node.0.store.put_report(&node.report()).await;
+        let wait = if sent.is_ok() { Report::INTERVAL } else { RETRY };
         sleep(GAP).await;
         let _woken_or_due = timeout(wait - GAP, node.0.report_now.notified()).await;
     }

@@ -2,7 +2,9 @@ use std::{borrow::Cow, time::Duration};
 
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use snapsync_common::{Content, KeyHash, Stamp, Table, Version, format::Entry, runtime::give_way};
+use snapsync_common::{
+    KeyHash, LoadedVersion, PageTable, Version, VersionId, format::Entry, runtime::yield_cpu,
+};
 use tokio::time::Instant;
 
 use crate::index::Index;
@@ -16,7 +18,7 @@ const LISTING_PATIENCE: Duration = Duration::from_secs(30);
 /// memory in use.
 #[derive(Debug)]
 pub struct Snapshot {
-    pub(crate) content: Content,
+    pub(crate) content: LoadedVersion,
     pub(crate) indexes: Vec<Index>,
     listed: Mutex<Option<Instant>>,
 }
@@ -50,7 +52,7 @@ impl<'a> Record<'a> {
 
 impl Snapshot {
     /// Indexes `content`, at the cost of the change where `previous` has the same index.
-    pub(crate) fn new(content: Content, previous: Option<&Self>) -> Self {
+    pub(crate) fn new(content: LoadedVersion, previous: Option<&Self>) -> Self {
         let (table, mut changed) = (content.table(), None);
         let index = |field| match previous
             .and_then(|previous| Some((previous.table(), previous.index(field).ok()?)))
@@ -59,7 +61,7 @@ impl Snapshot {
                 let keys = || {
                     table
                         .changes_since(old)
-                        .inspect(|_| give_way())
+                        .inspect(|_| yield_cpu())
                         .map(|change| KeyHash::of(change.key()))
                         .collect::<Vec<_>>()
                 };
@@ -120,14 +122,14 @@ impl Snapshot {
     /// Its number and digest.
     #[doc(hidden)]
     #[inline]
-    pub fn stamp(&self) -> Stamp {
-        self.content.stamp()
+    pub fn stamp(&self) -> VersionId {
+        self.content.id()
     }
 
     /// Its pages.
     #[doc(hidden)]
     #[inline]
-    pub fn table(&self) -> &Table {
+    pub fn table(&self) -> &PageTable {
         self.content.table()
     }
 

@@ -28,8 +28,7 @@ pub(crate) async fn poll(node: &Node) {
     for round in 0.. {
         let catalog = node.0.store.catalog().await;
         node.0.store_reachable.store(catalog.is_ok(), Relaxed);
-        let published =
-            catalog.iter().flatten().filter(|(_, check)| check.stamp.version > Version(0));
+        let published = catalog.iter().flatten().filter(|(_, check)| check.id.version > Version(0));
         let mut names: BTreeSet<_> = published.map(|(name, _)| name.clone()).collect();
         if node.0.config.datasets.is_empty() && (round == 0 || !node.is_ready()) {
             names.extend(known_elsewhere(node).await);

@@ -35,7 +35,7 @@ impl Error {
 impl From<snapsync_common::Error> for Error {
     fn from(error: snapsync_common::Error) -> Self {
         match error {
-            snapsync_common::Error::Newer(_) => Self::Setup(error.to_string()),
+            snapsync_common::Error::UnsupportedFormat(_) => Self::Setup(error.to_string()),
             _ => Self::Unavailable(error.to_string()),
         }
     }

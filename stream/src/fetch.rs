@@ -8,7 +8,7 @@ use mysql_async::{Value, prelude::Queryable};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{json, value::RawValue};
-use snapsync_collector::{CellType, sql::row_writer::write_as};
+use snapsync_collector::{CellType, sql::row_writer::write_cell};
 use snapsync_common::net::http::describe;
 
 use crate::{
@@ -226,7 +226,7 @@ async fn post(client: &reqwest::Client, endpoint: &Endpoint, keys: &[Key]) -> Re
         serde_json::from_slice(&body).map_err(|error| unfit(error.to_string()))?;
     let compact = |document: &RawValue| {
         let mut out = Vec::new();
-        write_as(document.get(), CellType::Json, &mut out)?;
+        write_cell(document.get(), CellType::Json, &mut out)?;
         String::from_utf8(out)
             .ok()
             .filter(|json| json.starts_with('{'))

@@ -3,7 +3,7 @@
 use serde_json::Value;
 use snapsync_common::{
     format::{Document, Report},
-    migration::{Presence, Switch},
+    migration::{ApplicationStatus, Switch},
 };
 
 use crate::{
@@ -40,7 +40,7 @@ fn format_1_opens() {
     assert_eq!(opened::<StreamStatus>("status")[0].routes["shards"].parked, 2);
     assert_eq!(opened::<Leader>("leader")[0].token.len(), 32);
     assert_eq!(opened::<Switch>("switch")[0].reads.percent, 12.5);
-    assert_eq!(opened::<Presence>("applications")[0].confirmed, Some(1));
+    assert_eq!(opened::<ApplicationStatus>("applications")[0].confirmed, Some(1));
     assert_eq!(opened::<Report>("report")[0].datasets.len(), 2);
     let ids: Vec<_> = opened::<Parked>("parked").iter().map(Parked::id).collect();
     assert_eq!(ids, ["mirror#1d85134dd629aaec", "shards/1", "shards/3", "#e2516013bed34b89"]);

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use snapsync_common::{
     DatasetName,
     format::Document,
-    store::{Edit, Lease, Store},
+    store::{EntryUpdate, Lease, Store},
 };
 
 use crate::{Host, config::Name, error::Result};
@@ -60,7 +60,9 @@ impl Ledger {
         for (name, text) in self.store.entries(&self.name, T::PART).await? {
             match T::decode(text.as_bytes()) {
                 Ok(entry) => _ = found.insert(name, entry),
-                Err(error @ snapsync_common::Error::Newer(_)) => return Err(error.into()),
+                Err(error @ snapsync_common::Error::UnsupportedFormat(_)) => {
+                    return Err(error.into());
+                }
                 Err(error) => tracing::warn!("{error}"),
             }
         }
@@ -74,9 +76,9 @@ impl Ledger {
         entries: impl IntoIterator<Item = (String, Option<T>)>,
     ) -> snapsync_common::Result<()> {
         let encode = |(name, entry): (String, Option<T>)| (name, entry.map(|entry| entry.encode()));
-        let edits: Vec<Edit> = entries.into_iter().map(encode).collect();
+        let edits: Vec<EntryUpdate> = entries.into_iter().map(encode).collect();
         for edits in edits.chunks(500) {
-            self.store.edit(&self.name, T::PART, lease, edits).await?;
+            self.store.write_entries(&self.name, T::PART, lease, edits).await?;
         }
         Ok(())
     }

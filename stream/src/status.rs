@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use snapsync_common::{
     Timestamp,
     format::Document,
-    net::metrics::{Counters, Probed, Scrape},
+    net::metrics::{Counters, Scrape, StatusProvider},
 };
 
 use crate::{
@@ -163,7 +163,7 @@ const ROUTE_COUNTERS: [Reading<Counts>; 6] = [
     ("resyncs", "Backfills and resyncs completed", |c| c.resyncs as f64),
 ];
 
-impl Probed for Board {
+impl StatusProvider for Board {
     fn describe(&self) -> (&'static str, serde_json::Value) {
         ("streams", serde_json::json!(*self.0.lock()))
     }

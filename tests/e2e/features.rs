@@ -4,7 +4,7 @@ use std::{io::Read, process::Command};
 
 use serde_json::{Value, json};
 use snapsync_node::http;
-use snapsync_tests::rig::{Answer, Node, Run, Signal, Site, until};
+use snapsync_tests::harness::{Answer, Node, Run, Signal, TestEnv, until};
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -12,12 +12,12 @@ use crate::{LAB, config, items};
 
 #[tokio::test]
 async fn indexes_cover_nested_fields_and_arrays_and_switch_with_the_data() {
-    let site = Site::start(LAB).await;
+    let env = TestEnv::start(LAB).await;
     let publish = async |records: Value, flags: &str| {
-        site.write("t.json", records.to_string());
-        site.run(&format!("publish t t.json --key id --wait {flags}")).await
+        env.write("t.json", records.to_string());
+        env.run(&format!("publish t t.json --key id --wait {flags}")).await
     };
-    let node = site.node("").await;
+    let node = env.node("").await;
     let keys = async |filter: &str| {
         let (mut keys, mut cursor) = (Vec::new(), json!(""));
         while let Some(next) = cursor.as_str() {
@@ -70,11 +70,11 @@ async fn indexes_cover_nested_fields_and_arrays_and_switch_with_the_data() {
 
 #[tokio::test]
 async fn min_version_waits_for_a_write_and_gives_up_on_one_that_never_comes() {
-    let site = Site::start(LAB).await;
-    site.redis.tell("ACL SETUSER default -subscribe").await;
-    items(1).publish(&site).await;
-    let node = site.node("--poll 1h").await.ready().await;
-    let version = items(2).publish(&site).await;
+    let env = TestEnv::start(LAB).await;
+    env.redis.tell("ACL SETUSER default -subscribe").await;
+    items(1).publish(&env).await;
+    let node = env.node("--poll 1h").await.ready().await;
+    let version = items(2).publish(&env).await;
     let read = async |version: u64| {
         node.get(&format!("/v1/datasets/items/records/0?min_version={version}")).await
     };
@@ -85,9 +85,9 @@ async fn min_version_waits_for_a_write_and_gives_up_on_one_that_never_comes() {
 
 #[tokio::test]
 async fn watch_tells_of_each_version_until_the_node_drains() {
-    let site = Site::start(LAB).await;
-    let first = items(1).publish(&site).await;
-    let mut node = site.node("").await.ready().await;
+    let env = TestEnv::start(LAB).await;
+    let first = items(1).publish(&env).await;
+    let mut node = env.node("").await.ready().await;
     let mut events =
         node.client.get(format!("{}/v1/datasets/items/watch", node.url)).send().await.unwrap();
     let mut next = async || {
@@ -95,9 +95,9 @@ async fn watch_tells_of_each_version_until_the_node_drains() {
         event.lines().find_map(|line| line.strip_prefix("data: ")?.parse::<Value>().ok())
     };
     assert_eq!(next().await, Some(json!({ "version": first, "records": 500 })));
-    let second = items(2).publish(&site).await;
+    let second = items(2).publish(&env).await;
     assert_eq!(next().await.unwrap()["version"], second);
-    site.run("delete items").await.ok();
+    env.run("delete items").await.ok();
     assert_eq!(next().await.unwrap()["deleted"], true);
     node.process.signal(Signal::TERM);
     assert_eq!((next().await, node.process.exit().await), (None, Some(0)));
@@ -105,9 +105,9 @@ async fn watch_tells_of_each_version_until_the_node_drains() {
 
 #[tokio::test]
 async fn a_listing_is_compressed_for_clients_that_accept_it() {
-    let site = Site::start(LAB).await;
-    items(1).publish(&site).await;
-    let node = site.node("").await.ready().await;
+    let env = TestEnv::start(LAB).await;
+    items(1).publish(&env).await;
+    let node = env.node("").await.ready().await;
     let client =
         reqwest::Client::builder().no_proxy().no_gzip().tls_certs_only([]).build().unwrap();
     let list = async |accepted| {
@@ -124,11 +124,11 @@ async fn a_listing_is_compressed_for_clients_that_accept_it() {
 
 #[tokio::test]
 async fn an_application_embeds_a_node_and_mounts_its_routes() {
-    let site = Site::start(LAB).await;
-    let node = snapsync_node::Node::connect(&site.url).unwrap();
-    let (version, ()) = tokio::join!(items(1).publish(&site), node.ready());
+    let env = TestEnv::start(LAB).await;
+    let node = snapsync_node::Node::connect(&env.url).unwrap();
+    let (version, ()) = tokio::join!(items(1).publish(&env), node.ready());
     let first = node.snapshot("items").unwrap();
-    let (second, _) = tokio::join!(node.next("items", first.version()), items(2).publish(&site));
+    let (second, _) = tokio::join!(node.next("items", first.version()), items(2).publish(&env));
     let revision = |snapshot: &snapsync_node::Snapshot| {
         snapshot.get("0").unwrap().parse::<Value>().unwrap()["revision"].take()
     };
@@ -141,20 +141,20 @@ async fn an_application_embeds_a_node_and_mounts_its_routes() {
     let base = format!("http://{}/data", listener.local_addr().unwrap());
     let app = axum::Router::new().nest("/data", http::router(&node));
     let _server = AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, app).into_future()));
-    site.redis.tell("FLUSHALL").await;
+    env.redis.tell("FLUSHALL").await;
     let left = node.clone();
     node.stop().await;
     assert!(!left.is_ready() && left.next("items", snapsync_node::Version::MAX).await.is_err());
-    items(2).reaches(&site.node(&format!("--peer {base}")).await).await;
+    items(2).reaches(&env.node(&format!("--peer {base}")).await).await;
 }
 
 #[tokio::test]
 async fn metrics_cover_the_documented_alerts_and_logs_can_be_json() {
-    let site = Site::start(LAB).await;
-    site.write("c.toml", "collector.listen = '127.0.0.1:0'\n".to_owned() + &config("1h"));
-    items(1).write(&site);
+    let env = TestEnv::start(LAB).await;
+    env.write("c.toml", "collector.listen = '127.0.0.1:0'\n".to_owned() + &config("1h"));
+    items(1).write(&env);
     let (collector, node) =
-        (site.spawn("collector -c c.toml --log-format json"), site.node("--max-memory 1GB").await);
+        (env.spawn("collector -c c.toml --log-format json"), env.node("--max-memory 1GB").await);
     let version = items(1).reaches(&node).await;
     for path in ["/v1/datasets/items/records/1", "/v1/datasets/a%22b/records/1", "/no%0Awhere"] {
         node.get(path).await;
@@ -192,30 +192,30 @@ pub(crate) fn has_what_the_alerts_use(metrics: &str, prefix: &str) {
 }
 
 /// The page's markup once its script has run.
-async fn rendered(site: &Site, node: &Node, place: &str) -> String {
+async fn rendered(env: &TestEnv, node: &Node, place: &str) -> String {
     let mut chromium = Command::new("chromium");
     chromium.args("--headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update \
         --disable-sync --no-proxy-server --virtual-time-budget=1500 --dump-dom".split_whitespace());
     chromium.arg("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1");
     chromium.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
     chromium
-        .arg(format!("--user-data-dir={}", site.path("browser").display()))
+        .arg(format!("--user-data-dir={}", env.path("browser").display()))
         .arg(format!("{}/{place}", node.url));
     Run::of(chromium).await.ok().stdout.split("<style>").next().unwrap().into()
 }
 
 #[tokio::test]
 async fn the_status_page_keeps_text_as_text_and_works_without_redis() {
-    let mut site = Site::start(LAB).await;
-    site.write("t.jsonl", r#"{"id":"<b>\n","html":"<img src=x>","n":1.10}"#);
-    site.run("publish t t.jsonl --key id").await.ok();
-    site.write("t.jsonl", "");
-    site.run("publish t t.jsonl --key id").await.fails(3, "held");
-    let node = site.node("--name <i>edge").await.ready().await;
-    until("it has reported", async || site.run("status").await.stdout.contains("current")).await;
+    let mut env = TestEnv::start(LAB).await;
+    env.write("t.jsonl", r#"{"id":"<b>\n","html":"<img src=x>","n":1.10}"#);
+    env.run("publish t t.jsonl --key id").await.ok();
+    env.write("t.jsonl", "");
+    env.run("publish t t.jsonl --key id").await.fails(3, "held");
+    let node = env.node("--name <i>edge").await.ready().await;
+    until("it has reported", async || env.run("status").await.stdout.contains("current")).await;
 
     let place = "#dataset=t&key=%3Cb%3E%0A";
-    let page = rendered(&site, &node, place).await;
+    let page = rendered(&env, &node, place).await;
     for text in [
         "snapsync approve t",
         ">&lt;i&gt;edge</td>",
@@ -225,24 +225,24 @@ async fn the_status_page_keeps_text_as_text_and_works_without_redis() {
     ] {
         assert!(page.contains(text), "{text} in {page}");
     }
-    let locked = rendered(&site, &site.node("--token secret").await, "").await;
+    let locked = rendered(&env, &env.node("--token secret").await, "").await;
     assert!(
         locked.contains("<form id=\"login\" class=\"card\">") && !locked.contains("approve"),
         "{locked}"
     );
 
-    site.redis.process.kill();
+    env.redis.process.kill();
     until("it notices", async || node.get("/health").await.json()["redis"] == "unreachable").await;
-    let page = rendered(&site, &node, place).await;
+    let page = rendered(&env, &node, place).await;
     assert!(page.contains("Redis is down") && page.contains("\"n\": 1.10"), "{page}");
 }
 
 #[tokio::test]
 async fn a_rollback_to_records_with_repeats_does_not_call_their_field_unique() {
-    let site = Site::start(LAB).await;
+    let env = TestEnv::start(LAB).await;
     let publish = async |csv: &str, flags: &str| {
-        site.write("t.csv", csv);
-        site.run(&format!("publish t t.csv --key id {flags}")).await
+        env.write("t.csv", csv);
+        env.run(&format!("publish t t.csv --key id {flags}")).await
     };
     publish("id,u\n1,a\n2,a\n", "").await.ok();
     assert!(
@@ -252,7 +252,7 @@ async fn a_rollback_to_records_with_repeats_does_not_call_their_field_unique() {
             .stderr
             .contains("\"typo\"")
     );
-    site.run("rollback t").await.ok();
-    assert_eq!(site.node("").await.ready().await.get("/v1/datasets/t/by/u/a").await.status, 400);
+    env.run("rollback t").await.ok();
+    assert_eq!(env.node("").await.ready().await.get("/v1/datasets/t/by/u/a").await.status, 400);
     publish("id,u\n1,a\n2,a\n", "--unique u --force").await.fails(2, "two records");
 }

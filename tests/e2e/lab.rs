@@ -1,7 +1,7 @@
 //! The long runs, at a size that only shows that they work.
 
 use snapsync_tests::{
-    rig::{Run, Site},
+    harness::{Run, TestEnv},
     simulation,
 };
 
@@ -9,8 +9,8 @@ use crate::LAB;
 
 #[tokio::test]
 async fn the_benchmark_measures_both_sides() {
-    let site = Site::start(LAB).await;
-    let rows = Run::of(site.lab("bench --records 2000 --runs 1 --json")).await.ok().json();
+    let env = TestEnv::start(LAB).await;
+    let rows = Run::of(env.lab("bench --records 2000 --runs 1 --json")).await.ok().json();
     assert!(rows.as_array().unwrap().len() >= 40);
     for row in rows.as_array().unwrap() {
         let is_measured = |side: &str| row[side][0].as_f64().is_some_and(|value| value >= 0.0);
@@ -28,6 +28,6 @@ fn the_promises_hold_in_simulation() {
 
 #[tokio::test]
 async fn a_short_soak_finds_no_failed_read() {
-    let site = Site::start(LAB).await;
-    assert!(Run::of(site.lab("soak --time 8s")).await.ok().stdout.contains("converged"));
+    let env = TestEnv::start(LAB).await;
+    assert!(Run::of(env.lab("soak --time 8s")).await.ok().stdout.contains("converged"));
 }

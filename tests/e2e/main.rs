@@ -17,7 +17,7 @@ mod stores;
 mod streams;
 
 use serde_json::{Value, json};
-use snapsync_tests::rig::{Node, Site, until};
+use snapsync_tests::harness::{Node, TestEnv, until};
 
 const LAB: &str = env!("CARGO_BIN_EXE_lab");
 
@@ -46,15 +46,15 @@ impl Items {
         json!({ "id": id, "revision": revision, "noise": format!("{noise:032x}") })
     }
 
-    fn write(self, site: &Site) {
+    fn write(self, env: &TestEnv) {
         let lines: String = (0..self.records).map(|id| format!("{}\n", self.record(id))).collect();
-        site.write("items.jsonl", lines);
+        env.write("items.jsonl", lines);
     }
 
     /// Publishes it from a fresh process, and gives the version.
-    async fn publish(self, site: &Site) -> u64 {
-        self.write(site);
-        site.json("publish items items.jsonl --key id").await["version"].as_u64().unwrap()
+    async fn publish(self, env: &TestEnv) -> u64 {
+        self.write(env);
+        env.json("publish items items.jsonl --key id").await["version"].as_u64().unwrap()
     }
 
     /// Waits until `node` serves it, checks every record, and gives the version.

@@ -6,10 +6,10 @@ use std::{
 };
 
 use proptest::{collection::vec, option, prelude::*, test_runner::RngSeed};
-use snapsync_collector::{Collection, Context, Outcome, Policy, Publisher, Tenure};
+use snapsync_collector::{Collection, LeaseGuard, Outcome, Policy, PublishContext, Publisher};
 use snapsync_common::{DatasetName, Services, format::Indexes, store::EmbeddedStore};
 use snapsync_node::{Node, NodeConfig};
-use snapsync_tests::rig::until;
+use snapsync_tests::harness::until;
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 #[derive(Clone, Debug)]
@@ -57,7 +57,7 @@ async fn play(steps: Vec<Step>) {
         AbortOnDropHandle::new(tokio::spawn(
             async move { running.run(CancellationToken::new()).await },
         ));
-    let (context, mut unguarded) = (Context::new(services), Policy::default());
+    let (context, mut unguarded) = (PublishContext::new(services), Policy::default());
     unguarded.force = true;
     unguarded.indexes = Some(Indexes::new(vec!["text".into()], Vec::new()).unwrap());
     let fresh = || Publisher::new(context.clone(), name.clone(), unguarded.clone());
@@ -76,7 +76,7 @@ async fn play(steps: Vec<Step>) {
         if step.from_a_fresh_publisher {
             publisher = fresh();
         }
-        let tenure = Tenure::acquire(&context, &name).await.unwrap().unwrap();
+        let tenure = LeaseGuard::acquire(&context, &name).await.unwrap().unwrap();
         let collect = async { Collection::from_records(&map) };
         let published = publisher.publish(&tenure, collect).await.unwrap();
         tenure.release().await;

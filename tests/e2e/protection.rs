@@ -2,7 +2,7 @@
 
 use futures_util::future::join_all;
 use serde_json::json;
-use snapsync_tests::rig::{Answer, Node, Run, Site, until};
+use snapsync_tests::harness::{Answer, Node, Run, TestEnv, until};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -23,10 +23,10 @@ async fn opened(node: &Node, text: &str) -> TcpStream {
 
 #[tokio::test]
 async fn either_of_two_tokens_opens_all_but_the_probes_and_works_for_peers_and_notices() {
-    let mut site = Site::start(LAB).await;
-    site.redis.tell("ACL SETUSER default -subscribe").await;
-    items(1).publish(&site).await;
-    let node = site.node("--token old-secret --token new-secret --poll 1h").await.ready().await;
+    let mut env = TestEnv::start(LAB).await;
+    env.redis.tell("ACL SETUSER default -subscribe").await;
+    items(1).publish(&env).await;
+    let node = env.node("--token old-secret --token new-secret --poll 1h").await.ready().await;
     let record = "/v1/datasets/items/records/0";
     for path in [
         record,
@@ -58,31 +58,31 @@ async fn either_of_two_tokens_opens_all_but_the_probes_and_works_for_peers_and_n
         [200, 401, 401]
     );
 
-    site.write(
+    env.write(
         "c.toml",
         format!("notify = ['{}']\nnode.token = 'new-secret'\n{}", node.url, config("1h")),
     );
-    items(2).write(&site);
-    site.run("collector -c c.toml --once").await.ok();
+    items(2).write(&env);
+    env.run("collector -c c.toml --once").await.ok();
     until("the notice is heard", async || {
         with_token(&node, record, "old-secret").await.json()["revision"] == 2
     })
     .await;
-    site.redis.process.kill();
-    let copy = site.node(&format!("--token new-secret --peer {}", node.url)).await.ready().await;
+    env.redis.process.kill();
+    let copy = env.node(&format!("--token new-secret --peer {}", node.url)).await.ready().await;
     assert!(!(node.process.log() + &copy.process.log()).contains("secret"));
 
-    let mut unset = site.command("node --listen 127.0.0.1:0");
+    let mut unset = env.command("node --listen 127.0.0.1:0");
     unset.env("SNAPSYNC_TOKEN", "");
     Run::of(unset).await.fails(2, "a token is");
 }
 
 #[tokio::test]
 async fn past_its_connections_a_node_sheds_reads_answers_probes_and_drops_stalled_clients() {
-    let site = Site::start(LAB).await;
+    let env = TestEnv::start(LAB).await;
     let large = Items { records: 10_000, ..items(1) };
-    large.publish(&site).await;
-    let node = site.node("--max-connections 3").await;
+    large.publish(&env).await;
+    let node = env.node("--max-connections 3").await;
     node.process.says("serving").await;
     let listings = "GET /v1/datasets/items/records?limit=10000 HTTP/1.1\r\n\r\n".repeat(100);
     let stalled = [
@@ -112,9 +112,9 @@ async fn past_its_connections_a_node_sheds_reads_answers_probes_and_drops_stalle
 
 #[tokio::test]
 async fn large_requests_are_refused_or_shed_while_small_ones_go_on() {
-    let site = Site::start(LAB).await;
-    items(1).publish(&site).await;
-    let node = site.node("").await.ready().await;
+    let env = TestEnv::start(LAB).await;
+    items(1).publish(&env).await;
+    let node = env.node("").await.ready().await;
     let announce = |bytes: usize| {
         format!("POST /v1/datasets/items/lookup HTTP/1.1\r\nContent-Length: {bytes}\r\n\r\n")
     };

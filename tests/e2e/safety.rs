@@ -3,80 +3,80 @@
 use std::cell::Cell;
 
 use serde_json::{Value, json};
-use snapsync_tests::rig::{Answer, Signal, Site, until};
+use snapsync_tests::harness::{Answer, Signal, TestEnv, until};
 
 use crate::{Items, LAB, config, items};
 
 const PUBLISH: &str = "publish items items.jsonl --key id --json";
 
-async fn state(site: &Site) -> Value {
-    site.json("status").await["datasets"]["items"].take()
+async fn state(env: &TestEnv) -> Value {
+    env.json("status").await["datasets"]["items"].take()
 }
 
 #[tokio::test]
 async fn nothing_half_or_double_is_held_even_when_only_a_node_remembers() {
-    let mut site = Site::start(LAB).await;
-    let version = items(1).publish(&site).await;
-    let node = site.node("--advertise http://127.0.0.1:1").await.ready().await;
+    let mut env = TestEnv::start(LAB).await;
+    let version = items(1).publish(&env).await;
+    let node = env.node("--advertise http://127.0.0.1:1").await.ready().await;
     for _before_and_after_the_loss in 0..2 {
         for (records, why) in [(0, "no records"), (250, "shrink from 500 to 250"), (1000, "grow")] {
-            Items { records, ..items(2) }.write(&site);
-            let held = site.run(PUBLISH).await.fails(3, "snapsync diff items --held").json();
+            Items { records, ..items(2) }.write(&env);
+            let held = env.run(PUBLISH).await.fails(3, "snapsync diff items --held").json();
             assert_eq!((&held["outcome"], &held["version"]), (&json!("held"), &json!(version)));
             assert!(held["reason"].as_str().unwrap().contains(why), "{held}");
         }
-        site.redis.restart().await;
+        env.redis.restart().await;
     }
     assert_eq!(items(1).reaches(&node).await, version);
 }
 
 #[tokio::test]
 async fn what_is_held_can_be_seen_and_approved_and_a_good_collection_drops_it() {
-    let site = Site::start(LAB).await;
-    site.write(
+    let env = TestEnv::start(LAB).await;
+    env.write(
         "c.toml",
         "[datasets.t]\nsource.file = 't.csv'\nkey = 'id'\nguard.required = ['name']",
     );
     let collect = async |csv: &str| {
-        site.write("t.csv", csv);
-        site.run("collector -c c.toml --once").await
+        env.write("t.csv", csv);
+        env.run("collector -c c.toml --once").await
     };
     let (good, bad) = ("id,name\n1,a\n2,b\n", "id,name\n1,\n3,c\n");
     collect(good).await.ok();
     collect(bad).await.fails(3, "held");
-    assert!(site.run("status").await.ok().stdout.contains("held: the required field \"name\""));
+    assert!(env.run("status").await.ok().stdout.contains("held: the required field \"name\""));
     collect(good).await.ok();
-    site.run("approve t").await.fails(2, "nothing is held");
+    env.run("approve t").await.fails(2, "nothing is held");
 
     collect(bad).await.fails(3, "held");
-    let diff = site.json("diff t --held").await;
+    let diff = env.json("diff t --held").await;
     let expected = json!([
         { "key": "1", "change": "changed", "fields": { "name": { "from": "a", "to": "" } } },
         { "key": "2", "change": "removed", "value": { "id": "2", "name": "b" } },
         { "key": "3", "change": "added", "value": { "id": "3", "name": "c" } },
     ]);
     assert_eq!(diff["records"], expected);
-    site.run("approve t --digest 1f").await.fails(2, "look again");
-    site.run(&format!("approve t --digest {}", diff["digest"].as_str().unwrap())).await.ok();
-    assert_eq!(site.json("diff t").await["records"], expected);
+    env.run("approve t --digest 1f").await.fails(2, "look again");
+    env.run(&format!("approve t --digest {}", diff["digest"].as_str().unwrap())).await.ok();
+    assert_eq!(env.json("diff t").await["records"], expected);
     assert!(collect(bad).await.ok().stdout.contains("unchanged"));
 }
 
 #[tokio::test]
 async fn rolled_back_data_never_returns_and_a_second_rollback_goes_further() {
-    let mut site = Site::start(LAB).await;
-    site.write("c.toml", config("50ms"));
-    let (mut collector, node) = (site.spawn("collector -c c.toml"), site.node("").await);
+    let mut env = TestEnv::start(LAB).await;
+    env.write("c.toml", config("50ms"));
+    let (mut collector, node) = (env.spawn("collector -c c.toml"), env.node("").await);
     for revision in 1..=3 {
-        items(revision).write(&site);
+        items(revision).write(&env);
         items(revision).reaches(&node).await;
     }
     for revision in [2, 1] {
-        site.run("rollback items --wait").await.ok();
+        env.run("rollback items --wait").await.ok();
         assert_eq!(node.record("items", "0").await.json()["revision"], revision);
     }
-    site.run("rollback items").await.fails(2, "no earlier content");
-    let history = site.json("history items").await["versions"].take();
+    env.run("rollback items").await.fails(2, "no earlier content");
+    let history = env.json("history items").await["versions"].take();
     let column = |name: &str| {
         history.as_array().unwrap().iter().map(|row| row[name].clone()).collect::<Value>()
     };
@@ -85,104 +85,99 @@ async fn rolled_back_data_never_returns_and_a_second_rollback_goes_further() {
 
     collector.says("paused").await;
     collector.kill();
-    site.redis.restart().await;
+    env.redis.restart().await;
     assert_eq!(
-        site.run("collector -c c.toml --once --json").await.fails(3, "paused").json()["outcome"],
+        env.run("collector -c c.toml --once --json").await.fails(3, "paused").json()["outcome"],
         "paused"
     );
-    site.run("resume items").await.ok();
-    site.run("collector -c c.toml --once").await.fails(3, "held");
+    env.run("resume items").await.ok();
+    env.run("collector -c c.toml --once").await.fails(3, "held");
     items(1).reaches(&node).await;
-    items(4).publish(&site).await;
+    items(4).publish(&env).await;
     items(4).reaches(&node).await;
 }
 
 #[tokio::test]
 async fn force_passes_a_pause_and_only_delete_takes_data_from_nodes() {
-    let site = Site::start(LAB).await;
-    let first = items(1).publish(&site).await;
-    let node = site.node("").await.ready().await;
-    assert_eq!(site.json("pause items").await["outcome"], "published");
-    assert_eq!(site.json("pause items").await["outcome"], "unchanged");
-    items(2).write(&site);
-    site.run(PUBLISH).await.fails(3, "paused");
-    site.run(&format!("{PUBLISH} --force")).await.ok();
+    let env = TestEnv::start(LAB).await;
+    let first = items(1).publish(&env).await;
+    let node = env.node("").await.ready().await;
+    assert_eq!(env.json("pause items").await["outcome"], "published");
+    assert_eq!(env.json("pause items").await["outcome"], "unchanged");
+    items(2).write(&env);
+    env.run(PUBLISH).await.fails(3, "paused");
+    env.run(&format!("{PUBLISH} --force")).await.ok();
     items(2).reaches(&node).await;
-    assert_eq!(state(&site).await["paused"], true);
+    assert_eq!(state(&env).await["paused"], true);
 
-    site.run("delete items").await.ok();
+    env.run("delete items").await.ok();
     until("it is gone", async || node.get("/v1/datasets/items/records").await.status == 404).await;
     assert_eq!((node.version("items").await, node.get("/ready").await.status), (None, 200));
-    site.run(PUBLISH).await.fails(3, "paused");
-    site.run(&format!("rollback items --to {first}")).await.ok();
+    env.run(PUBLISH).await.fails(3, "paused");
+    env.run(&format!("rollback items --to {first}")).await.ok();
     items(1).reaches(&node).await;
-    site.run("pause typo").await.fails(2, "no dataset typo");
+    env.run("pause typo").await.fails(2, "no dataset typo");
 }
 
 #[tokio::test]
 async fn an_operator_does_not_wait_for_a_slow_collection() {
-    let site = Site::start(LAB).await;
-    items(1).publish(&site).await;
-    items(2).publish(&site).await;
-    site.write(
+    let env = TestEnv::start(LAB).await;
+    items(1).publish(&env).await;
+    items(2).publish(&env).await;
+    env.write(
         "c.toml",
         "[datasets.items]\nkey = 'id'\nsource.command = ['sh', '-c', 'touch started; sleep 600']",
     );
-    let _collector = site.spawn("collector -c c.toml");
-    until("it has the lease", async || site.path("started").exists()).await;
-    assert_eq!(site.json("collector -c c.toml --once").await["outcome"], "busy");
-    site.run("rollback items").await.ok();
-    items(1).reaches(&site.node("").await).await;
+    let _collector = env.spawn("collector -c c.toml");
+    until("it has the lease", async || env.path("started").exists()).await;
+    assert_eq!(env.json("collector -c c.toml --once").await["outcome"], "busy");
+    env.run("rollback items").await.ok();
+    items(1).reaches(&env.node("").await).await;
 }
 
 #[tokio::test]
 async fn keep_bounds_the_history_and_commands_without_the_config_respect_it() {
-    let site = Site::start(LAB).await;
+    let env = TestEnv::start(LAB).await;
     for (keep, expected) in [("versions = 2", 2), ("versions = 2, time = '1h'", 14)] {
-        site.write("c.toml", format!("{}keep = {{ {keep} }}", config("1h")));
+        env.write("c.toml", format!("{}keep = {{ {keep} }}", config("1h")));
         for revision in 1..=12 {
-            Items { stride: 1, ..items(revision) }.write(&site);
-            site.run(if revision == 1 { "collector -c c.toml --once" } else { PUBLISH }).await.ok();
+            Items { stride: 1, ..items(revision) }.write(&env);
+            env.run(if revision == 1 { "collector -c c.toml --once" } else { PUBLISH }).await.ok();
         }
-        assert_eq!(
-            site.json("history items").await["versions"].as_array().unwrap().len(),
-            expected
-        );
+        assert_eq!(env.json("history items").await["versions"].as_array().unwrap().len(), expected);
     }
 }
 
 #[tokio::test]
 async fn wait_names_the_nodes_that_lag_and_max_age_raises_the_alarm() {
-    let site = Site::start(LAB).await;
-    site.run("status --max-age 1h").await.fails(3, "no datasets");
-    let (quick, stuck) = (site.node("").await, site.node("--name stuck").await);
-    items(1).write(&site);
-    site.run(&format!("{PUBLISH} --wait")).await.ok();
+    let env = TestEnv::start(LAB).await;
+    env.run("status --max-age 1h").await.fails(3, "no datasets");
+    let (quick, stuck) = (env.node("").await, env.node("--name stuck").await);
+    items(1).write(&env);
+    env.run(&format!("{PUBLISH} --wait")).await.ok();
     assert!(quick.version("items").await.is_some() && stuck.version("items").await.is_some());
-    site.run("status --max-age 1h").await.ok();
+    env.run("status --max-age 1h").await.ok();
 
     stuck.process.signal(Signal::STOP);
-    items(2).write(&site);
-    site.run(&format!("{PUBLISH} --wait=2s"))
-        .await
-        .fails(1, "not served by all: stuck (at version");
-    site.run("status --max-age 1s").await.fails(3, "items is").fails(3, "stuck lags on items");
+    items(2).write(&env);
+    env.run(&format!("{PUBLISH} --wait=2s")).await.fails(1, "not served by all: stuck (at version");
+    env.run("status --max-age 1s").await.fails(3, "items is").fails(3, "stuck lags on items");
 }
 
 #[tokio::test]
 async fn a_mirror_is_always_whole_follows_rollbacks_and_comes_back() {
-    let site = Site::start(LAB).await;
+    let env = TestEnv::start(LAB).await;
     let sets = ["hash", "zset"].map(|kind| {
         config("1h").replace("items]", &format!("{kind}]")) + &format!("mirror.{kind} = '{kind}'\n")
     });
-    site.write("c.toml", sets.concat());
+    env.write("c.toml", sets.concat());
     let content = |revision| Items { records: 3000 + revision as usize % 2, revision, stride: 1 };
     let collect = async |revision| {
-        content(revision).write(&site);
-        site.run("collector -c c.toml --once").await.ok();
+        content(revision).write(&env);
+        env.run("collector -c c.toml --once").await.ok();
     };
     let revision_of = async |command| {
-        let records: Vec<String> = site.redis.ask(command).await.unwrap();
+        let records: Vec<String> = env.redis.ask(command).await.unwrap();
         let revisions = records
             .iter()
             .map(|record| record.parse::<Value>().unwrap()["revision"].as_u64().unwrap());
@@ -207,57 +202,57 @@ async fn a_mirror_is_always_whole_follows_rollbacks_and_comes_back() {
             }
         },
     );
-    let version = site.json("status").await["datasets"]["zset"]["version"].clone();
-    assert_eq!(site.redis.ask(&format!("ZCOUNT zset {version} {version}")).await, Ok(3000));
-    assert_eq!(site.redis.ask("HGET hash 7").await, Ok(content(6).record(7).to_string()));
+    let version = env.json("status").await["datasets"]["zset"]["version"].clone();
+    assert_eq!(env.redis.ask(&format!("ZCOUNT zset {version} {version}")).await, Ok(3000));
+    assert_eq!(env.redis.ask("HGET hash 7").await, Ok(content(6).record(7).to_string()));
 
-    site.redis.tell("DEL zset").await;
+    env.redis.tell("DEL zset").await;
     collect(6).await;
-    site.run("rollback hash").await.ok();
+    env.run("rollback hash").await.ok();
     assert_eq!(revisions().await, [5, 6]);
-    site.run("delete zset").await.ok();
+    env.run("delete zset").await.ok();
     assert_eq!(
-        (site.redis.ask("EXISTS zset").await, site.redis.ask("TTL hash").await),
+        (env.redis.ask("EXISTS zset").await, env.redis.ask("TTL hash").await),
         (Ok(0), Ok(-1))
     );
 }
 
 #[tokio::test]
 async fn check_previews_every_dataset_and_writes_nothing() {
-    let site = Site::start(LAB).await;
-    items(1).publish(&site).await;
-    let writes = site.redis.info("rdb_changes_since_last_save").await;
-    site.write("c.toml", config("1h"));
-    items(2).write(&site);
+    let env = TestEnv::start(LAB).await;
+    items(1).publish(&env).await;
+    let writes = env.redis.info("rdb_changes_since_last_save").await;
+    env.write("c.toml", config("1h"));
+    items(2).write(&env);
     assert!(
-        site.run("check -c c.toml")
+        env.run("check -c c.toml")
             .await
             .ok()
             .stdout
             .contains("would be published (0 added, 50 changed")
     );
-    Items { records: 5, ..items(2) }.write(&site);
-    assert!(site.run("check -c c.toml").await.fails(3, "items").stdout.contains("would be held"));
-    site.write("c.toml", config("1h") + "[datasets.b]\nkey = 'id'\nsource.command = ['false']");
-    site.run("check -c c.toml").await.fails(1, "b: false: it failed");
-    assert_eq!(site.redis.info("rdb_changes_since_last_save").await, writes);
+    Items { records: 5, ..items(2) }.write(&env);
+    assert!(env.run("check -c c.toml").await.fails(3, "items").stdout.contains("would be held"));
+    env.write("c.toml", config("1h") + "[datasets.b]\nkey = 'id'\nsource.command = ['false']");
+    env.run("check -c c.toml").await.fails(1, "b: false: it failed");
+    assert_eq!(env.redis.info("rdb_changes_since_last_save").await, writes);
 }
 
 #[tokio::test]
 async fn the_config_is_reloaded_unless_it_is_broken_and_the_probes_tell_the_state() {
-    let site = Site::start(LAB).await;
+    let env = TestEnv::start(LAB).await;
     let first = "collector.listen = '127.0.0.1:0'\n".to_owned() + &config("50ms");
-    site.write("c.toml", &first);
-    items(1).write(&site);
-    let (collector, node) = (site.spawn("collector -c c.toml"), site.node("").await);
+    env.write("c.toml", &first);
+    items(1).write(&env);
+    let (collector, node) = (env.spawn("collector -c c.toml"), env.node("").await);
     items(1).reaches(&node).await;
 
-    site.write("c.toml", format!("{first}nonsense"));
+    env.write("c.toml", format!("{first}nonsense"));
     collector.says("the old config stays: c.toml, line 6").await;
-    items(2).write(&site);
+    items(2).write(&env);
     items(2).reaches(&node).await;
 
-    site.write(
+    env.write(
         "c.toml",
         format!("{first}[datasets.b]\nkey = 'id'\nsource.file = 'b.csv'\ncron = '* * * * * *'"),
     );
@@ -266,7 +261,7 @@ async fn the_config_is_reloaded_unless_it_is_broken_and_the_probes_tell_the_stat
         async || Answer::to(node.client.get(format!("{probes}/version"))).await.unwrap().json();
     until("the failure shows", async || state().await["datasets"]["b"]["outcome"] == "failed")
         .await;
-    site.write("b.csv", "id\n1\n");
+    env.write("b.csv", "id\n1\n");
     until("cron comes round", async || node.version("b").await.is_some()).await;
     assert_eq!(state().await["datasets"]["items"]["records"], 500);
 
@@ -277,30 +272,30 @@ async fn the_config_is_reloaded_unless_it_is_broken_and_the_probes_tell_the_stat
 
 #[tokio::test]
 async fn a_first_collection_that_is_held_shows_in_status_and_reaches_no_node() {
-    let site = Site::start(LAB).await;
-    items(1).publish(&site).await;
-    site.write("new.csv", "id\n");
-    site.run("publish new new.csv --key id").await.fails(3, "held");
-    site.run("status --max-age 1h").await.fails(3, "new is held, and has no version");
-    assert_eq!(site.node("").await.ready().await.record("new", "1").await.status, 503);
-    site.run("delete new").await.ok();
-    site.run("status --max-age 1h").await.ok();
+    let env = TestEnv::start(LAB).await;
+    items(1).publish(&env).await;
+    env.write("new.csv", "id\n");
+    env.run("publish new new.csv --key id").await.fails(3, "held");
+    env.run("status --max-age 1h").await.fails(3, "new is held, and has no version");
+    assert_eq!(env.node("").await.ready().await.record("new", "1").await.status, 503);
+    env.run("delete new").await.ok();
+    env.run("status --max-age 1h").await.ok();
 }
 
 #[tokio::test]
 async fn a_fault_in_redis_does_not_make_the_collector_hammer_its_source() {
-    let site = Site::start(LAB).await;
-    site.redis.tell("ACL SETUSER default -rename").await;
-    items(1).write(&site);
+    let env = TestEnv::start(LAB).await;
+    env.redis.tell("ACL SETUSER default -rename").await;
+    items(1).write(&env);
     let source = "source.command = ['sh', '-c', 'date +%s >> turns; cat items.jsonl']";
-    site.write(
+    env.write(
         "c.toml",
         format!("[datasets.items]\nkey = 'id'\nevery = '1h'\nmirror.hash = 'm'\n{source}"),
     );
-    let collector = site.spawn("collector -c c.toml");
+    let collector = env.spawn("collector -c c.toml");
     collector.says("the head is published, but its mirror is not").await;
     let turns = || {
-        std::fs::read_to_string(site.path("turns"))
+        std::fs::read_to_string(env.path("turns"))
             .unwrap()
             .lines()
             .map(|line| line.parse().unwrap())

@@ -12,7 +12,7 @@ use axum::{
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use serde_json::json;
-use snapsync_tests::rig::{Run, Site, until};
+use snapsync_tests::harness::{Run, TestEnv, until};
 use tokio::{net::TcpListener, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -50,9 +50,9 @@ impl Api {
     }
 }
 
-async fn collect(site: &Site, source: &str) -> Run {
-    site.write("c.toml", format!("[datasets.t]\nkey = 'id'\nsource = {{ {source} }}"));
-    site.run("collector -c c.toml --once --json").await
+async fn collect(env: &TestEnv, source: &str) -> Run {
+    env.write("c.toml", format!("[datasets.t]\nkey = 'id'\nsource = {{ {source} }}"));
+    env.run("collector -c c.toml --once --json").await
 }
 
 /// Page `n` of ten, in every style at once.
@@ -70,7 +70,7 @@ fn page(n: u32) -> Response {
 
 #[tokio::test]
 async fn all_four_kinds_of_paging_read_every_page_and_a_failed_one_spoils_all() {
-    let site = Site::start(LAB).await;
+    let env = TestEnv::start(LAB).await;
     let api = Api::start(|path, n, _| match (path, n) {
         ("/fails", 7) => StatusCode::NOT_FOUND.into_response(),
         ("/cut", 7) => {
@@ -93,20 +93,20 @@ async fn all_four_kinds_of_paging_read_every_page_and_a_failed_one_spoils_all() 
     ] {
         let source =
             |path| format!("http = '{}{path}?key=hunter2', at = '/items'{paging}", api.url);
-        assert_eq!(collect(&site, &source("/")).await.ok().json()["records"], 10, "{paging}");
+        assert_eq!(collect(&env, &source("/")).await.ok().json()["records"], 10, "{paging}");
         let failed =
-            collect(&site, &source("/fails")).await.fails(1, ", page 7: the server answered 404");
+            collect(&env, &source("/fails")).await.fails(1, ", page 7: the server answered 404");
         assert!(!failed.stderr.contains("hunter2"));
-        collect(&site, &source("/loops")).await.fails(1, "loop");
+        collect(&env, &source("/loops")).await.fails(1, "loop");
     }
-    collect(&site, &format!("http = '{}/cut', at = '/items'", api.url)).await.fails(1, ", page 7");
-    collect(&site, &format!("http = '{}/later'", api.url)).await.fails(1, "asks to wait 3600 s");
-    assert_eq!(site.json("history t").await["versions"].as_array().unwrap().len(), 1);
+    collect(&env, &format!("http = '{}/cut', at = '/items'", api.url)).await.fails(1, ", page 7");
+    collect(&env, &format!("http = '{}/later'", api.url)).await.fails(1, "asks to wait 3600 s");
+    assert_eq!(env.json("history t").await["versions"].as_array().unwrap().len(), 1);
 }
 
 #[tokio::test]
 async fn credentials_go_only_to_the_configured_origin() {
-    let (site, other) = (Site::start(LAB).await, Api::start(|_, n, _| page(n)).await);
+    let (env, other) = (TestEnv::start(LAB).await, Api::start(|_, n, _| page(n)).await);
     let elsewhere = other.url.clone();
     let home = Api::start(move |path, _, _| match path {
         "/moved" => (StatusCode::FOUND, [("location", elsewhere.clone())]).into_response(),
@@ -117,7 +117,7 @@ async fn credentials_go_only_to_the_configured_origin() {
     for path in ["/moved", "/linked"] {
         let url = home.url.replace("//", "//user:password@");
         let source = format!("http = '{url}{path}', at = '/items', headers.X-Key = 'secret'");
-        assert_eq!(collect(&site, &source).await.ok().json()["records"], 10);
+        assert_eq!(collect(&env, &source).await.ok().json()["records"], 10);
     }
     let secrets =
         |headers: &HeaderMap| ["x-key", "authorization"].map(|name| headers.contains_key(name));
@@ -130,7 +130,7 @@ async fn a_busy_server_is_asked_again_later_and_an_unchanged_page_is_not_sent_ag
     /// `id\n1\n`, compressed.
     const GZIP: &[u8] =
         b"\x1f\x8b\x08\0\0\0\0\0\0\x03\xcb\x4c\xe1\x32\xe4\x02\x00\x0f\xe9\x5b\xcd\x05\x00\x00\x00";
-    let (site, times) = (Site::start(LAB).await, Arc::<Mutex<Vec<_>>>::default());
+    let (env, times) = (TestEnv::start(LAB).await, Arc::<Mutex<Vec<_>>>::default());
     let seen = times.clone();
     let api = Api::start(move |_, _, headers| {
         seen.lock().push(Instant::now());
@@ -146,11 +146,11 @@ async fn a_busy_server_is_asked_again_later_and_an_unchanged_page_is_not_sent_ag
         }
     })
     .await;
-    site.write(
+    env.write(
         "c.toml",
         format!("[datasets.t]\nkey = 'id'\nevery = '50ms'\nsource.http = '{}'", api.url),
     );
-    let collector = site.spawn("collector -c c.toml");
+    let collector = env.spawn("collector -c c.toml");
     collector.says("added=1 changed=0 removed=1").await;
     assert!(!collector.log().contains("WARN"), "{}", collector.log());
     let times = times.lock();
@@ -159,32 +159,32 @@ async fn a_busy_server_is_asked_again_later_and_an_unchanged_page_is_not_sent_ag
 
 #[tokio::test]
 async fn a_command_publishes_only_if_it_succeeds() {
-    let site = Site::start(LAB).await;
+    let env = TestEnv::start(LAB).await;
     let run = async |script: &str| {
-        site.write("join.sh", script);
-        collect(&site, "command = ['sh', 'join.sh', 'hunter2; $HOME'], format = 'csv'").await
+        env.write("join.sh", script);
+        collect(&env, "command = ['sh', 'join.sh', 'hunter2; $HOME'], format = 'csv'").await
     };
     run("printf 'id\\n%s\\n' \"$1\"").await.ok();
     run("echo id; echo 1; exit 3").await.fails(1, "sh: it failed with exit status: 3");
     run("echo id; printf '\"cut'; kill -9 $$").await.fails(1, "SIGKILL");
     run("echo id; yes '1,2'").await.fails(2, "the output of sh, line 2");
-    collect(&site, "command = ['./missing']").await.fails(1, "./missing: cannot start");
-    assert_eq!(site.run("export t").await.ok().stdout, "{\"id\":\"hunter2; $HOME\"}\n");
+    collect(&env, "command = ['./missing']").await.fails(1, "./missing: cannot start");
+    assert_eq!(env.run("export t").await.ok().stdout, "{\"id\":\"hunter2; $HOME\"}\n");
 }
 
 #[tokio::test]
 async fn a_source_that_hangs_times_out_and_holds_up_no_other() {
-    let site = Site::start(LAB).await;
-    site.write("hang.sh", "sleep 600 & echo $! > child; wait");
+    let env = TestEnv::start(LAB).await;
+    env.write("hang.sh", "sleep 600 & echo $! > child; wait");
     let hanging = "[datasets.hangs]\nkey = 'id'\nevery = '1h'\nsource = { command = ['sh', 'hang.sh'], timeout = '8s' }";
-    site.write("c.toml", config("50ms") + hanging);
-    let (collector, node) = (site.spawn("collector -c c.toml"), site.node("").await);
+    env.write("c.toml", config("50ms") + hanging);
+    let (collector, node) = (env.spawn("collector -c c.toml"), env.node("").await);
     for revision in [1, 2] {
-        items(revision).write(&site);
+        items(revision).write(&env);
         items(revision).reaches(&node).await;
     }
     collector.says("sh: timed out after 8s").await;
-    let child = std::fs::read_to_string(site.path("child")).unwrap();
+    let child = std::fs::read_to_string(env.path("child")).unwrap();
     let state =
         || std::fs::read_to_string(format!("/proc/{}/stat", child.trim())).unwrap_or_default();
     until("what it started is killed too", async || !state().contains(") S ")).await;
@@ -192,25 +192,25 @@ async fn a_source_that_hangs_times_out_and_holds_up_no_other() {
 
 #[tokio::test]
 async fn a_file_that_changes_while_it_is_read_publishes_nothing() {
-    let site = Site::start(LAB).await;
-    site.write("first.csv", "id\n1\n");
+    let env = TestEnv::start(LAB).await;
+    env.write("first.csv", "id\n1\n");
     // The collector waits at this pipe, which gives the test its moment.
     Run::of({
         let mut mkfifo = std::process::Command::new("mkfifo");
-        mkfifo.arg(site.path("second.csv"));
+        mkfifo.arg(env.path("second.csv"));
         mkfifo
     })
     .await
     .ok();
-    let (first, second) = (site.path("first.csv"), site.path("second.csv"));
+    let (first, second) = (env.path("first.csv"), env.path("second.csv"));
     let writer = std::thread::spawn(move || {
         let mut pipe = OpenOptions::new().write(true).open(second)?;
         OpenOptions::new().append(true).open(first)?.write_all(b"2\n")?;
         pipe.write_all(b"id\n3\n")
     });
-    collect(&site, "file = ['first.csv', 'second.csv']")
+    collect(&env, "file = ['first.csv', 'second.csv']")
         .await
         .fails(1, "first.csv: the file changed");
     writer.join().unwrap().unwrap();
-    assert_eq!(site.json("status").await["datasets"], json!({}));
+    assert_eq!(env.json("status").await["datasets"], json!({}));
 }

@@ -1,22 +1,22 @@
 //! Databases as sources.
 
-use snapsync_tests::rig::{Certificates, Database, Engine, Run, Site};
+use snapsync_tests::harness::{Certificates, Database, Engine, Run, TestEnv};
 
 use crate::LAB;
 
 /// Collects the dataset `t` once, with `source` as the inside of its table.
-async fn collect(site: &Site, source: &str, rest: &str) -> Run {
-    site.write("c.toml", format!("[datasets.t]\nkey = 'id'\nsource = {{ {source} }}\n{rest}"));
-    site.run("collector -c c.toml --once").await
+async fn collect(env: &TestEnv, source: &str, rest: &str) -> Run {
+    env.write("c.toml", format!("[datasets.t]\nkey = 'id'\nsource = {{ {source} }}\n{rest}"));
+    env.run("collector -c c.toml --once").await
 }
 
-async fn exported(site: &Site) -> Vec<String> {
-    site.run("export t").await.ok().stdout.lines().map(String::from).collect()
+async fn exported(env: &TestEnv) -> Vec<String> {
+    env.run("export t").await.ok().stdout.lines().map(String::from).collect()
 }
 
 /// What every server must get right. Its table `t` has the ids 1 and 2, and `dies` fails midway.
-async fn meets_every_fault(site: &Site, database: &Database, dies: &str) {
-    let (url, before) = (database.url(), exported(site).await);
+async fn meets_every_fault(env: &TestEnv, database: &Database, dies: &str) {
+    let (url, before) = (database.url(), exported(env).await);
     let query = |query: &str| format!("sql = '{url}', query = \"{query}\"");
     for (query_text, status, message) in [
         (dies, 1, "127.0.0.1"),
@@ -26,27 +26,27 @@ async fn meets_every_fault(site: &Site, database: &Database, dies: &str) {
         ("SELECT NULL AS id", 2, "row 1: the key field \"id\""),
         ("SELECT id, id FROM t", 2, "two columns are called \"id\""),
     ] {
-        collect(site, &query(query_text), "").await.fails(status, message);
+        collect(env, &query(query_text), "").await.fails(status, message);
     }
-    assert_ne!(collect(site, &query("DELETE FROM t"), "").await.status, 0);
+    assert_ne!(collect(env, &query("DELETE FROM t"), "").await.status, 0);
     let slow = if url.starts_with("postgres") { "pg_sleep(60)::text" } else { "SLEEP(60)" };
-    collect(site, &(query(&format!("SELECT 1 AS id, {slow} AS s")) + ", timeout = '300ms'"), "")
+    collect(env, &(query(&format!("SELECT 1 AS id, {slow} AS s")) + ", timeout = '300ms'"), "")
         .await
         .fails(1, "timed out");
     let stranger =
         query("SELECT 1").replace("root@", "root:hunter2@").replace("/shop", "/elsewhere");
-    assert!(!collect(site, &stranger, "").await.fails(1, "/elsewhere").stderr.contains("hunter2"));
-    assert_eq!(exported(site).await, before);
+    assert!(!collect(env, &stranger, "").await.fails(1, "/elsewhere").stderr.contains("hunter2"));
+    assert_eq!(exported(env).await, before);
 
     let over_tls = |ca: &str| query("SELECT id FROM t") + &format!(", ca = '{ca}'");
-    collect(site, &over_tls(&Certificates::new().await.ca), "").await.fails(1, "certificate");
-    collect(site, &over_tls(&database.certificates.ca), "").await.ok();
-    assert_eq!(exported(site).await, [r#"{"id":1}"#, r#"{"id":2}"#]);
+    collect(env, &over_tls(&Certificates::new().await.ca), "").await.fails(1, "certificate");
+    collect(env, &over_tls(&database.certificates.ca), "").await.ok();
+    assert_eq!(exported(env).await, [r#"{"id":1}"#, r#"{"id":2}"#]);
 }
 
 async fn mysql_family(engine: Engine, types: &str) {
-    let (site, database) =
-        tokio::join!(Site::start(LAB), Database::start(engine, "--default-time-zone=+08:00"));
+    let (env, database) =
+        tokio::join!(TestEnv::start(LAB), Database::start(engine, "--default-time-zone=+08:00"));
     database
         .run(
             r#"SET sql_mode = '', NAMES utf8mb4;
@@ -59,10 +59,10 @@ async fn mysql_family(engine: Engine, types: &str) {
             INSERT INTO t (id) VALUES (2)"#,
         )
         .await;
-    collect(&site, &format!("sql = '{}', query = 'SELECT * FROM t'", database.url()), types)
+    collect(&env, &format!("sql = '{}', query = 'SELECT * FROM t'", database.url()), types)
         .await
         .ok();
-    let rows = exported(&site).await;
+    let rows = exported(&env).await;
     assert_eq!(
         rows[0],
         concat!(
@@ -75,7 +75,7 @@ async fn mysql_family(engine: Engine, types: &str) {
     assert_eq!(rows[1].matches(":null").count(), 15);
     let dies =
         "SELECT id, REPEAT('x', 900000) AS s, (SELECT 1 FROM t u WHERE u.id <= t.id) AS x FROM t";
-    meets_every_fault(&site, &database, dies).await;
+    meets_every_fault(&env, &database, dies).await;
 }
 
 #[tokio::test]
@@ -90,8 +90,8 @@ async fn mysql_values_survive_and_its_faults_publish_nothing() {
 
 #[tokio::test]
 async fn postgres_values_survive_and_its_faults_publish_nothing() {
-    let (site, database) = tokio::join!(
-        Site::start(LAB),
+    let (env, database) = tokio::join!(
+        TestEnv::start(LAB),
         Database::start(Engine::Postgres, "-c TimeZone=Asia/Shanghai")
     );
     database
@@ -103,17 +103,17 @@ async fn postgres_values_survive_and_its_faults_publish_nothing() {
         )
         .await;
     for query in ["SELECT * FROM t;", "SELECT * FROM t -- all"] {
-        collect(&site, &format!("sql = '{}', query = '{query}'", database.url()), "").await.ok();
+        collect(&env, &format!("sql = '{}', query = '{query}'", database.url()), "").await.ok();
     }
     assert_eq!(
-        exported(&site).await[0],
+        exported(&env).await[0],
         concat!(
             r#"{"id":1,"big":9223372036854775807,"price":12345678901234567890.10,"ok":true,"day":"2026-01-31","#,
             r#""at":"2026-01-31T04:00:00.25+00:00","doc":{"b":1.50,"a":2},"tags":["x","y z"],"raw":"\\x61","result":"北京\n"}"#
         )
     );
     meets_every_fault(
-        &site,
+        &env,
         &database,
         "SELECT id, 1 / (50000 - id) AS x FROM generate_series(1, 60000) id",
     )
@@ -122,19 +122,19 @@ async fn postgres_values_survive_and_its_faults_publish_nothing() {
 
 #[tokio::test]
 async fn sqlite_is_read_with_types_and_never_created_or_left_running() {
-    let site = Site::start(LAB).await;
+    let env = TestEnv::start(LAB).await;
     let source =
         |query: &str| format!("sql = 'sqlite://shop.db', timeout = '5s', query = \"{query}\"");
-    collect(&site, &source("SELECT 1"), "").await.fails(1, "shop.db");
-    site.write("shop.db", "");
+    collect(&env, &source("SELECT 1"), "").await.fails(1, "shop.db");
+    env.write("shop.db", "");
     let row = "SELECT 9007199254740993 AS id, 0.1 AS r, x'61' AS raw, NULL AS n, 1 AS ok, '[1, 2]' AS doc";
-    collect(&site, &source(row), "types = { ok = 'boolean', doc = 'json' }").await.ok();
+    collect(&env, &source(row), "types = { ok = 'boolean', doc = 'json' }").await.ok();
     assert_eq!(
-        exported(&site).await,
+        exported(&env).await,
         [r#"{"id":9007199254740993,"r":0.1,"raw":"YQ==","n":null,"ok":true,"doc":[1,2]}"#]
     );
-    collect(&site, &source("SELECT * FROM nowhere"), "").await.fails(1, "no such table");
+    collect(&env, &source("SELECT * FROM nowhere"), "").await.fails(1, "no such table");
     let endless =
         "WITH RECURSIVE n(id) AS (SELECT 1 UNION ALL SELECT id + 1 FROM n) SELECT * FROM n";
-    collect(&site, &source(endless), "limits.dataset = '1MB'").await.fails(2, "`limits.dataset`");
+    collect(&env, &source(endless), "limits.dataset = '1MB'").await.fails(2, "`limits.dataset`");
 }

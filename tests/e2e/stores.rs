@@ -5,7 +5,9 @@ use snapsync_common::{
     Namespace,
     store::{RedisStore, contract},
 };
-use snapsync_tests::rig::{Certificates, Node, Process, Redis, Signal, Site, free_port, until};
+use snapsync_tests::harness::{
+    Certificates, Node, Process, Redis, Signal, TestEnv, free_port, until,
+};
 
 use crate::{LAB, config, items};
 
@@ -15,16 +17,16 @@ async fn keeps_the_contract(url: &str) {
 }
 
 /// A running collector and a node that polls so rarely that it depends on notices.
-async fn running(site: &Site, collector: &str, node: &str) -> (Process, Node) {
-    site.write("c.toml", config("200ms") + "mirror.hash = 'items'");
-    let collector = site.spawn(&format!("collector -c c.toml {collector}"));
-    let node = site.node(&format!("--dataset items --poll 1h {node}")).await;
-    follows(site, &node, 1).await;
+async fn running(env: &TestEnv, collector: &str, node: &str) -> (Process, Node) {
+    env.write("c.toml", config("200ms") + "mirror.hash = 'items'");
+    let collector = env.spawn(&format!("collector -c c.toml {collector}"));
+    let node = env.node(&format!("--dataset items --poll 1h {node}")).await;
+    follows(env, &node, 1).await;
     (collector, node)
 }
 
-async fn follows(site: &Site, node: &Node, revision: u64) {
-    items(revision).write(site);
+async fn follows(env: &TestEnv, node: &Node, revision: u64) {
+    items(revision).write(env);
     items(revision).reaches(node).await;
 }
 
@@ -39,9 +41,9 @@ async fn the_documented_acls_suffice_over_tls_with_a_custom_ca() {
     let users: Vec<_> =
         manual.lines().filter_map(|line| line.strip_prefix("ACL SETUSER ")).collect();
     let (certificates, port) = (Certificates::new().await, free_port());
-    let site = Site::on(LAB, Redis::start(&certificates.for_redis(port)).await);
+    let env = TestEnv::on(LAB, Redis::start(&certificates.for_redis(port)).await);
     for user in users {
-        site.redis
+        env.redis
             .tell(&format!(
                 "ACL SETUSER {}",
                 user.replace("PASSWORD", "s3cr@t").replace("MIRROR", "items")
@@ -52,48 +54,48 @@ async fn the_documented_acls_suffice_over_tls_with_a_custom_ca() {
         |login: &str, ca: &str| format!("--redis rediss://{login}@localhost:{port}/2?ca={ca}");
     let (writer, reader) =
         (flag("collector:s3cr%40t", &certificates.ca), flag("node:s3cr%40t", &certificates.ca));
-    let (collector, mut node) = running(&site, &writer, &reader).await;
-    follows(&site, &node, 2).await;
-    site.write("empty.csv", "id\n");
-    site.run(&format!("publish items empty.csv --key id {writer}")).await.fails(3, "held");
+    let (collector, mut node) = running(&env, &writer, &reader).await;
+    follows(&env, &node, 2).await;
+    env.write("empty.csv", "id\n");
+    env.run(&format!("publish items empty.csv --key id {writer}")).await.fails(3, "held");
     for command in ["rollback items --wait", "history items", "status", "delete items"] {
-        site.run(&format!("{command} {writer}")).await.ok();
+        env.run(&format!("{command} {writer}")).await.ok();
     }
     node.process.signal(Signal::TERM);
     node.process.exit().await;
     assert_eq!(
-        site.redis.ask::<Vec<redis::Value>>("ACL LOG").await,
+        env.redis.ask::<Vec<redis::Value>>("ACL LOG").await,
         Ok(Vec::new()),
         "{}",
         collector.log()
     );
 
-    site.run(&format!("publish items items.jsonl --key id {reader}")).await.fails(1, "permissions");
-    let refused = site.run(&format!("status {}", flag("node:hunter2", &certificates.ca))).await;
+    env.run(&format!("publish items items.jsonl --key id {reader}")).await.fails(1, "permissions");
+    let refused = env.run(&format!("status {}", flag("node:hunter2", &certificates.ca))).await;
     assert!(!refused.fails(1, "WRONGPASS").stderr.contains("hunter2"));
     let other = Certificates::new().await;
-    site.run(&format!("status {}", flag("node:s3cr%40t", &other.ca))).await.fails(1, "certificate");
+    env.run(&format!("status {}", flag("node:s3cr%40t", &other.ca))).await.fails(1, "certificate");
 }
 
 #[tokio::test]
 async fn sentinel_is_followed_through_a_failover() {
-    let mut site = Site::on(LAB, Redis::start("repl-diskless-sync-delay 0").await);
-    let replica = Redis::start(&format!("replicaof 127.0.0.1 {}", site.redis.port)).await;
-    until("the replica is there", async || site.redis.info("connected_slaves").await == 1).await;
+    let mut env = TestEnv::on(LAB, Redis::start("repl-diskless-sync-delay 0").await);
+    let replica = Redis::start(&format!("replicaof 127.0.0.1 {}", env.redis.port)).await;
+    until("the replica is there", async || env.redis.info("connected_slaves").await == 1).await;
     let monitor = format!(
         "sentinel monitor main 127.0.0.1 {} 1\nsentinel down-after-milliseconds main 2000",
-        site.redis.port
+        env.redis.port
     );
     let sentinel = Redis::start(&monitor).await;
-    site.url =
+    env.url =
         format!("redis+sentinel://127.0.0.1:{},127.0.0.1:{}/main", free_port(), sentinel.port);
-    let (_collector, node) = running(&site, "", "").await;
+    let (_collector, node) = running(&env, "", "").await;
 
     // Frozen rather than killed, so that no closed connection gives it away.
-    site.redis.process.signal(Signal::STOP);
-    follows(&site, &node, 2).await;
+    env.redis.process.signal(Signal::STOP);
+    follows(&env, &node, 2).await;
     assert_eq!(replica.ask("HLEN items").await, Ok(500));
-    follows(&site, &node, 3).await;
+    follows(&env, &node, 3).await;
 }
 
 #[tokio::test]
@@ -130,15 +132,15 @@ async fn a_cluster_is_followed_through_a_slot_move_and_a_failover() {
         })
         .await;
     }
-    let mut site = Site::start(LAB).await;
-    site.url =
+    let mut env = TestEnv::start(LAB).await;
+    env.url =
         format!("redis+cluster://127.0.0.1:{},127.0.0.1:{}", members[1].port, members[2].port);
     let ((_collector, node), ()) =
-        tokio::join!(running(&site, "", ""), keeps_the_contract(&site.url));
+        tokio::join!(running(&env, "", ""), keeps_the_contract(&env.url));
 
     members[1].tell(&format!("CLUSTER SETSLOT {slot} IMPORTING {from}")).await;
     members[0].tell(&format!("CLUSTER SETSLOT {slot} MIGRATING {to}")).await;
-    items(2).write(&site);
+    items(2).write(&env);
     while let Some(key) = members[0]
         .ask::<Vec<String>>(&format!("CLUSTER GETKEYSINSLOT {slot} 1"))
         .await
@@ -152,11 +154,11 @@ async fn a_cluster_is_followed_through_a_slot_move_and_a_failover() {
     for index in [1, 0, 2] {
         members[index].tell(&format!("CLUSTER SETSLOT {slot} NODE {to}")).await;
     }
-    follows(&site, &node, 2).await;
+    follows(&env, &node, 2).await;
     until("the replica has it", async || members[3].ask::<u64>("DBSIZE").await.unwrap() > 0).await;
 
     members[1].process.kill();
-    follows(&site, &node, 3).await;
+    follows(&env, &node, 3).await;
     assert_eq!(members[3].ask("EXISTS snapsync:{items}:versions").await, Ok(1));
-    follows(&site, &node, 4).await;
+    follows(&env, &node, 4).await;
 }

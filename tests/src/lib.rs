@@ -1,6 +1,6 @@
 //! What the end-to-end tests and the `lab` program are made of.
 //!
-//! - [`rig`]: real servers and processes on loopback, and ways to break them.
+//! - [`harness`]: real servers and processes on loopback, and ways to break them.
 //! - [`simulation`]: the real publisher and follower under random faults, in simulated time.
 //! - [`soak`]: real processes under random faults, for a long time.
 //! - [`writer`]: an application that writes to a table while that is migrated.
@@ -8,7 +8,7 @@
 #![expect(clippy::unwrap_used, reason = "here a panic is how a test or a measurement fails")]
 
 pub mod bench;
-pub mod rig;
+pub mod harness;
 pub mod simulation;
 pub mod soak;
 pub mod writer;

@@ -12,7 +12,7 @@ use futures_util::future::join_all;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use crate::rig::{Answer, Node, Process, Signal, Site, free_port, until};
+use crate::harness::{Answer, Node, Process, Signal, TestEnv, free_port, until};
 
 const NODES: usize = 3;
 const RECORDS: u64 = 20_000;
@@ -50,17 +50,17 @@ struct Soak {
 
 /// Runs the soak, and panics at the first failed or wrong read. `program` is the `lab` binary.
 pub async fn run(program: &Path, options: &Options) {
-    let site = Site::start(program).await;
+    let env = TestEnv::start(program).await;
     let (epochs, revision, reads, peaks) = Default::default();
     let ports = [(); NODES].map(|()| free_port());
     let mut soak =
         Soak { began: Instant::now(), time: options.time, ports, epochs, revision, reads, peaks };
-    let folder = site.path("");
-    site.write("snapsync.toml", CONFIG);
+    let folder = env.path("");
+    env.write("snapsync.toml", CONFIG);
     soak.revise(&folder);
-    let collector = site.spawn("collector -c snapsync.toml");
-    let nodes = join_all((0..NODES).map(|index| soak.start_node(&site, index))).await;
-    let (client, mut fleet) = (nodes[0].client.clone(), Fleet { site, collector, nodes });
+    let collector = env.spawn("collector -c snapsync.toml");
+    let nodes = join_all((0..NODES).map(|index| soak.start_node(&env, index))).await;
+    let (client, mut fleet) = (nodes[0].client.clone(), Fleet { env, collector, nodes });
 
     soak.began = Instant::now();
     let revise = async {
@@ -112,14 +112,14 @@ impl Soak {
         std::fs::rename(folder.join("draft"), folder.join("soak.jsonl")).unwrap();
     }
 
-    async fn start_node(&self, site: &Site, index: usize) -> Node {
+    async fn start_node(&self, env: &TestEnv, index: usize) -> Node {
         let peers: String =
             self.ports.map(|port| format!(" --peer http://127.0.0.1:{port}")).concat();
         let args = format!(
             "node --listen 127.0.0.1:{} --cache-dir cache{index}{peers}",
             self.ports[index]
         );
-        Node::of(site.spawn(&args)).await.ready().await
+        Node::of(env.spawn(&args)).await.ready().await
     }
 
     /// Reads from one node. Only a read that overlaps the node's own restart may fail.
@@ -155,7 +155,7 @@ impl Soak {
 }
 
 struct Fleet {
-    site: Site,
+    env: TestEnv,
     collector: Process,
     nodes: Vec<Node>,
 }
@@ -170,7 +170,7 @@ impl Fleet {
             sleep(Duration::from_millis(rng.u64(..soak.time.as_millis().min(60_000) as u64 / 8)))
                 .await;
             let third = (3.0 * soak.began.elapsed().div_duration_f64(soak.time)).min(2.0) as usize;
-            let used = [self.site.redis.info("used_memory").await, self.nodes[0].process.memory()];
+            let used = [self.env.redis.info("used_memory").await, self.nodes[0].process.memory()];
             for (peaks, used) in soak.peaks.borrow_mut().iter_mut().zip(used) {
                 peaks[third] = peaks[third].max(used);
             }
@@ -183,7 +183,7 @@ impl Fleet {
         let longest =
             if rng.u8(..5) == 0 { Duration::from_secs(15) } else { Duration::from_secs(2) };
         let outage = longest.min(soak.time / 10).mul_f32(rng.f32());
-        let (redis, index) = (&mut self.site.redis, rng.usize(1..NODES));
+        let (redis, index) = (&mut self.env.redis, rng.usize(1..NODES));
         match rng.u8(..9) {
             0 => redis.tell("FLUSHALL").await,
             1 => redis.tell("SAVE").await,
@@ -197,7 +197,7 @@ impl Fleet {
             5 => {
                 self.collector.kill();
                 sleep(outage).await;
-                self.collector = self.site.spawn("collector -c snapsync.toml");
+                self.collector = self.env.spawn("collector -c snapsync.toml");
             }
             6 => {
                 let index = rng.usize(..NODES);
@@ -210,10 +210,10 @@ impl Fleet {
                 if choice == 7 {
                     redis.process.kill();
                 }
-                self.nodes[index] = soak.start_node(&self.site, index).await;
+                self.nodes[index] = soak.start_node(&self.env, index).await;
                 soak.epochs[index].update(|epoch| epoch + 1);
                 if choice == 7 {
-                    self.site.redis.restart().await;
+                    self.env.redis.restart().await;
                 }
             }
         }

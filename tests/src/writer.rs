@@ -23,7 +23,8 @@ pub struct Options {
 pub async fn run(options: Options) {
     let node = Node::connect(&options.redis).unwrap();
     let migration =
-        crate::rig::found("a switch", async || node.join("points", &options.name).await.ok()).await;
+        crate::harness::found("a switch", async || node.join("points", &options.name).await.ok())
+            .await;
     let mut sides = Vec::new();
     for url in [options.old, options.new] {
         let side = sides.push_mut(Conn::from_url(url + "?prefer_socket=false").await.unwrap());

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use serde_json::json;
-use snapsync_collector::{Board, Job, PublishError};
+use snapsync_collector::{CollectorStatus, Job, PublishError};
 use tokio::sync::watch;
 
 use super::{App, outcome, probes, reload};
@@ -17,7 +17,7 @@ pub(super) async fn run(app: &App<'_>, once: bool) -> Result<(), Failure> {
         return collect_once(app).await;
     }
     let (board, (sender, datasets)) =
-        (Board::default(), watch::channel(app.config.datasets.clone()));
+        (CollectorStatus::default(), watch::channel(app.config.datasets.clone()));
     tokio::select! {
         biased;
         failed = probes::serve(app, None, vec![Box::new(board.clone())]) => failed,

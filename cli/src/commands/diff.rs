@@ -8,8 +8,8 @@ use std::{
 use serde::Serialize;
 use serde_json::value::RawValue;
 use snapsync_common::{
-    Content, DatasetName, Difference, Digest, Version,
-    format::{Counts, Entry},
+    DatasetName, Digest, LoadedVersion, RecordDiff, Version,
+    format::{ChangeCounts, Entry},
     store::held,
 };
 
@@ -32,7 +32,7 @@ struct Diff<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     reason: Option<&'a str>,
     #[serde(flatten)]
-    counts: Counts,
+    counts: ChangeCounts,
     /// Sorted by key.
     records: Vec<Keyed>,
 }
@@ -67,9 +67,9 @@ pub(super) async fn run(app: &App<'_>, args: DiffArgs) -> Result<(), Failure> {
     let (counts, records) = compare(from.as_ref(), &to).map_err(Failure::service)?;
     let diff = Diff {
         dataset: &args.dataset,
-        from: from.map(|from| from.stamp().version),
-        to: Some(to.stamp().version).filter(|_| !args.held),
-        digest: to.stamp().digest,
+        from: from.map(|from| from.id().version),
+        to: Some(to.id().version).filter(|_| !args.held),
+        digest: to.id().digest,
         reason: to.manifest().note.as_deref(),
         counts,
         records,
@@ -79,7 +79,10 @@ pub(super) async fn run(app: &App<'_>, args: DiffArgs) -> Result<(), Failure> {
 }
 
 /// With no versions named, the head and the content before it.
-async fn sides(app: &App<'_>, args: &DiffArgs) -> Result<(Option<Content>, Content), Failure> {
+async fn sides(
+    app: &App<'_>,
+    args: &DiffArgs,
+) -> Result<(Option<LoadedVersion>, LoadedVersion), Failure> {
     let (store, dataset) = (app.redis(), &args.dataset);
     let versions = Versions::read(&*store, dataset).await?;
     let history = &versions.history;
@@ -107,20 +110,23 @@ async fn sides(app: &App<'_>, args: &DiffArgs) -> Result<(Option<Content>, Conte
     Ok((from, to))
 }
 
-fn compare(from: Option<&Content>, to: &Content) -> serde_json::Result<(Counts, Vec<Keyed>)> {
+fn compare(
+    from: Option<&LoadedVersion>,
+    to: &LoadedVersion,
+) -> serde_json::Result<(ChangeCounts, Vec<Keyed>)> {
     let differences: Vec<_> = match from {
         Some(from) => to.table().changes_since(from.table()).collect(),
-        None => to.table().entries_after(None).map(Difference::Added).collect(),
+        None => to.table().entries_after(None).map(RecordDiff::Added).collect(),
     };
-    let (mut counts, mut records) = (Counts::default(), Vec::new());
+    let (mut counts, mut records) = (ChangeCounts::default(), Vec::new());
     let json = |entry: Entry<'_>| serde_json::from_slice(&entry.value());
     for difference in differences {
         let (count, change) = match difference {
-            Difference::Added(to) => (&mut counts.added, Change::Added { value: json(to)? }),
-            Difference::Removed(from) => {
+            RecordDiff::Added(to) => (&mut counts.added, Change::Added { value: json(to)? }),
+            RecordDiff::Removed(from) => {
                 (&mut counts.removed, Change::Removed { value: json(from)? })
             }
-            Difference::Changed(from, to) => (
+            RecordDiff::Changed(from, to) => (
                 &mut counts.changed,
                 Change::Changed { fields: compare_fields(&from.value(), &to.value())? },
             ),

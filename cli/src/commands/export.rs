@@ -4,7 +4,7 @@ use std::io::{
 
 use indicatif::ProgressBar;
 use rayon::slice::ParallelSliceMut;
-use snapsync_common::{DatasetName, Table, Version};
+use snapsync_common::{DatasetName, PageTable, Version};
 
 use super::{App, versions::Versions};
 use crate::{exit::Failure, output::written};
@@ -27,7 +27,7 @@ pub(super) async fn run(
     written(printed.await.map_err(Failure::service)?)
 }
 
-fn print(table: &Table, progress: &ProgressBar) -> io::Result<()> {
+fn print(table: &PageTable, progress: &ProgressBar) -> io::Result<()> {
     let mut entries: Vec<_> = table.entries_after(None).collect();
     entries.par_sort_unstable_by_key(|entry| entry.key);
     progress.set_message("writing");

@@ -1,5 +1,5 @@
 use serde_json::json;
-use snapsync_common::{DatasetName, Version, format::Counts, overview::VersionView};
+use snapsync_common::{DatasetName, Version, format::ChangeCounts, overview::VersionView};
 
 use super::{App, versions::Versions};
 use crate::{exit::Failure, output::table};
@@ -15,7 +15,7 @@ pub(super) async fn run(app: &App<'_>, dataset: &DatasetName) -> Result<(), Fail
 }
 
 fn cells(row: &VersionView, head: Version) -> [String; 6] {
-    let Counts { added, changed, removed } = row.counts;
+    let ChangeCounts { added, changed, removed } = row.counts;
     let marks = [
         (row.version == head, "head"),
         (row.version == head && row.paused, "paused"),

@@ -24,7 +24,7 @@ mod wait;
 use std::{io::Write, sync::Arc};
 
 use clap::CommandFactory;
-use snapsync_collector::{Context, Operation};
+use snapsync_collector::{Operation, PublishContext};
 use snapsync_common::{
     Services, Token,
     store::{RedisStore, Store},
@@ -114,8 +114,8 @@ impl App<'_> {
         Services::with_token(store, self.config.node.tokens.first().cloned())
     }
 
-    fn publishing(&self, store: Arc<dyn Store>) -> Context {
-        let mut context = Context::new(self.services(store));
+    fn publishing(&self, store: Arc<dyn Store>) -> PublishContext {
+        let mut context = PublishContext::new(self.services(store));
         context.notify = self.config.notify.clone();
         context
     }

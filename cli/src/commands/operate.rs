@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use snapsync_collector::{Operation, Outcome, Policy, Published, Publisher, Tenure};
+use snapsync_collector::{LeaseGuard, Operation, Outcome, Policy, Published, Publisher};
 use snapsync_common::DatasetName;
 
 use super::{App, outcome, wait};
@@ -18,7 +18,7 @@ pub(super) async fn run(
     let mut context = app.publishing(store.clone());
     context.progress = app.output.progress();
     // A person's decision does not queue behind a collection, which may take minutes.
-    let tenure = Tenure::seize(&context, dataset).await?;
+    let tenure = LeaseGuard::force_acquire(&context, dataset).await?;
     let mut publisher = Publisher::new(context.clone(), dataset.clone(), Policy::default());
     let done = app.interruptible(async { Ok(publisher.operate(&tenure, operation).await?) }).await;
     tenure.release().await;

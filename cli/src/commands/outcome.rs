@@ -1,7 +1,7 @@
 //! How a publish ended, in words and as an exit status.
 
 use snapsync_collector::{Outcome, Published};
-use snapsync_common::format::Counts;
+use snapsync_common::format::ChangeCounts;
 
 use crate::{
     exit::{Failure, Status},
@@ -38,7 +38,7 @@ pub(super) fn describe(published: &Published) -> String {
     }
 }
 
-pub(super) fn changes(Counts { added, changed, removed }: Counts) -> String {
+pub(super) fn changes(ChangeCounts { added, changed, removed }: ChangeCounts) -> String {
     format!("{added} added, {changed} changed, {removed} removed")
 }
 

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use snapsync_common::{
     Token,
     net::metrics::{
-        Probed, Scrape, {self},
+        Scrape, StatusProvider, {self},
     },
 };
 use tokio::net::TcpListener;
@@ -29,7 +29,7 @@ use crate::exit::Failure;
 pub(super) async fn serve(
     app: &App<'_>,
     listen: Option<SocketAddr>,
-    parts: Vec<Box<dyn Probed>>,
+    parts: Vec<Box<dyn StatusProvider>>,
 ) -> Result<(), Failure> {
     let Some(address) = listen.or(app.config.collector.listen) else {
         return std::future::pending().await;
@@ -44,13 +44,13 @@ pub(super) async fn serve(
         .map_err(|error| Failure::service(format!("cannot answer probes on {address}: {error}")))
 }
 
-type Parts = Arc<[Box<dyn Probed>]>;
+type Parts = Arc<[Box<dyn StatusProvider>]>;
 
 /// Answers the probes until it is dropped. With `tokens`, all but `/health` need one of them.
 async fn serve_probes(
     listener: TcpListener,
     tokens: Vec<Token>,
-    parts: Vec<Box<dyn Probed>>,
+    parts: Vec<Box<dyn StatusProvider>>,
 ) -> io::Result<()> {
     let router = Router::new()
         .route("/version", get(version))
@@ -61,7 +61,10 @@ async fn serve_probes(
 }
 
 async fn authorize(State(tokens): State<Arc<[Token]>>, request: Request, next: Next) -> Response {
-    if Token::admit(&tokens, request.headers().get(AUTHORIZATION).map(|header| header.as_bytes())) {
+    if Token::authorize(
+        &tokens,
+        request.headers().get(AUTHORIZATION).map(|header| header.as_bytes()),
+    ) {
         return next.run(request).await;
     }
     let error =

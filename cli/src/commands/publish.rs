@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use snapsync_collector::{DatasetConfig, Format, Job, Source, Syntax};
+use snapsync_collector::{DatasetConfig, Format, FormatOptions, Job, Source};
 use snapsync_common::format::Indexes;
 
 use super::{App, outcome, wait};
@@ -40,9 +40,10 @@ fn settings(
         force,
         ..
     } = args;
-    let mut syntax = Syntax { format: format.or(Format::of(&file)), encoding, delimiter, at };
+    let mut syntax =
+        FormatOptions { format: format.or(Format::of(&file)), encoding, delimiter, at };
     // How the configured source is written says nothing of a file in another format, such as an export.
-    if let Some(usual) = configured.map(|config| config.source.syntax())
+    if let Some(usual) = configured.map(|config| config.source.format_options())
         && (syntax.format.is_none() || syntax.format == usual.format)
     {
         syntax = syntax.or(usual);

@@ -3,7 +3,7 @@ use std::{collections::BTreeSet, time::Duration};
 use serde::Serialize;
 use snapsync_common::{
     Clock, Version,
-    overview::{Head, Overview, Position},
+    overview::{HeadView, NodeProgress, Overview},
 };
 use snapsync_stream::StreamStatus;
 
@@ -22,7 +22,7 @@ pub(super) async fn run(app: &App<'_>, max_age: Option<Duration>) -> Result<(), 
     }
     let store = app.redis();
     let (status, streams) = (
-        Overview::read(&*store, Clock::system().now()).await?,
+        Overview::read(&*store, &*store, Clock::system().now()).await?,
         StreamStatus::read_all(&app.host(store)).await?,
     );
     app.output.result(&Shown { status: &status, streams: &streams }, || {
@@ -74,10 +74,10 @@ fn dataset_table(status: &Overview) -> String {
     }
     let rows = status.datasets.iter().map(|(name, head)| {
         let state = match head {
-            Head { deleted: true, .. } => "deleted".into(),
-            Head { paused: true, held: Some(reason), .. } => format!("paused; held: {reason}"),
-            Head { paused: true, .. } => "paused".into(),
-            Head { held: Some(reason), .. } => format!("held: {reason}"),
+            HeadView { deleted: true, .. } => "deleted".into(),
+            HeadView { paused: true, held: Some(reason), .. } => format!("paused; held: {reason}"),
+            HeadView { paused: true, .. } => "paused".into(),
+            HeadView { held: Some(reason), .. } => format!("held: {reason}"),
             _ => "ok".into(),
         };
         [
@@ -103,7 +103,7 @@ fn node_table(status: &Overview) -> String {
             let state = silent.clone().unwrap_or("empty".into());
             rows.push([node.name.clone(), "-".into(), "-".into(), "-".into(), state]);
         }
-        for (dataset, Position { version, state, lag_seconds, error }) in &node.datasets {
+        for (dataset, NodeProgress { version, state, lag_seconds, error }) in &node.datasets {
             let version = version.map_or("-".into(), |version| version.to_string());
             let state =
                 error.as_ref().map_or(state.to_string(), |error| format!("{state}: {error}"));

@@ -31,7 +31,8 @@ pub(super) async fn run(app: &App<'_>, args: NodeArgs) -> Result<(), Failure> {
 
 /// Runs the collector and the streams until shutdown, with their probes, and follows the config file.
 async fn keep_publishing(app: &App<'_>, store: Arc<dyn Store>) -> Result<(), Failure> {
-    let boards = (snapsync_collector::Board::default(), snapsync_stream::Board::default());
+    let boards =
+        (snapsync_collector::CollectorStatus::default(), snapsync_stream::Board::default());
     let (datasets, streams) = (
         watch::Sender::new(app.config.datasets.clone()),
         watch::Sender::new(app.config.running_streams.clone()),

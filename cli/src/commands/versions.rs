@@ -3,21 +3,21 @@
 use std::sync::Arc;
 
 use snapsync_common::{
-    Content, DatasetName, History, LoadPath, NoCache, PageCache, Version, format::Manifest,
-    load::load, store::Store,
+    DatasetName, History, LoadPath, LoadedVersion, NoCache, PageCache, Version, format::Manifest,
+    load::load, store::VersionSource,
 };
 
 use crate::exit::Failure;
 
 pub(super) struct Versions<'a> {
-    store: &'a dyn Store,
+    store: &'a dyn VersionSource,
     dataset: &'a DatasetName,
     pub(super) history: History,
 }
 
 impl<'a> Versions<'a> {
     pub(super) async fn read(
-        store: &'a dyn Store,
+        store: &'a dyn VersionSource,
         dataset: &'a DatasetName,
     ) -> Result<Self, Failure> {
         Ok(Self { store, dataset, history: History::read(store, dataset, Version(0)).await? })
@@ -43,10 +43,12 @@ impl<'a> Versions<'a> {
     pub(super) async fn load(
         &self,
         target: &Manifest,
-        known: Option<&Content>,
-    ) -> Result<Content, Failure> {
-        let path = LoadPath::to(target, known.map(|known| known.stamp().digest), &self.history)?;
+        known: Option<&LoadedVersion>,
+    ) -> Result<LoadedVersion, Failure> {
+        let path = LoadPath::to(target, known.map(|known| known.id().digest), &self.history)?;
         let cache: Arc<dyn PageCache> = Arc::new(NoCache);
-        Ok(load(self.store, self.dataset, &path, known.map(Content::table), &cache).await?.content)
+        Ok(load(self.store, self.dataset, &path, known.map(LoadedVersion::table), &cache)
+            .await?
+            .content)
     }
 }

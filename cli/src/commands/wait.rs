@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use snapsync_collector::Published;
-use snapsync_common::store::{Heard, Store};
+use snapsync_common::store::{NodeRegistry, ReceivedReport};
 use tokio::time::{Instant, sleep};
 
 use super::App;
@@ -13,16 +13,16 @@ const POLL: Duration = Duration::from_millis(50);
 
 pub(super) async fn until_served(
     app: &App<'_>,
-    store: &dyn Store,
+    store: &dyn NodeRegistry,
     published: &Published,
     patience: Option<Duration>,
 ) -> Result<(), Failure> {
     let Some(patience) = patience else { return Ok(()) };
     let (Published { dataset, version, .. }, deadline) = (published, Instant::now() + patience);
-    let is_concerned = |heard: &Heard| {
+    let is_concerned = |heard: &ReceivedReport| {
         heard.is_live() && (heard.report.follows_all || heard.report.datasets.contains_key(dataset))
     };
-    let lag = |Heard { report, .. }: &Heard| {
+    let lag = |ReceivedReport { report, .. }: &ReceivedReport| {
         let holding = report.datasets.get(dataset).cloned().unwrap_or_default();
         let cause = match (holding.serving, holding.failure) {
             (Some(stamp), _) if stamp.version >= *version => return None,

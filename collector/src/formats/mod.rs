@@ -23,17 +23,20 @@ use std::{
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use parking_lot::Mutex;
 
-pub use self::syntax::{Delimiter, Encoding, Format, Syntax};
-pub(crate) use self::{csv::cell::write as write_cell, json::follow};
+pub(crate) use self::json::follow;
+pub use self::{
+    csv::cell::write as write_cell,
+    syntax::{Delimiter, Encoding, Format, FormatOptions},
+};
 use crate::{
-    CollectError, Collection, Rules,
+    CollectError, Collection, RecordRules,
     error::Flaw,
     publish::collection::{Batch, Slot},
 };
 
 /// Gathers the records of one or more inputs into a collection.
 pub(crate) struct Intake {
-    rules: Rules,
+    rules: RecordRules,
     /// What a line of input is to the user.
     unit: &'static str,
     batches: Vec<Batch>,
@@ -42,7 +45,7 @@ pub(crate) struct Intake {
 }
 
 impl Intake {
-    pub(crate) fn new(rules: Rules) -> Self {
+    pub(crate) fn new(rules: RecordRules) -> Self {
         Self {
             rules,
             unit: "line",
@@ -63,7 +66,7 @@ impl Intake {
         origin: &str,
         input: impl Read + Send,
         format: Format,
-        syntax: &Syntax,
+        syntax: &FormatOptions,
     ) -> Result<usize, CollectError> {
         let transcoded = syntax.encoding.and_then(Encoding::unless_utf8);
         let text = DecodeReaderBytesBuilder::new()
@@ -100,7 +103,7 @@ impl Intake {
 /// The reading of one input.
 struct Job<'a> {
     origin: Arc<str>,
-    rules: &'a Rules,
+    rules: &'a RecordRules,
     /// The encoding that the text was converted from, if the settings name one.
     transcoded: Option<&'static encoding_rs::Encoding>,
     raw_bytes: &'a AtomicU64,

@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 /// How a source's text is written. What is not set is taken from the name or the text.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Syntax {
+pub struct FormatOptions {
     /// The format, if the name does not tell.
     pub format: Option<Format>,
     /// The encoding, if it is not UTF-8 and there is no byte-order mark.
@@ -15,7 +15,7 @@ pub struct Syntax {
     pub at: Option<String>,
 }
 
-impl Syntax {
+impl FormatOptions {
     /// These settings, with `defaults` for those that are not set.
     pub fn or(self, defaults: Self) -> Self {
         Self {

@@ -3,15 +3,15 @@ use std::collections::BTreeMap;
 use super::*;
 use crate::{CellType, Limits};
 
-fn rules(key: &str) -> Rules {
-    Rules { key: key.parse().unwrap(), types: BTreeMap::new(), limits: Limits::default() }
+fn rules(key: &str) -> RecordRules {
+    RecordRules { key: key.parse().unwrap(), types: BTreeMap::new(), limits: Limits::default() }
 }
 
 /// The records as sorted `key=value` lines, or the message.
 fn read_with(
-    rules: &Rules,
+    rules: &RecordRules,
     format: Format,
-    syntax: &Syntax,
+    syntax: &FormatOptions,
     input: &[u8],
 ) -> Result<String, String> {
     let mut intake = Intake::new(rules.clone());
@@ -28,7 +28,7 @@ fn read_with(
 }
 
 fn read(format: Format, input: impl AsRef<[u8]>) -> Result<String, String> {
-    read_with(&rules("code"), format, &Syntax::default(), input.as_ref())
+    read_with(&rules("code"), format, &FormatOptions::default(), input.as_ref())
 }
 
 #[track_caller]
@@ -95,7 +95,8 @@ fn text_is_decoded_by_its_mark_or_its_setting_and_never_guessed() {
 
     let latin = b"code,name\nNA,Namibia\n007,Zo\xEB\n";
     let named = |name: &str| {
-        let syntax = Syntax { encoding: Some(name.parse().unwrap()), ..Syntax::default() };
+        let syntax =
+            FormatOptions { encoding: Some(name.parse().unwrap()), ..FormatOptions::default() };
         read_with(&rules("code"), Format::Csv, &syntax, latin)
     };
     assert_refused(read(Format::Csv, latin), "line 3: the text is not UTF-8: set `encoding`");
@@ -107,11 +108,11 @@ fn text_is_decoded_by_its_mark_or_its_setting_and_never_guessed() {
 #[test]
 fn typed_cells_keep_their_digits() {
     let cell = |kind, text: &str| {
-        let rules = Rules { types: [("v".into(), kind)].into(), ..rules("k") };
+        let rules = RecordRules { types: [("v".into(), kind)].into(), ..rules("k") };
         let record = read_with(
             &rules,
             Format::Csv,
-            &Syntax::default(),
+            &FormatOptions::default(),
             format!("k;V\na;{text}").as_bytes(),
         )?;
         Ok(record["a={\"k\":\"a\",\"v\":".len()..record.len() - 1].to_owned())
@@ -142,7 +143,7 @@ fn json_keeps_order_text_and_digits_whatever_its_layout() {
         (Format::Json, None, record.into()),
         (Format::Json, Some("/a~1b/1"), format!("{{\"a/b\": [0, [{record}]]}}")),
     ] {
-        let syntax = Syntax { at: at.map(String::from), ..Syntax::default() };
+        let syntax = FormatOptions { at: at.map(String::from), ..FormatOptions::default() };
         assert_eq!(
             read_with(&rules("n,s"), format, &syntax, text.as_bytes()).as_deref(),
             Ok(expected)
@@ -194,20 +195,25 @@ fn limits_hold_exactly_and_endless_input_is_refused() {
         dataset: "1MiB".parse().unwrap(),
         ..Limits::default()
     };
-    let rules = Rules { limits, ..rules("code") };
+    let rules = RecordRules { limits, ..rules("code") };
     for (format, start, expected) in [
         (Format::Jsonl, "{\"code\":\"", "line 1: the record is larger than the limit of 1.0 KiB"),
         (Format::Csv, "code\na\n\"", "line 3: the record is larger"),
         (Format::Json, "[", "`limits.dataset`"),
     ] {
         let endless = start.as_bytes().chain(std::io::repeat(b'x'));
-        let error =
-            Intake::new(rules.clone()).read("in", endless, format, &Syntax::default()).unwrap_err();
+        let error = Intake::new(rules.clone())
+            .read("in", endless, format, &FormatOptions::default())
+            .unwrap_err();
         assert_refused(Err(error.to_string()), expected);
     }
     let rows: String = (0..100_000).map(|n| format!("{n}\n")).collect();
-    let large =
-        read_with(&rules, Format::Csv, &Syntax::default(), format!("code\n{rows}").as_bytes());
+    let large = read_with(
+        &rules,
+        Format::Csv,
+        &FormatOptions::default(),
+        format!("code\n{rows}").as_bytes(),
+    );
     assert_refused(large, "`limits.dataset`");
 }
 

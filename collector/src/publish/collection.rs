@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use rayon::prelude::*;
-use snapsync_common::{Digest, KeyHash, Record, Table};
+use snapsync_common::{Digest, KeyHash, PageTable, Record};
 
 use crate::{CollectError, Limits, error::Quoted};
 
@@ -152,7 +152,7 @@ impl Collection {
     }
 
     /// The records of a version that was published or held, so that it can be published anew.
-    pub(crate) fn from_table(table: &Table) -> Result<Self, CollectError> {
+    pub(crate) fn from_table(table: &PageTable) -> Result<Self, CollectError> {
         let (origin, pages) = ("records".into(), table.pages().collect::<Vec<_>>());
         let batches = pages.par_chunks(PAGES_PER_BATCH).map(|pages| {
             let bytes =

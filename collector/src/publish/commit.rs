@@ -2,13 +2,13 @@
 
 use futures_util::stream;
 use snapsync_common::{
-    Content, Error, History, LoadPath, Result, Timestamp, Version,
-    format::{Controls, Keep, Manifest, Reason, Settings, snapshot},
+    Error, History, LoadPath, LoadedVersion, Result, Timestamp, Version,
+    format::{Controls, Manifest, Reason, Retention, Settings, snapshot},
     runtime::offload,
 };
 
 use super::{
-    Publisher, Tenure,
+    LeaseGuard, Publisher,
     node_reports::Fleet,
     retention::{KEEP_WHEN_FULL, retained, snapshot_is_due},
     state::Standing,
@@ -30,13 +30,13 @@ impl Publisher {
     /// Makes `proposal` the next version, tidies up, and brings `standing` up to date.
     pub(super) async fn issue(
         &mut self,
-        tenure: &Tenure,
+        tenure: &LeaseGuard,
         standing: &mut Standing,
         proposal: Proposal,
     ) -> Result<()> {
         let head = self.commit(tenure, standing, proposal).await?;
         match tenure.hold(self.tidy(tenure, &mut standing.history, &head)).await {
-            Ok(()) | Err(Error::Superseded) => {}
+            Ok(()) | Err(Error::Fenced) => {}
             Err(error) => {
                 tracing::warn!(dataset = %self.dataset, "old versions stay for now: {error}")
             }
@@ -47,17 +47,17 @@ impl Publisher {
     /// The same, without tidying up.
     pub(super) async fn commit(
         &mut self,
-        tenure: &Tenure,
+        tenure: &LeaseGuard,
         standing: &mut Standing,
         proposal: Proposal,
-    ) -> Result<Content> {
+    ) -> Result<LoadedVersion> {
         let Proposal { draft, reason, checked, controls, settings, checkpoint } = proposal;
         let Draft { table, counts, delta } = draft;
         let time = self.context.clock.now();
         let version = standing.highest_version().next(time);
         let mut manifest = Manifest {
             version,
-            parent: standing.head.as_ref().map(Content::stamp),
+            parent: standing.head.as_ref().map(LoadedVersion::id),
             counts,
             time,
             checked,
@@ -71,7 +71,7 @@ impl Publisher {
         self.context.progress.set_message("writing");
         let write = async {
             if let Some(delta) = delta.filter(|_| manifest.parent.is_some()) {
-                let segments = offload(delta.size(), move || delta.seal(version)).await?;
+                let segments = offload(delta.size(), move || delta.encode(version)).await?;
                 manifest.delta =
                     Some(tenure.put(stream::iter(segments.into_iter().map(Ok))).await?);
             } else {
@@ -86,8 +86,8 @@ impl Publisher {
         }
         tenure.commit(&mut standing.history, &manifest).await?;
 
-        let content = Content::new(manifest, table)?;
-        self.context.announce(&self.dataset, &self.check(content.stamp(), checked)).await;
+        let content = LoadedVersion::new(manifest, table)?;
+        self.context.announce(&self.dataset, &self.check(content.id(), checked)).await;
         self.remember(content.clone());
         standing.newest = Some(content.manifest().into());
         standing.head = Some(content.clone());
@@ -95,18 +95,23 @@ impl Publisher {
     }
 
     /// Brings the plain copy up to `head`, if the dataset has one.
-    pub(super) async fn mirror(&self, head: &Content) -> Result<(), PublishError> {
+    pub(super) async fn mirror(&self, head: &LoadedVersion) -> Result<(), PublishError> {
         let Some(mirror) = &head.manifest().settings.mirror else { return Ok(()) };
         self.context.progress.set_message("mirroring");
-        self.context.store.mirror(mirror, head).await.map_err(PublishError::Mirror)
+        self.context.store.write_mirror(mirror, head).await.map_err(PublishError::Mirror)
     }
 
     /// Adds a snapshot to the new head if one is due, and removes what no one needs any more.
-    async fn tidy(&self, tenure: &Tenure, history: &mut History, head: &Content) -> Result<()> {
+    async fn tidy(
+        &self,
+        tenure: &LeaseGuard,
+        history: &mut History,
+        head: &LoadedVersion,
+    ) -> Result<()> {
         let mut added = Ok(());
         if snapshot_is_due(&LoadPath::to(head.manifest(), None, history)?) {
             added = async {
-                let run = tenure.put(snapshot::write(head.table(), head.stamp().version)).await?;
+                let run = tenure.put(snapshot::write(head.table(), head.id().version)).await?;
                 let amended = Manifest { snapshot: Some(run), ..head.manifest().clone() };
                 tenure.commit(history, &amended).await
             }
@@ -119,9 +124,9 @@ impl Publisher {
     /// Removes what neither `keep` covers, nor a node is loading, nor is `spared` or later.
     pub(super) async fn trim(
         &self,
-        tenure: &Tenure,
+        tenure: &LeaseGuard,
         history: &mut History,
-        keep: Keep,
+        keep: Retention,
         spared: Option<Version>,
     ) -> Result<()> {
         // Read afresh, since nodes have begun to load what was just announced.
@@ -134,9 +139,11 @@ impl Publisher {
 }
 
 /// A full Redis takes no write until something goes, so history gives way.
-fn keep_after(error: Option<&Error>, usual: Keep) -> Keep {
+fn keep_after(error: Option<&Error>, usual: Retention) -> Retention {
     match error {
-        Some(Error::Full) => Keep { versions: usual.versions.min(KEEP_WHEN_FULL), seconds: 0 },
+        Some(Error::OutOfMemory) => {
+            Retention { versions: usual.versions.min(KEEP_WHEN_FULL), seconds: 0 }
+        }
         _ => usual,
     }
 }

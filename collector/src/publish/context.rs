@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 use indicatif::ProgressBar;
 use snapsync_common::{
     Clock, DatasetName, Services,
-    format::Check,
+    format::CatalogEntry,
     load::peers::Peers,
     store::{Notice, Store},
 };
@@ -14,7 +14,7 @@ use super::report_cache::Lookout;
 
 /// What the publishers of one process share.
 #[derive(Clone, Debug)]
-pub struct Context {
+pub struct PublishContext {
     /// Nodes that get notices by HTTP as well.
     pub notify: Vec<Url>,
     /// Shows how far a publish has come. Hidden by default.
@@ -27,7 +27,7 @@ pub struct Context {
     pub(crate) collector: Option<String>,
 }
 
-impl Context {
+impl PublishContext {
     /// Publishing through `services`.
     pub fn new(Services { store, peers, clock, .. }: Services) -> Self {
         let (lookout, progress) = (Arc::new(Lookout::new(store.clone())), ProgressBar::hidden());
@@ -35,9 +35,9 @@ impl Context {
     }
 
     /// Tells the nodes of a new head. They poll too, so a failure only delays them.
-    pub(super) async fn announce(&self, dataset: &DatasetName, check: &Check) {
+    pub(super) async fn announce(&self, dataset: &DatasetName, check: &CatalogEntry) {
         let notice = Notice::Published(dataset.clone());
-        let listed = self.store.record_check(dataset, check);
+        let listed = self.store.put_catalog_entry(dataset, check);
         let by_pubsub = async { self.store.notify(&notice).await.map(drop) };
         let by_http = join_all(self.notify.iter().map(|node| self.peers.notify(node)));
         let (listed, by_pubsub, by_http) = tokio::join!(biased; listed, by_pubsub, by_http);

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 use snapsync_common::{
-    Change, NoCache, Result, Table,
-    format::{Coder, Counts, Page, Symbols, delta::Delta},
+    Change, NoCache, PageTable, Result,
+    format::{ChangeCounts, Coder, Page, Symbols, delta::Delta},
 };
 
 use crate::{Collection, publish::collection::Slot};
@@ -15,17 +15,17 @@ const PAGES_PER_JOB: usize = 16;
 
 /// A version that is ready to be written.
 pub(crate) struct Draft {
-    pub(crate) table: Table,
-    pub(crate) counts: Counts,
+    pub(crate) table: PageTable,
+    pub(crate) counts: ChangeCounts,
     /// What turns the previous version into `table`; `None` if a snapshot is the better form.
     pub(crate) delta: Option<Delta>,
 }
 
 impl Draft {
-    pub(crate) fn new(collection: &Collection, previous: Option<&Table>) -> Result<Self> {
-        let bits = Table::bits_for(collection.records(), collection.raw_bytes());
+    pub(crate) fn new(collection: &Collection, previous: Option<&PageTable>) -> Result<Self> {
+        let bits = PageTable::bits_for(collection.records(), collection.raw_bytes());
         let Some(previous) = previous else {
-            let counts = Counts { added: collection.records(), ..Counts::default() };
+            let counts = ChangeCounts { added: collection.records(), ..ChangeCounts::default() };
             return Ok(Self { table: build(collection, bits), counts, delta: None });
         };
         let changes = diff(collection, previous);
@@ -43,18 +43,18 @@ impl Draft {
 }
 
 /// Codes a whole collection into pages.
-fn build(collection: &Collection, bits: u8) -> Table {
+fn build(collection: &Collection, bits: u8) -> PageTable {
     let coder = Coder::new(Arc::new(Symbols::train(collection.values())));
     let page = |(index, slots): (usize, &[Slot])| {
         let records: Vec<_> = slots.iter().map(|slot| collection.record(slot)).collect();
         (!records.is_empty()).then(|| (index, Page::build(&records, &coder)))
     };
     let pages = collection.pages(bits).into_par_iter().enumerate().with_min_len(PAGES_PER_JOB);
-    Table::from_pages(bits, coder.symbols().clone(), pages.filter_map(page).collect::<Vec<_>>())
+    PageTable::from_pages(bits, coder.symbols().clone(), pages.filter_map(page).collect::<Vec<_>>())
 }
 
 /// What turns `previous` into `collection`, in hash order. Pages with equal digests are skipped.
-fn diff<'a>(collection: &'a Collection, previous: &'a Table) -> Vec<Change<'a>> {
+fn diff<'a>(collection: &'a Collection, previous: &'a PageTable) -> Vec<Change<'a>> {
     let pages = collection.pages(previous.bits()).into_par_iter().enumerate();
     (pages.with_min_len(PAGES_PER_JOB))
         .map(|(index, slots)| (slots, previous.page(index)))
@@ -83,8 +83,8 @@ fn diff_page<'a>(
     changes
 }
 
-fn count(changes: &[Change<'_>], before: u64, after: u64) -> Counts {
+fn count(changes: &[Change<'_>], before: u64, after: u64) -> ChangeCounts {
     let removed = changes.iter().filter(|change| change.value.is_none()).count() as u64;
     let added = after + removed - before;
-    Counts { added, changed: changes.len() as u64 - added - removed, removed }
+    ChangeCounts { added, changed: changes.len() as u64 - added - removed, removed }
 }

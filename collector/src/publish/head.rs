@@ -3,24 +3,24 @@
 use std::sync::Arc;
 
 use snapsync_common::{
-    Content, DatasetName, Error, History, LoadPath, NoCache, PageCache, Plan, Result,
-    format::{Kind, Manifest},
+    DatasetName, Error, History, LoadPath, LoadedVersion, NoCache, PageCache, Plan, Result,
+    format::{Manifest, SegmentKind},
     load, plan,
-    store::Store,
+    store::VersionStore,
 };
 
 /// The head, reached from `held` as a node would. `None` if the store has nothing as new as `held`.
 ///
 /// `afresh` loads it as a starting node would, which finds a corrupt segment too.
 pub(super) async fn load(
-    store: &dyn Store,
+    store: &dyn VersionStore,
     dataset: &DatasetName,
     history: &History,
-    held: Option<&Content>,
+    held: Option<&LoadedVersion>,
     afresh: bool,
-) -> Result<Option<Content>> {
+) -> Result<Option<LoadedVersion>> {
     let (Some(head), false) =
-        (history.head()?, plan(held.map(Content::stamp), history)? == Plan::StoreIsBehind)
+        (history.head()?, plan(held.map(LoadedVersion::id), history)? == Plan::StoreIsBehind)
     else {
         return Ok(None);
     };
@@ -28,10 +28,10 @@ pub(super) async fn load(
     verify_presence(store, dataset, &from_nothing).await?;
     let cache: Arc<dyn PageCache> = Arc::new(NoCache);
     if let Some(held) = held.filter(|_| !afresh) {
-        let path = LoadPath::to(head, Some(held.stamp().digest), history)?;
+        let path = LoadPath::to(head, Some(held.id().digest), history)?;
         match load::load(store, dataset, &path, Some(held.table()), &cache).await {
             // A delta that only this reader needs may be broken.
-            Err(Error::Damaged(_)) if path != from_nothing => {}
+            Err(Error::Corrupt(_)) if path != from_nothing => {}
             loaded => return Ok(Some(loaded?.content)),
         }
     }
@@ -39,15 +39,22 @@ pub(super) async fn load(
 }
 
 /// Counts the segments that lead to the head, which finds an evicted key without a download.
-async fn verify_presence(store: &dyn Store, dataset: &DatasetName, path: &LoadPath) -> Result<()> {
+async fn verify_presence(
+    store: &dyn VersionStore,
+    dataset: &DatasetName,
+    path: &LoadPath,
+) -> Result<()> {
     for (kind, manifests) in
-        [(Kind::Snapshot, path.snapshot.as_slice()), (Kind::Delta, &path.deltas)]
+        [(SegmentKind::Snapshot, path.snapshot.as_slice()), (SegmentKind::Delta, &path.deltas)]
     {
         let (Some(first), Some(last)) = (manifests.first(), manifests.last()) else { continue };
-        let listed =
-            manifests.iter().map(|manifest: &Manifest| u64::from(manifest.run(kind).segments));
-        if store.count(dataset, kind, first.version..=last.version).await? != listed.sum::<u64>() {
-            return Err(Error::Damaged(format!("{} segments are missing", kind.name())));
+        let listed = manifests
+            .iter()
+            .map(|manifest: &Manifest| u64::from(manifest.segment_stats(kind).segments));
+        if store.count_segments(dataset, kind, first.version..=last.version).await?
+            != listed.sum::<u64>()
+        {
+            return Err(Error::Corrupt(format!("{} segments are missing", kind.name())));
         }
     }
     Ok(())

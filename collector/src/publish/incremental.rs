@@ -5,13 +5,19 @@
 use std::sync::Arc;
 
 use snapsync_common::{
-    Change, Content, DatasetName, Error, History, LoadPath, NoCache, Result, Table, Version,
-    format::{Controls, Counts, Kind, Manifest, Reason, Run, Settings, delta::Delta, snapshot},
+    Change, DatasetName, Error, History, LoadPath, LoadedVersion, NoCache, PageTable, Result,
+    Version,
+    format::{
+        ChangeCounts, Controls, Manifest, Reason, SegmentKind, SegmentStats, Settings,
+        delta::Delta, snapshot,
+    },
     runtime::offload,
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Context, Policy, Publisher, Tenure, commit::Proposal, owned, state::Standing};
+use super::{
+    LeaseGuard, Policy, PublishContext, Publisher, commit::Proposal, owned, state::Standing,
+};
 use crate::{Collection, PublishError, publish::draft::Draft};
 
 /// What a version costs beside its delta: a manifest, and a read by each node that starts.
@@ -23,7 +29,7 @@ const LIGHT: u64 = 128 * VERSION_BYTES;
 ///
 /// After any error it must be [opened](Self::open) again, and may then find another head.
 #[derive(Debug)]
-pub struct Feed {
+pub struct IncrementalPublisher {
     publisher: Publisher,
     owner: String,
     takes_turns: bool,
@@ -33,25 +39,30 @@ pub struct Feed {
 /// The time from one opening to the next error.
 #[derive(Debug)]
 struct Term {
-    tenure: Arc<Tenure>,
+    tenure: Arc<LeaseGuard>,
     standing: Standing,
     era: Era,
     /// The version whose snapshot is being written.
-    copying: Option<(Version, AbortOnDropHandle<Result<Run>>)>,
+    copying: Option<(Version, AbortOnDropHandle<Result<SegmentStats>>)>,
 }
 
 /// What a starting node must load: the newest snapshot, and the deltas since.
 #[derive(Debug, Default)]
 struct Era {
     start: Version,
-    snapshot: Run,
+    snapshot: SegmentStats,
     delta_segments: u64,
     weight: u64,
 }
 
-impl Feed {
+impl IncrementalPublisher {
     /// A feed that is not yet open. `owner` is what other publishers are told.
-    pub fn new(context: Context, dataset: DatasetName, owner: String, settings: Settings) -> Self {
+    pub fn new(
+        context: PublishContext,
+        dataset: DatasetName,
+        owner: String,
+        settings: Settings,
+    ) -> Self {
         let policy = Policy { settings: Some(settings), ..Policy::default() };
         Self {
             publisher: Publisher::new(context, dataset, policy),
@@ -62,14 +73,14 @@ impl Feed {
     }
 
     /// Has it wait for its turn from the start, for an owner that is several processes at once.
-    pub fn taking_turns(self) -> Self {
+    pub fn without_takeover(self) -> Self {
         Self { takes_turns: true, ..self }
     }
 
     /// Takes the lease if it has not got it, restores what the store lost, and gives the head.
     ///
     /// It fails while the dataset is paused, or has another owner.
-    pub async fn open(&mut self) -> Result<Option<&Content>, PublishError> {
+    pub async fn open(&mut self) -> Result<Option<&LoadedVersion>, PublishError> {
         if self.term.is_none() {
             self.term = Some(self.begin().await?);
         }
@@ -79,7 +90,7 @@ impl Feed {
     async fn begin(&mut self) -> Result<Term, PublishError> {
         let (context, dataset) = (self.publisher.context.clone(), self.publisher.dataset.clone());
         // Looked at first, so that another owner keeps its lease.
-        let since = self.publisher.remembered().map_or(Version(0), |head| head.stamp().version);
+        let since = self.publisher.remembered().map_or(Version(0), |head| head.id().version);
         if let Some(head) =
             History::read(&*context.store, &dataset, since).await?.manifests().last()
         {
@@ -87,8 +98,8 @@ impl Feed {
         }
         // At first the lease is that of a dead forerunner. Later it is an operator's, who goes first.
         let tenure = match self.takes_turns {
-            false => Tenure::seize(&context, &dataset).await?,
-            true => Tenure::acquire(&context, &dataset).await?.ok_or(PublishError::Busy)?,
+            false => LeaseGuard::force_acquire(&context, &dataset).await?,
+            true => LeaseGuard::acquire(&context, &dataset).await?.ok_or(PublishError::Busy)?,
         };
         self.takes_turns = true;
         let established = async {
@@ -123,7 +134,7 @@ impl Feed {
         };
         let (table, work) = (head.table().clone(), changes.size().saturating_mul(32));
         let draft = offload(work, move || draft_on(&table, changes)).await?;
-        let is_same = draft.table.digest() == head.stamp().digest
+        let is_same = draft.table.digest() == head.id().digest
             && head.manifest().checkpoint.is_some()
             && head.manifest().settings == self.publisher.settings();
         if is_same { Ok(()) } else { self.publish(draft, checkpoint).await }
@@ -131,7 +142,7 @@ impl Feed {
 
     /// Publishes the records that `changes` make of nothing.
     async fn replace(&mut self, changes: Delta, checkpoint: String) -> Result<(), PublishError> {
-        let tenure = self.term.as_ref().map(|term| term.tenure.clone()).ok_or(Error::Superseded)?;
+        let tenure = self.term.as_ref().map(|term| term.tenure.clone()).ok_or(Error::Fenced)?;
         let draft = offload(usize::MAX, move || {
             let collection = collect(changes.changes()?.into_iter())?;
             Ok::<_, PublishError>(Draft::new(&collection, None)?)
@@ -140,9 +151,9 @@ impl Feed {
     }
 
     async fn publish(&mut self, draft: Draft, checkpoint: String) -> Result<(), PublishError> {
-        let mut term = self.term.take().ok_or(Error::Superseded)?;
+        let mut term = self.term.take().ok_or(Error::Fenced)?;
         let mut controls = term.standing.controls();
-        controls.admit(draft.table.digest());
+        controls.mark_published(draft.table.digest());
         controls.owner = Some(self.owner.clone());
         let (checked, settings) = (self.publisher.context.clock.now(), self.publisher.settings());
         let (reason, checkpoint) = (Reason::Streamed, Some(checkpoint));
@@ -163,11 +174,13 @@ impl Feed {
     /// Renews the lease and checks that the store is whole. Call it about once a second.
     ///
     /// `is_current` tells nodes that the source has nothing newer than the head.
-    pub async fn maintain(&mut self, is_current: bool) -> Result<(), PublishError> {
+    pub async fn heartbeat(&mut self, is_current: bool) -> Result<(), PublishError> {
         let Some(mut term) = self.term.take() else { return Ok(()) };
         let done = async {
             term.tenure.renew().await?;
-            let Some(head) = term.standing.head.as_ref().map(Content::stamp) else { return Ok(()) };
+            let Some(head) = term.standing.head.as_ref().map(LoadedVersion::id) else {
+                return Ok(());
+            };
             let (rumours, publisher) = (self.publisher.rumours().await?, &mut self.publisher);
             if rumours.finds_damage {
                 publisher.distrust();
@@ -176,13 +189,13 @@ impl Feed {
             if is_doubted && term.standing.sound_head().is_some()
                 || !term.era.is_stored(publisher, head.version).await?
             {
-                return Err(Error::Damaged("Redis has lost a part of the dataset".into()));
+                return Err(Error::Corrupt("Redis has lost a part of the dataset".into()));
             }
             if is_current {
                 publisher.checked = publisher.context.clock.now();
             }
             let check = publisher.check(head, publisher.checked);
-            publisher.context.store.record_check(&publisher.dataset, &check).await?;
+            publisher.context.store.put_catalog_entry(&publisher.dataset, &check).await?;
             term.tidy(publisher).await
         };
         let done = done.await;
@@ -212,14 +225,14 @@ impl Term {
             let run =
                 task.await.unwrap_or_else(|panic| std::panic::resume_unwind(panic.into_panic()));
             let history = &mut self.standing.history;
-            let manifest = history.get(version).cloned().ok_or(Error::Superseded)?;
+            let manifest = history.get(version).cloned().ok_or(Error::Fenced)?;
             self.tenure.commit(history, &Manifest { snapshot: Some(run?), ..manifest }).await?;
             self.begin_era(publisher).await?;
         }
         if let (None, Some(head)) = (&self.copying, self.standing.head.clone())
             && self.era.weight > LIGHT.max(self.era.snapshot.bytes / 4)
         {
-            let (tenure, version) = (self.tenure.clone(), head.stamp().version);
+            let (tenure, version) = (self.tenure.clone(), head.id().version);
             let write = async move { tenure.put(snapshot::write(head.table(), version)).await };
             self.copying = Some((version, AbortOnDropHandle::new(tokio::spawn(write))));
         }
@@ -241,14 +254,17 @@ impl Era {
         };
         let LoadPath { snapshot, deltas, .. } = LoadPath::to(head, None, &standing.history)?;
         let first = snapshot.unwrap_or_default();
-        let mut era =
-            Self { start: first.version, snapshot: first.run(Kind::Snapshot), ..Self::default() };
+        let mut era = Self {
+            start: first.version,
+            snapshot: first.segment_stats(SegmentKind::Snapshot),
+            ..Self::default()
+        };
         deltas.iter().for_each(|manifest| era.add(manifest));
         Ok(era)
     }
 
     fn add(&mut self, manifest: &Manifest) {
-        let run = manifest.run(Kind::Delta);
+        let run = manifest.segment_stats(SegmentKind::Delta);
         self.delta_segments += u64::from(run.segments);
         self.weight += run.bytes + VERSION_BYTES;
     }
@@ -257,8 +273,8 @@ impl Era {
     async fn is_stored(&self, publisher: &Publisher, head: Version) -> Result<bool> {
         let (store, dataset) = (&publisher.context.store, &publisher.dataset);
         let (snapshot, deltas, heads) = tokio::try_join!(
-            store.count(dataset, Kind::Snapshot, self.start..=self.start),
-            store.count(dataset, Kind::Delta, Version(self.start.0 + 1)..=head),
+            store.count_segments(dataset, SegmentKind::Snapshot, self.start..=self.start),
+            store.count_segments(dataset, SegmentKind::Delta, Version(self.start.0 + 1)..=head),
             store.manifests(dataset, head),
         )?;
         Ok((snapshot, deltas, heads.len())
@@ -267,9 +283,9 @@ impl Era {
 }
 
 /// `table` with `delta`, as a snapshot if it has outgrown its pages.
-fn draft_on(table: &Table, delta: Delta) -> Result<Draft, PublishError> {
+fn draft_on(table: &PageTable, delta: Delta) -> Result<Draft, PublishError> {
     let changes = delta.changes()?;
-    let (mut counts, mut bytes) = (Counts::default(), table.raw_bytes());
+    let (mut counts, mut bytes) = (ChangeCounts::default(), table.raw_bytes());
     for change in &changes {
         match (table.get(change.key).is_some(), change.value) {
             (false, Some(value)) => {
@@ -282,7 +298,7 @@ fn draft_on(table: &Table, delta: Delta) -> Result<Draft, PublishError> {
         }
     }
     let records = table.records() + counts.added - counts.removed;
-    if Table::bits_for(records, bytes).abs_diff(table.bits()) < 2 {
+    if PageTable::bits_for(records, bytes).abs_diff(table.bits()) < 2 {
         return Ok(Draft { table: table.apply(&changes, &NoCache)?, counts, delta: Some(delta) });
     }
     let is_changed = |order| changes.binary_search_by_key(&order, Change::order).is_ok();

@@ -3,46 +3,46 @@
 use std::{pin::pin, sync::Arc, time::Duration};
 
 use futures_util::{Stream, TryStreamExt};
-use parking_lot::Mutex;
 use snapsync_common::{
-    DatasetName, Error, History, Result, Table, Version,
-    format::{Manifest, Run, Segment, archive, snapshot},
+    DatasetName, Error, History, PageTable, Result, Version,
+    format::{Manifest, Segment, SegmentStats, archive, snapshot},
     runtime::Backoff,
-    store::{Lease, Retained, Store},
+    store::{Lease, LeaseRenewer, TrimBounds, VersionStore},
 };
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep};
 
-use super::Context;
+use super::PublishContext;
 
 /// How long to keep asking whether a commit landed, when its reply was lost.
 const INQUIRY: Duration = Duration::from_secs(15);
 
 /// A held lease. [`release`](Self::release) it, or others wait until it expires.
 #[derive(Debug)]
-pub struct Tenure {
-    store: Arc<dyn Store>,
+pub struct LeaseGuard {
+    store: Arc<dyn VersionStore>,
     lease: Lease,
     /// From when no one else can have published.
     pub(super) began: Instant,
-    renewed: Mutex<Instant>,
+    renewer: LeaseRenewer,
 }
 
-impl Tenure {
+impl LeaseGuard {
     /// Takes the dataset's lease, unless another publisher has it.
-    pub async fn acquire(context: &Context, dataset: &DatasetName) -> Result<Option<Self>> {
+    pub async fn acquire(context: &PublishContext, dataset: &DatasetName) -> Result<Option<Self>> {
         let lease = Lease::new(dataset.clone());
         Ok(context.store.acquire(&lease).await?.then(|| Self::begin(context, lease)))
     }
 
     /// Takes the dataset's lease at once. A publisher that had it gives up, and writes nothing more.
-    pub async fn seize(context: &Context, dataset: &DatasetName) -> Result<Self> {
+    pub async fn force_acquire(context: &PublishContext, dataset: &DatasetName) -> Result<Self> {
         let lease = Lease::new(dataset.clone());
-        context.store.seize(&lease).await.map(|()| Self::begin(context, lease))
+        context.store.force_acquire(&lease).await.map(|()| Self::begin(context, lease))
     }
 
-    fn begin(context: &Context, lease: Lease) -> Self {
+    fn begin(context: &PublishContext, lease: Lease) -> Self {
         let began = Instant::now();
-        Self { store: context.store.clone(), lease, began, renewed: Mutex::new(began) }
+        let renewer = LeaseRenewer::new(context.store.clone(), lease.clone(), Lease::TTL / 4);
+        Self { store: context.store.clone(), lease, began, renewer }
     }
 
     /// Gives the lease up. If the store cannot be told, the lease expires by itself.
@@ -61,32 +61,23 @@ impl Tenure {
             tokio::select! {
                 biased;
                 result = work => result,
-                () = self.renew_until_lost() => Err(Error::Superseded.into()),
+                () = self.renewer.renew_until_lost() => Err(Error::Fenced.into()),
             }
         }
     }
 
     pub(super) async fn renew(&self) -> Result<()> {
-        *self.renewed.lock() = Instant::now();
-        self.store.renew(&self.lease).await
-    }
-
-    async fn renew_until_lost(&self) {
-        loop {
-            let due = *self.renewed.lock() + Lease::TIME / 4;
-            sleep_until(due).await;
-            // An outage may end before the lease does, so only a refusal counts.
-            if self.renew().await == Err(Error::Superseded) {
-                return;
-            }
-        }
+        self.renewer.renew().await
     }
 
     /// Writes the segments of one run.
-    pub(super) async fn put(&self, segments: impl Stream<Item = Result<Segment>>) -> Result<Run> {
-        let (mut segments, mut run) = (pin!(segments), Run::default());
+    pub(super) async fn put(
+        &self,
+        segments: impl Stream<Item = Result<Segment>>,
+    ) -> Result<SegmentStats> {
+        let (mut segments, mut run) = (pin!(segments), SegmentStats::default());
         while let Some(segment) = segments.try_next().await? {
-            self.store.put(&self.lease, &segment).await?;
+            self.store.put_segment(&self.lease, &segment).await?;
             run.add(&segment);
         }
         Ok(run)
@@ -112,7 +103,7 @@ impl Tenure {
         loop {
             match self.release_and_find(manifest.version).await {
                 Ok(found) => {
-                    return Ok(found.as_ref().map(Manifest::stamp) == Some(manifest.stamp()));
+                    return Ok(found.as_ref().map(Manifest::id) == Some(manifest.id()));
                 }
                 Err(_) if Instant::now() < deadline => sleep(backoff.next_wait()).await,
                 Err(error) => {
@@ -131,16 +122,16 @@ impl Tenure {
     }
 
     /// Replaces the [held](snapsync_common::store::held) collection.
-    pub(super) async fn put_held(&self, table: &Table, manifest: Manifest) -> Result<()> {
+    pub(super) async fn put_held(&self, table: &PageTable, manifest: Manifest) -> Result<()> {
         self.drop_held().await?;
         let written = async {
             let (mut segments, mut run) =
-                (pin!(snapshot::write(table, Version(0))), Run::default());
+                (pin!(snapshot::write(table, Version(0))), SegmentStats::default());
             while let Some(segment) = segments.try_next().await? {
                 run.add(&segment);
                 self.store.put_held(&self.lease, run.segments, &segment).await?;
             }
-            let manifest = archive::seal(&Manifest { snapshot: Some(run), ..manifest })?;
+            let manifest = archive::encode_manifest(&Manifest { snapshot: Some(run), ..manifest })?;
             self.store.put_held(&self.lease, 0, &manifest).await
         };
         let written = written.await;
@@ -151,10 +142,10 @@ impl Tenure {
     }
 
     pub(super) async fn drop_held(&self) -> Result<()> {
-        self.store.drop_held(&self.lease).await
+        self.store.delete_held(&self.lease).await
     }
 
-    pub(super) async fn trim(&self, retained: Retained) -> Result<()> {
+    pub(super) async fn trim(&self, retained: TrimBounds) -> Result<()> {
         self.store.trim(&self.lease, retained).await
     }
 }

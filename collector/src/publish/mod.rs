@@ -21,17 +21,17 @@ mod retention;
 mod state;
 
 use snapsync_common::{
-    Content, DatasetName, Digest, Error, Result, Stamp, Timestamp,
-    format::{Check, Controls, Counts, Indexes, Manifest, Reason, Settings},
+    DatasetName, Digest, Error, LoadedVersion, Result, Timestamp, VersionId,
+    format::{CatalogEntry, ChangeCounts, Controls, Indexes, Manifest, Reason, Settings},
     runtime::offload,
     store::held,
 };
 
 use self::{commit::Proposal, state::Standing};
 pub use self::{
-    context::Context,
-    incremental::Feed,
-    lease::Tenure,
+    context::PublishContext,
+    incremental::IncrementalPublisher,
+    lease::LeaseGuard,
     operations::Operation,
     outcome::{Outcome, Published},
 };
@@ -54,11 +54,11 @@ pub struct Policy {
 /// Publishes the versions of one dataset.
 #[derive(Debug)]
 pub struct Publisher {
-    context: Context,
+    context: PublishContext,
     dataset: DatasetName,
     policy: Policy,
     /// The newest version that it has written or read, so that the next diff needs no download.
-    remembered: Option<Content>,
+    remembered: Option<LoadedVersion>,
     /// When the source was last seen to have the remembered records.
     checked: Timestamp,
     /// Whether the store must prove that it has the remembered version, by handing it over.
@@ -67,7 +67,7 @@ pub struct Publisher {
 
 impl Publisher {
     /// A publisher that knows nothing yet. It reads the head when it first needs to.
-    pub fn new(context: Context, dataset: DatasetName, policy: Policy) -> Self {
+    pub fn new(context: PublishContext, dataset: DatasetName, policy: Policy) -> Self {
         let (remembered, checked, is_distrustful) = Default::default();
         Self { context, dataset, policy, remembered, checked, is_distrustful }
     }
@@ -77,7 +77,7 @@ impl Publisher {
     /// Whatever the source does, a version that the store has lost is restored meanwhile.
     pub async fn publish(
         &mut self,
-        tenure: &Tenure,
+        tenure: &LeaseGuard,
         collect: impl Future<Output = Result<Collection, CollectError>>,
     ) -> Result<Published, PublishError> {
         let started = self.context.clock.now();
@@ -100,7 +100,7 @@ impl Publisher {
             }
             Outcome::Unchanged | Outcome::Paused => {
                 self.note_check(&standing, digest, started).await?;
-                Counts::default()
+                ChangeCounts::default()
             }
         };
         // What is held must never be older than what the source says now.
@@ -127,7 +127,7 @@ impl Publisher {
     /// Where the dataset stands, and whether that is certain.
     ///
     /// Calling the roll costs every node a report, so a routine check puts it off until it matters.
-    async fn prepare(&mut self, tenure: &Tenure) -> Result<(Standing, bool)> {
+    async fn prepare(&mut self, tenure: &LeaseGuard) -> Result<(Standing, bool)> {
         if self.remembered.is_some() {
             let standing = self.glance().await?;
             if !standing.is_broken()
@@ -189,13 +189,13 @@ impl Publisher {
     /// Makes `collection` the next version.
     async fn admit(
         &mut self,
-        tenure: &Tenure,
+        tenure: &LeaseGuard,
         standing: &mut Standing,
         collection: Collection,
         checked: Timestamp,
-    ) -> Result<Counts> {
+    ) -> Result<ChangeCounts> {
         let mut controls = standing.controls();
-        controls.admit(collection.digest());
+        controls.mark_published(collection.digest());
         // The owner would go on from records that are no longer there.
         controls.paused |= controls.owner.is_some();
         let reason = if self.policy.force { Reason::Forced } else { Reason::Collected };
@@ -209,11 +209,11 @@ impl Publisher {
     /// Sets `collection` aside for a person to look at, unless it is there already.
     async fn detain(
         &self,
-        tenure: &Tenure,
+        tenure: &LeaseGuard,
         collection: Collection,
         objection: &str,
         checked: Timestamp,
-    ) -> Result<Counts> {
+    ) -> Result<ChangeCounts> {
         let (note, settings) = (Some(objection.into()), self.settings());
         if let Ok(Some(held)) = held::manifest(&*self.context.store, &self.dataset).await
             && (held.digest, &held.note, &held.settings) == (collection.digest(), &note, &settings)
@@ -234,34 +234,34 @@ impl Publisher {
         time: Timestamp,
     ) -> Result<()> {
         let check = match standing.sound_head() {
-            Some(head) if head.stamp().digest == digest => {
+            Some(head) if head.id().digest == digest => {
                 self.checked = time;
-                self.check(head.stamp(), time)
+                self.check(head.id(), time)
             }
-            Some(head) => Check {
+            Some(head) => CatalogEntry {
                 attempted: Some(time),
-                ..self.check(head.stamp(), self.last_checked(head).await?)
+                ..self.check(head.id(), self.last_checked(head).await?)
             },
             None if standing.is_broken() => return Ok(()),
-            None => Check {
+            None => CatalogEntry {
                 attempted: Some(time),
-                ..self.check(Stamp::default(), Timestamp::default())
+                ..self.check(VersionId::default(), Timestamp::default())
             },
         };
-        self.context.store.record_check(&self.dataset, &check).await
+        self.context.store.put_catalog_entry(&self.dataset, &check).await
     }
 
     /// When the source last had the records of `head`. The catalog knows better than the manifest.
-    async fn last_checked(&self, head: &Content) -> Result<Timestamp> {
+    async fn last_checked(&self, head: &LoadedVersion) -> Result<Timestamp> {
         let catalog = self.context.lookout.catalog().await?;
-        let listed = catalog.get(&self.dataset).filter(|check| check.stamp == head.stamp());
+        let listed = catalog.get(&self.dataset).filter(|check| check.id == head.id());
         Ok(listed.map_or(head.manifest().checked, |check| check.time).max(self.checked))
     }
 
     /// Drops what was held if that is now `settled`, and brings the mirror up to the head.
     async fn conclude(
         &self,
-        tenure: &Tenure,
+        tenure: &LeaseGuard,
         standing: &Standing,
         settled: bool,
     ) -> Result<(), PublishError> {
@@ -279,8 +279,8 @@ impl Publisher {
         offload(size as usize, move || Draft::new(&collection, previous.as_ref())).await
     }
 
-    fn remember(&mut self, content: Content) {
-        if self.remembered.as_ref().is_none_or(|old| old.stamp().digest != content.stamp().digest) {
+    fn remember(&mut self, content: LoadedVersion) {
+        if self.remembered.as_ref().is_none_or(|old| old.id().digest != content.id().digest) {
             self.checked = content.manifest().checked;
         }
         (self.remembered, self.is_distrustful) = (Some(content), false);
@@ -292,8 +292,8 @@ impl Publisher {
         Settings { indexes: self.policy.indexes.clone().unwrap_or(settings.indexes), ..settings }
     }
 
-    fn check(&self, stamp: Stamp, time: Timestamp) -> Check {
-        Check { stamp, time, attempted: None, collector: self.context.collector.clone() }
+    fn check(&self, stamp: VersionId, time: Timestamp) -> CatalogEntry {
+        CatalogEntry { id: stamp, time, attempted: None, collector: self.context.collector.clone() }
     }
 }
 

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use snapsync_common::{DatasetName, Stamp, Version, format::Holding, store::Heard};
+use snapsync_common::{
+    DatasetName, Version, VersionId, format::DatasetReport, store::ReceivedReport,
+};
 
 use super::state::Newest;
 
@@ -11,12 +13,12 @@ const SPARE: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy)]
 pub(super) struct Fleet<'a> {
-    pub(super) reports: &'a [Heard],
+    pub(super) reports: &'a [ReceivedReport],
     pub(super) dataset: &'a DatasetName,
 }
 
 impl<'a> Fleet<'a> {
-    fn holdings(self) -> impl Iterator<Item = (&'a Heard, &'a Holding)> {
+    fn holdings(self) -> impl Iterator<Item = (&'a ReceivedReport, &'a DatasetReport)> {
         self.reports
             .iter()
             .filter_map(|heard| Some((heard, heard.report.datasets.get(self.dataset)?)))
@@ -24,13 +26,13 @@ impl<'a> Fleet<'a> {
 
     /// The versions that nodes serve, or served when they fell silent.
     pub(super) fn served(self) -> impl Iterator<Item = Newest> {
-        self.holdings().filter_map(|(_, Holding { serving, records, controls, .. })| {
+        self.holdings().filter_map(|(_, DatasetReport { serving, records, controls, .. })| {
             Some(Newest { stamp: (*serving)?, records: *records, controls: controls.clone() })
         })
     }
 
     /// Whether some node will never switch to `head`, because it is there already or beyond.
-    pub(super) fn is_past(self, head: Stamp) -> bool {
+    pub(super) fn is_past(self, head: VersionId) -> bool {
         self.holdings()
             .filter_map(|(_, holding)| holding.serving)
             .any(|stamp| stamp.version >= head.version && stamp != head)

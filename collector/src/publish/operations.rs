@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use snapsync_common::{
-    Content, Digest, History, LoadPath, NoCache, PageCache, Table, Version,
-    format::{Controls, Counts, Indexes, Manifest, Reason, delta::Delta},
+    Digest, History, LoadPath, LoadedVersion, NoCache, PageCache, PageTable, Version,
+    format::{ChangeCounts, Controls, Indexes, Manifest, Reason, delta::Delta},
     load::load,
     runtime::offload,
     store::held,
 };
 
-use super::{Outcome, Published, Publisher, Tenure, commit::Proposal, state::Standing};
+use super::{LeaseGuard, Outcome, Published, Publisher, commit::Proposal, state::Standing};
 use crate::{Collection, PublishError, publish::draft::Draft};
 
 /// How many rolled-back contents a dataset remembers.
@@ -36,17 +36,17 @@ impl Publisher {
     /// Carries out `operation`, without the guards.
     pub async fn operate(
         &mut self,
-        tenure: &Tenure,
+        tenure: &LeaseGuard,
         operation: Operation,
     ) -> Result<Published, PublishError> {
         let mut standing = tenure.hold(self.establish(tenure)).await?;
         let proposal = tenure.hold(self.propose(&standing, operation)).await?;
-        let is_so_already = |head: &Content| {
-            (head.stamp().digest, &head.manifest().controls)
+        let is_so_already = |head: &LoadedVersion| {
+            (head.id().digest, &head.manifest().controls)
                 == (proposal.draft.table.digest(), &proposal.controls)
         };
         let result = if standing.sound_head().is_some_and(is_so_already) {
-            standing.result(Counts::default(), Outcome::Unchanged)
+            standing.result(ChangeCounts::default(), Outcome::Unchanged)
         } else {
             let counts = proposal.draft.counts;
             self.issue(tenure, &mut standing, proposal).await?;
@@ -70,7 +70,7 @@ impl Publisher {
                 controls.paused = operation == Operation::Pause;
                 let (table, delta) = (head.table().clone(), Some(Delta::default()));
                 let reason = if controls.paused { Reason::Paused } else { Reason::Resumed };
-                let draft = Draft { table, counts: Counts::default(), delta };
+                let draft = Draft { table, counts: ChangeCounts::default(), delta };
                 (draft, self.last_checked(head).await?, reason)
             }
             Operation::Delete => {
@@ -90,7 +90,7 @@ impl Publisher {
                         "what is held now has the digest {found}: look again"
                     )));
                 }
-                controls.admit(found);
+                controls.mark_published(found);
                 settings = held.manifest().settings.clone();
                 (self.draft_from(held.table()).await?, checked, Reason::Approved)
             }
@@ -100,10 +100,10 @@ impl Publisher {
                 let cache: Arc<dyn PageCache> = Arc::new(NoCache);
                 let target = load(store, dataset, &path, Some(head.table()), &cache).await?.content;
                 if !controls.deleted {
-                    controls.rejected.push(head.stamp().digest);
+                    controls.rejected.push(head.id().digest);
                     controls.rejected.drain(..controls.rejected.len().saturating_sub(MAX_REJECTED));
                 }
-                controls.admit(target.stamp().digest);
+                controls.mark_published(target.id().digest);
                 controls.paused = true;
                 // The earlier records may have repeats in a field that was made unique since.
                 let Indexes { fields, unique } = &mut settings.indexes;
@@ -120,7 +120,7 @@ impl Publisher {
         Ok(Proposal { draft, reason, checked, controls, settings, checkpoint: None })
     }
 
-    async fn draft_from(&self, table: &Table) -> Result<Draft, PublishError> {
+    async fn draft_from(&self, table: &PageTable) -> Result<Draft, PublishError> {
         let table = table.clone();
         let collection =
             offload(table.raw_bytes() as usize, move || Collection::from_table(&table));
@@ -137,7 +137,7 @@ impl Publisher {
         Ok(())
     }
 
-    fn require_head<'a>(&self, standing: &'a Standing) -> Result<&'a Content, PublishError> {
+    fn require_head<'a>(&self, standing: &'a Standing) -> Result<&'a LoadedVersion, PublishError> {
         self.require_known(standing)?;
         standing.sound_head().ok_or(PublishError::Lost)
     }
@@ -147,10 +147,10 @@ impl Publisher {
 fn way_back(
     history: &History,
     controls: &Controls,
-    head: &Content,
+    head: &LoadedVersion,
     to: Option<Version>,
 ) -> Result<LoadPath, PublishError> {
-    let digest = head.stamp().digest;
+    let digest = head.id().digest;
     let is_wanted = |manifest: &&Manifest| match to {
         Some(version) => manifest.version == version,
         None => manifest.digest != digest && !controls.rejected.contains(&manifest.digest),

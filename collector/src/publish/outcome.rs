@@ -1,5 +1,5 @@
 use serde::Serialize;
-use snapsync_common::{DatasetName, Digest, Version, format::Counts};
+use snapsync_common::{DatasetName, Digest, Version, format::ChangeCounts};
 
 /// What a publish did.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -13,7 +13,7 @@ pub struct Published {
     pub records: u64,
     /// What this publish changed or, if it was held, would have changed.
     #[serde(flatten)]
-    pub counts: Counts,
+    pub counts: ChangeCounts,
     /// Whether there is a new version.
     #[serde(flatten)]
     pub outcome: Outcome,

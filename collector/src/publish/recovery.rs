@@ -3,14 +3,14 @@
 use std::{sync::Arc, time::Duration};
 
 use snapsync_common::{
-    Content, Error, History, NoCache, PageCache, Result, Version,
-    format::{Counts, Reason},
+    Error, History, LoadedVersion, NoCache, PageCache, Result, Version,
+    format::{ChangeCounts, Reason},
     load::peers::fetch_newest,
 };
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Publisher, Tenure, commit::Proposal, head, node_reports::Fleet, retention::committed,
+    LeaseGuard, Publisher, commit::Proposal, head, node_reports::Fleet, retention::committed,
     state::Standing,
 };
 use crate::{PublishError, publish::draft::Draft};
@@ -26,7 +26,7 @@ pub(crate) struct Rumours {
 
 impl Publisher {
     /// The newest version that it has written or read.
-    pub(crate) fn remembered(&self) -> Option<&Content> {
+    pub(crate) fn remembered(&self) -> Option<&LoadedVersion> {
         self.remembered.as_ref()
     }
 
@@ -38,7 +38,7 @@ impl Publisher {
     pub(crate) async fn rumours(&self) -> Result<Rumours> {
         let reports = self.context.lookout.recent_reports().await?;
         let fleet = Fleet { reports: &reports, dataset: &self.dataset };
-        let head = self.remembered().map(Content::stamp).unwrap_or_default();
+        let head = self.remembered().map(LoadedVersion::id).unwrap_or_default();
         Ok(Rumours { is_past: fleet.is_past(head), finds_damage: fleet.finds_damage(head.version) })
     }
 
@@ -48,11 +48,11 @@ impl Publisher {
     }
 
     /// Restores what the store has lost. It is [`PublishError::Lost`] if only a new collection can.
-    pub(crate) async fn repair(&mut self, tenure: &Tenure) -> Result<(), PublishError> {
+    pub(crate) async fn repair(&mut self, tenure: &LeaseGuard) -> Result<(), PublishError> {
         let standing = tenure.hold(self.establish(tenure)).await?;
         if let Some(head) = standing.sound_head() {
-            let check = self.check(head.stamp(), self.checked.max(head.manifest().checked));
-            self.context.store.record_check(&self.dataset, &check).await?;
+            let check = self.check(head.id(), self.checked.max(head.manifest().checked));
+            self.context.store.put_catalog_entry(&self.dataset, &check).await?;
             tenure.hold(self.mirror(head)).await?;
         }
         if standing.is_broken() { Err(PublishError::Lost) } else { Ok(()) }
@@ -66,7 +66,7 @@ impl Publisher {
     }
 
     /// Where the dataset stands for certain, with its newest version restored if that can be done.
-    pub(super) async fn establish(&mut self, tenure: &Tenure) -> Result<Standing> {
+    pub(super) async fn establish(&mut self, tenure: &LeaseGuard) -> Result<Standing> {
         let lookout = self.context.lookout.clone();
         let (survey, mut reports) =
             tokio::try_join!(biased; self.survey(), lookout.roll_call(tenure.began))?;
@@ -83,7 +83,7 @@ impl Publisher {
             let proposal = Proposal {
                 draft: Draft {
                     table: copy.table().clone(),
-                    counts: Counts::default(),
+                    counts: ChangeCounts::default(),
                     delta: None,
                 },
                 reason: Reason::Restored,
@@ -100,12 +100,12 @@ impl Publisher {
     }
 
     /// The manifests, and the head if it is whole.
-    async fn survey(&mut self) -> Result<(History, Option<Content>)> {
+    async fn survey(&mut self) -> Result<(History, Option<LoadedVersion>)> {
         let (store, dataset) = (&*self.context.store, &self.dataset);
         let history = History::read(store, dataset, Version(0)).await?;
         let loaded = head::load(store, dataset, &history, self.remembered(), self.is_distrustful);
         let head = match loaded.await {
-            Err(Error::Damaged(cause)) => {
+            Err(Error::Corrupt(cause)) => {
                 tracing::debug!(%dataset, "the head cannot be loaded: {cause}");
                 None
             }
@@ -118,9 +118,9 @@ impl Publisher {
     }
 
     /// The newest version's records, from memory or from a node. Older ones would undo a publish.
-    async fn find_newest(&self, standing: &Standing) -> Option<Content> {
+    async fn find_newest(&self, standing: &Standing) -> Option<LoadedVersion> {
         let digest = standing.newest.as_ref()?.stamp.digest;
-        if let Some(own) = self.remembered().filter(|own| own.stamp().digest == digest) {
+        if let Some(own) = self.remembered().filter(|own| own.id().digest == digest) {
             return Some(own.clone());
         }
         let live = standing.reports.iter().filter(|heard| heard.is_live());

@@ -4,8 +4,8 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use snapsync_common::{
     Result,
-    runtime::Recent,
-    store::{Catalog, Heard, Notice, Store},
+    runtime::SingleFlight,
+    store::{Catalog, Notice, ReceivedReport, Store},
 };
 use tokio::time::{Instant, sleep};
 
@@ -18,14 +18,14 @@ const ROLL_CALL: Duration = Duration::from_secs(1);
 /// How long the report of a node that fell silent is kept.
 const FORGET_NODES_AFTER: Duration = Duration::from_secs(600);
 
-pub(crate) type Reports = Arc<[Heard]>;
+pub(crate) type Reports = Arc<[ReceivedReport]>;
 
 #[derive(Debug)]
 pub(crate) struct Lookout {
     store: Arc<dyn Store>,
-    catalog: Recent<Result<Arc<Catalog>>>,
-    reports: Recent<Result<Reports>>,
-    roll: Recent<Result<Reports>>,
+    catalog: SingleFlight<Result<Arc<Catalog>>>,
+    reports: SingleFlight<Result<Reports>>,
+    roll: SingleFlight<Result<Reports>>,
 }
 
 impl Lookout {
@@ -69,7 +69,7 @@ impl Lookout {
 
     async fn gather_answers(&self) -> Result<Reports> {
         let (called, mut answers) = (Instant::now(), BTreeMap::new());
-        let mut subscribers = self.store.notify(&Notice::RollCall).await?;
+        let mut subscribers = self.store.notify(&Notice::ReportRequest).await?;
         loop {
             // Gathered as they come, since the store may evict one while another is awaited.
             let (reports, waited) = (self.read().await?, called.elapsed());
@@ -80,7 +80,7 @@ impl Lookout {
                 return self.prune(answers.into_values()).await;
             }
             if waited >= ROLL_CALL / 4 {
-                subscribers = self.store.notify(&Notice::RollCall).await?;
+                subscribers = self.store.notify(&Notice::ReportRequest).await?;
             }
             sleep(waited.min(ROLL_CALL - waited)).await;
         }
@@ -91,10 +91,10 @@ impl Lookout {
     }
 
     /// Removes the reports of nodes that are long gone.
-    async fn prune(&self, reports: impl Iterator<Item = Heard>) -> Result<Reports> {
+    async fn prune(&self, reports: impl Iterator<Item = ReceivedReport>) -> Result<Reports> {
         let (gone, kept): (Vec<_>, _) = reports.partition(|heard| heard.age > FORGET_NODES_AFTER);
         for heard in gone {
-            self.store.withdraw(&heard.report.name).await?;
+            self.store.delete_report(&heard.report.name).await?;
         }
         Ok(kept.into())
     }

@@ -2,8 +2,8 @@
 
 use snapsync_common::{
     History, LoadPath, Timestamp, Version,
-    format::{Keep, Kind, Manifest},
-    store::Retained,
+    format::{Manifest, Retention, SegmentKind},
+    store::TrimBounds,
 };
 
 /// How many contents stay when Redis is full: the head, and one to go back to.
@@ -12,8 +12,8 @@ pub(super) const KEEP_WHEN_FULL: u32 = 2;
 const MAX_DELTAS: usize = 128;
 
 /// Everything but the segments that earlier holders of the lease left uncommitted.
-pub(super) fn committed(history: &History) -> Retained {
-    Retained {
+pub(super) fn committed(history: &History) -> TrimBounds {
+    TrimBounds {
         oldest: Version(0),
         newest_delta: history.head_version().unwrap_or_default(),
         newest_snapshot: snapshot_under(history, Version::MAX),
@@ -23,13 +23,13 @@ pub(super) fn committed(history: &History) -> Retained {
 /// What the versions that `keep` covers need, and every version from `spared` on.
 pub(super) fn retained(
     history: &History,
-    keep: Keep,
+    keep: Retention,
     now: Timestamp,
     spared: Option<Version>,
-) -> Retained {
+) -> TrimBounds {
     let (mut oldest, mut contents) = (history.head_version().unwrap_or_default(), 1);
     let pairs = history.manifests().array_windows().rev();
-    for [manifest, successor] in pairs.take(Keep::MAX_VERSIONS as usize - 1) {
+    for [manifest, successor] in pairs.take(Retention::MAX_VERSIONS as usize - 1) {
         // A pause or a restore repeats its parent's content, and must not push history out.
         contents += u32::from(manifest.digest != successor.digest);
         if contents > keep.versions && now.since(successor.time).as_secs() >= keep.seconds {
@@ -38,7 +38,7 @@ pub(super) fn retained(
         oldest = manifest.version;
     }
     let oldest = snapshot_under(history, spared.map_or(oldest, |spared| spared.min(oldest)));
-    Retained { oldest, ..committed(history) }
+    TrimBounds { oldest, ..committed(history) }
 }
 
 /// The newest version that has a snapshot, up to `version`.
@@ -49,13 +49,16 @@ fn snapshot_under(history: &History, version: Version) -> Version {
 
 /// Whether the deltas on a starting node's `path` have grown too large or too many.
 pub(super) fn snapshot_is_due(path: &LoadPath) -> bool {
-    let snapshot = path.snapshot.as_ref().map_or(0, |manifest| manifest.run(Kind::Snapshot).bytes);
+    let snapshot = path
+        .snapshot
+        .as_ref()
+        .map_or(0, |manifest| manifest.segment_stats(SegmentKind::Snapshot).bytes);
     path.deltas.len() >= MAX_DELTAS || path.bytes() - snapshot > snapshot / 4
 }
 
 #[cfg(test)]
 mod tests {
-    use snapsync_common::format::Run;
+    use snapsync_common::format::SegmentStats;
 
     use super::*;
 
@@ -65,14 +68,16 @@ mod tests {
             version: Version(n),
             digest: u128::from(digest(n)).into(),
             time: Timestamp(n * 1000),
-            snapshot: [1, 4, 7].contains(&n).then(Run::default),
+            snapshot: [1, 4, 7].contains(&n).then(SegmentStats::default),
             ..Manifest::default()
         };
         (1..=9).map(manifest).collect()
     }
 
     fn oldest(history: &History, versions: u32, seconds: u64, spared: Option<u64>) -> u64 {
-        retained(history, Keep { versions, seconds }, Timestamp(9000), spared.map(Version)).oldest.0
+        retained(history, Retention { versions, seconds }, Timestamp(9000), spared.map(Version))
+            .oldest
+            .0
     }
 
     #[test]
@@ -80,7 +85,7 @@ mod tests {
         let history = history(|n| n);
         assert_eq!([1, 3, 4, 99].map(|keep| oldest(&history, keep, 0, None)), [7, 7, 4, 1]);
         assert_eq!([4, 9].map(|spared| oldest(&history, 1, 0, Some(spared))), [4, 7]);
-        let Retained { newest_delta, newest_snapshot, .. } = committed(&history);
+        let TrimBounds { newest_delta, newest_snapshot, .. } = committed(&history);
         assert_eq!((newest_delta, newest_snapshot), (Version(9), Version(7)));
     }
 

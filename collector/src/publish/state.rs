@@ -1,6 +1,6 @@
 use snapsync_common::{
-    Content, DatasetName, History, Stamp, Version,
-    format::{Controls, Counts, Manifest},
+    DatasetName, History, LoadedVersion, Version, VersionId,
+    format::{ChangeCounts, Controls, Manifest},
 };
 
 use super::{Outcome, Published, node_reports::Fleet, report_cache::Reports};
@@ -11,7 +11,7 @@ pub(super) struct Standing {
     pub(super) dataset: DatasetName,
     pub(super) history: History,
     /// The store's head, if a starting node could load it and this publisher knows nothing newer.
-    pub(super) head: Option<Content>,
+    pub(super) head: Option<LoadedVersion>,
     /// The highest version seen anywhere. It supplies the pause and the guards' baseline.
     pub(super) newest: Option<Newest>,
     pub(super) reports: Reports,
@@ -20,7 +20,7 @@ pub(super) struct Standing {
 /// As much of a version as a node's report tells.
 #[derive(Clone, Debug)]
 pub(super) struct Newest {
-    pub(super) stamp: Stamp,
+    pub(super) stamp: VersionId,
     pub(super) records: u64,
     pub(super) controls: Controls,
 }
@@ -28,7 +28,7 @@ pub(super) struct Newest {
 impl From<&Manifest> for Newest {
     fn from(manifest: &Manifest) -> Self {
         Self {
-            stamp: manifest.stamp(),
+            stamp: manifest.id(),
             records: manifest.records,
             controls: manifest.controls.clone(),
         }
@@ -38,12 +38,12 @@ impl From<&Manifest> for Newest {
 impl Standing {
     pub(super) fn new(
         dataset: &DatasetName,
-        (history, head): (History, Option<Content>),
-        remembered: Option<&Content>,
+        (history, head): (History, Option<LoadedVersion>),
+        remembered: Option<&LoadedVersion>,
         reports: Reports,
     ) -> Self {
         let manifests =
-            history.manifests().last().into_iter().chain(remembered.map(Content::manifest));
+            history.manifests().last().into_iter().chain(remembered.map(LoadedVersion::manifest));
         let known =
             Fleet { reports: &reports, dataset }.served().chain(manifests.map(Newest::from));
         let newest = known.max_by_key(|newest| newest.stamp.version);
@@ -55,8 +55,8 @@ impl Standing {
     }
 
     /// The head, if every node can and will switch to it.
-    pub(super) fn sound_head(&self) -> Option<&Content> {
-        self.head.as_ref().filter(|head| !self.fleet().is_past(head.stamp()))
+    pub(super) fn sound_head(&self) -> Option<&LoadedVersion> {
+        self.head.as_ref().filter(|head| !self.fleet().is_past(head.id()))
     }
 
     /// Whether the store has lost or damaged the newest version.
@@ -77,7 +77,7 @@ impl Standing {
         self.newest.as_ref().map(|newest| newest.controls.clone()).unwrap_or_default()
     }
 
-    pub(super) fn result(&self, counts: Counts, outcome: Outcome) -> Published {
+    pub(super) fn result(&self, counts: ChangeCounts, outcome: Outcome) -> Published {
         let (version, records) = (self.highest_version(), self.records());
         Published { dataset: self.dataset.clone(), version, records, counts, outcome }
     }

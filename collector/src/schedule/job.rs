@@ -6,7 +6,9 @@ use snapsync_common::{DatasetName, History, Result, Version};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
-use crate::{Context, DatasetConfig, PublishError, Published, Publisher, Reader, Tenure};
+use crate::{
+    DatasetConfig, LeaseGuard, PublishContext, PublishError, Published, Publisher, SourceReader,
+};
 
 /// How often a publisher that waits for the lease asks for it.
 const LEASE_POLL: Duration = Duration::from_millis(20);
@@ -14,18 +16,18 @@ const LEASE_POLL: Duration = Duration::from_millis(20);
 /// A dataset's source and its publisher.
 #[derive(Debug)]
 pub struct Job {
-    pub(super) context: Context,
+    pub(super) context: PublishContext,
     pub(super) dataset: DatasetName,
     pub(super) publisher: Publisher,
     pub(super) shutdown: CancellationToken,
-    reader: Reader,
+    reader: SourceReader,
     is_forced: bool,
 }
 
 impl Job {
     /// A job that gives up whatever it is doing at `shutdown`.
     pub fn new(
-        context: &Context,
+        context: &PublishContext,
         dataset: &DatasetName,
         config: &DatasetConfig,
         shutdown: &CancellationToken,
@@ -35,7 +37,7 @@ impl Job {
             dataset: dataset.clone(),
             publisher: Publisher::new(context.clone(), dataset.clone(), config.policy.clone()),
             shutdown: shutdown.clone(),
-            reader: Reader::new(config.source.clone(), config.rules.clone()),
+            reader: SourceReader::new(config.source.clone(), config.rules.clone()),
             is_forced: config.policy.force,
         }
     }
@@ -60,7 +62,7 @@ impl Job {
         self.publisher.preview(collection).await
     }
 
-    pub(super) async fn collect(&mut self, tenure: Tenure) -> Result<Published, PublishError> {
+    pub(super) async fn collect(&mut self, tenure: LeaseGuard) -> Result<Published, PublishError> {
         self.context.progress.set_message("reading");
         let publish = self.publisher.publish(&tenure, self.reader.collect(&self.context.progress));
         let result = self.shutdown.run_until_cancelled(publish).await;
@@ -76,12 +78,12 @@ impl Job {
         result.unwrap_or(Err(PublishError::Interrupted))
     }
 
-    pub(super) async fn take_lease(&self) -> Result<Tenure, PublishError> {
+    pub(super) async fn take_lease(&self) -> Result<LeaseGuard, PublishError> {
         let take = async {
             if self.is_forced {
-                return Tenure::seize(&self.context, &self.dataset).await.map(Some);
+                return LeaseGuard::force_acquire(&self.context, &self.dataset).await.map(Some);
             }
-            Tenure::acquire(&self.context, &self.dataset).await
+            LeaseGuard::acquire(&self.context, &self.dataset).await
         };
         let taken = self.shutdown.run_until_cancelled(take).await;
         if let Some(tenure) = taken.ok_or(PublishError::Interrupted)?? {

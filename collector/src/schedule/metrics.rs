@@ -3,13 +3,13 @@
 use serde_json::{Map, Value, json};
 use snapsync_common::{
     Clock,
-    net::metrics::{Probed, Scrape},
+    net::metrics::{Scrape, StatusProvider},
 };
 
-use super::Board;
+use super::CollectorStatus;
 use crate::Outcome;
 
-impl Probed for Board {
+impl StatusProvider for CollectorStatus {
     fn describe(&self) -> (&'static str, Value) {
         let (now, mut datasets) = (Clock::system().now(), Map::new());
         for (name, entry) in &*self.entries.lock() {

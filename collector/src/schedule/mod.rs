@@ -14,8 +14,8 @@ use tokio::{sync::watch, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
 use self::worker::Keeper;
-pub use self::{job::Job, status::Board, timetable::Timetable};
-use crate::{Context, DatasetConfig};
+pub use self::{job::Job, status::CollectorStatus, timetable::Schedule};
+use crate::{DatasetConfig, PublishContext};
 
 /// The datasets of a config file.
 pub type Datasets = BTreeMap<DatasetName, DatasetConfig>;
@@ -24,9 +24,9 @@ pub type Datasets = BTreeMap<DatasetName, DatasetConfig>;
 ///
 /// When `datasets` changes, only the datasets that differ start afresh.
 pub async fn run(
-    mut context: Context,
+    mut context: PublishContext,
     mut datasets: watch::Receiver<Datasets>,
-    board: Board,
+    board: CollectorStatus,
     shutdown: CancellationToken,
 ) {
     context.collector = Some(format!("{:016x}", fastrand::u64(..)));
@@ -44,9 +44,8 @@ pub async fn run(
             running.entry(name).or_insert_with_key(|name| {
                 let stop = shutdown.child_token();
                 let job = Job::new(&context, name, &config, &stop);
-                keepers.spawn(
-                    Keeper::new(job, config.timetable.clone(), board.clone()).run(round > 0),
-                );
+                keepers
+                    .spawn(Keeper::new(job, config.schedule.clone(), board.clone()).run(round > 0));
                 (config, stop.drop_guard())
             });
         }

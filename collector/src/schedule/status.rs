@@ -14,7 +14,7 @@ type Turn = Result<Published, PublishError>;
 
 /// How each dataset's collections have gone. Clones share it.
 #[derive(Clone, Debug)]
-pub struct Board {
+pub struct CollectorStatus {
     pub(super) entries: Arc<Mutex<BTreeMap<DatasetName, Entry>>>,
     pub(super) collections: Counters<2>,
     pub(super) durations: Histogram,
@@ -27,7 +27,7 @@ pub(super) struct Entry {
     pub(super) good: Option<Timestamp>,
 }
 
-impl Default for Board {
+impl Default for CollectorStatus {
     fn default() -> Self {
         Self {
             entries: Arc::default(),
@@ -37,7 +37,7 @@ impl Default for Board {
     }
 }
 
-impl Board {
+impl CollectorStatus {
     /// Records a turn that `began` and `took` so long.
     pub(super) fn post(&self, dataset: &DatasetName, began: Timestamp, took: Duration, turn: Turn) {
         let result = match turn.as_ref().map(|published| &published.outcome) {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use snapsync_common::{Content, DatasetName, Result, Stamp, store::Catalog};
+use snapsync_common::{DatasetName, LoadedVersion, Result, VersionId, store::Catalog};
 use tokio::time::Instant;
 
 use crate::{Publisher, publish::report_cache::FRESH};
@@ -15,7 +15,7 @@ pub(super) struct Audit {
     next_count: Instant,
     next_read: Instant,
     /// The last head that was read back because a node found it damaged.
-    doubted: Option<Stamp>,
+    doubted: Option<VersionId>,
 }
 
 /// What an audit found.
@@ -41,9 +41,9 @@ impl Audit {
         dataset: &DatasetName,
         catalog: &Catalog,
     ) -> Result<Finding> {
-        let (head, now) = (publisher.remembered().map(Content::stamp), Instant::now());
+        let (head, now) = (publisher.remembered().map(LoadedVersion::id), Instant::now());
         let (listed, rumours) =
-            (catalog.get(dataset).map(|check| check.stamp), publisher.rumours().await?);
+            (catalog.get(dataset).map(|check| check.id), publisher.rumours().await?);
         let is_listed = listed.unwrap_or_default() == head.unwrap_or_default();
         if now >= self.next_read || rumours.finds_damage && self.doubted != head {
             self.doubted = head.filter(|_| rumours.finds_damage);
@@ -61,7 +61,7 @@ impl Audit {
 }
 
 /// How long to wait between two read-backs of `head`, in a namespace with this many datasets.
-fn read_gap(head: Option<&Content>, datasets: usize) -> Duration {
+fn read_gap(head: Option<&LoadedVersion>, datasets: usize) -> Duration {
     let by_size = head.map_or(0, |head| head.table().raw_bytes() / BYTES_PER_SECOND);
     Duration::from_secs(by_size.max(datasets as u64 / 10).max(5))
 }

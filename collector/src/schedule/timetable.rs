@@ -10,7 +10,7 @@ use crate::error::Quoted;
 
 /// When to collect a dataset.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Timetable(Kind);
+pub struct Schedule(Kind);
 
 #[derive(Clone, Debug, PartialEq)]
 enum Kind {
@@ -18,7 +18,7 @@ enum Kind {
     Cron(Box<Cron>, TimeZone),
 }
 
-impl Timetable {
+impl Schedule {
     /// This long from the start of one collection to the start of the next.
     pub fn every(period: Duration) -> Self {
         Self(Kind::Every(period))
@@ -61,7 +61,7 @@ impl Timetable {
     }
 }
 
-impl Default for Timetable {
+impl Default for Schedule {
     fn default() -> Self {
         Self::every(Duration::from_secs(60))
     }
@@ -77,7 +77,7 @@ mod tests {
 
     #[test]
     fn cron_follows_its_time_zone_through_a_change_of_the_clocks() {
-        let nightly = Timetable::cron("30 2 * * *", "Europe/Berlin").unwrap();
+        let nightly = Schedule::cron("30 2 * * *", "Europe/Berlin").unwrap();
         for (last, next) in [
             ("2026-01-10T01:30:00.004Z", "2026-01-11T01:30:00Z"),
             ("2026-03-28T01:30:00Z", "2026-03-29T01:00:00Z"),
@@ -87,13 +87,13 @@ mod tests {
         }
         for (pattern, zone) in [("61 * * * *", "UTC"), ("0 0 30 2 *", "UTC"), ("* * * * *", "Mars")]
         {
-            assert!(Timetable::cron(pattern, zone).is_err(), "{pattern} {zone}");
+            assert!(Schedule::cron(pattern, zone).is_err(), "{pattern} {zone}");
         }
     }
 
     #[test]
     fn a_jump_of_the_clock_delays_by_one_period_at_most() {
-        let wait = |last, now| Timetable::default().wait(Timestamp(last), Timestamp(now)).as_secs();
+        let wait = |last, now| Schedule::default().wait(Timestamp(last), Timestamp(now)).as_secs();
         assert_eq!([wait(0, 20_000), wait(0, 99_000), wait(9_000_000, 0)], [40, 0, 60]);
     }
 }

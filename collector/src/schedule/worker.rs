@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use snapsync_common::{Result, Timestamp, format::Check, runtime::Backoff};
+use snapsync_common::{Result, Timestamp, format::CatalogEntry, runtime::Backoff};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Board, Job, Timetable,
+    CollectorStatus, Job, Schedule,
     store_check::{Audit, Finding},
 };
 use crate::{PublishError, publish::report_cache::FRESH};
@@ -23,8 +23,8 @@ const RETRY_SECONDS: [u64; 6] = [1, 4, 15, 60, 240, 900];
 
 pub(super) struct Keeper {
     job: Job,
-    timetable: Timetable,
-    board: Board,
+    timetable: Schedule,
+    board: CollectorStatus,
     audit: Audit,
     /// When the last collection began, here or at another collector. `None` if one is due now.
     last: Option<Timestamp>,
@@ -37,7 +37,7 @@ pub(super) struct Keeper {
 }
 
 impl Keeper {
-    pub(super) fn new(job: Job, timetable: Timetable, board: Board) -> Self {
+    pub(super) fn new(job: Job, timetable: Schedule, board: CollectorStatus) -> Self {
         let (last, is_standby, retry, has_tried_source) = Default::default();
         Self {
             job,
@@ -114,11 +114,12 @@ impl Keeper {
         self.audit.run(&mut self.job.publisher, &self.job.dataset, &catalog).await
     }
 
-    fn defer_to_another_collector(&mut self, check: Option<&Check>) {
+    fn defer_to_another_collector(&mut self, check: Option<&CatalogEntry>) {
         let now = self.job.context.clock.now();
         // After the clock was set back, `last` would otherwise move along with it.
         self.last = self.last.map(|last| last.min(now));
-        if let (Some(last), Some(check @ Check { collector: Some(_), .. })) = (self.last, check)
+        if let (Some(last), Some(check @ CatalogEntry { collector: Some(_), .. })) =
+            (self.last, check)
             && check.collector != self.job.context.collector
             && let theirs = check.attempted.unwrap_or(check.time)
             && (last..=Timestamp(now.0 + GRACE.as_millis() as u64)).contains(&theirs)

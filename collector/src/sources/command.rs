@@ -8,7 +8,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::{Child, Command};
 
 use super::{Collected, reading::Reading};
-use crate::{CollectError, Format, Syntax};
+use crate::{CollectError, Format, FormatOptions};
 
 /// A program that prints a dataset. No shell comes between, so its arguments stay text.
 #[derive(Clone, PartialEq)]
@@ -16,11 +16,11 @@ pub(super) struct CommandSource {
     words: Vec<String>,
     /// Where it runs.
     pub(super) folder: PathBuf,
-    pub(super) syntax: Syntax,
+    pub(super) syntax: FormatOptions,
 }
 
 impl CommandSource {
-    pub(super) fn new(words: Vec<String>, mut syntax: Syntax) -> Result<Self, String> {
+    pub(super) fn new(words: Vec<String>, mut syntax: FormatOptions) -> Result<Self, String> {
         if words.first().is_none_or(String::is_empty) {
             return Err("`command` names no program".into());
         }

@@ -9,13 +9,13 @@ use super::{
     Collected,
     reading::{Reading, Watcher},
 };
-use crate::{CollectError, Format, Syntax, formats::Intake};
+use crate::{CollectError, Format, FormatOptions, formats::Intake};
 
 /// Files that together hold a dataset. The path `-` is standard input.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct FileSource {
     pub(super) paths: Vec<PathBuf>,
-    pub(super) syntax: Syntax,
+    pub(super) syntax: FormatOptions,
 }
 
 impl FileSource {

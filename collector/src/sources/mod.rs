@@ -24,7 +24,7 @@ use tokio::{sync::Semaphore, time::timeout};
 use self::{
     command::CommandSource, file::FileSource, http::HttpSource, reading::Reading, sql::SqlSource,
 };
-use crate::{CollectError, Collection, Format, Rules, Syntax};
+use crate::{CollectError, Collection, Format, FormatOptions, RecordRules};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -49,7 +49,7 @@ type Collected = Result<Collection, CollectError>;
 
 impl Source {
     /// One file. The path `-` is standard input.
-    pub fn file(path: PathBuf, syntax: Syntax) -> Self {
+    pub fn file(path: PathBuf, syntax: FormatOptions) -> Self {
         Self {
             kind: Kind::File(FileSource { paths: vec![path], syntax }),
             timeout: DEFAULT_TIMEOUT,
@@ -76,15 +76,15 @@ impl Source {
     }
 
     /// How the source's text is written, as far as the settings tell.
-    pub fn syntax(&self) -> Syntax {
+    pub fn format_options(&self) -> FormatOptions {
         match &self.kind {
             Kind::File(FileSource { paths, syntax }) => {
                 let format = syntax.format.or_else(|| Format::of(paths.first()?));
-                Syntax { format, ..syntax.clone() }
+                FormatOptions { format, ..syntax.clone() }
             }
             Kind::Command(source) => source.syntax.clone(),
             Kind::Http(source) => source.syntax.clone(),
-            Kind::Sql(_) | Kind::Function(_) => Syntax::default(),
+            Kind::Sql(_) | Kind::Function(_) => FormatOptions::default(),
         }
     }
 
@@ -92,7 +92,7 @@ impl Source {
     pub(crate) fn is_typed(&self) -> bool {
         match &self.kind {
             Kind::Sql(source) => source.database.is_postgres(),
-            _ => matches!(self.syntax().format, Some(Format::Json | Format::Jsonl)),
+            _ => matches!(self.format_options().format, Some(Format::Json | Format::Jsonl)),
         }
     }
 }
@@ -112,17 +112,17 @@ impl fmt::Display for Source {
 
 /// Reads one source again and again.
 #[derive(Debug)]
-pub struct Reader {
+pub struct SourceReader {
     source: Source,
-    rules: Rules,
+    rules: RecordRules,
     /// Held by a thread that reads. A read that hangs cannot be stopped, but no second one starts.
     thread: Arc<Semaphore>,
     pages: http::PageCache,
 }
 
-impl Reader {
+impl SourceReader {
     /// A reader that makes records of `source` by `rules`.
-    pub fn new(source: Source, rules: Rules) -> Self {
+    pub fn new(source: Source, rules: RecordRules) -> Self {
         Self {
             source,
             rules,

@@ -12,10 +12,10 @@ use indicatif::ProgressBar;
 use tokio::sync::Semaphore;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::{Rules, formats::Intake};
+use crate::{RecordRules, formats::Intake};
 
 pub(super) struct Reading {
-    pub(super) rules: Rules,
+    pub(super) rules: RecordRules,
     pub(super) progress: ProgressBar,
     pub(super) timeout: Duration,
     thread: Arc<Semaphore>,
@@ -26,7 +26,7 @@ pub(super) struct Reading {
 
 impl Reading {
     pub(super) fn new(
-        rules: &Rules,
+        rules: &RecordRules,
         timeout: Duration,
         thread: &Arc<Semaphore>,
         progress: &ProgressBar,

@@ -10,7 +10,7 @@ use super::{
     http::{CursorPaging, NumberPaging, Paging, header_map},
     sql::Database,
 };
-use crate::{Delimiter, Encoding, Format, Syntax, rules::OneOrMany};
+use crate::{Delimiter, Encoding, Format, FormatOptions, rules::OneOrMany};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table such as { file = \"data.csv\" }")]
@@ -74,9 +74,9 @@ impl Section {
         }
     }
 
-    fn take_syntax(&mut self) -> Syntax {
+    fn take_syntax(&mut self) -> FormatOptions {
         let (format, encoding) = (self.format.take(), self.encoding.take());
-        Syntax { format, encoding, delimiter: self.delimiter.take(), at: self.at.take() }
+        FormatOptions { format, encoding, delimiter: self.delimiter.take(), at: self.at.take() }
     }
 
     fn first_left_over(&self) -> Option<&'static str> {

@@ -13,37 +13,40 @@ use futures_util::{Stream, StreamExt, TryStreamExt, future::ready, stream};
 use tokio::io::AsyncRead;
 use tokio_util::codec::FramedRead;
 
-use super::{Document, Kind, Manifest, Segment, snapshot};
-use crate::{Content, Error, PageCache, Result, Table, load::apply};
+use super::{Document, Manifest, Segment, SegmentKind, snapshot};
+use crate::{Error, LoadedVersion, PageCache, PageTable, Result, load::apply};
 
 /// What was read from a copy.
 #[derive(Debug)]
-pub struct Copied {
+pub struct ReadArchive {
     /// The last whole version.
-    pub content: Content,
+    pub content: LoadedVersion,
     /// What is wrong with the step after it, if anything follows.
     pub tail: Option<Error>,
 }
 
 /// The segments of a copy of `table`, which `manifest` describes.
-pub fn write(table: &Table, manifest: &Manifest) -> impl Stream<Item = Result<Segment>> + use<> {
-    snapshot::write(table, manifest.version).chain(stream::once(ready(seal(manifest))))
+pub fn write(
+    table: &PageTable,
+    manifest: &Manifest,
+) -> impl Stream<Item = Result<Segment>> + use<> {
+    snapshot::write(table, manifest.version).chain(stream::once(ready(encode_manifest(manifest))))
 }
 
 /// The segment that closes a snapshot or a step.
-pub fn seal(manifest: &Manifest) -> Result<Segment> {
-    Segment::seal(Kind::Manifest, manifest.version, 0, manifest.encode().as_bytes())
+pub fn encode_manifest(manifest: &Manifest) -> Result<Segment> {
+    Segment::encode(SegmentKind::Manifest, manifest.version, 0, manifest.encode().as_bytes())
 }
 
 /// Reads what [`seal`] wrote.
-pub fn unseal(segment: &Segment) -> Result<Manifest> {
+pub fn decode_manifest(segment: &Segment) -> Result<Manifest> {
     Manifest::decode(&segment.body()?)
 }
 
 /// Cuts a stream of bytes into checked segments.
 pub fn segments(bytes: impl AsyncRead) -> impl Stream<Item = Result<Segment>> {
     FramedRead::with_capacity(bytes, Segment::framing(), 64 << 10)
-        .map_err(|error| Error::damaged(format_args!("a copy is cut short or corrupt: {error}")))
+        .map_err(|error| Error::corrupt(format_args!("a copy is cut short or corrupt: {error}")))
         .and_then(|frame| ready(Segment::parse(frame.freeze())))
 }
 
@@ -51,10 +54,11 @@ pub fn segments(bytes: impl AsyncRead) -> impl Stream<Item = Result<Segment>> {
 pub async fn read(
     segments: impl Stream<Item = Result<Segment>>,
     cache: &Arc<dyn PageCache>,
-) -> Result<Copied> {
+) -> Result<ReadArchive> {
     let mut segments = pin!(segments.peekable());
     let snapshot = stream::poll_fn(|task| {
-        let ends = |next: &Result<Segment>| next.as_ref().is_ok_and(|s| s.kind() != Kind::Snapshot);
+        let ends =
+            |next: &Result<Segment>| next.as_ref().is_ok_and(|s| s.kind() != SegmentKind::Snapshot);
         match ready!(segments.as_mut().poll_peek(task)) {
             Some(next) if ends(next) => Poll::Ready(None),
             _ => segments.as_mut().poll_next(task),
@@ -62,17 +66,20 @@ pub async fn read(
     });
     let base = snapshot::read(snapshot, cache).await?;
 
-    let cut_short = || Error::damaged("a copy is cut short");
+    let cut_short = || Error::corrupt("a copy is cut short");
     let (mut deltas, mut whole, mut last) = (Vec::new(), 0, None);
     let tail = loop {
         match segments.try_next().await {
-            Ok(Some(segment)) if segment.kind() == Kind::Delta => deltas.push(segment),
+            Ok(Some(segment)) if segment.kind() == SegmentKind::Delta => deltas.push(segment),
             Ok(Some(segment)) => (whole, last) = (deltas.len(), Some(segment)),
             Ok(None) => break (whole < deltas.len()).then(cut_short),
             Err(error) => break Some(error),
         }
     };
-    let manifest = unseal(&last.ok_or_else(|| tail.clone().unwrap_or_else(cut_short))?)?;
+    let manifest = decode_manifest(&last.ok_or_else(|| tail.clone().unwrap_or_else(cut_short))?)?;
     deltas.truncate(whole);
-    Ok(Copied { content: Content::new(manifest, apply(base, deltas, cache).await?)?, tail })
+    Ok(ReadArchive {
+        content: LoadedVersion::new(manifest, apply(base, deltas, cache).await?)?,
+        tail,
+    })
 }

@@ -3,10 +3,10 @@
 use rayon::prelude::*;
 
 use super::{
-    Kind, Segment,
+    Segment, SegmentKind,
     segment::{items, push_item},
 };
-use crate::{Change, Error, Record, Result, Version, runtime::give_way};
+use crate::{Change, Error, Record, Result, Version, runtime::yield_cpu};
 
 /// The size at which a body is closed. A node unpacks one in a single go, while reads may wait.
 const BODY: usize = Segment::TARGET / 4;
@@ -37,21 +37,22 @@ impl Delta {
     }
 
     /// Compresses the changes into the run of `version`.
-    pub fn seal(&self, version: Version) -> Result<Vec<Segment>> {
-        let seal =
-            |(at, body): (usize, &Vec<u8>)| Segment::seal(Kind::Delta, version, at as u32, body);
+    pub fn encode(&self, version: Version) -> Result<Vec<Segment>> {
+        let seal = |(at, body): (usize, &Vec<u8>)| {
+            Segment::encode(SegmentKind::Delta, version, at as u32, body)
+        };
         self.bodies.par_iter().enumerate().map(seal).collect()
     }
 
     /// Unpacks the segments of one or more deltas, oldest first.
-    pub fn open(segments: &[Segment]) -> Result<Self> {
+    pub fn decode(segments: &[Segment]) -> Result<Self> {
         let bytes: usize = segments.iter().map(Segment::raw_len).sum();
         // Small segments are not worth a thread each.
         let group = segments.len() * BODY / bytes.max(1);
         let bodies = segments
             .par_iter()
             .with_min_len(group.max(1))
-            .inspect(|_| give_way())
+            .inspect(|_| yield_cpu())
             .map(Segment::body);
         Ok(Self { bodies: bodies.collect::<Result<_>>()? })
     }
@@ -60,10 +61,10 @@ impl Delta {
     pub fn changes(&self) -> Result<Vec<Change<'_>>> {
         let mut changes = Vec::new();
         for item in self.bodies.iter().flat_map(|body| items::<Item<'_>>(body)) {
-            give_way();
+            yield_cpu();
             let (key, value) = item?;
             if key.len() > Record::MAX_KEY {
-                return Err(Error::damaged("a delta holds a key that no page can"));
+                return Err(Error::corrupt("a delta holds a key that no page can"));
             }
             changes.push(Change::new(key, value));
         }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use futures_util::stream;
 
-use super::{Check, Document, Kind, Manifest, Report, Segment, archive, snapshot};
-use crate::{Field, NoCache, PageCache, Result, Table, Version, load::apply};
+use super::{CatalogEntry, Document, Manifest, Report, Segment, SegmentKind, archive, snapshot};
+use crate::{Field, NoCache, PageCache, PageTable, Result, Version, load::apply};
 
 /// What separates the descriptor, the pages and the delta in the input of [`decode`].
 pub const SEPARATOR: &[u8] = b"<|>";
@@ -13,18 +13,19 @@ pub const SEPARATOR: &[u8] = b"<|>";
 /// Decodes `bytes` as a copy, as each document, and as the bodies of three segments.
 ///
 /// The bodies get valid checksums, or hardly any input would reach the code behind those.
-pub async fn decode(bytes: &[u8]) -> Result<Table> {
+pub async fn decode(bytes: &[u8]) -> Result<PageTable> {
     let cache: Arc<dyn PageCache> = Arc::new(NoCache);
     let _ = archive::read(archive::segments(bytes), &cache).await;
-    let _ = (Manifest::decode(bytes), Report::decode(bytes), Check::decode(bytes));
+    let _ = (Manifest::decode(bytes), Report::decode(bytes), CatalogEntry::decode(bytes));
 
     let mut rest = bytes;
-    let [descriptor, pages, delta] = [Kind::Snapshot, Kind::Snapshot, Kind::Delta].map(|kind| {
-        let end = memchr::memmem::find(rest, SEPARATOR).unwrap_or(rest.len());
-        let body = &rest[..end];
-        rest = rest.get(end + SEPARATOR.len()..).unwrap_or_default();
-        Segment::seal(kind, Version(1), 0, body)
-    });
+    let [descriptor, pages, delta] =
+        [SegmentKind::Snapshot, SegmentKind::Snapshot, SegmentKind::Delta].map(|kind| {
+            let end = memchr::memmem::find(rest, SEPARATOR).unwrap_or(rest.len());
+            let body = &rest[..end];
+            rest = rest.get(end + SEPARATOR.len()..).unwrap_or_default();
+            Segment::encode(kind, Version(1), 0, body)
+        });
     let table = snapshot::read(stream::iter([descriptor, pages]), &cache).await?;
     let table = apply(table, vec![delta?], &cache).await?;
     for entry in table.entries_after(None) {

@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 
-use super::{Controls, Document, Kind, Segment, Settings, settings::is_default};
-use crate::{Digest, Stamp, Table, Timestamp, Version};
+use super::{Controls, Document, Segment, SegmentKind, Settings, settings::is_default};
+use crate::{Digest, PageTable, Timestamp, Version, VersionId};
 
 /// Describes one version. Adding it to the store is what commits the version.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -15,13 +15,13 @@ pub struct Manifest {
     /// The size of its keys and values.
     pub raw_bytes: u64,
     /// The head that it replaced, if that was readable.
-    pub parent: Option<Stamp>,
+    pub parent: Option<VersionId>,
     /// How it differs from the version before.
-    pub counts: Counts,
+    pub counts: ChangeCounts,
     /// The segments that turn the parent into this version.
-    pub delta: Option<Run>,
+    pub delta: Option<SegmentStats>,
     /// The segments of a full copy. May be added after the commit.
-    pub snapshot: Option<Run>,
+    pub snapshot: Option<SegmentStats>,
     /// When it was published.
     pub time: Timestamp,
     /// When the source last had this content, as known at that time.
@@ -48,36 +48,36 @@ impl Document for Manifest {
 
 impl Manifest {
     /// A manifest that describes the records of `table`, and nothing else yet.
-    pub fn of(table: &Table) -> Self {
+    pub fn of(table: &PageTable) -> Self {
         let (digest, records, raw_bytes) = (table.digest(), table.records(), table.raw_bytes());
         Self { digest, records, raw_bytes, ..Self::default() }
     }
 
     /// Names this version's content.
-    pub fn stamp(&self) -> Stamp {
-        Stamp { version: self.version, digest: self.digest }
+    pub fn id(&self) -> VersionId {
+        VersionId { version: self.version, digest: self.digest }
     }
 
     /// The segments of one kind that this version has; none is an empty run.
-    pub fn run(&self, kind: Kind) -> Run {
+    pub fn segment_stats(&self, kind: SegmentKind) -> SegmentStats {
         match kind {
-            Kind::Delta => self.delta.unwrap_or_default(),
-            Kind::Snapshot => self.snapshot.unwrap_or_default(),
-            Kind::Manifest => Run::default(),
+            SegmentKind::Delta => self.delta.unwrap_or_default(),
+            SegmentKind::Snapshot => self.snapshot.unwrap_or_default(),
+            SegmentKind::Manifest => SegmentStats::default(),
         }
     }
 }
 
 /// The segments of one kind and version. Their positions count from 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Run {
+pub struct SegmentStats {
     /// How many there are.
     pub segments: u32,
     /// Their size as stored.
     pub bytes: u64,
 }
 
-impl Run {
+impl SegmentStats {
     /// Counts one more segment.
     pub fn add(&mut self, segment: &Segment) {
         self.segments += 1;
@@ -87,7 +87,7 @@ impl Run {
 
 /// How many records differ between two versions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Counts {
+pub struct ChangeCounts {
     /// Keys that are new.
     pub added: u64,
     /// Keys with another value.
@@ -127,10 +127,10 @@ pub enum Reason {
 
 /// A dataset's entry in the catalog: the last time that its source was read and found good.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Check {
+pub struct CatalogEntry {
     /// The version that equalled the source; 0 if all collections so far were held.
     #[serde(flatten)]
-    pub stamp: Stamp,
+    pub id: VersionId,
     /// When it did.
     pub time: Timestamp,
     /// When a later collection was held, or met a pause.
@@ -140,6 +140,6 @@ pub struct Check {
     pub collector: Option<String>,
 }
 
-impl Document for Check {
+impl Document for CatalogEntry {
     const NAME: &str = "catalog entry";
 }

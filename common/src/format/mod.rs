@@ -19,9 +19,9 @@ mod symbols;
 mod training;
 
 pub use json::Document;
-pub use manifest::{Check, Counts, Manifest, Reason, Run};
+pub use manifest::{CatalogEntry, ChangeCounts, Manifest, Reason, SegmentStats};
 pub use page::{Entry, Page};
-pub use report::{Failure, Holding, Loading, Report};
-pub use segment::{Kind, Segment};
-pub use settings::{Controls, Indexes, Keep, Mirror, Settings};
+pub use report::{DatasetReport, Failure, Loading, Report};
+pub use segment::{Segment, SegmentKind};
+pub use settings::{Controls, Indexes, Mirror, Retention, Settings};
 pub use symbols::{Coder, Symbols};

@@ -91,7 +91,7 @@ impl Page {
 
     /// Checks stored bytes record by record, so that reading the page can never fail.
     pub(super) fn decode(bytes: &[u8], symbols: &Arc<Symbols>) -> Result<Self> {
-        let invalid = || Error::damaged("a page is malformed");
+        let invalid = || Error::corrupt("a page is malformed");
         let layout = Layout::of(bytes).filter(|layout| !layout.tags.is_empty());
         let layout = layout.ok_or_else(invalid)?;
         let (mut digest, mut raw_bytes, mut previous) = (Digest::default(), 0, None);

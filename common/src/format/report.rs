@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 
 use super::{Controls, Document, settings::is_default};
-use crate::{DatasetName, Stamp, Version};
+use crate::{DatasetName, Version, VersionId};
 
 /// What a node says about itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,7 +17,7 @@ pub struct Report {
     #[serde(default)]
     pub follows_all: bool,
     /// Every dataset that it follows.
-    pub datasets: BTreeMap<DatasetName, Holding>,
+    pub datasets: BTreeMap<DatasetName, DatasetReport>,
 }
 
 impl Document for Report {
@@ -26,15 +26,15 @@ impl Document for Report {
 
 impl Report {
     /// How often a node reports when nothing changes.
-    pub const EVERY: Duration = Duration::from_secs(2);
+    pub const INTERVAL: Duration = Duration::from_secs(2);
 }
 
 /// Where a node stands with one dataset.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Holding {
+pub struct DatasetReport {
     /// The version that it serves.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub serving: Option<Stamp>,
+    pub serving: Option<VersionId>,
     /// How many records that version has.
     pub records: u64,
     /// What operators had decided as of that version.

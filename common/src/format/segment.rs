@@ -15,7 +15,7 @@ const MAX_BODY: usize = 500 << 20;
 
 /// What a segment is part of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
+pub enum SegmentKind {
     /// A full copy: a descriptor at position 0, then pages.
     Snapshot = 1,
     /// The changes against the parent.
@@ -24,7 +24,7 @@ pub enum Kind {
     Manifest = 3,
 }
 
-impl Kind {
+impl SegmentKind {
     /// The word for this kind.
     pub fn name(self) -> &'static str {
         match self {
@@ -41,7 +41,7 @@ impl Kind {
 /// anything else that differs within a run.
 #[derive(Clone, Debug)]
 pub struct Segment {
-    kind: Kind,
+    kind: SegmentKind,
     version: Version,
     position: u32,
     raw_len: usize,
@@ -55,14 +55,19 @@ impl Segment {
     pub(crate) const TARGET: usize = 1 << 20;
 
     /// Compresses `body` and puts the header in front.
-    pub(crate) fn seal(kind: Kind, version: Version, position: u32, body: &[u8]) -> Result<Self> {
+    pub(crate) fn encode(
+        kind: SegmentKind,
+        version: Version,
+        position: u32,
+        body: &[u8],
+    ) -> Result<Self> {
         if body.len() > MAX_BODY {
             let cause = "records that share a page pass the limit of 500 MiB a segment";
             return Err(Error::TooLarge(cause.into()));
         }
         // Pages are coded already, so a deeper search finds little in them.
-        let level = if kind == Kind::Snapshot { 1 } else { 3 };
-        let packed = zstd::bulk::compress(body, level).map_err(Error::damaged)?;
+        let level = if kind == SegmentKind::Snapshot { 1 } else { 3 };
+        let packed = zstd::bulk::compress(body, level).map_err(Error::corrupt)?;
         let mut bytes = Vec::with_capacity(Self::HEADER + packed.len());
         bytes.put_slice(&MAGIC);
         bytes.put_slice(&[FORMAT, kind as u8, CODEC_ZSTD, 0]);
@@ -78,20 +83,20 @@ impl Segment {
     /// Checks stored bytes and reads their header.
     pub fn parse(bytes: Bytes) -> Result<Self> {
         if bytes.len() < Self::HEADER || bytes[..4] != MAGIC {
-            return Err(Error::damaged("a segment has no header"));
+            return Err(Error::corrupt("a segment has no header"));
         }
         let (mut header, packed) = bytes.split_at(Self::HEADER);
         // Before the format number, or a flipped bit there would pass for a newer release.
         if (&header[CHECKSUM_AT..]).get_u64() != checksum(&header[..CHECKSUM_AT], packed) {
-            return Err(Error::damaged("a segment fails its checksum"));
+            return Err(Error::corrupt("a segment fails its checksum"));
         }
         header.advance(MAGIC.len());
         let kind = match header.get_u32().to_be_bytes() {
-            [FORMAT, 1, CODEC_ZSTD, _] => Kind::Snapshot,
-            [FORMAT, 2, CODEC_ZSTD, _] => Kind::Delta,
-            [FORMAT, 3, CODEC_ZSTD, _] => Kind::Manifest,
+            [FORMAT, 1, CODEC_ZSTD, _] => SegmentKind::Snapshot,
+            [FORMAT, 2, CODEC_ZSTD, _] => SegmentKind::Delta,
+            [FORMAT, 3, CODEC_ZSTD, _] => SegmentKind::Manifest,
             [format, kind, codec, _] => {
-                return Err(Error::Newer(format!(
+                return Err(Error::UnsupportedFormat(format!(
                     "segment format {format} (kind {kind}, codec {codec})"
                 )));
             }
@@ -99,7 +104,7 @@ impl Segment {
         let (version, position) = (Version(header.get_u64()), header.get_u32());
         let raw_len = header.get_u32() as usize;
         if raw_len > MAX_BODY {
-            return Err(Error::damaged("a segment claims to be larger than any can be"));
+            return Err(Error::corrupt("a segment claims to be larger than any can be"));
         }
         Ok(Self { kind, version, position, raw_len, bytes })
     }
@@ -117,11 +122,11 @@ impl Segment {
     /// Decompresses the body.
     pub(super) fn body(&self) -> Result<Vec<u8>> {
         zstd::bulk::decompress(&self.bytes[Self::HEADER..], self.raw_len)
-            .map_err(|error| Error::damaged(format_args!("a segment does not unpack: {error}")))
+            .map_err(|error| Error::corrupt(format_args!("a segment does not unpack: {error}")))
     }
 
     /// What it is part of.
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> SegmentKind {
         self.kind
     }
 
@@ -170,7 +175,7 @@ where
         }
         let decoded = bincode::borrow_decode_from_slice(body, config::standard());
         body = decoded.as_ref().map_or(&[], |(_, used)| &body[*used..]);
-        Some(decoded.map(|(item, _)| item).map_err(Error::damaged))
+        Some(decoded.map(|(item, _)| item).map_err(Error::corrupt))
     })
 }
 
@@ -180,23 +185,24 @@ mod tests {
 
     #[test]
     fn any_flipped_or_missing_byte_is_damage() {
-        let sealed = Segment::seal(Kind::Delta, Version(7), 3, b"body").unwrap();
+        let sealed = Segment::encode(SegmentKind::Delta, Version(7), 3, b"body").unwrap();
         let good = sealed.bytes();
         assert_eq!(Segment::parse(good.clone()).unwrap().body().unwrap(), b"body");
         for at in 0..good.len() {
             let mut flipped = good.to_vec();
             flipped[at] ^= 4;
-            assert!(matches!(Segment::parse(flipped.into()), Err(Error::Damaged(_))));
-            assert!(matches!(Segment::parse(good.slice(..at)), Err(Error::Damaged(_))));
+            assert!(matches!(Segment::parse(flipped.into()), Err(Error::Corrupt(_))));
+            assert!(matches!(Segment::parse(good.slice(..at)), Err(Error::Corrupt(_))));
         }
     }
 
     #[test]
     fn a_newer_format_is_refused_as_such() {
-        let mut bytes = Segment::seal(Kind::Delta, Version(7), 0, b"").unwrap().bytes().to_vec();
+        let mut bytes =
+            Segment::encode(SegmentKind::Delta, Version(7), 0, b"").unwrap().bytes().to_vec();
         bytes[4] = FORMAT + 1;
         let sum = checksum(&bytes[..CHECKSUM_AT], &bytes[Segment::HEADER..]);
         bytes[CHECKSUM_AT..Segment::HEADER].copy_from_slice(&sum.to_be_bytes());
-        assert!(matches!(Segment::parse(bytes.into()), Err(Error::Newer(_))));
+        assert!(matches!(Segment::parse(bytes.into()), Err(Error::UnsupportedFormat(_))));
     }
 }

@@ -21,7 +21,7 @@ pub struct Controls {
 
 impl Controls {
     /// Takes note that the content with `digest` is being published on purpose.
-    pub fn admit(&mut self, digest: Digest) {
+    pub fn mark_published(&mut self, digest: Digest) {
         self.deleted = false;
         self.rejected.retain(|rejected| *rejected != digest);
     }
@@ -32,7 +32,7 @@ impl Controls {
 #[serde(default)]
 pub struct Settings {
     /// Which earlier versions stay in the store.
-    pub keep: Keep,
+    pub keep: Retention,
     /// Where a plain copy is kept.
     pub mirror: Option<Mirror>,
     /// What nodes find records by, beside the key.
@@ -72,19 +72,19 @@ impl Indexes {
 
 /// A version stays while either field covers it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Keep {
+pub struct Retention {
     /// How many of the newest contents stay.
     pub versions: u32,
     /// How long a version stays after it was replaced.
     pub seconds: u64,
 }
 
-impl Keep {
+impl Retention {
     /// The most versions that stay, whatever the settings say.
     pub const MAX_VERSIONS: u32 = 1000;
 }
 
-impl Default for Keep {
+impl Default for Retention {
     fn default() -> Self {
         Self { versions: 10, seconds: 0 }
     }

@@ -13,10 +13,10 @@ use futures_util::{Stream, StreamExt, future::ready, stream};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Coder, Document, Kind, Page, Segment, Symbols,
+    Coder, Document, Page, Segment, SegmentKind, Symbols,
     segment::{items, push_item},
 };
-use crate::{Digest, Error, KeyHash, PageCache, Result, Table, Version, runtime::offload};
+use crate::{Digest, Error, KeyHash, PageCache, PageTable, Result, Version, runtime::offload};
 
 /// How many segments are packed or unpacked at once.
 const IN_FLIGHT: usize = 4;
@@ -36,9 +36,10 @@ impl Document for Descriptor {
 }
 
 /// Packs `table` as the snapshot of `version`, a few segments ahead of the consumer.
-pub fn write(table: &Table, version: Version) -> impl Stream<Item = Result<Segment>> + use<> {
+pub fn write(table: &PageTable, version: Version) -> impl Stream<Item = Result<Segment>> + use<> {
     let descriptor = Descriptor { page_bits: table.bits(), symbols: table.symbols().to_hex() };
-    let descriptor = Segment::seal(Kind::Snapshot, version, 0, descriptor.encode().as_bytes());
+    let descriptor =
+        Segment::encode(SegmentKind::Snapshot, version, 0, descriptor.encode().as_bytes());
     let job = Arc::new((table.clone(), Coder::new(table.symbols().clone())));
     let segments = stream::iter(spans(table).into_iter().zip(1..)).map(move |(span, position)| {
         let job = job.clone();
@@ -48,7 +49,7 @@ pub fn write(table: &Table, version: Version) -> impl Stream<Item = Result<Segme
             for (index, page) in span.pages.filter_map(|at| Some((at, table.page(at)?))) {
                 push_item(&mut body, (index as u32, page.digest().0, &*page.encode(coder)));
             }
-            Segment::seal(Kind::Snapshot, version, position, &body)
+            Segment::encode(SegmentKind::Snapshot, version, position, &body)
         })
     });
     stream::once(ready(descriptor)).chain(segments.buffered(IN_FLIGHT))
@@ -60,7 +61,7 @@ struct Span {
     size: usize,
 }
 
-fn spans(table: &Table) -> Vec<Span> {
+fn spans(table: &PageTable) -> Vec<Span> {
     let mut spans: Vec<Span> = Vec::new();
     for (index, page) in table.pages() {
         match spans.last_mut() {
@@ -80,12 +81,12 @@ fn spans(table: &Table) -> Vec<Span> {
 pub async fn read(
     segments: impl Stream<Item = Result<Segment>>,
     cache: &Arc<dyn PageCache>,
-) -> Result<Table> {
+) -> Result<PageTable> {
     let mut segments = pin!(segments);
-    let first = segments.next().await.ok_or_else(|| Error::damaged("a snapshot is empty"))?;
+    let first = segments.next().await.ok_or_else(|| Error::corrupt("a snapshot is empty"))?;
     let Descriptor { page_bits, symbols } = Descriptor::decode(&first?.body()?)?;
-    if page_bits > Table::MAX_BITS {
-        return Err(Error::damaged("a snapshot claims more pages than any can have"));
+    if page_bits > PageTable::MAX_BITS {
+        return Err(Error::corrupt("a snapshot claims more pages than any can have"));
     }
     let symbols = Arc::new(Symbols::from_hex(&symbols)?);
 
@@ -103,7 +104,7 @@ pub async fn read(
         .collect()
         .await;
     let pages = unpacked.into_iter().collect::<Result<Vec<_>>>()?;
-    Ok(Table::from_pages(page_bits, symbols, pages.into_iter().flatten()))
+    Ok(PageTable::from_pages(page_bits, symbols, pages.into_iter().flatten()))
 }
 
 fn read_pages(
@@ -119,14 +120,14 @@ fn read_pages(
         let page = match cache.find(digest) {
             Some(held) => held,
             None => match Page::decode(bytes, symbols)? {
-                new if new.digest() == digest => cache.admit(&new).map(|()| new)?,
-                _ => return Err(Error::damaged("a page does not match its digest")),
+                new if new.digest() == digest => cache.insert(&new).map(|()| new)?,
+                _ => return Err(Error::corrupt("a page does not match its digest")),
             },
         };
         // The digest ignores where a page sits, and a misplaced one would hide its records.
         let ends = [page.entries().next(), page.entries().next_back()];
         if ends.iter().flatten().any(|entry| KeyHash::of(entry.key).page(bits) != index) {
-            return Err(Error::damaged("a page is in the wrong place"));
+            return Err(Error::corrupt("a page is in the wrong place"));
         }
         Ok((index, page))
     };

@@ -30,7 +30,7 @@ impl Symbols {
 
     /// Reads a stored table, refusing whatever would make `fsst` panic later.
     pub(super) fn from_hex(texts: &[String]) -> Result<Self> {
-        let invalid = || Error::damaged("a symbol table is invalid");
+        let invalid = || Error::corrupt("a symbol table is invalid");
         let mut builder = CompressorBuilder::new();
         let mut used = Vec::new();
         for text in texts {

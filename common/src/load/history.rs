@@ -1,7 +1,7 @@
 use crate::{
     DatasetName, Error, LoadPath, Result, Version,
     format::{Document, Manifest},
-    store::Store,
+    store::VersionSource,
 };
 
 /// The manifests that the store has for one dataset.
@@ -15,7 +15,11 @@ pub struct History {
 
 impl History {
     /// Reads the manifests from version `since` on.
-    pub async fn read(store: &dyn Store, dataset: &DatasetName, since: Version) -> Result<Self> {
+    pub async fn read(
+        store: &dyn VersionSource,
+        dataset: &DatasetName,
+        since: Version,
+    ) -> Result<Self> {
         let mut history = Self::default();
         for (score, bytes) in store.manifests(dataset, since).await? {
             history.unreadable_head = match Manifest::decode(&bytes) {
@@ -23,7 +27,7 @@ impl History {
                     history.push(manifest);
                     None
                 }
-                Ok(_) => Some((score, Error::damaged("a manifest has the wrong score"))),
+                Ok(_) => Some((score, Error::corrupt("a manifest has the wrong score"))),
                 Err(error) => Some((score, error)),
             };
         }

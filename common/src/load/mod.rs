@@ -7,6 +7,6 @@ mod plan;
 
 pub use self::{
     history::History,
-    loader::{Content, Loaded, apply, load},
+    loader::{LoadResult, LoadedVersion, apply, load, load_uncached},
     plan::{LoadPath, Plan, plan},
 };

@@ -17,7 +17,7 @@ use tokio_util::io::StreamReader;
 use url::Url;
 
 use crate::{
-    Content, DatasetName, Error, Namespace, PageCache, Result, Stamp, Token,
+    DatasetName, Error, LoadedVersion, Namespace, PageCache, Result, Token, VersionId,
     format::{Document, Report, Segment, archive},
     net::http::{describe, init_tls, redacted},
 };
@@ -39,7 +39,7 @@ pub trait Peers: Debug + Send + Sync {
     async fn reports(&self, name: &Url) -> Vec<Result<Report>>;
 
     /// The segments of a [`archive`] of what a node serves.
-    async fn copy(
+    async fn archive(
         &self,
         node: &Url,
         dataset: &DatasetName,
@@ -53,9 +53,9 @@ pub async fn fetch_newest(
     peers: &dyn Peers,
     reports: Vec<&Report>,
     dataset: &DatasetName,
-    wanted: impl Fn(Stamp) -> bool,
+    wanted: impl Fn(VersionId) -> bool,
     cache: &Arc<dyn PageCache>,
-) -> Result<Option<Content>> {
+) -> Result<Option<LoadedVersion>> {
     let mut offers: Vec<_> = (reports.into_iter())
         .filter_map(|report| {
             Some((report.datasets.get(dataset)?.serving?, report.address.as_ref()?))
@@ -69,8 +69,8 @@ pub async fn fetch_newest(
         .collect();
     let mut failure = None;
     for node in nodes {
-        match async { archive::read(peers.copy(node, dataset).await?, cache).await }.await {
-            Ok(copied) if wanted(copied.content.stamp()) => return Ok(Some(copied.content)),
+        match async { archive::read(peers.archive(node, dataset).await?, cache).await }.await {
+            Ok(copied) if wanted(copied.content.id()) => return Ok(Some(copied.content)),
             Ok(_) => {}
             Err(error @ Error::TooLarge(_)) => return Err(error),
             Err(error) => failure = Some(error),
@@ -136,7 +136,7 @@ impl Peers for HttpPeers {
         }
     }
 
-    async fn copy(
+    async fn archive(
         &self,
         node: &Url,
         dataset: &DatasetName,

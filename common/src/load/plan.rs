@@ -1,8 +1,8 @@
 use std::iter::successors;
 
 use crate::{
-    Digest, Error, History, Result, Stamp,
-    format::{Kind, Manifest},
+    Digest, Error, History, Result, VersionId,
+    format::{Manifest, SegmentKind},
 };
 
 /// What a reader should do, given the version that it holds and the store's manifests.
@@ -30,10 +30,10 @@ pub struct LoadPath {
 }
 
 /// Decides how a reader that holds `held` gets to the head. It never goes backwards.
-pub fn plan(held: Option<Stamp>, history: &History) -> Result<Plan> {
+pub fn plan(held: Option<VersionId>, history: &History) -> Result<Plan> {
     let Some(head) = history.head()? else { return Ok(Plan::StoreIsBehind) };
     match held {
-        Some(held) if held == head.stamp() => Ok(Plan::UpToDate),
+        Some(held) if held == head.id() => Ok(Plan::UpToDate),
         Some(held) if held.version >= head.version => Ok(Plan::StoreIsBehind),
         _ => Ok(Plan::Load(LoadPath::to(head, held.map(|held| held.digest), history)?.into())),
     }
@@ -46,7 +46,7 @@ impl LoadPath {
     pub fn to(target: &Manifest, held: Option<Digest>, history: &History) -> Result<Self> {
         let chain: Vec<_> = successors(Some(target), |child| {
             let parent = delta_parent(child).filter(|parent| parent.version < child.version)?;
-            history.get(parent.version).filter(|manifest| manifest.stamp() == parent)
+            history.get(parent.version).filter(|manifest| manifest.id() == parent)
         })
         .collect();
         let path = |snapshot: Option<&Manifest>, deltas: &[&Manifest]| Self {
@@ -63,35 +63,36 @@ impl LoadPath {
         let by_snapshot = (chain.iter().position(|manifest| manifest.snapshot.is_some()))
             .map(|at| path(Some(chain[at]), &chain[..at]));
         by_deltas.into_iter().chain(by_snapshot).min_by_key(Self::bytes).ok_or_else(|| {
-            Error::damaged(format_args!("no snapshot leads to version {}", target.version))
+            Error::corrupt(format_args!("no snapshot leads to version {}", target.version))
         })
     }
 
     /// How many bytes the path reads.
     pub fn bytes(&self) -> u64 {
-        let snapshot = self.snapshot.iter().map(|manifest| manifest.run(Kind::Snapshot));
-        let deltas = self.deltas.iter().map(|manifest| manifest.run(Kind::Delta));
+        let snapshot =
+            self.snapshot.iter().map(|manifest| manifest.segment_stats(SegmentKind::Snapshot));
+        let deltas = self.deltas.iter().map(|manifest| manifest.segment_stats(SegmentKind::Delta));
         snapshot.chain(deltas).fold(0, |sum, run| sum.saturating_add(run.bytes))
     }
 }
 
 /// What the version's delta applies to, if it has a delta.
-fn delta_parent(manifest: &Manifest) -> Option<Stamp> {
+fn delta_parent(manifest: &Manifest) -> Option<VersionId> {
     manifest.delta.and(manifest.parent)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Version, format::Run};
+    use crate::{Version, format::SegmentStats};
 
-    fn stamp(version: u64, digest: u128) -> Stamp {
-        Stamp { version: Version(version), digest: digest.into() }
+    fn stamp(version: u64, digest: u128) -> VersionId {
+        VersionId { version: Version(version), digest: digest.into() }
     }
 
     /// Versions 1 to 5 with digests 10 to 50, deltas of 10 bytes, and snapshots at 1 and 4.
     fn history(snapshot_bytes: u64) -> History {
-        let run = |bytes| Run { segments: 1, bytes };
+        let run = |bytes| SegmentStats { segments: 1, bytes };
         (1..=5)
             .map(|n| Manifest {
                 version: Version(n),
@@ -104,7 +105,7 @@ mod tests {
             .collect()
     }
 
-    fn steps(held: Option<Stamp>, history: &History) -> (Option<u64>, Vec<u64>) {
+    fn steps(held: Option<VersionId>, history: &History) -> (Option<u64>, Vec<u64>) {
         let Plan::Load(path) = plan(held, history).unwrap() else { panic!("nothing to load") };
         (path.snapshot.map(|m| m.version.0), path.deltas.iter().map(|m| m.version.0).collect())
     }
@@ -134,6 +135,6 @@ mod tests {
     #[test]
     fn a_head_with_no_snapshot_behind_it_is_damage() {
         let tail: History = history(100).manifests()[4..].iter().cloned().collect();
-        assert!(matches!(plan(None, &tail), Err(Error::Damaged(_))));
+        assert!(matches!(plan(None, &tail), Err(Error::Corrupt(_))));
     }
 }

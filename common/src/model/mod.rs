@@ -9,7 +9,7 @@ mod version;
 pub use self::{
     field::Field,
     name::{DatasetName, InvalidName, Namespace},
-    page_table::{Difference, NoCache, PageCache, Table},
+    page_table::{NoCache, PageCache, PageTable, RecordDiff},
     record::{Change, KeyHash, Record},
-    version::{Digest, Stamp, Version},
+    version::{Digest, Version, VersionId},
 };

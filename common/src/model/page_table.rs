@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use crate::{
     Change, Digest, KeyHash, Result,
     format::{Coder, Entry, Page, Symbols},
-    runtime::give_way,
+    runtime::yield_cpu,
 };
 
 /// Pages per chunk. A delta copies the list of chunks, and the chunks that it touches.
@@ -22,7 +22,7 @@ struct Chunk(Arc<[Option<Page>]>);
 impl Drop for Chunk {
     fn drop(&mut self) {
         if Arc::strong_count(&self.0) == 1 {
-            give_way();
+            yield_cpu();
         }
     }
 }
@@ -33,33 +33,40 @@ pub trait PageCache: Send + Sync {
     fn find(&self, digest: Digest) -> Option<Page>;
 
     /// Takes in a new page, if there is room for it.
-    fn admit(&self, page: &Page) -> Result<()>;
+    fn insert(&self, page: &Page) -> Result<()>;
 }
 
 /// Holds nothing, for a reader that has one version at a time.
 #[derive(Debug)]
 pub struct NoCache;
 
+impl NoCache {
+    /// Returns this cache in the form that the loading functions take.
+    pub fn shared() -> Arc<dyn PageCache> {
+        Arc::new(Self)
+    }
+}
+
 impl PageCache for NoCache {
     fn find(&self, _: Digest) -> Option<Page> {
         None
     }
 
-    fn admit(&self, _: &Page) -> Result<()> {
+    fn insert(&self, _: &Page) -> Result<()> {
         Ok(())
     }
 }
 
 /// The records of one version: an immutable two-level table of pages. Clones share the pages.
 #[derive(Clone, Debug)]
-pub struct Table {
+pub struct PageTable {
     bits: u8,
     symbols: Arc<Symbols>,
     chunks: Arc<[Chunk]>,
     totals: Totals,
 }
 
-impl Table {
+impl PageTable {
     /// Enough pages for 128 GiB of records.
     pub(crate) const MAX_BITS: u8 = 24;
 
@@ -101,7 +108,7 @@ impl Table {
     }
 
     /// How it differs from `old`, in hash order. The pages that they share cost nothing.
-    pub fn changes_since<'a>(&'a self, old: &'a Self) -> impl Iterator<Item = Difference<'a>> {
+    pub fn changes_since<'a>(&'a self, old: &'a Self) -> impl Iterator<Item = RecordDiff<'a>> {
         let own = |table: &'a Self, other| {
             table.pages_not_in([other]).flat_map(|page| page.entries()).peekable()
         };
@@ -112,14 +119,14 @@ impl Table {
                     (Some(from), Some(to)) if from.key == to.key => {
                         _ = (before.next(), after.next());
                         if !from.has_value_of(&to) {
-                            return Some(Difference::Changed(from, to));
+                            return Some(RecordDiff::Changed(from, to));
                         }
                     }
                     (Some(from), Some(to)) if to.order() < from.order() => {
-                        return after.next().map(Difference::Added);
+                        return after.next().map(RecordDiff::Added);
                     }
-                    (Some(_), _) => return before.next().map(Difference::Removed),
-                    (None, _) => return after.next().map(Difference::Added),
+                    (Some(_), _) => return before.next().map(RecordDiff::Removed),
+                    (None, _) => return after.next().map(RecordDiff::Added),
                 }
             }
         })
@@ -157,7 +164,7 @@ impl Table {
                 let old = slot.take();
                 if let Some(new) = Page::merge(old.as_ref(), changes, &coder) {
                     growth = growth.plus(Totals::of(&new));
-                    cache.admit(&new)?;
+                    cache.insert(&new)?;
                     *slot = Some(new);
                 }
                 growth = old.map_or(growth, |old| growth.minus(Totals::of(&old)));
@@ -245,7 +252,7 @@ impl Table {
 
 /// How one record differs between two tables.
 #[derive(Clone, Copy, Debug)]
-pub enum Difference<'a> {
+pub enum RecordDiff<'a> {
     /// Only the later one has it.
     Added(Entry<'a>),
     /// What it was, and what it is.
@@ -254,7 +261,7 @@ pub enum Difference<'a> {
     Removed(Entry<'a>),
 }
 
-impl<'a> Difference<'a> {
+impl<'a> RecordDiff<'a> {
     /// The record's key.
     pub fn key(&self) -> &'a [u8] {
         let (Self::Added(entry) | Self::Changed(entry, _) | Self::Removed(entry)) = self;

@@ -120,7 +120,7 @@ impl From<Digest> for String {
 
 /// A version with its digest. Together they name one content, even after Redis lost a commit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Stamp {
+pub struct VersionId {
     /// The version's number.
     pub version: Version,
     /// The digest of all its records.

@@ -1,7 +1,12 @@
 //! What every HTTP client here needs: TLS, and messages that hold no secret.
 
-use std::{error::Error as _, iter::successors, sync::Arc};
+use std::{collections::BTreeMap, error::Error as _, iter::successors, path::Path, sync::Arc};
 
+use reqwest::{
+    Certificate, Client, ClientBuilder,
+    header::{HeaderMap, HeaderName, HeaderValue},
+    redirect::Policy,
+};
 use rustls::crypto::CryptoProvider;
 use serde::{Deserializer, de::Error as _};
 use url::Url;
@@ -13,6 +18,31 @@ use crate::config::one_or_many;
 pub fn init_tls() -> Arc<CryptoProvider> {
     let _already_chosen = rustls::crypto::ring::default_provider().install_default();
     CryptoProvider::get_default().expect("one is installed by now").clone()
+}
+
+/// Starts building an HTTP client. With `ca`, it trusts only the certificates in that PEM file.
+///
+/// The client follows no redirect, because that could carry secret headers to another host.
+/// The caller adds its own timeouts and proxy rules.
+pub fn client_builder(ca: Option<&Path>) -> Result<ClientBuilder, String> {
+    init_tls();
+    let builder = Client::builder().redirect(Policy::none());
+    let Some(path) = ca else { return Ok(builder) };
+    let pem = std::fs::read(path).map_err(|error| format!("{}: {error}", path.display()))?;
+    let certificates = Certificate::from_pem_bundle(&pem).map_err(describe)?;
+    Ok(builder.tls_certs_only(certificates))
+}
+
+/// Reads the `headers` of a config file. An error never repeats a value, which may be a secret.
+pub fn parse_headers(headers: BTreeMap<String, String>) -> Result<HeaderMap, String> {
+    let mut parsed = HeaderMap::new();
+    for (name, value) in headers {
+        let invalid = || format!("the header {name:?} has a character that HTTP does not allow");
+        let mut value = HeaderValue::try_from(value.trim()).map_err(|_| invalid())?;
+        value.set_sensitive(true);
+        parsed.append(HeaderName::try_from(&name).map_err(|_| invalid())?, value);
+    }
+    Ok(parsed)
 }
 
 /// Reads the address of an HTTP server. The error never repeats it, as it may hold a password.

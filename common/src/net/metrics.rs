@@ -90,7 +90,7 @@ impl Scrape {
 }
 
 /// A part of the process that the probes tell of.
-pub trait Probed: Send + Sync {
+pub trait StatusProvider: Send + Sync {
     /// Its field in the answer to `/version`.
     fn describe(&self) -> (&'static str, serde_json::Value);
 

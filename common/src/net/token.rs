@@ -13,7 +13,7 @@ impl Token {
     ///
     /// The time that it takes tells nothing of a token but its length.
     #[doc(hidden)]
-    pub fn admit(tokens: &[Self], authorization: Option<&[u8]>) -> bool {
+    pub fn authorize(tokens: &[Self], authorization: Option<&[u8]>) -> bool {
         let (scheme, offered) =
             authorization.and_then(|header| header.split_at_checked(7)).unwrap_or_default();
         let is_offered = |found, token: &Self| {

@@ -16,7 +16,7 @@ thread_local! {
 }
 
 /// Lets other threads run first, if this is a loading thread and has had its turn.
-pub fn give_way() {
+pub fn yield_cpu() {
     if rayon::current_thread_index().is_some() && BEGAN.get().elapsed() >= TURN {
         std::thread::yield_now();
         BEGAN.set(Instant::now());

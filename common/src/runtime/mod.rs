@@ -4,14 +4,16 @@ mod backoff;
 mod clock;
 mod cpu_yield;
 mod offload;
+mod panic;
 mod services;
 mod single_flight;
 
 pub use self::{
     backoff::Backoff,
     clock::{Clock, Timestamp},
-    cpu_yield::give_way,
+    cpu_yield::yield_cpu,
     offload::offload,
+    panic::propagate_panic,
     services::Services,
-    single_flight::Recent,
+    single_flight::SingleFlight,
 };

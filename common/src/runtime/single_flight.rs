@@ -4,15 +4,15 @@ use tokio::{sync::Mutex, time::Instant};
 
 /// The last answer to a question that many tasks ask, so that one call serves them all.
 #[derive(Debug)]
-pub struct Recent<T>(Mutex<Option<(Instant, T)>>);
+pub struct SingleFlight<T>(Mutex<Option<(Instant, T)>>);
 
-impl<T> Default for Recent<T> {
+impl<T> Default for SingleFlight<T> {
     fn default() -> Self {
         Self(Mutex::new(None))
     }
 }
 
-impl<T: Clone> Recent<T> {
+impl<T: Clone> SingleFlight<T> {
     /// An answer that was asked for after `moment`: the last one, or else that of `ask`.
     pub async fn since(&self, moment: Instant, ask: impl Future<Output = T>) -> T {
         let mut last = self.0.lock().await;

@@ -2,15 +2,15 @@ use std::sync::Arc;
 
 use futures_util::TryStreamExt;
 
-use super::{Lease, Notice, Store};
+use super::{Lease, Notice, VersionStore};
 use crate::{
-    Change, History, NoCache, Result, Table, Timestamp, Version,
-    format::{Check, Manifest, Run, Symbols, snapshot},
+    Change, History, NoCache, PageTable, Result, Timestamp, Version,
+    format::{CatalogEntry, Manifest, SegmentStats, Symbols, snapshot},
 };
 
 /// Publishes `records` with `indexes`, for examples that have no collector.
 pub async fn seed(
-    store: &dyn Store,
+    store: &dyn VersionStore,
     dataset: &str,
     records: &[(&str, &str)],
     indexes: &[&str],
@@ -21,23 +21,24 @@ pub async fn seed(
         .map(|(key, value)| Change::new(key.as_bytes(), Some(value.as_bytes())))
         .collect();
     changes.sort_by_key(Change::order);
-    let table = Table::from_pages(0, Arc::new(Symbols::train([])), []).apply(&changes, &NoCache)?;
+    let table =
+        PageTable::from_pages(0, Arc::new(Symbols::train([])), []).apply(&changes, &NoCache)?;
     let head = History::read(store, &lease.dataset, Version(0)).await?.head_version();
     let mut manifest =
         Manifest { version: head.unwrap_or_default().next(Timestamp(0)), ..Manifest::of(&table) };
     manifest.settings.indexes.fields = indexes.iter().map(|&field| field.into()).collect();
 
-    store.seize(&lease).await?;
+    store.force_acquire(&lease).await?;
     for segment in snapshot::write(&table, manifest.version).try_collect::<Vec<_>>().await? {
-        store.put(&lease, &segment).await?;
-        manifest.snapshot.get_or_insert(Run::default()).add(&segment);
+        store.put_segment(&lease, &segment).await?;
+        manifest.snapshot.get_or_insert(SegmentStats::default()).add(&segment);
     }
     store.commit(&lease, head, &manifest).await?;
     store
-        .record_check(
+        .put_catalog_entry(
             &lease.dataset,
-            &Check {
-                stamp: manifest.stamp(),
+            &CatalogEntry {
+                id: manifest.id(),
                 time: Timestamp(0),
                 attempted: None,
                 collector: None,

@@ -37,7 +37,8 @@ pub(super) async fn pass(
 #[inline]
 pub(super) fn is_authorized(node: &Node, headers: &HeaderMap) -> bool {
     let tokens = &node.0.config.tokens;
-    tokens.is_empty() || Token::admit(tokens, headers.get(AUTHORIZATION).map(HeaderValue::as_bytes))
+    tokens.is_empty()
+        || Token::authorize(tokens, headers.get(AUTHORIZATION).map(HeaderValue::as_bytes))
 }
 
 pub(super) fn unauthorized() -> ApiError {

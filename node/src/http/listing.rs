@@ -12,7 +12,7 @@ use axum::{
 };
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use serde::Deserialize;
-use snapsync_common::{KeyHash, Stamp, Version, format::Entry, runtime::offload};
+use snapsync_common::{KeyHash, Version, VersionId, format::Entry, runtime::offload};
 use utoipa::IntoParams;
 
 use super::{
@@ -103,7 +103,7 @@ pub(super) async fn list(
         .into_response())
 }
 
-fn resume(node: &Node, dataset: &str, stamp: Stamp) -> Result<Arc<Snapshot>, ApiError> {
+fn resume(node: &Node, dataset: &str, stamp: VersionId) -> Result<Arc<Snapshot>, ApiError> {
     node.0.datasets.load().get(dataset).and_then(|dataset| dataset.find(stamp)).ok_or_else(|| {
         let message =
             format!("this node does not hold version {}: start the listing again", stamp.version);
@@ -146,7 +146,7 @@ fn page<'a>(
 /// A place in a listing. It names a key, so it means the same on a node with other page sizes.
 #[derive(Debug, PartialEq)]
 struct Cursor {
-    stamp: Stamp,
+    stamp: VersionId,
     /// A hash of the index and the value, or 0.
     filter: u32,
     after: Vec<u8>,
@@ -174,7 +174,7 @@ impl Cursor {
         let (version, digest) =
             (Version(u64::from_be_bytes(*version)), u128::from_be_bytes(*digest).into());
         Some(Self {
-            stamp: Stamp { version, digest },
+            stamp: VersionId { version, digest },
             filter: u32::from_be_bytes(*filter),
             after: after.into(),
         })

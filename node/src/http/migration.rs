@@ -2,7 +2,7 @@
 
 use axum::{Json, extract::State, http::StatusCode};
 use serde::{Deserialize, Serialize};
-use snapsync_common::migration::TRUST;
+use snapsync_common::migration::SWITCH_TTL;
 use utoipa::{IntoParams, ToSchema};
 
 use super::{ApiError, params::Params};
@@ -62,7 +62,7 @@ pub(super) async fn check_in(
     let seat = Seat::new(&node, &names.migration, &names.application)?;
     let (switch, _) = seat.check_in(confirmed, None).await?;
     let expires_ms =
-        (!switch.applications.contains(&seat.application)).then_some(TRUST.as_millis() as u64);
+        (!switch.applications.contains(&seat.application)).then_some(SWITCH_TTL.as_millis() as u64);
     let (epoch, phase, reads) = (switch.epoch, switch.phase, switch.reads);
     Ok(Json(Instructions {
         epoch,

@@ -24,7 +24,7 @@ use axum::{
     middleware::from_fn_with_state,
     routing::{get, post},
 };
-use snapsync_common::{Result, overview::Overview, runtime::Recent};
+use snapsync_common::{Result, overview::Overview, runtime::SingleFlight};
 use tokio::sync::Semaphore;
 
 pub use self::server::serve;
@@ -42,7 +42,7 @@ pub(crate) struct Shared {
     waiting: Semaphore,
     /// Copies on their way to other nodes.
     copies: Arc<Semaphore>,
-    overview: Recent<Result<Arc<Overview>>>,
+    overview: SingleFlight<Result<Arc<Overview>>>,
 }
 
 impl Default for Shared {

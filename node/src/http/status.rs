@@ -48,7 +48,9 @@ pub(super) async fn page() -> Response {
 }
 
 pub(super) async fn status(State(node): State<Node>) -> Json<Value> {
-    let read = async { Overview::read(&*node.0.store, node.0.clock.now()).await.map(Arc::new) };
+    let read = async {
+        Overview::read(&*node.0.store, &*node.0.store, node.0.clock.now()).await.map(Arc::new)
+    };
     let overview = from_store(&node, node.0.http.overview.within(FRESH, read)).await;
     Json(json!({
         "name": node.0.name,

@@ -6,7 +6,7 @@ use std::{
 };
 
 use serde::Deserialize;
-use snapsync_collector::{KeyFields, Timetable, sql::Server};
+use snapsync_collector::{KeyFields, Schedule, sql::Server};
 use snapsync_common::config::duration;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -46,7 +46,7 @@ pub(crate) enum FetchConfig {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct VerifyConfig {
-    pub(crate) timetable: Option<Timetable>,
+    pub(crate) timetable: Option<Schedule>,
     pub(crate) repair: bool,
     pub(crate) time_column: Option<String>,
     /// How long a difference must last.
@@ -177,7 +177,7 @@ impl VerifySection {
     fn read(self) -> Result<VerifyConfig, String> {
         let Self { cron, timezone, repair, time_column, settle, rate } = self;
         let timetable =
-            cron.map(|cron| Timetable::cron(&cron, timezone.as_deref().unwrap_or("UTC")));
+            cron.map(|cron| Schedule::cron(&cron, timezone.as_deref().unwrap_or("UTC")));
         let settle = settle.unwrap_or(Duration::from_secs(1));
         Ok(VerifyConfig { timetable: timetable.transpose()?, repair, time_column, settle, rate })
     }

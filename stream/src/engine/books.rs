@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use snapsync_common::{Error::Superseded, store::Lease};
+use snapsync_common::{Error::Fenced, store::Lease};
 use tokio::time::{Instant, sleep};
 
 use super::{Assignment, Role, route::Hold};
@@ -108,7 +108,7 @@ impl Clerk {
     pub(super) async fn run(&self, errand: &Errand) -> Result<Reply> {
         let (ledger, began) = (&self.ledger, Instant::now());
         match self.save(errand).await {
-            Err(Superseded) => {
+            Err(Fenced) => {
                 let is_free = ledger.store.acquire(&self.lease).await?;
                 let is_unbroken = ledger
                     .read::<Leader>()
@@ -155,7 +155,7 @@ impl Clerk {
 pub(crate) async fn hold<T>(ledger: &Ledger, lease: &Lease) -> Result<T> {
     loop {
         sleep(Duration::from_secs(1)).await;
-        if ledger.store.renew(lease).await == Err(Superseded) {
+        if ledger.store.renew(lease).await == Err(Fenced) {
             return Err(Error::Unavailable("the lease was lost".into()));
         }
     }

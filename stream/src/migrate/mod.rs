@@ -89,8 +89,8 @@ impl Migration {
         })
     }
 
-    fn roster(&self) -> migration::Roster<'_> {
-        migration::Roster { store: &*self.host.store, migration: &self.name }
+    fn roster(&self) -> migration::ApplicationRegistry<'_> {
+        migration::ApplicationRegistry { store: &*self.host.store, migration: &self.name }
     }
 
     /// What would keep the way back from working. [`check`](crate::check) covers the way there.

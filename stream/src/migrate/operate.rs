@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use serde::Serialize;
-use snapsync_common::migration::{Phase, Presence, Reads, Side, Switch};
+use snapsync_common::migration::{ApplicationStatus, Phase, Reads, Side, Switch};
 use tokio::time::sleep;
 
 use super::{
@@ -159,7 +159,7 @@ impl Migration {
         if !self.status().await?.applications.contains_key(application) {
             return Err(Error::Setup(format!("no application named {application} has registered")));
         }
-        let gone = Presence { confirmed: None, time: self.host.clock.now() };
+        let gone = ApplicationStatus { confirmed: None, time: self.host.clock.now() };
         self.roster().write(application, Some(gone)).await?;
         self.change(|_, _| ()).await?;
         self.status().await

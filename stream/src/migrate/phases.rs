@@ -6,16 +6,16 @@ use serde::{Deserialize, Serialize};
 use snapsync_common::{
     Timestamp,
     format::Document,
-    migration::{Phase, Presence, Side, Switch, TRUST},
+    migration::{ApplicationStatus, Phase, SWITCH_TTL, Side, Switch},
 };
 
 use crate::config::Name;
 
 /// The least time in a phase.
-pub(super) const DWELL: Duration = TRUST.saturating_add(Duration::from_secs(1));
+pub(super) const DWELL: Duration = SWITCH_TTL.saturating_add(Duration::from_secs(1));
 const ORDER: [Phase; 5] = [Phase::Copy, Phase::Dual, Phase::Flipped, Phase::New, Phase::Done];
 
-pub(super) type Roster = BTreeMap<Name, Presence>;
+pub(super) type Roster = BTreeMap<Name, ApplicationStatus>;
 
 /// A change of phase.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

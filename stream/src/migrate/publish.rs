@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use snapsync_collector::{Feed, PublishError};
+use snapsync_collector::{IncrementalPublisher, PublishError};
 use snapsync_common::{
     History, Version,
-    format::{Check, Document, Settings, delta::Delta},
+    format::{CatalogEntry, Document, Settings, delta::Delta},
     migration::Switch,
     store::Lease,
 };
@@ -41,20 +41,20 @@ impl Migration {
 
     /// Publishes the record's switch, unless Redis has it.
     pub(super) async fn publish(&self) -> Result<()> {
-        let deadline = Instant::now() + Lease::TIME * 2;
+        let deadline = Instant::now() + Lease::TTL * 2;
         loop {
             let published = self.published().await?;
             if self.is_published(&self.state().await?.switch, published)? {
                 return Ok(());
             }
             let owner = format!("the migration {}", self.name);
-            let mut feed = Feed::new(
+            let mut feed = IncrementalPublisher::new(
                 self.host.publishing.clone(),
                 self.dataset.clone(),
                 owner,
                 Settings::default(),
             )
-            .taking_turns();
+            .without_takeover();
             // The record is read under the lease, so an older switch cannot overtake a newer one.
             match feed.open().await {
                 Err(PublishError::Busy) if Instant::now() < deadline => {
@@ -70,7 +70,7 @@ impl Migration {
         }
     }
 
-    async fn publish_through(&self, feed: &mut Feed) -> Result<()> {
+    async fn publish_through(&self, feed: &mut IncrementalPublisher) -> Result<()> {
         let (json, mut record) = (self.state().await?.switch.encode(), Delta::default());
         record.push(Switch::KEY.as_bytes(), Some(json.as_bytes()));
         Ok(feed.apply(record, json).await?)
@@ -80,13 +80,13 @@ impl Migration {
     pub(super) async fn renew(&self) -> Result<()> {
         let history = History::read(&*self.host.store, &self.dataset, Version(0)).await?;
         if let Some(head) = history.head()? {
-            let check = Check {
-                stamp: head.stamp(),
+            let check = CatalogEntry {
+                id: head.id(),
                 time: self.host.clock.now(),
                 attempted: None,
                 collector: None,
             };
-            self.host.store.record_check(&self.dataset, &check).await?;
+            self.host.store.put_catalog_entry(&self.dataset, &check).await?;
         }
         Ok(())
     }

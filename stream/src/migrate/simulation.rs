@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use snapsync_common::{
     Timestamp,
-    migration::{Phase, Presence, Side, Switch},
+    migration::{ApplicationStatus, Phase, Side, Switch},
 };
 
 use super::phases::{Roster, State, Step, Verified};
@@ -64,8 +64,10 @@ impl World {
     fn check_in(&mut self, who: usize) {
         let (known, transaction) = &mut self.applications[who];
         let confirmed = Some(transaction.as_ref().map_or(known.epoch, |(pinned, ..)| pinned.epoch));
-        self.roster
-            .insert(who.to_string().parse().unwrap(), Presence { confirmed, time: Timestamp(0) });
+        self.roster.insert(
+            who.to_string().parse().unwrap(),
+            ApplicationStatus { confirmed, time: Timestamp(0) },
+        );
         known.clone_from(&self.state.switch);
     }
 

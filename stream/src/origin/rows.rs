@@ -2,7 +2,7 @@
 
 use futures_util::{Stream, stream};
 use mysql_async::{Conn, Value, prelude::Queryable};
-use snapsync_collector::sql::mysql::Shape;
+use snapsync_collector::sql::mysql::JsonEncoding;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Column, Database, Kind, Table, quote};
@@ -171,7 +171,7 @@ pub(crate) fn rows_of(found: &[mysql_async::Row], skipped: usize) -> Result<Vec<
     };
     let header =
         Header::new(columns[..columns.len() - skipped].iter().map(|column| column.name_str()));
-    let shapes: Vec<_> = columns.iter().map(Shape::of).collect();
+    let shapes: Vec<_> = columns.iter().map(JsonEncoding::of).collect();
     let row = |row: &mysql_async::Row| {
         Row::build(&header, |index, out| shapes[index].write(&row[index], out))
     };

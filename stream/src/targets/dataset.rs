@@ -5,9 +5,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use foldhash::HashSet;
 use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
-use snapsync_collector::{Feed, PublishError};
+use snapsync_collector::{IncrementalPublisher, PublishError};
 use snapsync_common::{
-    Content, DatasetName, Digest, History, LoadPath, NoCache, PageCache, Table, Version,
+    DatasetName, Digest, History, LoadPath, LoadedVersion, NoCache, PageCache, PageTable, Version,
     format::{Document, Entry, Settings, delta::Delta},
     load::load,
     store::Store,
@@ -36,10 +36,10 @@ pub(super) struct Dataset {
 }
 
 struct State {
-    feed: Feed,
+    feed: IncrementalPublisher,
     is_leader: bool,
     /// The head as it was last seen.
-    head: Option<Content>,
+    head: Option<LoadedVersion>,
     /// The checkpoint of a publish that failed, and yet may have landed.
     attempted: Option<String>,
     /// The changes of a resync, and their keys. Nodes get them in one version, when it is complete.
@@ -48,7 +48,7 @@ struct State {
 
 impl Dataset {
     pub(super) fn new(host: &Host, name: DatasetName, owner: String, settings: Settings) -> Self {
-        let feed = Feed::new(
+        let feed = IncrementalPublisher::new(
             host.publishing.clone(),
             name.clone(),
             format!("the route {owner}"),
@@ -65,7 +65,7 @@ impl Dataset {
     }
 
     /// The records that nodes serve, and the keys that are about to differ.
-    async fn records(&self) -> Result<(Option<Table>, tokio::sync::MutexGuard<'_, State>)> {
+    async fn records(&self) -> Result<(Option<PageTable>, tokio::sync::MutexGuard<'_, State>)> {
         let mut state = self.state.lock().await;
         if state.is_leader {
             state.resume().await?;
@@ -74,9 +74,9 @@ impl Dataset {
             if let Some(head) = history.head()? {
                 let (known, cache): (_, Arc<dyn PageCache>) =
                     (state.head.as_ref(), Arc::new(NoCache));
-                let route = LoadPath::to(head, known.map(|known| known.stamp().digest), &history)?;
+                let route = LoadPath::to(head, known.map(|known| known.id().digest), &history)?;
                 state.head = Some(
-                    load(&*self.store, &self.name, &route, known.map(Content::table), &cache)
+                    load(&*self.store, &self.name, &route, known.map(LoadedVersion::table), &cache)
                         .await?
                         .content,
                 );
@@ -86,12 +86,12 @@ impl Dataset {
     }
 
     fn note(&self, state: &State) {
-        *self.anchor.lock() = state.head.as_ref().map(|head| head.stamp().digest.to_string());
+        *self.anchor.lock() = state.head.as_ref().map(|head| head.id().digest.to_string());
     }
 }
 
-fn seal(head: Option<&Content>) -> Option<Seal> {
-    head.map(|head| (head.stamp().digest, head.manifest().checkpoint.clone()))
+fn seal(head: Option<&LoadedVersion>) -> Option<Seal> {
+    head.map(|head| (head.id().digest, head.manifest().checkpoint.clone()))
 }
 
 impl State {
@@ -112,7 +112,8 @@ impl State {
     }
 
     fn gather(&mut self, orders: &[Order<'_>], stage: Stage) {
-        let (table, (changes, keys)) = (self.head.as_ref().map(Content::table), &mut self.gathered);
+        let (table, (changes, keys)) =
+            (self.head.as_ref().map(LoadedVersion::table), &mut self.gathered);
         for Order { key, json, .. } in orders {
             let (name, value) = (key.as_bytes(), json.as_deref().map(str::as_bytes));
             let is_held = || {
@@ -216,7 +217,7 @@ impl Target for Dataset {
         let chunks = async move {
             let (table, state) = self.records().await?;
             let pages: Vec<_> =
-                table.iter().flat_map(Table::pages).map(|(_, page)| page.clone()).collect();
+                table.iter().flat_map(PageTable::pages).map(|(_, page)| page.clone()).collect();
             let gathered: Vec<_> =
                 state.gathered.1.iter().map(|key| Held::new(key.clone(), "")).collect();
             let held = pages.into_iter().flat_map(move |page| {
@@ -238,7 +239,7 @@ impl Target for Dataset {
     async fn maintain(&self, is_current: bool) -> Result<()> {
         let mut state = self.state.lock().await;
         state.resume().await?;
-        Ok(state.feed.maintain(is_current).await?)
+        Ok(state.feed.heartbeat(is_current).await?)
     }
 
     fn anchor(&self) -> Option<String> {

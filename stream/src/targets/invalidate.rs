@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use async_trait::async_trait;
 use futures_util::{StreamExt, stream, stream::BoxStream};
 use redis::cmd;
-use snapsync_common::store::{RedisLink, RedisUrl};
+use snapsync_common::store::{RedisClient, RedisUrl};
 
 use super::{Delivery, Held, Opening, Order, Setback, Target, Template};
 use crate::{
@@ -18,7 +18,7 @@ use crate::{
 };
 
 pub(super) struct Cache {
-    link: RedisLink,
+    link: RedisClient,
     templates: Vec<Template>,
     route: Arc<RouteConfig>,
     /// What snapsync's own keys start with, in case the cache shares their Redis.
@@ -37,7 +37,7 @@ impl Cache {
     ) -> Self {
         let own = format!("{}:", host.store.namespace());
         Self {
-            link: RedisLink::new(url),
+            link: RedisClient::new(url),
             templates,
             route: route.clone(),
             marker: format!("{own}invalidates:{owner}"),
@@ -127,7 +127,7 @@ impl Target for Cache {
     async fn maintain(&self, _: bool) -> Result<()> {
         match self.link.query(cmd("SETNX").arg((&self.marker, 1))).await {
             // A full Redis still deletes.
-            Err(snapsync_common::Error::Full) => Ok(()),
+            Err(snapsync_common::Error::OutOfMemory) => Ok(()),
             other => Ok(other?),
         }
     }

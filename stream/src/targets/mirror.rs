@@ -7,13 +7,13 @@ use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
 use async_trait::async_trait;
 use futures_util::{StreamExt, stream, stream::BoxStream};
 use redis::cmd;
-use snapsync_common::store::{RedisLink, RedisUrl};
+use snapsync_common::store::{RedisClient, RedisUrl};
 
 use super::{Delivery, Held, Opening, Order, Setback, Target};
 use crate::{Error, checkpoint::Checkpoint, error::Result, row::Key};
 
 pub(super) struct Mirror {
-    link: RedisLink,
+    link: RedisClient,
     hash: String,
     marker: String,
     /// The highest count that Redis has given; -1 before any.
@@ -28,7 +28,7 @@ impl Mirror {
         } else {
             format!("{{{hash}}}:snapsync")
         };
-        Self { link: RedisLink::new(url), hash, marker, writes: AtomicI64::new(-1) }
+        Self { link: RedisClient::new(url), hash, marker, writes: AtomicI64::new(-1) }
     }
 
     async fn write(&self, orders: &[Order<'_>]) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Reading a binlog: its values, its schema changes, its gaps and its settings.
 
-use snapsync_tests::rig::{Database, Engine, Node, Proxy, Signal, until};
+use snapsync_tests::harness::{Database, Engine, Node, Proxy, Signal, until};
 
 use super::{ITEMS, Shop, becomes, export, kill, route_status};
 
@@ -59,26 +59,26 @@ async fn reads_what_a_query_gives(engine: Engine) {
     ));
     let _stream = shop.stream().await;
     for route in ["items", "copy"] {
-        route_status(&shop.site, route, |route| route["resyncs"] == 1).await;
+        route_status(&shop.env, route, |route| route["resyncs"] == 1).await;
     }
 
     let [first, second] = [AWKWARD.map(|column| column.1), AWKWARD.map(|column| column.2)]
         .map(|values| values.join(","));
     shop.run(&format!("SET NAMES utf8mb4; INSERT INTO odd VALUES (1, {first}), (2, {second})"))
         .await;
-    shop.site.run("collector -c s.toml --once").await.ok();
-    let status = route_status(&shop.site, "items", |route| route["delivered"] == 2).await;
+    shop.env.run("collector -c s.toml --once").await.ok();
+    let status = route_status(&shop.env, "items", |route| route["delivered"] == 2).await;
     assert_eq!(status["resyncs"], 1, "the rows came from the binlog");
     assert_eq!(
-        shop.site.run("export items").await.stdout,
-        shop.site.run("export queried").await.stdout
+        shop.env.run("export items").await.stdout,
+        shop.env.run("export queried").await.stdout
     );
 
     // The way back into a table loses nothing either, but for the one value that is no value.
-    route_status(&shop.site, "copy", |route| route["delivered"] == 1 && route["parked"] == 1).await;
+    route_status(&shop.env, "copy", |route| route["delivered"] == 1 && route["parked"] == 1).await;
     shop.run("UPDATE odd SET c20 = 'a' WHERE id = 2").await;
-    route_status(&shop.site, "copy", |route| route["delivered"] == 2 && route["parked"] == 0).await;
-    assert_eq!(shop.site.json("verify -c s.toml copy").await["checked"], 2);
+    route_status(&shop.env, "copy", |route| route["delivered"] == 2 && route["parked"] == 0).await;
+    assert_eq!(shop.env.json("verify -c s.toml copy").await["checked"], 2);
 }
 
 #[tokio::test]
@@ -113,7 +113,7 @@ async fn survives_schema_changes(engine: Engine) {
         stream.signal(Signal::STOP);
         shop.run(&format!("UPDATE item SET price = price + 100; {change}; UPDATE item SET price = price + 7 WHERE id % 2")).await;
         if round % 2 == 1 {
-            kill(&shop.site, stream).await;
+            kill(&shop.env, stream).await;
             stream = shop.stream().await;
         }
         stream.signal(Signal::CONT);
@@ -140,7 +140,7 @@ async fn s4_a_purged_binlog_means_a_loud_resync() {
     shop.configure(ITEMS);
     let stream = shop.stream().await;
     shop.is_mirrored().await;
-    kill(&shop.site, stream).await;
+    kill(&shop.env, stream).await;
     shop.run("DELETE FROM item WHERE id < 5; FLUSH LOGS; UPDATE item SET price = 2").await;
     let purge = async || {
         shop.run("PURGE BINARY LOGS TO 'binlog.000002'").await;
@@ -167,13 +167,13 @@ async fn s4_a_new_primary_is_followed_by_gtid() {
     )).await;
     shop.stock(0..20).await;
     let write = |url: String| {
-        shop.site.write("s.toml", format!("[streams.shop]\nsource.mysql = '{url}'\n{ITEMS}"))
+        shop.env.write("s.toml", format!("[streams.shop]\nsource.mysql = '{url}'\n{ITEMS}"))
     };
     let proxy = Proxy::to(port).await;
     write(shop.database.url_at(proxy.port));
     let stream = shop.stream().await;
     shop.is_mirrored().await;
-    route_status(&shop.site, "items", |route| route["resyncs"] == 1).await;
+    route_status(&shop.env, "items", |route| route["resyncs"] == 1).await;
 
     proxy.cut();
     shop.run("DELETE FROM item WHERE id < 5").await;
@@ -196,7 +196,7 @@ async fn s5_mysql_events_are_decoded_or_named() {
             .await;
     shop.configure(ITEMS);
     let mut stream = shop.stream().await;
-    route_status(&shop.site, "items", |route| route["resyncs"] == 1).await;
+    route_status(&shop.env, "items", |route| route["resyncs"] == 1).await;
     shop.stock(0..3000).await;
     shop.run(
         "XA START 'a'; UPDATE item SET price = 9; XA END 'a'; XA PREPARE 'a'; XA ROLLBACK 'a'",
@@ -225,7 +225,7 @@ async fn s5_check_names_each_setting_and_grant() {
     let shop = Shop::open(Engine::Mariadb, "").await;
     shop.configure(ITEMS);
     let mut stream = shop.stream().await;
-    route_status(&shop.site, "items", |route| route["resyncs"] == 1).await;
+    route_status(&shop.env, "items", |route| route["resyncs"] == 1).await;
     shop.run("SET GLOBAL log_bin_compress = ON, GLOBAL log_bin_compress_min_len = 10").await;
     shop.stock(0..50).await;
     stream.says("SET GLOBAL log_bin_compress = 'OFF';").await;
@@ -236,13 +236,13 @@ async fn s5_check_names_each_setting_and_grant() {
     )
     .await;
     let url = format!("mysql://canal:hunter2@127.0.0.1:{}", shop.database.port);
-    shop.site.write("s.toml", format!("[streams.shop]\nsource.mysql = '{url}'\n{ITEMS}"));
-    let said = shop.site.run("check -c s.toml").await.fails(2, "GRANT REPLICATION SLAVE").stderr;
+    shop.env.write("s.toml", format!("[streams.shop]\nsource.mysql = '{url}'\n{ITEMS}"));
+    let said = shop.env.run("check -c s.toml").await.fails(2, "GRANT REPLICATION SLAVE").stderr;
     assert!(!said.contains("hunter2"), "{said}");
     for line in said.lines() {
         shop.run(line.rsplit_once(" run ").unwrap().1).await;
     }
-    assert!(shop.site.run("check -c s.toml").await.ok().stdout.contains("the stream is ready"));
+    assert!(shop.env.run("check -c s.toml").await.ok().stdout.contains("the stream is ready"));
     let _stream = shop.stream().await;
     shop.is_mirrored().await;
 }
@@ -254,9 +254,9 @@ async fn up_serves_sharded_tables_in_whole_transactions() {
     shop.run("CREATE TABLE item_0 LIKE item; CREATE TABLE item_1 LIKE item; CREATE TABLE old_item_1 LIKE item").await;
     shop.run("INSERT INTO item_0 SELECT * FROM item WHERE id % 2; INSERT INTO item_1 SELECT * FROM item WHERE id % 2 = 0").await;
     shop.configure(&ITEMS.replace("shop.item", "shop.item_*"));
-    let mut up = shop.site.command("up -c s.toml --listen 127.0.0.1:0");
+    let mut up = shop.env.command("up -c s.toml --listen 127.0.0.1:0");
     up.env_remove("SNAPSYNC_REDIS");
-    let node = Node::of(snapsync_tests::rig::Process::spawn(up)).await.ready().await;
+    let node = Node::of(snapsync_tests::harness::Process::spawn(up)).await.ready().await;
 
     let write = async {
         shop.run("INSERT INTO old_item_1 VALUES (-1, 0, '', 0)").await;
@@ -284,35 +284,35 @@ async fn a_route_owns_its_dataset_and_bounds_its_history() {
     let shop = Shop::open(Engine::Mariadb, "").await;
     shop.stock(0..50).await;
     shop.configure(&format!("{ITEMS}target.keep = {{ versions = 1000, time = '30d' }}"));
-    let (site, _stream) = (&shop.site, shop.stream().await);
+    let (env, _stream) = (&shop.env, shop.stream().await);
     shop.is_mirrored().await;
-    site.write("one.jsonl", r#"{"id":1}"#);
-    site.run("publish items one.jsonl --key id").await.fails(2, "the route shop.items");
+    env.write("one.jsonl", r#"{"id":1}"#);
+    env.run("publish items one.jsonl --key id").await.fails(2, "the route shop.items");
 
     for (interference, left) in
         [("publish items one.jsonl --key id --force", 1), ("rollback items", 50)]
     {
         shop.run("UPDATE item SET price = price + 1").await;
         shop.is_mirrored().await;
-        site.run(interference).await.ok();
+        env.run(interference).await.ok();
         shop.run("UPDATE item SET name = CONCAT(name, '!')").await;
-        route_status(site, "items", |route| {
+        route_status(env, "items", |route| {
             route["error"].as_str().is_some_and(|error| error.contains("paused"))
         })
         .await;
-        assert_eq!(export(site, "items").await.len(), left);
-        site.run("resume items").await.ok();
+        assert_eq!(export(env, "items").await.len(), left);
+        env.run("resume items").await.ok();
         shop.is_mirrored().await;
     }
 
     let newest =
-        async || site.json("status").await["datasets"]["items"]["version"].as_u64().unwrap();
+        async || env.json("status").await["datasets"]["items"]["version"].as_u64().unwrap();
     let first = newest().await;
     let busy = "BEGIN NOT ATOMIC FOR i IN 1..200 DO UPDATE item SET price = price + 1 WHERE id = 1; DO SLEEP(0.002); END FOR; END";
     while newest().await < first + 800 {
         shop.run(busy).await;
     }
     shop.is_mirrored().await;
-    let kept: usize = site.redis.ask("ZCARD snapsync:{items}:versions").await.unwrap();
+    let kept: usize = env.redis.ask("ZCARD snapsync:{items}:versions").await.unwrap();
     assert!((1..400).contains(&kept), "{kept} versions are kept");
 }

@@ -6,7 +6,7 @@ use rdkafka::{
     producer::{FutureProducer, FutureRecord},
 };
 use serde_json::{Value, json};
-use snapsync_tests::rig::{Rabbit, Signal, Site, until};
+use snapsync_tests::harness::{Rabbit, Signal, TestEnv, until};
 
 use super::{ITEMS, Rows, becomes, canal, export, kill, route_status, stream};
 use crate::LAB;
@@ -15,23 +15,23 @@ fn item(id: u32, price: u32) -> Value {
     json!({ "id": id, "price": price })
 }
 
-async fn holds(site: &Site, items: &[(u32, u32)]) {
+async fn holds(env: &TestEnv, items: &[(u32, u32)]) {
     let rows: Rows = items.iter().map(|&(id, price)| (id.to_string(), item(id, price))).collect();
-    becomes(&rows, async || export(site, "items").await).await;
+    becomes(&rows, async || export(env, "items").await).await;
 }
 
 #[tokio::test]
 async fn s7_s8_rabbitmq_is_told_only_of_what_is_delivered_or_parked() {
-    let (site, mut rabbit) = tokio::join!(Site::start(LAB), Rabbit::start());
+    let (env, mut rabbit) = tokio::join!(TestEnv::start(LAB), Rabbit::start());
     let source = format!(
         "source = {{ amqp = '{}', queue = 'canal', format = 'canal', typed = true }}",
         rabbit.url()
     );
     let configure =
-        |rest: &str| site.write("s.toml", format!("[streams.shop]\n{source}\n{ITEMS}{rest}"));
+        |rest: &str| env.write("s.toml", format!("[streams.shop]\n{source}\n{ITEMS}{rest}"));
     configure("window.time = '1h'");
-    site.run("check -c s.toml").await.ok();
-    let waiting = stream(&site).await;
+    env.run("check -c s.toml").await.ok();
+    let waiting = stream(&env).await;
     let messages = [
         canal("INSERT", &item(1, 1), None),
         canal("INSERT", &item(2, 1), None),
@@ -42,32 +42,32 @@ async fn s7_s8_rabbitmq_is_told_only_of_what_is_delivered_or_parked() {
         canal("DELETE", &item(1, 2), None),
     ];
     rabbit.publish(messages).await;
-    route_status(&site, "items", |route| route["received"] == 6).await;
-    kill(&site, waiting).await;
+    route_status(&env, "items", |route| route["received"] == 6).await;
+    kill(&env, waiting).await;
     until("all comes back", async || rabbit.waiting().await == 7).await;
 
     configure("");
-    let mut running = stream(&site).await;
-    holds(&site, &[(3, 1)]).await;
+    let mut running = stream(&env).await;
+    holds(&env, &[(3, 1)]).await;
     rabbit.restart().await;
     rabbit.publish([canal("INSERT", &item(4, 1), None)]).await;
-    holds(&site, &[(3, 1), (4, 1)]).await;
+    holds(&env, &[(3, 1), (4, 1)]).await;
     let truncate = json!({ "database": "shop", "table": "item", "type": "TRUNCATE", "isDdl": true, "sql": "TRUNCATE item", "data": null });
     rabbit.publish([truncate.to_string(), canal("INSERT", &item(4, 2), None)]).await;
-    holds(&site, &[(4, 2)]).await;
+    holds(&env, &[(4, 2)]).await;
     running.stop_with(Signal::TERM);
     assert_eq!((running.exit().await, rabbit.waiting().await), (Some(0), 0));
 
-    let listed = site.run("parked -c s.toml list").await.ok().stdout;
+    let listed = env.run("parked -c s.toml list").await.ok().stdout;
     assert!(listed.contains("no Canal message") && listed.contains("no column \"id\""), "{listed}");
-    site.run("parked -c s.toml retry").await.fails(3, "2 parked again");
-    assert_eq!(site.json("parked -c s.toml drop").await["dropped"], 2);
-    assert_eq!(site.json("parked -c s.toml list").await["parked"], json!([]));
+    env.run("parked -c s.toml retry").await.fails(3, "2 parked again");
+    assert_eq!(env.json("parked -c s.toml drop").await["dropped"], 2);
+    assert_eq!(env.json("parked -c s.toml list").await["parked"], json!([]));
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn s8_kafka_offsets_follow_delivery() {
-    let (site, cluster) = (Site::start(LAB).await, MockCluster::new(1).unwrap());
+    let (env, cluster) = (TestEnv::start(LAB).await, MockCluster::new(1).unwrap());
     cluster.create_topic("canal", 3, 1).unwrap();
     let servers = cluster.bootstrap_servers();
     let producer: FutureProducer =
@@ -80,31 +80,31 @@ async fn s8_kafka_offsets_follow_delivery() {
         "source = {{ kafka = '{servers}', topic = 'canal', typed = true, properties.'session.timeout.ms' = '3000', properties.'heartbeat.interval.ms' = '500' }}"
     );
     let configure =
-        |rest: &str| site.write("s.toml", format!("[streams.shop]\n{source}\n{ITEMS}{rest}"));
+        |rest: &str| env.write("s.toml", format!("[streams.shop]\n{source}\n{ITEMS}{rest}"));
     for id in 1..5 {
         send(id, "INSERT").await;
     }
     configure("window.time = '1h'");
-    site.run("check -c s.toml").await.ok();
-    let waiting = stream(&site).await;
-    route_status(&site, "items", |route| route["received"] == 4).await;
-    kill(&site, waiting).await;
+    env.run("check -c s.toml").await.ok();
+    let waiting = stream(&env).await;
+    route_status(&env, "items", |route| route["received"] == 4).await;
+    kill(&env, waiting).await;
 
     configure("");
-    let mut running = stream(&site).await;
-    holds(&site, &[(1, 1), (2, 1), (3, 1), (4, 1)]).await;
+    let mut running = stream(&env).await;
+    holds(&env, &[(1, 1), (2, 1), (3, 1), (4, 1)]).await;
     running.stop_with(Signal::TERM);
     send(2, "DELETE").await;
-    let _stream = stream(&site).await;
-    holds(&site, &[(1, 1), (3, 1), (4, 1)]).await;
+    let _stream = stream(&env).await;
+    holds(&env, &[(1, 1), (3, 1), (4, 1)]).await;
     let status =
-        route_status(&site, "items", |route| route["backlog"] == 0 && route["received"] != 0).await;
+        route_status(&env, "items", |route| route["backlog"] == 0 && route["received"] != 0).await;
     assert_eq!(status["received"], 1, "what was delivered does not come again");
 }
 
 #[tokio::test]
 async fn files_of_each_format_are_replayed() {
-    let site = Site::start(LAB).await;
+    let env = TestEnv::start(LAB).await;
     let debezium = |op, before: Value, after: Value| {
         json!({ "op": op, "before": before, "after": after, "source": { "db": "shop", "table": "item" } }).to_string()
     };
@@ -135,19 +135,16 @@ async fn files_of_each_format_are_replayed() {
             ],
         ),
     ] {
-        site.write("changes.jsonl", format!("\u{feff}{}\r\n\r\n", lines.join("\r\n")));
-        site.write(
+        env.write("changes.jsonl", format!("\u{feff}{}\r\n\r\n", lines.join("\r\n")));
+        env.write(
             "s.toml",
             format!(
                 "[streams.shop]\nsource = {{ file = 'changes.jsonl', format = {format} }}\n{ITEMS}"
             ),
         );
-        site.run("stream -c s.toml").await.ok();
-        assert_eq!(
-            export(&site, "items").await.into_values().collect::<Vec<_>>(),
-            [item(2, price)]
-        );
+        env.run("stream -c s.toml").await.ok();
+        assert_eq!(export(&env, "items").await.into_values().collect::<Vec<_>>(), [item(2, price)]);
     }
-    site.write("changes.jsonl", format!("{}\n", debezium("c", Value::Null, item(1, 2))));
-    site.run("stream -c s.toml").await.fails(3, "line 1: no Maxwell message");
+    env.write("changes.jsonl", format!("{}\n", debezium("c", Value::Null, item(1, 2))));
+    env.run("stream -c s.toml").await.fails(3, "line 1: no Maxwell message");
 }

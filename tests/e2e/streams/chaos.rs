@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use mysql_async::prelude::Queryable;
 use serde_json::{Value, json};
-use snapsync_tests::rig::{Engine, Rabbit, Redis, until};
+use snapsync_tests::harness::{Engine, Rabbit, Redis, until};
 
 use super::{ITEMS, Rows, Shop, becomes, canal, export};
 
@@ -67,7 +67,7 @@ async fn targets_end_equal_to_the_table() {
         cache.ask::<u32>("DBSIZE").await == Ok(2) && stream.log().matches("streaming").count() == 2
     })
     .await;
-    let _node = shop.site.node("").await;
+    let _node = shop.env.node("").await;
 
     let mut faults: Vec<_> = (0..setting("ROUNDS", 14)).map(|round| round % 7).collect();
     random.shuffle(&mut faults);
@@ -94,22 +94,22 @@ async fn targets_end_equal_to_the_table() {
             0 => shop.database.restart().await,
             1 => rabbit.restart().await,
             // Redis comes back empty, or as it was at the last of these.
-            2 => shop.site.redis.tell("SAVE").await,
-            3 | 4 => shop.site.redis.restart().await,
+            2 => shop.env.redis.tell("SAVE").await,
+            3 | 4 => shop.env.redis.restart().await,
             _ => {}
         }
         if fault >= 4 {
             stream.kill();
-            shop.site
+            shop.env
                 .redis
                 .tell("DEL snapsync:{.stream.shop}:lease snapsync:{.stream.relayed}:lease")
                 .await;
-            stream = shop.site.spawn("stream -c s.toml");
+            stream = shop.env.spawn("stream -c s.toml");
         }
     }
     assert!(touched.len() > 100 && shop.items().await == rows);
     for dataset in ["shop", "relayed"] {
-        becomes(&rows, async || export(&shop.site, dataset).await).await;
+        becomes(&rows, async || export(&shop.env, dataset).await).await;
         until("no stale key is left", async || {
             cache.ask::<Vec<String>>(&format!("KEYS {dataset}:*")).await.unwrap().is_empty()
         })

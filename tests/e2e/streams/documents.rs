@@ -10,7 +10,7 @@ use axum::{
 };
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use snapsync_tests::rig::{Certificates, Engine, Process, Search, until};
+use snapsync_tests::harness::{Certificates, Engine, Process, Search, until};
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -68,7 +68,7 @@ async fn only_an_explicit_absence_deletes_and_a_patch_asks_nothing() {
     let _stream = shop.stream().await;
     let has = async |id: &str, expected: Value| {
         until(&format!("{id} is {expected}"), async || {
-            export(&shop.site, "items").await.get(id).unwrap_or(&Value::Null) == &expected
+            export(&shop.env, "items").await.get(id).unwrap_or(&Value::Null) == &expected
         })
         .await;
     };
@@ -86,9 +86,9 @@ async fn only_an_explicit_absence_deletes_and_a_patch_asks_nothing() {
     shop.run("BEGIN; DELETE FROM note; DELETE FROM item WHERE id > 2; COMMIT").await;
     has("1", document(1, "no note")).await;
     has("4", Value::Null).await;
-    route_status(&shop.site, "items", |route| route["backlog"] == 2 && route["error"].is_string())
+    route_status(&shop.env, "items", |route| route["backlog"] == 2 && route["error"].is_string())
         .await;
-    assert_eq!(export(&shop.site, "items").await.into_keys().collect::<Vec<_>>(), ["1", "2", "3"]);
+    assert_eq!(export(&shop.env, "items").await.into_keys().collect::<Vec<_>>(), ["1", "2", "3"]);
     offer(2, document(2, "at last"));
     offer(3, Value::Null);
     has("2", document(2, "at last")).await;
@@ -158,9 +158,9 @@ async fn s6_an_index_behind_tls_retries_the_busy_and_parks_the_refused() {
         ));
     };
     configure("sync:hunter2", &shop.database.certificates.ca);
-    shop.site.run("check -c s.toml").await.fails(1, "certificate");
+    shop.env.run("check -c s.toml").await.fails(1, "certificate");
     configure("sync:hunter3", &certificates.ca);
-    assert!(!shop.site.run("check -c s.toml").await.fails(2, "401").stderr.contains("hunter"));
+    assert!(!shop.env.run("check -c s.toml").await.fails(2, "401").stderr.contains("hunter"));
     configure("sync:hunter2", &certificates.ca);
 
     shop.run("INSERT INTO item SELECT seq, 0, IF(seq = 5, 'five', seq), 1 FROM seq_1_to_20").await;
@@ -173,19 +173,19 @@ async fn s6_an_index_behind_tls_retries_the_busy_and_parks_the_refused() {
     agrees("SELECT * FROM item WHERE id <> 5").await;
     assert_eq!(*gateway.rejections.lock(), 0);
 
-    route_status(&shop.site, "items", |route| route["parked"] == 1 && route["backlog"] == 0).await;
-    let listed = shop.site.run("parked -c s.toml list").await.ok().stdout;
+    route_status(&shop.env, "items", |route| route["parked"] == 1 && route["backlog"] == 0).await;
+    let listed = shop.env.run("parked -c s.toml list").await.ok().stdout;
     assert!(listed.contains("items/5") && listed.contains("mapper_parsing_exception"), "{listed}");
-    shop.site.run("parked -c s.toml retry").await.fails(3, "1 parked again");
+    shop.env.run("parked -c s.toml retry").await.fails(3, "1 parked again");
     shop.run("SET sql_log_bin = 0; UPDATE item SET name = '5' WHERE id = 5").await;
-    assert_eq!(shop.site.json("parked -c s.toml retry items/5").await["delivered"], 1);
+    assert_eq!(shop.env.json("parked -c s.toml retry items/5").await["delivered"], 1);
     agrees("SELECT * FROM item").await;
 
     // The example, as its README has it, on the same servers.
     let Target::Search(search) = &target else { unreachable!() };
     let example = concat!(env!("CARGO_MANIFEST_DIR"), "/../example/search");
     shop.run(&std::fs::read_to_string(format!("{example}/shop.sql")).unwrap()).await;
-    let mut command = shop.site.command(&format!("stream -c {example}/snapsync.toml"));
+    let mut command = shop.env.command(&format!("stream -c {example}/snapsync.toml"));
     command.env("DATABASE", shop.database.url()).env("SEARCH", search.url());
     let _example = Process::spawn(command);
     let shows = async |field: &str, value: Value| {

@@ -9,7 +9,7 @@ use std::{
 
 use futures_util::future::join_all;
 use serde_json::json;
-use snapsync_tests::rig::{Engine, Process, Proxy, Run, found, until};
+use snapsync_tests::harness::{Engine, Process, Proxy, Run, found, until};
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     time::{Instant, sleep, timeout_at},
@@ -95,26 +95,26 @@ impl Log {
 #[tokio::test]
 async fn no_acknowledged_write_is_lost_there_and_back_again() {
     let (shop, log) = (Shop::open(Engine::Mariadb, "").await, Log::default());
-    let (site, port, old) = (&shop.site, shop.database.port, shop.database.url());
+    let (env, port, old) = (&shop.env, shop.database.port, shop.database.url());
     shop.run(&std::fs::read_to_string(format!("{EXAMPLE}/tables.sql")).unwrap()).await;
     shop.run("INSERT INTO points SELECT seq, seq FROM seq_200_to_2999").await;
     (200..3000).for_each(|id| log.note(id, Some(id), true));
     let command = |args: &str| {
         let mut command =
-            site.command(&format!("--json migrate -c {EXAMPLE}/snapsync.toml points {args}"));
+            env.command(&format!("--json migrate -c {EXAMPLE}/snapsync.toml points {args}"));
         command.env("OLD", &old).env("NEW", format!("{old}2")).stdin(Stdio::null());
         command
     };
     let migrate = async |args: &str| Run::of(command(args)).await;
     migrate("advance").await.fails(3, "has not begun");
-    let (runner, node) = (RefCell::new(Process::spawn(command("run"))), site.node("").await);
+    let (runner, node) = (RefCell::new(Process::spawn(command("run"))), env.node("").await);
     let (proxy, seed) = (
-        Proxy::to(site.redis.port).await,
+        Proxy::to(env.redis.port).await,
         std::env::var("SEED").map_or(0, |seed| seed.parse().unwrap()),
     );
 
     let rust = |name: &str, port: u16| {
-        site.lab(&format!("writer redis://127.0.0.1:{port} {name} {old} {old}2"))
+        env.lab(&format!("writer redis://127.0.0.1:{port} {name} {old} {old}2"))
     };
     let java = || {
         let mut java = Command::new(concat!(
@@ -136,7 +136,7 @@ async fn no_acknowledged_write_is_lost_there_and_back_again() {
         java
     };
     let applications = join_all([
-        Box::pin(log.drive(seed + 1, 500..3000, || rust("restless", site.redis.port)))
+        Box::pin(log.drive(seed + 1, 500..3000, || rust("restless", env.redis.port)))
             as std::pin::Pin<Box<dyn Future<Output = ()>>>,
         Box::pin(log.drive(seed + 2, 600_000..600_001, || rust("remote", proxy.port))),
         Box::pin(log.drive(seed + 3, 10_000..25_000, java)),
@@ -160,7 +160,7 @@ async fn no_acknowledged_write_is_lost_there_and_back_again() {
             sleep(Duration::from_millis(random.u64(..1500))).await;
             if random.bool() && phase != "done" {
                 runner.borrow_mut().kill();
-                site.redis.tell("DEL snapsync:{.stream.migration.points}:lease snapsync:{.stream.migration.points.back0}:lease").await;
+                env.redis.tell("DEL snapsync:{.stream.migration.points}:lease snapsync:{.stream.migration.points.back0}:lease").await;
                 runner.replace(Process::spawn(command("run")));
             }
         };
@@ -182,7 +182,7 @@ async fn no_acknowledged_write_is_lost_there_and_back_again() {
             .await;
         proxy.cut();
         step("advance", "flipped").await;
-        site.redis.tell("FLUSHALL").await;
+        env.redis.tell("FLUSHALL").await;
         until("only it is waited for", async || {
             migrate("status").await.json()["applications"]
                 == json!({ "java": true, "remote": false, "restless": true })
@@ -206,7 +206,7 @@ async fn no_acknowledged_write_is_lost_there_and_back_again() {
     };
     tokio::join!(applications, operate);
     assert_eq!(runner.into_inner().exit().await, Some(0));
-    assert_eq!(site.json("status").await["streams"], json!({}));
+    assert_eq!(env.json("status").await["streams"], json!({}));
 
     let mut balances = BTreeMap::new();
     for shard in 0..16 {

@@ -1,7 +1,7 @@
 //! Set-ups that cannot work are named, and harm neither data nor other routes.
 
 use serde_json::json;
-use snapsync_tests::rig::{Engine, found, until};
+use snapsync_tests::harness::{Engine, found, until};
 
 use super::{COLUMNS, ITEMS, Shop, export, route_status};
 
@@ -12,7 +12,7 @@ fn route(name: &str, rest: &str) -> String {
 #[tokio::test]
 async fn check_names_them_and_an_unfit_route_holds_up_no_other() {
     let shop = Shop::open(Engine::Mariadb, "").await;
-    let (site, url) = (&shop.site, shop.database.url());
+    let (env, url) = (&shop.env, shop.database.url());
     shop.run("CREATE TABLE odd (id FLOAT PRIMARY KEY); CREATE TABLE packed (id INT PRIMARY KEY, t TEXT COMPRESSED); CREATE TABLE narrow (id INT PRIMARY KEY)").await;
     let from = |table: &str, rest: &str| {
         route(table, &format!("table = 'shop.{table}'\nkey = 'id'\n{rest}"))
@@ -25,7 +25,7 @@ async fn check_names_them_and_an_unfit_route_holds_up_no_other() {
             ),
         )
     };
-    let hash = format!("target = {{ mirror = '{}', hash = 'h' }}", site.url);
+    let hash = format!("target = {{ mirror = '{}', hash = 'h' }}", env.url);
     for (config, expected) in [
         (from("odd", "target.dataset = 'd'"), "is a FLOAT"),
         (from("packed", "target.dataset = 'd'"), "is COMPRESSED"),
@@ -39,12 +39,12 @@ async fn check_names_them_and_an_unfit_route_holds_up_no_other() {
         (fetch("id") + "patch = ['prize']", "no column \"prize\""),
     ] {
         shop.configure(&config);
-        site.run("check -c s.toml").await.fails(2, expected);
+        env.run("check -c s.toml").await.fails(2, expected);
     }
 
     shop.configure(&(from("later", "target.dataset = 'later'") + ITEMS));
     let _stream = shop.stream().await;
-    route_status(site, "later", |route| route["error"].to_string().contains("no table matches"))
+    route_status(env, "later", |route| route["error"].to_string().contains("no table matches"))
         .await;
     shop.stock(0..5).await;
     shop.is_mirrored().await;
@@ -68,7 +68,7 @@ async fn rows_that_a_statement_undoes_or_drops_do_not_stay() {
 #[tokio::test]
 async fn a_child_tables_columns_are_not_taken_for_the_parents() {
     let shop = Shop::open(Engine::Mariadb, "").await;
-    let site = &shop.site;
+    let env = &shop.env;
     shop.stock(1..2).await;
     shop.run("CREATE TABLE tag (id INT PRIMARY KEY, item INT, name TEXT); INSERT INTO tag VALUES (50, 1, 'red')").await;
     let tables =
@@ -76,11 +76,11 @@ async fn a_child_tables_columns_are_not_taken_for_the_parents() {
     let cache = |key: &str| {
         route(
             "cache",
-            &format!("{tables}\ntarget = {{ invalidate = '{}', keys = ['{key}'] }}", site.url),
+            &format!("{tables}\ntarget = {{ invalidate = '{}', keys = ['{key}'] }}", env.url),
         )
     };
     shop.configure(&cache("item:{idd}"));
-    site.run("check -c s.toml").await.fails(2, "\"idd\"");
+    env.run("check -c s.toml").await.fails(2, "\"idd\"");
     let query = "SELECT item.id, item.name, tag.name AS tag FROM shop.item JOIN shop.tag ON item = item.id WHERE item.id IN ({keys})";
     shop.configure(
         &(cache("item:{id}")
@@ -91,16 +91,16 @@ async fn a_child_tables_columns_are_not_taken_for_the_parents() {
                 ),
             )),
     );
-    site.redis.tell("MSET item:1 x item:50 x").await;
+    env.redis.tell("MSET item:1 x item:50 x").await;
     let _stream = shop.stream().await;
-    route_status(site, "items", |route| route["resyncs"] == 1).await;
+    route_status(env, "items", |route| route["resyncs"] == 1).await;
     shop.run("UPDATE tag SET name = 'blue'").await;
     until("the tag changes", async || {
-        export(site, "items").await["1"] == json!({ "id": 1, "name": "item 1", "tag": "blue" })
+        export(env, "items").await["1"] == json!({ "id": 1, "name": "item 1", "tag": "blue" })
     })
     .await;
     until("the parent's key goes", async || {
-        site.redis.ask("KEYS item:*").await == Ok(vec!["item:50".to_owned()])
+        env.redis.ask("KEYS item:*").await == Ok(vec!["item:50".to_owned()])
     })
     .await;
 }
@@ -108,7 +108,7 @@ async fn a_child_tables_columns_are_not_taken_for_the_parents() {
 #[tokio::test]
 async fn a_migration_refuses_what_would_lose_rows() {
     let shop = Shop::open(Engine::Mariadb, "").await;
-    let site = &shop.site;
+    let env = &shop.env;
     shop.stock(0..20).await;
     shop.run(&format!("CREATE TABLE moved {COLUMNS}; CREATE TABLE other {COLUMNS}; INSERT INTO moved (id) VALUES (99)")).await;
     let plain = route(
@@ -120,7 +120,7 @@ async fn a_migration_refuses_what_would_lose_rows() {
     );
     let config = plain.clone() + "[migrations.m]\nroute = 'r'";
     shop.configure(&config);
-    let migrate = async |args: &str| site.run(&format!("--json migrate -c s.toml m {args}")).await;
+    let migrate = async |args: &str| env.run(&format!("--json migrate -c s.toml m {args}")).await;
     let reach = async |phase: &str| {
         found(phase, async || {
             Some(migrate(&format!("advance {phase}")).await).filter(|run| run.status == 0)
@@ -129,7 +129,7 @@ async fn a_migration_refuses_what_would_lose_rows() {
         .json()
     };
     migrate("run").await.fails(2, "--overwrite");
-    let mut runner = site.spawn("migrate -c s.toml m run --overwrite");
+    let mut runner = env.spawn("migrate -c s.toml m run --overwrite");
     assert_eq!([&reach("dual").await["epoch"], &reach("dual").await["epoch"]], [2, 2]);
     migrate("advance new").await.fails(3, "does not lead to new");
 
@@ -140,11 +140,11 @@ async fn a_migration_refuses_what_would_lose_rows() {
         .await;
 
     // The new table loses rows after its verify, first with no one there to notice.
-    runner.stop_with(snapsync_tests::rig::Signal::TERM);
+    runner.stop_with(snapsync_tests::harness::Signal::TERM);
     shop.run("DELETE FROM moved").await;
     migrate("advance").await.fails(3, "is `run` running?");
     migrate("reads 50").await.fails(3, "may be stale");
-    let _runner = site.spawn("migrate -c s.toml m run");
+    let _runner = env.spawn("migrate -c s.toml m run");
     until("it is mended", async || shop.rows("SELECT * FROM moved").await.len() == 20).await;
     shop.run("DELETE FROM moved").await;
     reach("flipped").await;
@@ -153,5 +153,5 @@ async fn a_migration_refuses_what_would_lose_rows() {
     shop.configure(&config.replace("'moved'", "'other'"));
     migrate("status").await.fails(2, "restore that");
     shop.configure(&plain);
-    site.spawn("stream -c s.toml").says("belong to the migration m").await;
+    env.spawn("stream -c s.toml").says("belong to the migration m").await;
 }

@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 
 use mysql_async::prelude::Queryable;
 use serde_json::{Value, json};
-use snapsync_tests::rig::{Database, Engine, Process, Site, found, until};
+use snapsync_tests::harness::{Database, Engine, Process, TestEnv, found, until};
 
 use crate::LAB;
 
@@ -24,18 +24,18 @@ const COLUMNS: &str = "(id INT PRIMARY KEY, shop INT, name VARCHAR(40), price IN
 const ITEMS: &str =
     "[streams.shop.routes.items]\ntable = 'shop.item'\nkey = 'id'\ntarget.dataset = 'items'\n";
 
-/// A site, and a database with a binlog and the table `item`.
+/// A env, and a database with a binlog and the table `item`.
 struct Shop {
-    site: Site,
+    env: TestEnv,
     database: Database,
 }
 
 impl Shop {
     async fn open(engine: Engine, settings: &str) -> Self {
-        let (site, database) =
-            tokio::join!(Site::start(LAB), Database::with_binlog(engine, settings));
+        let (env, database) =
+            tokio::join!(TestEnv::start(LAB), Database::with_binlog(engine, settings));
         database.run(&format!("CREATE TABLE item {COLUMNS}")).await;
-        Self { site, database }
+        Self { env, database }
     }
 
     /// Adds the items with these ids, to the shop `id % 4`.
@@ -50,14 +50,14 @@ impl Shop {
 
     /// Writes `s.toml`, in which the stream `shop` reads the binlog.
     fn configure(&self, rest: &str) {
-        self.site.write(
+        self.env.write(
             "s.toml",
             format!("[streams.shop]\nsource.mysql = '{}'\n{rest}", self.database.url()),
         );
     }
 
     async fn stream(&self) -> Process {
-        stream(&self.site).await
+        stream(&self.env).await
     }
 
     /// The rows of a query, by their first column. Integers are numbers, and all else is text.
@@ -85,26 +85,26 @@ impl Shop {
 
     /// Waits until the dataset `items` equals the table.
     async fn is_mirrored(&self) {
-        becomes(&self.items().await, async || export(&self.site, "items").await).await;
+        becomes(&self.items().await, async || export(&self.env, "items").await).await;
     }
 }
 
 /// Starts the streams of `s.toml`, and waits until they read.
-async fn stream(site: &Site) -> Process {
-    let stream = site.spawn("stream -c s.toml");
+async fn stream(env: &TestEnv) -> Process {
+    let stream = env.spawn("stream -c s.toml");
     stream.says("streaming").await;
     stream
 }
 
 /// Kills a stream, and lets its lease lapse at once.
-async fn kill(site: &Site, mut stream: Process) {
+async fn kill(env: &TestEnv, mut stream: Process) {
     stream.kill();
-    site.redis.tell("DEL snapsync:{.stream.shop}:lease").await;
+    env.redis.tell("DEL snapsync:{.stream.shop}:lease").await;
 }
 
 /// A dataset's records, by their `id`.
-async fn export(site: &Site, dataset: &str) -> Rows {
-    let lines = site.run(&format!("export {dataset}")).await.stdout;
+async fn export(env: &TestEnv, dataset: &str) -> Rows {
+    let lines = env.run(&format!("export {dataset}")).await.stdout;
     let records = lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
     records.map(|record| (record["id"].to_string().replace('"', ""), record)).collect()
 }
@@ -128,9 +128,9 @@ async fn becomes(expected: &Rows, read: impl AsyncFn() -> Rows) {
 }
 
 /// Waits until the status of a route of the stream `shop` satisfies `holds`, and gives it.
-async fn route_status(site: &Site, route: &str, holds: impl Fn(&Value) -> bool) -> Value {
+async fn route_status(env: &TestEnv, route: &str, holds: impl Fn(&Value) -> bool) -> Value {
     let status = async || {
-        Some(site.json("status").await["streams"]["shop"]["routes"][route].clone())
+        Some(env.json("status").await["streams"]["shop"]["routes"][route].clone())
             .filter(|route| route.is_object() && holds(route))
     };
     found(&format!("the status of {route} changes"), status).await

@@ -1,7 +1,7 @@
 //! One contract for every target that holds rows, with `verify` and `refresh` on each.
 
 use serde_json::{Value, json};
-use snapsync_tests::rig::{Engine, Proxy, Redis, Search, Signal};
+use snapsync_tests::harness::{Engine, Proxy, Redis, Search, Signal};
 
 use super::{COLUMNS, Rows, Shop, becomes, export, kill, route_status};
 
@@ -18,7 +18,7 @@ const SHARDS: [&str; 4] = ["even.item_00", "odd.item_01", "even.item_02", "odd.i
 impl Target {
     fn port(&self, shop: &Shop) -> u16 {
         match self {
-            Self::Dataset => shop.site.redis.port,
+            Self::Dataset => shop.env.redis.port,
             Self::Mirror(redis) => redis.port,
             Self::Search(search) => search.port,
             Self::Shards => shop.database.port,
@@ -39,7 +39,7 @@ impl Target {
 
     pub(super) async fn rows(&self, shop: &Shop) -> Rows {
         match self {
-            Self::Dataset => export(&shop.site, "items").await,
+            Self::Dataset => export(&shop.env, "items").await,
             Self::Mirror(redis) => {
                 let fields: Vec<(String, String)> = redis.ask("HGETALL items").await.unwrap();
                 fields
@@ -77,7 +77,7 @@ impl Target {
 
 async fn keeps_the_contract(target: Target) {
     let shop = Shop::open(Engine::Mariadb, "").await;
-    let (site, proxy) = (&shop.site, Proxy::to(target.port(&shop)).await);
+    let (env, proxy) = (&shop.env, Proxy::to(target.port(&shop)).await);
     shop.run("CREATE DATABASE even; CREATE DATABASE odd").await;
     for table in SHARDS {
         shop.run(&format!("CREATE TABLE {table} {COLUMNS}")).await;
@@ -91,17 +91,17 @@ async fn keeps_the_contract(target: Target) {
     // S11: the backfill is slow, and the rows change under it.
     shop.stock(0..3000).await;
     shop.configure(&format!("{route}rate = '1500/s'"));
-    site.run("check -c s.toml").await.ok();
+    env.run("check -c s.toml").await.ok();
     let stream = shop.stream().await;
     for round in 0..20 {
         shop.run(&format!("UPDATE item SET price = price + 1 WHERE id % 97 = {round}; DELETE FROM item WHERE id % 89 = {round} AND id > 50; DO SLEEP(0.05)")).await;
     }
     agrees().await;
-    route_status(site, "items", |route| route["resyncs"] == 1).await;
+    route_status(env, "items", |route| route["resyncs"] == 1).await;
 
     // S2 and S8: keys and shards change twice within a window, and the process dies before it closes.
     shop.configure(&format!("{route}window.time = '1h'"));
-    kill(site, stream).await;
+    kill(env, stream).await;
     let stream = shop.stream().await;
     for change in [
         "id = 5001 WHERE id = 1",
@@ -111,8 +111,8 @@ async fn keeps_the_contract(target: Target) {
     ] {
         shop.run(&format!("UPDATE item SET {change}")).await;
     }
-    route_status(site, "items", |route| route["backlog"].as_u64() >= Some(4)).await;
-    kill(site, stream).await;
+    route_status(env, "items", |route| route["backlog"].as_u64() >= Some(4)).await;
+    kill(env, stream).await;
     shop.configure(&route);
     let stream = shop.stream().await;
     agrees().await;
@@ -121,19 +121,19 @@ async fn keeps_the_contract(target: Target) {
     proxy.cut();
     shop.run("UPDATE item SET price = 50 WHERE id = 3").await;
     if !matches!(target, Target::Dataset) {
-        route_status(site, "items", |route| route["failures"] != 0).await;
+        route_status(env, "items", |route| route["failures"] != 0).await;
     }
     shop.run("DELETE FROM item WHERE id = 3").await;
     proxy.mend();
     agrees().await;
-    kill(site, stream).await;
+    kill(env, stream).await;
     let mut stream = shop.stream().await;
     shop.run("UPDATE item SET price = 51 WHERE id = 4").await;
     agrees().await;
 
     let unlogged = async |sql: &str| shop.run(&format!("SET sql_log_bin = 0; {sql}")).await;
     unlogged("INSERT INTO item VALUES (6000, 1, 'new', 1); DELETE FROM item WHERE id = 5; UPDATE item SET price = 9, shop = 1 WHERE id = 6").await;
-    let found = site.run("--json verify -c s.toml items").await.fails(3, "3 differences").json();
+    let found = env.run("--json verify -c s.toml items").await.fails(3, "3 differences").json();
     let faults: Vec<_> = found["differences"]
         .as_array()
         .unwrap()
@@ -142,15 +142,15 @@ async fn keeps_the_contract(target: Target) {
         .collect();
     assert_eq!(faults.join(", ").replace('"', ""), "5 extra, 6 different, 6000 missing");
     assert_eq!(found["differences"][1]["fields"]["shop"], json!({ "source": 1, "target": 2 }));
-    assert_eq!(site.json("verify -c s.toml items --repair").await["repaired"], 3);
+    assert_eq!(env.json("verify -c s.toml items --repair").await["repaired"], 3);
     assert_eq!(target.rows(&shop).await, shop.items().await);
 
     // With no stream running, the command stands in for it.
     stream.stop_with(Signal::TERM);
     unlogged("UPDATE item SET price = 70 WHERE id IN (7, 8); DELETE FROM item WHERE id = 9").await;
-    site.run("refresh -c s.toml items --key 7").await.ok();
-    assert_eq!(site.run("--json verify -c s.toml items").await.json()["different"], 1);
-    site.run("refresh -c s.toml items --all").await.ok();
+    env.run("refresh -c s.toml items --key 7").await.ok();
+    assert_eq!(env.run("--json verify -c s.toml items").await.json()["different"], 1);
+    env.run("refresh -c s.toml items --all").await.ok();
     assert_eq!(target.rows(&shop).await, shop.items().await);
 
     let _stream = shop.stream().await;
@@ -190,7 +190,7 @@ async fn s9_a_cascade_is_warned_of_and_repaired_on_schedule() {
     shop.stock(0..40).await;
     shop.configure(super::ITEMS);
     assert!(
-        shop.site
+        shop.env
             .run("check -c s.toml")
             .await
             .ok()
@@ -201,7 +201,7 @@ async fn s9_a_cascade_is_warned_of_and_repaired_on_schedule() {
     shop.is_mirrored().await;
     shop.run("DELETE FROM shop WHERE id = 1").await;
     assert!(
-        shop.site
+        shop.env
             .run("verify -c s.toml items")
             .await
             .fails(3, "10 differences")
@@ -231,14 +231,14 @@ async fn s10_collations_and_live_writes_are_no_differences() {
         shop.database.url()
     ));
     let _stream = shop.stream().await;
-    route_status(&shop.site, "copy", |route| route["resyncs"] == 1).await;
+    route_status(&shop.env, "copy", |route| route["resyncs"] == 1).await;
     let write = async {
         loop {
             shop.run("UPDATE word SET hits = hits + 1, id = IF(hits % 2, UPPER(id), LOWER(id)) WHERE id LIKE 'a1%' ORDER BY RAND() LIMIT 5").await;
         }
     };
     let verdict = tokio::select! {
-        verdict = shop.site.json("verify -c s.toml copy") => verdict,
+        verdict = shop.env.json("verify -c s.toml copy") => verdict,
         never = write => never,
     };
     assert_eq!(verdict["differences"], json!([]));
@@ -249,9 +249,9 @@ async fn s10_collations_and_live_writes_are_no_differences() {
 
     shop.run("SET sql_log_bin = 0; UPDATE word SET id = 'b1' WHERE id = 'B1'; UPDATE copy SET hits = 9 WHERE id = 'B5'").await;
     let recent =
-        shop.site.run("verify -c s.toml copy --since 1h").await.fails(3, "1 difference").stdout;
+        shop.env.run("verify -c s.toml copy --since 1h").await.fails(3, "1 difference").stdout;
     assert!(recent.starts_with("missing   b1\n"), "{recent}");
-    assert_eq!(shop.site.json("verify -c s.toml copy --repair").await["repaired"], 3);
+    assert_eq!(shop.env.json("verify -c s.toml copy --repair").await["repaired"], 3);
 }
 
 #[tokio::test]
@@ -263,7 +263,7 @@ async fn a_unique_value_moves_between_rows_and_never_takes_one_over() {
         shop.run("INSERT INTO user VALUES (1, 'a'), (2, 'b'), (3, 'c')").await;
         shop.configure(&format!("[streams.shop.routes.copy]\ntable = 'shop.user'\nkey = 'id'\nbatch = 2\ntarget = {{ sql = '{}', table = 'copy' }}", shop.database.url()));
         let _stream = shop.stream().await;
-        route_status(&shop.site, "copy", |route| route["resyncs"] == 1).await;
+        route_status(&shop.env, "copy", |route| route["resyncs"] == 1).await;
         shop.run("UPDATE copy SET own = id").await;
         let agrees = async || {
             let expected = shop
@@ -278,7 +278,7 @@ async fn a_unique_value_moves_between_rows_and_never_takes_one_over() {
         shop.run("BEGIN; UPDATE user SET mail = '' WHERE id = 2; INSERT INTO user VALUES (5, 'e'); UPDATE user SET mail = 'b' WHERE id = 3; UPDATE user SET mail = 'c' WHERE id = 2; COMMIT").await;
         agrees().await;
         shop.run("INSERT INTO user VALUES (6, 'B')").await;
-        route_status(&shop.site, "copy", |route| {
+        route_status(&shop.env, "copy", |route| {
             route["error"].to_string().contains("Duplicate entry")
         })
         .await;

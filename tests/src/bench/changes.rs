@@ -14,7 +14,7 @@ use mysql_async::{
 use serde_json::Value;
 
 use super::{Bench, life};
-use crate::rig::{Database, Engine, Process, found};
+use crate::harness::{Database, Engine, Process, found};
 
 /// Rows of about 190 bytes as JSON. All but the first hundred belong to the tenant 0.
 pub(super) const COLUMNS: &str = "(id INT PRIMARY KEY, price INT, tenant INT, title VARCHAR(80), barcode CHAR(13), \
@@ -38,8 +38,8 @@ pub(super) async fn stream(bench: &Bench, database: &Database, route: &str) -> P
         "[streams.shop]\nsource.mysql = '{}'\n[streams.shop.routes.r]\ntable = 'shop.product'\nkey = 'id'\n{route}",
         database.url()
     );
-    bench.site.write("s.toml", config);
-    let stream = bench.site.spawn("stream -c s.toml");
+    bench.env.write("s.toml", config);
+    let stream = bench.env.spawn("stream -c s.toml");
     stream.says("streaming").await;
     status(bench, |route| route["resyncing"] == false).await;
     stream
@@ -50,7 +50,7 @@ pub(super) async fn status(bench: &Bench, holds: impl Fn(&Value) -> bool) -> Val
     loop {
         let read = async || {
             bench
-                .site
+                .env
                 .redis
                 .ask::<Vec<String>>("HVALS snapsync:{.streams}:status")
                 .await

@@ -18,28 +18,28 @@ use super::{
     },
     workload::{Shape, Workload},
 };
-use crate::rig::Process;
+use crate::harness::Process;
 
 const NODES: usize = 20;
 
 pub(super) async fn measure(bench: &Bench) {
-    let site = &bench.site;
-    let mut workload = Workload::write(site, &Shape::Catalog(bench.records / 10));
+    let env = &bench.env;
+    let mut workload = Workload::write(env, &Shape::Catalog(bench.records / 10));
     bench.empty_redis().await;
-    plain::publish(&site.url, &workload.path, 1).await;
+    plain::publish(&env.url, &workload.path, 1).await;
     let (nodes, mut delays) =
-        ((0..NODES).map(|_| life::plain_node(site)).collect::<Vec<_>>(), Vec::new());
+        ((0..NODES).map(|_| life::plain_node(env)).collect::<Vec<_>>(), Vec::new());
     slowest(&nodes, 1).await;
     for version in (2..).take(bench.runs) {
         workload.change_some();
-        let committed = plain::publish(&site.url, &workload.path, version).await;
+        let committed = plain::publish(&env.url, &workload.path, version).await;
         delays.push(slowest(&nodes, version).await - committed);
     }
     note_delays(bench, Baseline, delays);
     drop(nodes);
 
-    let (mut collector, mut delays) = (Collector::new(site, &workload).await, Vec::new());
-    let nodes = join_all((0..NODES).map(async |_| site.node("").await.ready().await.process)).await;
+    let (mut collector, mut delays) = (Collector::new(env, &workload).await, Vec::new());
+    let nodes = join_all((0..NODES).map(async |_| env.node("").await.ready().await.process)).await;
     for _ in 0..bench.scaled(100) {
         workload.change_some();
         let (version, committed) = collector.publish().await;
@@ -64,7 +64,7 @@ fn note_delays(bench: &Bench, side: Side, mut delays: Vec<Duration>) {
 }
 
 async fn many_datasets(bench: &Bench) {
-    let (site, datasets) = (&bench.site, bench.scaled(1000));
+    let (env, datasets) = (&bench.env, bench.scaled(1000));
     let note = |measure: &str, amount| {
         bench.report.add(
             &format!("{datasets} datasets of 100 records: {measure}"),
@@ -72,19 +72,19 @@ async fn many_datasets(bench: &Bench) {
             amount,
         )
     };
-    Workload::write(site, &Shape::Catalog(100));
+    Workload::write(env, &Shape::Catalog(100));
     let section =
         |number| format!("[datasets.d{number}]\nsource.file = 'data.jsonl'\nkey = 'id'\n");
-    site.write("many.toml", (0..datasets).map(section).collect::<String>());
+    env.write("many.toml", (0..datasets).map(section).collect::<String>());
     bench.empty_redis().await;
-    note("publish all", Time(life::timed(site.command("collector -c many.toml --once")).await));
+    note("publish all", Time(life::timed(env.command("collector -c many.toml --once")).await));
 
-    let (started, node) = (Instant::now(), site.node("").await.ready().await);
+    let (started, node) = (Instant::now(), env.node("").await.ready().await);
     note("node start to ready", Time(started.elapsed()));
     note("node memory", Bytes(node.process.memory_at_rest().await));
     sleep(Duration::from_millis(bench.scaled(2000) as u64)).await;
     let used = async || {
-        (Instant::now(), node.process.cpu_time(), site.redis.info("total_commands_processed").await)
+        (Instant::now(), node.process.cpu_time(), env.redis.info("total_commands_processed").await)
     };
     let before = used().await;
     sleep(Duration::from_millis(bench.scaled(10_000).max(2000) as u64)).await;

@@ -16,11 +16,11 @@ use super::{
 };
 
 pub(super) async fn memory(bench: &Bench) {
-    let (site, report) = (&bench.site, &bench.report);
-    let mut workload = Workload::write(site, &Shape::Catalog(bench.records));
+    let (env, report) = (&bench.env, &bench.report);
+    let mut workload = Workload::write(env, &Shape::Catalog(bench.records));
     bench.empty_redis().await;
-    let mut collector = Collector::new(site, &workload).await;
-    let node = site.node("--name one --advertise http://127.0.0.1:0").await.ready().await;
+    let mut collector = Collector::new(env, &workload).await;
+    let node = env.node("--name one --advertise http://127.0.0.1:0").await.ready().await;
     let raw = Bytes(workload.bytes());
     report.pair("Raw size, and node memory", raw, Bytes(node.process.memory_at_rest().await));
 
@@ -29,7 +29,7 @@ pub(super) async fn memory(bench: &Bench) {
     let (steady, _since_the_start) =
         (node.process.memory_at_rest().await, node.process.peak_memory());
     bench.empty_redis().await;
-    site.run(&format!("publish {DATASET} {FILE} --key id --wait")).await.ok();
+    env.run(&format!("publish {DATASET} {FILE} --key id --wait")).await.ok();
     report.pair(
         "Node memory, and its peak as a snapshot with 1% changed loads",
         Bytes(steady),
@@ -37,7 +37,7 @@ pub(super) async fn memory(bench: &Bench) {
     );
 
     drop(node);
-    let node = site.node("--name one").await.ready().await;
+    let node = env.node("--name one").await.ready().await;
     for _ in 0..bench.scaled(100) {
         workload.change_some();
         life::served(&node.process, collector.publish().await.0).await;
@@ -83,6 +83,6 @@ async fn variant(
             bench.report.add(&format!("{label}{measure}"), side, amount);
         }
     };
-    life::snapsync(bench, Workload::write(&bench.site, &Shape::Catalog(records)), flags, &note)
+    life::snapsync(bench, Workload::write(&bench.env, &Shape::Catalog(records)), flags, &note)
         .await;
 }

@@ -15,7 +15,7 @@ use super::{
     },
     workload::{FILE, Shape, Workload},
 };
-use crate::rig::{Node, Process, Run, Site};
+use crate::harness::{Node, Process, Run, TestEnv};
 
 pub(super) const FIRST_PUBLISH: &str = "First publish, file to commit";
 const REDIS_MEMORY: &str = "Redis memory, one snapshot";
@@ -39,34 +39,33 @@ pub(super) async fn compare(bench: &Bench, label: &str, shape: &Shape) {
             }
         }
     };
-    plain_method(bench, Workload::write(&bench.site, shape), &note(Baseline)).await;
-    snapsync(bench, Workload::write(&bench.site, shape), "", &note(Snapsync)).await;
+    plain_method(bench, Workload::write(&bench.env, shape), &note(Baseline)).await;
+    snapsync(bench, Workload::write(&bench.env, shape), "", &note(Snapsync)).await;
 }
 
 async fn plain_method(bench: &Bench, mut workload: Workload, note: Note<'_>) {
-    let site = &bench.site;
-    let publish =
-        |version| timed(site.lab(&format!("rival publish {} {FILE} {version}", site.url)));
+    let env = &bench.env;
+    let publish = |version| timed(env.lab(&format!("rival publish {} {FILE} {version}", env.url)));
     for _ in 0..bench.runs {
         let empty = bench.empty_redis().await;
         note(FIRST_PUBLISH, Time(publish(1).await));
-        note(REDIS_MEMORY, Bytes(site.redis.info("used_memory").await.saturating_sub(empty)));
+        note(REDIS_MEMORY, Bytes(env.redis.info("used_memory").await.saturating_sub(empty)));
     }
     for _ in 0..bench.runs {
-        let (started, node) = (Instant::now(), plain_node(site));
+        let (started, node) = (Instant::now(), plain_node(env));
         note(START, Time(node.says("serving").await.0 - started));
         note(MEMORY, Bytes(node.memory_at_rest().await));
     }
 
-    let (node, mut versions) = (plain_node(site), 2..);
+    let (node, mut versions) = (plain_node(env), 2..);
     node.says("serving").await;
     for version in versions.by_ref().take(bench.runs) {
         workload.change_some();
-        let (before, started) = (sent(site).await, Instant::now());
-        let committed = plain::publish(&site.url, &workload.path, version).await;
+        let (before, started) = (sent(env).await, Instant::now());
+        let committed = plain::publish(&env.url, &workload.path, version).await;
         note(REPUBLISH, Time(committed - started));
         note(SERVED, Time(served(&node, version).await - committed));
-        note(PULLED, Bytes(sent(site).await - before));
+        note(PULLED, Bytes(sent(env).await - before));
     }
     drop(node);
     for version in versions.take(bench.runs) {
@@ -77,28 +76,28 @@ async fn plain_method(bench: &Bench, mut workload: Workload, note: Note<'_>) {
 
 /// `flags` go to `publish`.
 pub(super) async fn snapsync(bench: &Bench, mut workload: Workload, flags: &str, note: Note<'_>) {
-    let site = &bench.site;
-    let publish = || timed(site.command(&format!("publish {DATASET} {FILE} --key id {flags}")));
+    let env = &bench.env;
+    let publish = || timed(env.command(&format!("publish {DATASET} {FILE} --key id {flags}")));
     for _ in 0..bench.runs {
         let empty = bench.empty_redis().await;
         note(FIRST_PUBLISH, Time(publish().await));
-        note(REDIS_MEMORY, Bytes(site.redis.info("used_memory").await.saturating_sub(empty)));
+        note(REDIS_MEMORY, Bytes(env.redis.info("used_memory").await.saturating_sub(empty)));
     }
     for _ in 0..bench.runs {
-        let (started, node) = (Instant::now(), site.node("--name one").await);
+        let (started, node) = (Instant::now(), env.node("--name one").await);
         note(START, Time(node.process.says("serving").await.0 - started));
         note(MEMORY, Bytes(node.ready().await.process.memory_at_rest().await));
     }
 
     let (node, mut collector) =
-        (site.node("--name one").await.ready().await, Collector::new(site, &workload).await);
+        (env.node("--name one").await.ready().await, Collector::new(env, &workload).await);
     for _ in 0..bench.runs {
         let changed = workload.change_some();
-        let (before, started) = (sent(site).await, Instant::now());
+        let (before, started) = (sent(env).await, Instant::now());
         let (version, committed) = collector.publish().await;
         note(REPUBLISH, Time(committed - started));
         note(SERVED, Time(served(&node.process, version).await - committed));
-        note(PULLED, Bytes(sent(site).await - before));
+        note(PULLED, Bytes(sent(env).await - before));
         assert_serves(&node, &changed).await;
     }
     for _ in 0..bench.runs {
@@ -109,15 +108,15 @@ pub(super) async fn snapsync(bench: &Bench, mut workload: Workload, flags: &str,
     }
     drop((node, collector));
     // Or each publisher would wait a moment for the node that was just killed.
-    site.redis.tell("DEL snapsync:nodes").await;
+    env.redis.tell("DEL snapsync:nodes").await;
     for _ in 0..bench.runs {
         workload.change_some();
         note(ONE_SHOT, Time(publish().await));
     }
 }
 
-pub(super) fn plain_node(site: &Site) -> Process {
-    Process::spawn(site.lab(&format!("rival node {}", site.url)))
+pub(super) fn plain_node(env: &TestEnv) -> Process {
+    Process::spawn(env.lab(&format!("rival node {}", env.url)))
 }
 
 /// When a node of either kind said that it has switched to `version`.
@@ -139,6 +138,6 @@ async fn assert_serves(node: &Node, record: &str) {
     );
 }
 
-async fn sent(site: &Site) -> u64 {
-    site.redis.info("total_net_output_bytes").await
+async fn sent(env: &TestEnv) -> u64 {
+    env.redis.info("total_net_output_bytes").await
 }

@@ -21,7 +21,7 @@ use clap::{Args, ValueEnum};
 
 pub use self::rival::Rival;
 use self::{report::Report, workload::Shape};
-use crate::rig::Site;
+use crate::harness::TestEnv;
 
 /// What to measure, and how to print it.
 #[derive(Args, Debug)]
@@ -72,7 +72,7 @@ enum Part {
 
 /// What every part gets.
 struct Bench {
-    site: Site,
+    env: TestEnv,
     records: usize,
     runs: usize,
     report: Report,
@@ -87,19 +87,19 @@ impl Bench {
     /// Empties Redis, and gives the memory that it still uses.
     async fn empty_redis(&self) -> u64 {
         // A publisher waits for the nodes of a Redis that has just started, which is no part of this.
-        crate::rig::until("Redis has settled", async || {
-            self.site.redis.info("uptime_in_seconds").await >= 3
+        crate::harness::until("Redis has settled", async || {
+            self.env.redis.info("uptime_in_seconds").await >= 3
         })
         .await;
-        self.site.redis.tell("FLUSHALL").await;
-        self.site.redis.info("used_memory").await
+        self.env.redis.tell("FLUSHALL").await;
+        self.env.redis.info("used_memory").await
     }
 }
 
 /// Takes the measures and prints the table. `program` is the `lab` binary.
 pub async fn run(program: &Path, options: &Options) {
     let (records, runs) = (options.records as usize, options.runs as usize);
-    let bench = Bench { site: Site::start(program).await, records, runs, report: Report::new() };
+    let bench = Bench { env: TestEnv::start(program).await, records, runs, report: Report::new() };
     for part in if options.only.is_empty() { Part::value_variants() } else { &options.only } {
         match part {
             Part::Catalog => life::compare(&bench, "", &Shape::Catalog(records)).await,
@@ -116,7 +116,7 @@ pub async fn run(program: &Path, options: &Options) {
                 life::compare(&bench, "100 KB records: ", &Shape::Huge(records / 500)).await;
                 if let Some((file, key)) = options.file.as_ref().zip(options.key.as_ref()) {
                     let label = format!("{}: ", file.file_name().unwrap().display());
-                    life::compare(&bench, &label, &Shape::read(&bench.site, file, key).await).await;
+                    life::compare(&bench, &label, &Shape::read(&bench.env, file, key).await).await;
                 }
             }
         }

@@ -6,12 +6,12 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use snapsync_collector::{Context, DatasetConfig, Job, Outcome, Source, Syntax};
+use snapsync_collector::{DatasetConfig, FormatOptions, Job, Outcome, PublishContext, Source};
 use snapsync_common::{Namespace, Result, Services, Version, store::RedisStore};
 use tokio_util::sync::CancellationToken;
 
 use super::workload::Workload;
-use crate::rig::{Call, Site, Tap, Tapped};
+use crate::harness::{Call, InterceptedStore, Interceptor, TestEnv};
 
 pub(super) const DATASET: &str = "data";
 
@@ -19,7 +19,7 @@ pub(super) const DATASET: &str = "data";
 #[derive(Debug, Default)]
 struct Stopwatch(Mutex<Vec<(Version, Instant)>>);
 
-impl Tap for Stopwatch {
+impl Interceptor for Stopwatch {
     async fn around<T: Send>(
         &self,
         kind: Call<'_>,
@@ -33,21 +33,24 @@ impl Tap for Stopwatch {
 }
 
 pub(super) struct Collector {
-    store: Arc<Tapped<Stopwatch>>,
+    store: Arc<InterceptedStore<Stopwatch>>,
     job: Job,
 }
 
 impl Collector {
     /// A collector that has published the workload, or found it published.
-    pub(super) async fn new(site: &Site, workload: &Workload) -> Self {
-        let redis = RedisStore::new(site.url.parse().unwrap(), Namespace::default());
-        let store = Arc::new(Tapped { store: Arc::new(redis), tap: Stopwatch::default() });
+    pub(super) async fn new(env: &TestEnv, workload: &Workload) -> Self {
+        let redis = RedisStore::new(env.url.parse().unwrap(), Namespace::default());
+        let store = Arc::new(InterceptedStore {
+            store: Arc::new(redis),
+            interceptor: Stopwatch::default(),
+        });
         let config = DatasetConfig::new(
-            Source::file(workload.path.clone(), Syntax::default()),
+            Source::file(workload.path.clone(), FormatOptions::default()),
             "id".parse().unwrap(),
         );
         let (context, dataset) =
-            (Context::new(Services::new(store.clone())), DATASET.parse().unwrap());
+            (PublishContext::new(Services::new(store.clone())), DATASET.parse().unwrap());
         let mut job = Job::new(&context, &dataset, &config, &CancellationToken::new());
         job.once(Duration::ZERO).await.unwrap();
         Self { job, store }
@@ -57,7 +60,7 @@ impl Collector {
     pub(super) async fn publish(&mut self) -> (u64, Instant) {
         let published = self.job.once(Duration::ZERO).await.unwrap();
         assert_eq!(published.outcome, Outcome::Published);
-        let commits = std::mem::take(&mut *self.store.tap.0.lock());
+        let commits = std::mem::take(&mut *self.store.interceptor.0.lock());
         let commit = commits.iter().find(|(version, _)| *version == published.version);
         (published.version.0, commit.unwrap().1)
     }

@@ -18,23 +18,23 @@ use super::{
     },
     workload::{Shape, Workload, key},
 };
-use crate::rig::{Node, Process, Redis, Run, Site};
+use crate::harness::{Node, Process, Redis, Run, TestEnv};
 
 const CONNECTIONS: usize = 64;
 const BATCH: usize = 100;
 
 pub(super) async fn measure(bench: &Bench) {
-    let (site, mut workload) =
-        (&bench.site, Workload::write(&bench.site, &Shape::Catalog(bench.records)));
+    let (env, mut workload) =
+        (&bench.env, Workload::write(&bench.env, &Shape::Catalog(bench.records)));
     bench.empty_redis().await;
-    let collector = Collector::new(site, &workload).await;
+    let collector = Collector::new(env, &workload).await;
     in_process(bench, &workload).await;
 
-    site.write("reads.lua", include_str!("reads.lua"));
+    env.write("reads.lua", include_str!("reads.lua"));
     let pinned = |command| Node::of(Process::spawn(on_core(0, &command)));
     let (node, bare) = (
-        pinned(site.command("node --listen 127.0.0.1:0")).await.ready().await,
-        pinned(site.lab("rival axum")).await,
+        pinned(env.command("node --listen 127.0.0.1:0")).await.ready().await,
+        pinned(env.lab("rival axum")).await,
     );
     let (redis, mut rate) = (filled_redis(bench).await, 0.0);
     for _ in 0..bench.runs {
@@ -72,7 +72,7 @@ pub(super) async fn measure(bench: &Bench) {
 }
 
 async fn in_process(bench: &Bench, workload: &Workload) {
-    let (url, records) = (&bench.site.url, plain::Records::builder().build());
+    let (url, records) = (&bench.env.url, plain::Records::builder().build());
     plain::publish(url, &workload.path, 1).await;
     plain::pull(url, &records).await;
     records.run_pending_tasks();
@@ -93,15 +93,15 @@ async fn in_process(bench: &Bench, workload: &Workload) {
         bench.report.pair("In-process read, random key", plain, ours);
     }
     node.stop().await;
-    bench.site.redis.tell("DEL plain:records").await;
+    bench.env.redis.tell("DEL plain:records").await;
 }
 
 /// The changes are published ahead, in another Redis, so that collecting takes no core from the reads.
 async fn under_changes(bench: &Bench, workload: &mut Workload, node: &Node, full_rate: f64) {
     const MEASURE: &str = "HTTP p99 at half load: no changes, and 1% each second";
-    let (stage, seconds) = (bench.site.beside(Redis::start("").await), bench.scaled(5));
+    let (stage, seconds) = (bench.env.beside(Redis::start("").await), bench.scaled(5));
     let (mut from, mut to) =
-        (stage.redis.connect().await.unwrap(), bench.site.redis.connect().await.unwrap());
+        (stage.redis.connect().await.unwrap(), bench.env.redis.connect().await.unwrap());
     let mut collector = Collector::new(&stage, workload).await;
     let mut relay = async |version: u64| {
         for part in ["snapshots", "deltas", "versions"] {
@@ -153,7 +153,7 @@ async fn wrk(bench: &Bench, node: &Node, connections: usize, mode: &str) -> (f64
         node.url,
         bench.records
     );
-    wrk.args(args.split(' ')).current_dir(bench.site.path(""));
+    wrk.args(args.split(' ')).current_dir(bench.env.path(""));
     let output = Run::of(on_core(1, &wrk)).await.ok().stdout;
     let [rate, micros, errors] = serde_json::from_str(output.lines().last().unwrap()).unwrap();
     assert_eq!(errors, 0.0, "{output}");
@@ -194,7 +194,7 @@ async fn redis_rate(bench: &Bench, redis: &Redis, keys: usize) -> f64 {
 /// The same command, confined to one core from its start, so that it sizes its threads for one.
 fn on_core(core: u8, command: &Command) -> Command {
     let mut pinned = Command::new("taskset");
-    let name = if Site::is_snapsync(command) { "snapsync" } else { "$0" };
+    let name = if TestEnv::is_snapsync(command) { "snapsync" } else { "$0" };
     pinned.args([
         "-c",
         &core.to_string(),

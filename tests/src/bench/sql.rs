@@ -7,7 +7,7 @@ use super::{
     report::Amount::{Bytes, Time},
     workload::{Shape, Workload},
 };
-use crate::rig::{Database, Engine};
+use crate::harness::{Database, Engine};
 
 const COLUMNS: [(&str, &str); 9] = [
     ("id", "VARCHAR(20) PRIMARY KEY"),
@@ -22,8 +22,7 @@ const COLUMNS: [(&str, &str); 9] = [
 ];
 
 pub(super) async fn measure(bench: &Bench) {
-    let (site, workload) =
-        (&bench.site, Workload::write(&bench.site, &Shape::Catalog(bench.records)));
+    let (env, workload) = (&bench.env, Workload::write(&bench.env, &Shape::Catalog(bench.records)));
     let database = Database::start(Engine::Mariadb, "--innodb-buffer-pool-size=1G").await;
     let columns = COLUMNS.map(|(name, kind)| format!("{name} {kind}")).join(", ");
     let values =
@@ -37,7 +36,7 @@ pub(super) async fn measure(bench: &Bench) {
     database.run(&format!("CREATE TABLE product ({columns}) CHARSET utf8mb4; {load}")).await;
     let source =
         format!("source = {{ sql = '{}', query = 'SELECT * FROM product' }}", database.url());
-    site.write("sql.toml", format!("[datasets.product]\nkey = 'id'\n{source}"));
+    env.write("sql.toml", format!("[datasets.product]\nkey = 'id'\n{source}"));
 
     for _ in 0..bench.runs {
         let mut client = Command::new("sh");
@@ -48,11 +47,11 @@ pub(super) async fn measure(bench: &Bench) {
         client
             .arg("-c")
             .arg(format!("mariadb {flags} -e 'SELECT * FROM product' shop > table.tsv"))
-            .current_dir(site.path(""));
+            .current_dir(env.path(""));
         let dumped = life::timed(client).await;
 
         bench.empty_redis().await;
-        let (started, collector) = (Instant::now(), site.spawn("collector -c sql.toml"));
+        let (started, collector) = (Instant::now(), env.spawn("collector -c sql.toml"));
         let (published, line) = collector.says("published").await;
         assert!(line.contains(&format!("records={} ", bench.records)), "{line}");
         bench.report.pair(

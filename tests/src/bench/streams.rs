@@ -16,7 +16,7 @@ use super::{
     },
     report::Amount::{Bytes, Time},
 };
-use crate::rig::{Database, Redis, Signal, until};
+use crate::harness::{Database, Redis, Signal, until};
 
 pub(super) async fn measure(bench: &Bench) {
     let database = changes::database(bench.records).await;
@@ -35,7 +35,7 @@ async fn drain(bench: &Bench, database: &Database) {
     bench.empty_redis().await;
     stream(bench, database, &route).await.stop_with(Signal::TERM);
     let (start, ledger) = (binlog_end(database).await, "snapsync:{.stream.shop}:checkpoints");
-    let checkpoint: String = bench.site.redis.ask(&format!("HGET {ledger} r")).await.unwrap();
+    let checkpoint: String = bench.env.redis.ask(&format!("HGET {ledger} r")).await.unwrap();
     let update = "UPDATE product SET price = 1 WHERE id BETWEEN i * 1000 + 1 AND i * 1000 + 1000";
     database
         .run(&format!("BEGIN NOT ATOMIC FOR i IN 0..{} DO {update}; END FOR; END", rows / 1000))
@@ -63,8 +63,8 @@ async fn drain(bench: &Bench, database: &Database) {
         .await;
 
         fill().await;
-        bench.site.redis.tell(&format!("HSET {ledger} r {checkpoint}")).await;
-        let (began, mut stream) = (Instant::now(), bench.site.spawn("stream -c s.toml"));
+        bench.env.redis.tell(&format!("HSET {ledger} r {checkpoint}")).await;
+        let (began, mut stream) = (Instant::now(), bench.env.spawn("stream -c s.toml"));
         is_emptied().await;
         let drained = began.elapsed();
         stream.stop_with(Signal::TERM);
@@ -97,7 +97,7 @@ async fn serve(bench: &Bench, database: &Database) {
     bench.empty_redis().await;
     let (_stream, node) = (
         stream(bench, database, "target.dataset = 'product'").await,
-        Node::connect(&bench.site.url).unwrap(),
+        Node::connect(&bench.env.url).unwrap(),
     );
     let (count, mut writer) = (bench.scaled(10_000).max(100), database.connect().await.unwrap());
     node.ready().await;

@@ -12,7 +12,7 @@ use super::{
     },
     report::Amount::{Bytes, Count, Time},
 };
-use crate::rig::{Database, Process, Redis, Search, Signal};
+use crate::harness::{Database, Process, Redis, Search, Signal};
 
 /// A stream with tenants, and a row of a small one.
 struct Scene<'a> {
@@ -57,7 +57,7 @@ pub(super) async fn measure(bench: &Bench) {
     let (search, example) =
         (Search::start().await, concat!(env!("CARGO_MANIFEST_DIR"), "/../example/search"));
     database.run(&std::fs::read_to_string(format!("{example}/shop.sql")).unwrap()).await;
-    let mut command = bench.site.command(&format!("stream -c {example}/snapsync.toml"));
+    let mut command = bench.env.command(&format!("stream -c {example}/snapsync.toml"));
     command.env("DATABASE", database.url()).env("SEARCH", search.url());
     let stream = Process::spawn(command);
     stream.says("in sync").await;

@@ -13,8 +13,7 @@ use super::{
 };
 
 pub(super) async fn measure(bench: &Bench) {
-    let (site, rows, database) =
-        (&bench.site, bench.records, changes::database(bench.records).await);
+    let (env, rows, database) = (&bench.env, bench.records, changes::database(bench.records).await);
     let shards: Vec<_> = (0..16).map(|shard| format!("product_{shard}")).collect();
     database
         .run(
@@ -42,7 +41,7 @@ pub(super) async fn measure(bench: &Bench) {
     };
     let verify = async |flags: &str| {
         let began = Instant::now();
-        (site.run(&format!("--json verify -c s.toml r {flags}")).await.json(), began.elapsed())
+        (env.run(&format!("--json verify -c s.toml r {flags}")).await.json(), began.elapsed())
     };
     for _ in 0..bench.runs {
         let (read, (verdict, verified)) = (read_both().await, verify("").await);

@@ -9,7 +9,7 @@ use std::{
 
 use fastrand::Rng;
 
-use crate::rig::{Run, Site};
+use crate::harness::{Run, TestEnv};
 
 pub(super) const FILE: &str = "data.jsonl";
 
@@ -33,11 +33,11 @@ pub(super) enum Shape {
 
 impl Shape {
     /// The records of any file that snapsync reads, with their key renamed.
-    pub(super) async fn read(site: &Site, file: &Path, key: &str) -> Self {
-        let mut publish = site.command("publish given --key");
+    pub(super) async fn read(env: &TestEnv, file: &Path, key: &str) -> Self {
+        let mut publish = env.command("publish given --key");
         publish.arg(key).arg(std::path::absolute(file).unwrap());
         Run::of(publish).await.ok();
-        let (lines, label) = (site.run("export given").await.ok().stdout, format!("\"{key}\":"));
+        let (lines, label) = (env.run("export given").await.ok().stdout, format!("\"{key}\":"));
         Self::Given(lines.lines().map(|line| line.replacen(&label, "\"id\":", 1)).collect())
     }
 
@@ -89,7 +89,7 @@ fn product(number: usize) -> String {
     )
 }
 
-/// The file of a site.
+/// The file of a env.
 pub(super) struct Workload {
     pub(super) path: PathBuf,
     /// Where each line starts, and where the last one ends.
@@ -99,8 +99,8 @@ pub(super) struct Workload {
 }
 
 impl Workload {
-    pub(super) fn write(site: &Site, shape: &Shape) -> Self {
-        let (path, mut starts) = (site.path(FILE), vec![0]);
+    pub(super) fn write(env: &TestEnv, shape: &Shape) -> Self {
+        let (path, mut starts) = (env.path(FILE), vec![0]);
         let file =
             File::options().read(true).write(true).create(true).truncate(true).open(&path).unwrap();
         let mut out = BufWriter::new(&file);

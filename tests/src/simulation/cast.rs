@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 use snapsync_collector::{
-    Board, Context, DatasetConfig, Job, Operation, Policy, Publisher, Tenure,
+    CollectorStatus, DatasetConfig, Job, LeaseGuard, Operation, Policy, PublishContext, Publisher,
 };
 use snapsync_common::{Clock, DatasetName, Services, Timestamp, store::EmbeddedStore};
 use snapsync_node::{Node, NodeConfig};
@@ -15,7 +15,7 @@ use super::{
     link::{Link, Weather},
     referee::Referee,
 };
-use crate::rig::Tapped;
+use crate::harness::InterceptedStore;
 
 pub(super) const DATASET: &str = "d";
 pub(super) const NODES: [&str; 3] = ["node0", "node1", "node2"];
@@ -63,7 +63,12 @@ impl Cast {
             let (_, datasets) = watch::channel([(dataset(), self.config.clone())].into());
             self.spawn(
                 &link,
-                snapsync_collector::run(Context::new(services), datasets, Board::default(), never),
+                snapsync_collector::run(
+                    PublishContext::new(services),
+                    datasets,
+                    CollectorStatus::default(),
+                    never,
+                ),
             );
             return link;
         }
@@ -92,7 +97,7 @@ impl Cast {
         };
         let referee = self.referee.clone();
         self.spawn(&link, async move {
-            let Ok(tenure) = Tenure::seize(&context, &dataset()).await else { return };
+            let Ok(tenure) = LeaseGuard::force_acquire(&context, &dataset()).await else { return };
             let done = Publisher::new(context, dataset(), Policy::default())
                 .operate(&tenure, operation)
                 .await;
@@ -111,20 +116,22 @@ impl Cast {
         link.name
     }
 
-    fn visitor(&mut self) -> (Link, Context) {
+    fn visitor(&mut self) -> (Link, PublishContext) {
         let link = Link::new(&format!("command{}", self.visitors.len()), &self.referee);
         if !self.is_calm && fastrand::u8(..3) == 0 {
             link.set_weather(Weather::Stormy);
             link.state.lock().clock_error = fastrand::i64(-60_000..60_000);
         }
         self.visitors.push(link.clone());
-        let context = Context::new(self.services(&link));
+        let context = PublishContext::new(self.services(&link));
         (link, context)
     }
 
     fn services(&self, link: &Link) -> Services {
-        let mut services =
-            Services::new(Arc::new(Tapped { store: self.store.clone(), tap: link.clone() }));
+        let mut services = Services::new(Arc::new(InterceptedStore {
+            store: self.store.clone(),
+            interceptor: link.clone(),
+        }));
         let (began, state) = (self.referee.began, link.state.clone());
         services.peers = Arc::new(link.clone());
         services.clock = Clock::new(move || {

@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::referee::Referee;
-use crate::rig::{Call, Tap};
+use crate::harness::{Call, Interceptor};
 
 /// Clones share it.
 #[derive(Clone, Debug)]
@@ -81,7 +81,7 @@ impl Link {
                 self.crash.cancel();
                 return pending().await;
             }
-            (Weather::Stormy, _, 99) => Lease::TIME.as_millis() as u64 + 500,
+            (Weather::Stormy, _, 99) => Lease::TTL.as_millis() as u64 + 500,
             (Weather::Slow, ..) => fastrand::u64(50..600),
             _ => fastrand::u64(..3),
         };
@@ -98,7 +98,7 @@ impl Link {
     }
 }
 
-impl Tap for Link {
+impl Interceptor for Link {
     async fn around<T: Send>(
         &self,
         kind: Call<'_>,
@@ -128,7 +128,7 @@ impl Peers for Link {
         vec![self.reach(name).await.map(|node| node.report())]
     }
 
-    async fn copy(
+    async fn archive(
         &self,
         node: &Url,
         dataset: &DatasetName,

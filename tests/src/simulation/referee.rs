@@ -9,7 +9,7 @@ use std::{
 use parking_lot::Mutex;
 use snapsync_collector::{Operation, PublishError, Published};
 use snapsync_common::{
-    Digest, Stamp,
+    Digest, VersionId,
     format::{Manifest, Reason},
 };
 use snapsync_node::{Node, Unserved};
@@ -47,7 +47,7 @@ struct Watched {
     node: Node,
     link: Link,
     /// What it was last seen to serve, and since when.
-    served: Option<(Stamp, Instant)>,
+    served: Option<(VersionId, Instant)>,
 }
 
 impl Referee {
@@ -82,7 +82,7 @@ impl Referee {
     }
 
     /// What each node serves.
-    pub(super) fn served(&self) -> Vec<Option<Stamp>> {
+    pub(super) fn served(&self) -> Vec<Option<VersionId>> {
         self.inspect_nodes();
         self.facts.lock().nodes.values().map(|watched| Some(watched.served?.0)).collect()
     }
@@ -95,7 +95,7 @@ impl Referee {
             "{} commits {version}: {state:?}, {reason:?}, {controls:?}",
             publisher.name
         ));
-        let is_new = facts.commits.iter().all(|earlier| earlier.stamp() != manifest.stamp());
+        let is_new = facts.commits.iter().all(|earlier| earlier.id() != manifest.id());
         let was_published = facts.commits.iter().any(|earlier| earlier.digest == *digest);
         let breach = match (reason, state) {
             (_, None) => Some("the source never had this content"),
@@ -169,7 +169,7 @@ impl Facts {
             let is_reachable = state.weather == Weather::Fair && state.since + SETTLED < leased;
             is_reachable
                 && !link.crash.is_cancelled()
-                && served.is_some_and(|(stamp, since)| stamp == newest.stamp() && since < leased)
+                && served.is_some_and(|(stamp, since)| stamp == newest.id() && since < leased)
         };
         let controls = self.nodes.values().any(remembers).then_some(&newest.controls)?;
         (controls.paused.then_some("a pause was ignored"))
@@ -199,7 +199,7 @@ impl Watched {
         if before.is_some_and(|before| before.version >= stamp.version) {
             return Err("went backwards");
         }
-        let commit = commits.iter().find(|commit| commit.stamp() == stamp);
+        let commit = commits.iter().find(|commit| commit.id() == stamp);
         let commit = commit.ok_or("serves a version that was never committed")?;
         let Ok(snapshot) = snapshot else {
             return commit

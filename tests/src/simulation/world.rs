@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use fastrand::Rng;
 use futures_util::FutureExt;
 use parking_lot::Mutex;
-use snapsync_collector::{DatasetConfig, Operation, Source, Timetable};
+use snapsync_collector::{DatasetConfig, Operation, Schedule, Source};
 use snapsync_common::store::Dump;
 use tokio::time::sleep;
 
@@ -61,7 +61,7 @@ impl World {
                 .boxed()
         };
         let mut config = DatasetConfig::new(Source::function(collect), "id".parse().unwrap());
-        config.timetable = Timetable::every(Duration::from_millis(fastrand::u64(300..4000)));
+        config.schedule = Schedule::every(Duration::from_millis(fastrand::u64(300..4000)));
         config.policy.guard.min_records = MIN_RECORDS;
         config.policy.settings.get_or_insert_default().keep.versions = fastrand::u32(1..4);
         let cast = Cast::new(referee.clone(), config);

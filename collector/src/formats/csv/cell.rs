@@ -6,7 +6,8 @@ use serde::de::IgnoredAny;
 
 use crate::{CellType, error::Quoted, formats::object::compact};
 
-pub(crate) fn write(text: &str, kind: CellType, out: &mut Vec<u8>) -> Result<(), String> {
+/// Appends the JSON value that the text of a cell stands for.
+pub fn write(text: &str, kind: CellType, out: &mut Vec<u8>) -> Result<(), String> {
     let trimmed = || text.trim();
     match kind {
         CellType::String => serde_json::to_writer(out, text).map_err(|error| error.to_string())?,

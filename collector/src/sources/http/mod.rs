@@ -16,7 +16,7 @@ use url::Url;
 use self::fetch::{Fetcher, Page};
 pub(super) use self::paging::{CursorPaging, NumberPaging, Paging};
 use super::{Collected, reading::Reading};
-use crate::{CollectError, Format, Syntax, error::Quoted};
+use crate::{CollectError, Format, FormatOptions, error::Quoted};
 
 const MAX_PAGES: usize = 100_000;
 
@@ -28,7 +28,7 @@ pub(super) struct HttpSource {
     pub(super) paging: Paging,
     /// Certificates to trust instead of the system's.
     pub(super) ca: Option<PathBuf>,
-    pub(super) syntax: Syntax,
+    pub(super) syntax: FormatOptions,
 }
 
 /// The pages of the last read that the server can answer for with 304.

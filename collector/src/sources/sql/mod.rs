@@ -20,7 +20,7 @@ use tokio_util::io::{StreamReader, SyncIoBridge};
 use url::{Position, Url};
 
 use super::{Collected, reading::Reading};
-use crate::{CollectError, Format, Syntax};
+use crate::{CollectError, Format, FormatOptions};
 
 /// How many bytes of rows are handed over at a time.
 const CHUNK: usize = 256 << 10;
@@ -99,7 +99,7 @@ impl SqlSource {
         let rows = reading.watcher().watch(SyncIoBridge::new(StreamReader::new(rows)));
         let (mut intake, origin) = (reading.intake().counting_rows(), self.database.to_string());
         let parse = reading.blocking(move || {
-            intake.read(&origin, rows, Format::Jsonl, &Syntax::default())?;
+            intake.read(&origin, rows, Format::Jsonl, &FormatOptions::default())?;
             intake.finish()
         });
         let query = async {

@@ -53,7 +53,7 @@ pub(super) async fn read(
     connection.query_drop(limit).await?;
     let mut result = connection.exec_iter(query, ()).await?;
     let names = result.columns_ref().iter().map(|column| column.name_str().into()).collect();
-    let shapes: Vec<_> = result.columns_ref().iter().map(Shape::of).collect();
+    let shapes: Vec<_> = result.columns_ref().iter().map(JsonEncoding::of).collect();
     let writer = RowWriter::new(names, &reading.rules.types).map_err(QueryError::Unusable)?;
     while let Some(row) = result.next().await? {
         let value = |index: usize, out: &mut _| shapes[index].write(&row[index], out);
@@ -70,7 +70,7 @@ pub(super) async fn read(
 
 /// What a column's values become.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shape {
+pub enum JsonEncoding {
     /// A number with the same digits.
     Number,
     /// BIT: the number that its bits spell.
@@ -91,7 +91,7 @@ pub enum Shape {
     Time(u8),
 }
 
-impl Shape {
+impl JsonEncoding {
     /// The shape of a column in a query's result.
     pub fn of(column: &Column) -> Self {
         let (kind, digits): (ColumnType, _) = (column.column_type(), column.decimals().min(6));

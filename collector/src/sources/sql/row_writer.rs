@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use base64::{Engine, engine::general_purpose::STANDARD};
 use serde::Serialize;
 
+pub use crate::formats::write_cell;
 use crate::{
     CellType,
     error::{Quoted, list},
-    formats::write_cell,
 };
 
 /// Writes the rows of one result.
@@ -35,11 +35,7 @@ impl RowWriter {
             return Err(format!("`types` names {name}, but the columns are [{names}]"));
         }
         let column = |(index, name): (usize, String)| {
-            let label = format!(
-                "{}{}:",
-                if index == 0 { '{' } else { ',' },
-                serde_json::Value::from(&*name)
-            );
+            let label = field_prefix(index, &name);
             let kind = types.get(&name).copied();
             (name, label, kind)
         };
@@ -74,9 +70,10 @@ pub fn retype(out: &mut Vec<u8>, start: usize, kind: CellType) -> Result<(), Str
     write_cell(&text, kind, out)
 }
 
-/// Appends `text` as a value of type `kind`.
-pub fn write_as(text: &str, kind: CellType, out: &mut Vec<u8>) -> Result<(), String> {
-    write_cell(text, kind, out)
+/// Returns the text that comes before a column's value in a JSON object, such as `,"name":`.
+pub fn field_prefix(index: usize, name: &str) -> String {
+    let opener = if index == 0 { '{' } else { ',' };
+    format!("{opener}{}:", serde_json::Value::from(name))
 }
 
 /// Appends a string or a number. A float that JSON cannot hold becomes null.

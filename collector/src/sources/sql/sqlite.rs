@@ -9,7 +9,7 @@ use super::{
     QueryError, Reading, Sink,
     row_writer::{RowWriter, write_binary, write_json, write_text},
 };
-use crate::Rules;
+use crate::RecordRules;
 
 pub(super) async fn read(
     path: &Path,
@@ -26,7 +26,7 @@ pub(super) async fn read(
 fn read_rows(
     connection: &Connection,
     query: &str,
-    rules: &Rules,
+    rules: &RecordRules,
     mut sink: Sink,
 ) -> Result<(), QueryError> {
     // rusqlite's own message says more than the code that it wraps.

@@ -13,10 +13,13 @@ use futures_util::{StreamExt, stream, stream::BoxStream};
 use parking_lot::Mutex;
 use tokio::{sync::broadcast, time::Instant};
 
-use super::{Catalog, Edit, Entries, Heard, Lease, Notice, Retained, Store};
+use super::{
+    Catalog, Entries, EntryUpdate, Lease, LeaseStore, NodeRegistry, Notice, ReceivedReport,
+    StateStore, TrimBounds, VersionSource, VersionStore,
+};
 use crate::{
-    Content, DatasetName, Error, Namespace, Result, Version,
-    format::{Check, Document, Kind, Manifest, Mirror, Report, Segment},
+    DatasetName, Error, LoadedVersion, Namespace, Result, Version,
+    format::{CatalogEntry, Document, Manifest, Mirror, Report, Segment, SegmentKind},
 };
 
 /// A store in this process's memory, for a collector and a node that run together.
@@ -38,7 +41,7 @@ struct State {
 struct Dataset {
     manifests: BTreeMap<Version, Bytes>,
     /// Sorted by their bytes within a run, as in a ZSET.
-    segments: BTreeMap<(Kind, Version), BTreeSet<Bytes>>,
+    segments: BTreeMap<(SegmentKind, Version), BTreeSet<Bytes>>,
     held: BTreeMap<u32, Bytes>,
     ledger: BTreeMap<String, Entries>,
     /// The holder's token, and when it expires.
@@ -52,10 +55,10 @@ impl Dataset {
     }
 
     fn extend(&mut self, lease: &Lease) {
-        self.lease = Some((lease.token.clone(), Instant::now() + Lease::TIME));
+        self.lease = Some((lease.token.clone(), Instant::now() + Lease::TTL));
     }
 
-    fn count(&self, kind: Kind, range: RangeInclusive<Version>) -> u64 {
+    fn count(&self, kind: SegmentKind, range: RangeInclusive<Version>) -> u64 {
         let runs =
             self.segments.iter().filter(|((k, version), _)| *k == kind && range.contains(version));
         runs.map(|(_, run)| run.len() as u64).sum()
@@ -65,7 +68,7 @@ impl Dataset {
 impl Default for EmbeddedStore {
     fn default() -> Self {
         // No node can have known a store that lives in one process, so it counts as long running.
-        let started = Instant::now().checked_sub(Lease::TIME).unwrap_or_else(Instant::now);
+        let started = Instant::now().checked_sub(Lease::TTL).unwrap_or_else(Instant::now);
         Self {
             state: Mutex::default(),
             server: Mutex::new((started, broadcast::Sender::new(1024))),
@@ -85,18 +88,18 @@ impl EmbeddedStore {
     fn write(&self, lease: &Lease, write: impl FnOnce(&mut Dataset) -> Result<()>) -> Result<()> {
         let mut state = self.state.lock();
         let dataset = state.datasets.get_mut(&lease.dataset);
-        write(dataset.filter(|d| d.holder() == Some(&lease.token)).ok_or(Error::Superseded)?)
+        write(dataset.filter(|d| d.holder() == Some(&lease.token)).ok_or(Error::Fenced)?)
     }
 }
 
 #[async_trait]
-impl Store for EmbeddedStore {
+impl VersionSource for EmbeddedStore {
     fn namespace(&self) -> Namespace {
         Namespace::default()
     }
 
-    async fn uptime(&self) -> Result<Duration> {
-        Ok(self.server.lock().0.elapsed())
+    async fn catalog(&self) -> Result<Catalog> {
+        Ok(self.state.lock().catalog.clone())
     }
 
     async fn manifests(
@@ -110,7 +113,7 @@ impl Store for EmbeddedStore {
     async fn segment(
         &self,
         dataset: &DatasetName,
-        kind: Kind,
+        kind: SegmentKind,
         version: Version,
         position: u32,
     ) -> Result<Option<Bytes>> {
@@ -119,15 +122,19 @@ impl Store for EmbeddedStore {
         })
     }
 
-    async fn count(
-        &self,
-        dataset: &DatasetName,
-        kind: Kind,
-        range: RangeInclusive<Version>,
-    ) -> Result<u64> {
-        self.read(dataset, |dataset| dataset.count(kind, range))
+    async fn held_segment(&self, dataset: &DatasetName, index: u32) -> Result<Option<Bytes>> {
+        self.read(dataset, |dataset| dataset.held.get(&index).cloned())
     }
 
+    async fn subscribe(&self) -> Result<BoxStream<'static, Notice>> {
+        let next =
+            async |mut notices: broadcast::Receiver<_>| Some((notices.recv().await.ok()?, notices));
+        Ok(stream::unfold(self.server.lock().1.subscribe(), next).boxed())
+    }
+}
+
+#[async_trait]
+impl LeaseStore for EmbeddedStore {
     async fn acquire(&self, lease: &Lease) -> Result<bool> {
         let mut state = self.state.lock();
         let dataset = state.datasets.entry(lease.dataset.clone()).or_default();
@@ -138,7 +145,7 @@ impl Store for EmbeddedStore {
         Ok(free)
     }
 
-    async fn seize(&self, lease: &Lease) -> Result<()> {
+    async fn force_acquire(&self, lease: &Lease) -> Result<()> {
         self.state.lock().datasets.entry(lease.dataset.clone()).or_default().extend(lease);
         Ok(())
     }
@@ -157,8 +164,11 @@ impl Store for EmbeddedStore {
         });
         Ok(())
     }
+}
 
-    async fn put(&self, lease: &Lease, segment: &Segment) -> Result<()> {
+#[async_trait]
+impl VersionStore for EmbeddedStore {
+    async fn put_segment(&self, lease: &Lease, segment: &Segment) -> Result<()> {
         self.write(lease, |dataset| {
             let run = dataset.segments.entry((segment.kind(), segment.version())).or_default();
             run.insert(segment.bytes().clone());
@@ -176,12 +186,13 @@ impl Store for EmbeddedStore {
             let version = manifest.version;
             let current = dataset.manifests.last_key_value().map(|(version, _)| *version);
             if current != head && current != Some(version) {
-                return Err(Error::Superseded);
+                return Err(Error::Fenced);
             }
             let whole = |kind| {
-                dataset.count(kind, version..=version) == u64::from(manifest.run(kind).segments)
+                dataset.count(kind, version..=version)
+                    == u64::from(manifest.segment_stats(kind).segments)
             };
-            if !whole(Kind::Snapshot) || !whole(Kind::Delta) {
+            if !whole(SegmentKind::Snapshot) || !whole(SegmentKind::Delta) {
                 return Err(super::segments_vanished());
             }
             dataset.manifests.insert(version, manifest.encode().into());
@@ -189,12 +200,12 @@ impl Store for EmbeddedStore {
         })
     }
 
-    async fn trim(&self, lease: &Lease, retained: Retained) -> Result<()> {
+    async fn trim(&self, lease: &Lease, retained: TrimBounds) -> Result<()> {
         self.write(lease, |dataset| {
             dataset.manifests.retain(|version, _| *version >= retained.oldest);
             dataset.segments.retain(|(kind, version), _| {
                 let newest = match kind {
-                    Kind::Snapshot => retained.newest_snapshot,
+                    SegmentKind::Snapshot => retained.newest_snapshot,
                     _ => retained.newest_delta,
                 };
                 (retained.oldest..=newest).contains(version)
@@ -203,8 +214,13 @@ impl Store for EmbeddedStore {
         })
     }
 
-    async fn held(&self, dataset: &DatasetName, index: u32) -> Result<Option<Bytes>> {
-        self.read(dataset, |dataset| dataset.held.get(&index).cloned())
+    async fn count_segments(
+        &self,
+        dataset: &DatasetName,
+        kind: SegmentKind,
+        range: RangeInclusive<Version>,
+    ) -> Result<u64> {
+        self.read(dataset, |dataset| dataset.count(kind, range))
     }
 
     async fn put_held(&self, lease: &Lease, index: u32, segment: &Segment) -> Result<()> {
@@ -214,7 +230,7 @@ impl Store for EmbeddedStore {
         })
     }
 
-    async fn drop_held(&self, lease: &Lease) -> Result<()> {
+    async fn delete_held(&self, lease: &Lease) -> Result<()> {
         self.write(lease, |dataset| {
             dataset.held.clear();
             Ok(())
@@ -222,25 +238,62 @@ impl Store for EmbeddedStore {
     }
 
     /// No other client can reach this store, so there is no one to copy for.
-    async fn mirror(&self, _: &Mirror, _: &Content) -> Result<()> {
+    async fn write_mirror(&self, _: &Mirror, _: &LoadedVersion) -> Result<()> {
         Ok(())
     }
 
+    async fn put_catalog_entry(&self, dataset: &DatasetName, check: &CatalogEntry) -> Result<()> {
+        self.state.lock().catalog.insert(dataset.clone(), check.clone());
+        Ok(())
+    }
+
+    async fn notify(&self, notice: &Notice) -> Result<usize> {
+        Ok(self.server.lock().1.send(notice.clone()).unwrap_or(0))
+    }
+}
+
+#[async_trait]
+impl NodeRegistry for EmbeddedStore {
+    async fn put_report(&self, report: &Report) -> Result<()> {
+        self.state.lock().reports.insert(report.name.clone(), (Instant::now(), report.clone()));
+        Ok(())
+    }
+
+    async fn delete_report(&self, node: &str) -> Result<()> {
+        self.state.lock().reports.remove(node);
+        Ok(())
+    }
+
+    async fn reports(&self) -> Result<Vec<ReceivedReport>> {
+        let heard = |(sent, report): &(Instant, Report)| ReceivedReport {
+            age: sent.elapsed(),
+            report: report.clone(),
+        };
+        Ok(self.state.lock().reports.values().map(heard).collect())
+    }
+
+    async fn uptime(&self) -> Result<Duration> {
+        Ok(self.server.lock().0.elapsed())
+    }
+}
+
+#[async_trait]
+impl StateStore for EmbeddedStore {
     async fn entries(&self, ledger: &DatasetName, part: &str) -> Result<Entries> {
         self.read(ledger, |dataset| dataset.ledger.get(part).cloned().unwrap_or_default())
     }
 
-    async fn edit(
+    async fn write_entries(
         &self,
         ledger: &DatasetName,
         part: &str,
         lease: Option<&Lease>,
-        edits: &[Edit],
+        edits: &[EntryUpdate],
     ) -> Result<()> {
         let mut state = self.state.lock();
         let dataset = state.datasets.entry(ledger.clone()).or_default();
         if lease.is_some_and(|lease| dataset.holder() != Some(&lease.token)) {
-            return Err(Error::Superseded);
+            return Err(Error::Fenced);
         }
         let entries = dataset.ledger.entry(part.into()).or_default();
         for (name, value) in edits {
@@ -250,43 +303,6 @@ impl Store for EmbeddedStore {
             };
         }
         Ok(())
-    }
-
-    async fn catalog(&self) -> Result<Catalog> {
-        Ok(self.state.lock().catalog.clone())
-    }
-
-    async fn record_check(&self, dataset: &DatasetName, check: &Check) -> Result<()> {
-        self.state.lock().catalog.insert(dataset.clone(), check.clone());
-        Ok(())
-    }
-
-    async fn notify(&self, notice: &Notice) -> Result<usize> {
-        Ok(self.server.lock().1.send(notice.clone()).unwrap_or(0))
-    }
-
-    async fn subscribe(&self) -> Result<BoxStream<'static, Notice>> {
-        let next =
-            async |mut notices: broadcast::Receiver<_>| Some((notices.recv().await.ok()?, notices));
-        Ok(stream::unfold(self.server.lock().1.subscribe(), next).boxed())
-    }
-
-    async fn report(&self, report: &Report) -> Result<()> {
-        self.state.lock().reports.insert(report.name.clone(), (Instant::now(), report.clone()));
-        Ok(())
-    }
-
-    async fn withdraw(&self, node: &str) -> Result<()> {
-        self.state.lock().reports.remove(node);
-        Ok(())
-    }
-
-    async fn reports(&self) -> Result<Vec<Heard>> {
-        let heard = |(sent, report): &(Instant, Report)| Heard {
-            age: sent.elapsed(),
-            report: report.clone(),
-        };
-        Ok(self.state.lock().reports.values().map(heard).collect())
     }
 }
 

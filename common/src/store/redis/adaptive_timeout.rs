@@ -13,14 +13,14 @@ const LONGEST: Duration = Duration::from_secs(64);
 const MEMORY: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
-pub(super) struct Patience {
+pub(super) struct AdaptiveTimeout {
     /// Has one more owner for each transfer in flight.
     transfers: Arc<()>,
     /// The deadline that transfers have been given, and when.
     extended: Mutex<Option<(Duration, Instant)>>,
 }
 
-impl Patience {
+impl AdaptiveTimeout {
     /// Marks a transfer as being in flight, until the result is dropped.
     pub(super) fn transfer(&self) -> impl Sized + use<> {
         self.transfers.clone()

@@ -13,7 +13,7 @@ use tokio::{
 };
 
 use super::{
-    adaptive_timeout::{DEADLINE, Patience},
+    adaptive_timeout::{AdaptiveTimeout, DEADLINE},
     connect::Connection,
     url::{Address, RedisUrl},
 };
@@ -25,9 +25,9 @@ const HEARTBEAT: Duration = Duration::from_secs(2);
 const RECONNECT: Duration = Duration::from_secs(1);
 
 /// A connection to Redis, which is made when first needed and again whenever it must be.
-pub struct Link {
+pub struct RedisClient {
     url: RedisUrl,
-    pub(super) patience: Patience,
+    pub(super) patience: AdaptiveTimeout,
     state: Mutex<State>,
     /// Counts the connections that were given up. Subscriptions end with them.
     generation: watch::Sender<u64>,
@@ -50,14 +50,14 @@ struct Open {
     master_checked: Instant,
 }
 
-impl Link {
+impl RedisClient {
     /// Prepares to connect.
     pub fn new(url: RedisUrl) -> Self {
         let state =
             State { open: None, refusal: None, backoff: Backoff::up_to(RECONNECT), down: false };
         Self {
             url,
-            patience: Patience::default(),
+            patience: AdaptiveTimeout::default(),
             state: Mutex::new(state),
             generation: watch::Sender::new(0),
         }
@@ -214,7 +214,7 @@ impl Link {
 
     fn explain(&self, error: &RedisError) -> Error {
         match error.code() {
-            Some("OOM") => Error::Full,
+            Some("OOM") => Error::OutOfMemory,
             _ => Error::Unavailable(format!("Redis at {}: {error}", self.url)),
         }
     }
@@ -234,7 +234,7 @@ async fn within<T>(limit: Duration, call: impl Future<Output = RedisResult<T>>) 
     timeout(limit, call).await.map_err(silence)?
 }
 
-impl fmt::Debug for Link {
+impl fmt::Debug for RedisClient {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Link").field(&self.url).finish()
     }

@@ -3,9 +3,9 @@
 use futures_util::{StreamExt, TryStreamExt, stream};
 use redis::{Script, cmd};
 
-use super::client::Link;
+use super::client::RedisClient;
 use crate::{
-    Content, Error, Result,
+    Error, LoadedVersion, Result,
     format::{Entry, Mirror},
 };
 
@@ -14,8 +14,12 @@ const BATCH_RECORDS: usize = 1000;
 const BATCH_BYTES: usize = 1 << 20;
 const BATCHES_IN_FLIGHT: usize = 4;
 
-pub(super) async fn write(link: &Link, mirror: &Mirror, content: &Content) -> Result<()> {
-    let (key, version, table) = (mirror.key(), content.stamp().version.0, content.table());
+pub(super) async fn write(
+    link: &RedisClient,
+    mirror: &Mirror,
+    content: &LoadedVersion,
+) -> Result<()> {
+    let (key, version, table) = (mirror.key(), content.id().version.0, content.table());
     let is_hash = matches!(mirror, Mirror::Hash(_));
     let (kind, count) = if is_hash { ("hash", "HLEN") } else { ("zset", "ZCARD") };
     let marker = format!("{}:snapsync", same_slot(key));
@@ -56,7 +60,7 @@ pub(super) async fn write(link: &Link, mirror: &Mirror, content: &Content) -> Re
         return Err(error);
     }
     let swapped: bool = link.invoke(&call("swap")).await?;
-    swapped.then_some(()).ok_or_else(|| Error::damaged("a part of the new mirror vanished"))
+    swapped.then_some(()).ok_or_else(|| Error::corrupt("a part of the new mirror vanished"))
 }
 
 /// A prefix for keys that a Cluster keeps in the slot of `key`.

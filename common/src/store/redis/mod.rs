@@ -14,21 +14,24 @@ use futures_util::{StreamExt, future::ready, stream::BoxStream};
 use redis::{InfoDict, Script, ToRedisArgs, Value, cmd};
 
 pub use self::{
-    client::Link,
+    client::RedisClient,
     url::{InvalidUrl, RedisUrl},
 };
-use super::{Catalog, Edit, Entries, Heard, Lease, Notice, Retained, Store};
+use super::{
+    Catalog, Entries, EntryUpdate, Lease, LeaseStore, NodeRegistry, Notice, ReceivedReport,
+    StateStore, TrimBounds, VersionSource, VersionStore,
+};
 use crate::{
-    Content, DatasetName, Error, Namespace, Result, Version,
-    format::{Check, Document, Kind, Manifest, Mirror, Report, Segment},
+    DatasetName, Error, LoadedVersion, Namespace, Result, Version,
+    format::{CatalogEntry, Document, Manifest, Mirror, Report, Segment, SegmentKind},
 };
 
-const LEASE_MILLIS: u64 = Lease::TIME.as_millis() as u64;
+const LEASE_MILLIS: u64 = Lease::TTL.as_millis() as u64;
 
 /// A namespace in Redis.
 #[derive(Debug)]
 pub struct RedisStore {
-    link: Link,
+    link: RedisClient,
     namespace: Namespace,
     channel: String,
     dataset_script: Script,
@@ -42,7 +45,7 @@ impl RedisStore {
         Self {
             // Pub/sub ignores the database number, so the channel names it.
             channel: format!("{namespace}:notices:{}", url.database()),
-            link: Link::new(url),
+            link: RedisClient::new(url),
             namespace,
             dataset_script: Script::new(include_str!("dataset.lua")),
             hash_script: Script::new(include_str!("hash.lua")),
@@ -55,8 +58,8 @@ impl RedisStore {
         format!("{}:{{{dataset}}}:{part}", self.namespace)
     }
 
-    fn segments_key(&self, dataset: &DatasetName, kind: Kind) -> String {
-        self.key(dataset, if kind == Kind::Snapshot { "snapshots" } else { "deltas" })
+    fn segments_key(&self, dataset: &DatasetName, kind: SegmentKind) -> String {
+        self.key(dataset, if kind == SegmentKind::Snapshot { "snapshots" } else { "deltas" })
     }
 
     fn hash_key(&self, hash: &str) -> String {
@@ -78,7 +81,7 @@ impl RedisStore {
         match self.link.invoke::<String>(&call).await?.as_str() {
             "done" => Ok(()),
             "incomplete" => Err(super::segments_vanished()),
-            _ => Err(Error::Superseded),
+            _ => Err(Error::Fenced),
         }
     }
 
@@ -107,28 +110,20 @@ impl RedisStore {
 /// Whether a write went through, where losing the lease is an answer and no error.
 fn accepted(result: Result<()>) -> Result<bool> {
     match result {
-        Err(Error::Superseded) => Ok(false),
+        Err(Error::Fenced) => Ok(false),
         other => other.map(|()| true),
     }
 }
 
 #[async_trait]
-impl Store for RedisStore {
+impl VersionSource for RedisStore {
     fn namespace(&self) -> Namespace {
         self.namespace.clone()
     }
 
-    async fn uptime(&self) -> Result<Duration> {
-        // A Cluster answers for each of its masters.
-        let servers = match self.link.query(cmd("INFO").arg("server")).await? {
-            Value::Map(servers) => servers.into_iter().map(|(_, info)| info).collect(),
-            info => vec![info],
-        };
-        let seconds =
-            |info| redis::from_redis_value::<InfoDict>(info).ok()?.get("uptime_in_seconds");
-        let youngest: Option<u64> = servers.into_iter().filter_map(seconds).min();
-        // Redis subtracts whole seconds, so it may count up to one too many.
-        Ok(youngest.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.saturating_sub(1))))
+    async fn catalog(&self) -> Result<Catalog> {
+        let fields = self.fields("datasets").await?.into_iter();
+        Ok(fields.filter_map(|(name, _, check)| Some((name.parse().ok()?, check))).collect())
     }
 
     async fn manifests(
@@ -145,7 +140,7 @@ impl Store for RedisStore {
     async fn segment(
         &self,
         dataset: &DatasetName,
-        kind: Kind,
+        kind: SegmentKind,
         version: Version,
         position: u32,
     ) -> Result<Option<Bytes>> {
@@ -157,21 +152,28 @@ impl Store for RedisStore {
         Ok(self.link.query::<Vec<Bytes>>(&range).await?.pop())
     }
 
-    async fn count(
-        &self,
-        dataset: &DatasetName,
-        kind: Kind,
-        range: RangeInclusive<Version>,
-    ) -> Result<u64> {
-        let key = self.segments_key(dataset, kind);
-        self.link.query(cmd("ZCOUNT").arg(key).arg(range.start().0).arg(range.end().0)).await
+    async fn held_segment(&self, dataset: &DatasetName, index: u32) -> Result<Option<Bytes>> {
+        let _in_flight = self.link.patience.transfer();
+        self.link.query(cmd("HGET").arg(self.key(dataset, "held")).arg(index)).await
     }
 
+    async fn subscribe(&self) -> Result<BoxStream<'static, Notice>> {
+        let read = |message: String| match message.split_once(' ') {
+            Some(("published", dataset)) => dataset.parse().ok().map(Notice::Published),
+            _ => (message == "roll-call").then_some(Notice::ReportRequest),
+        };
+        let messages = self.link.subscribe(&self.channel).await?;
+        Ok(messages.filter_map(move |message| ready(read(message))).boxed())
+    }
+}
+
+#[async_trait]
+impl LeaseStore for RedisStore {
     async fn acquire(&self, lease: &Lease) -> Result<bool> {
         accepted(self.write("acquire", lease, LEASE_MILLIS).await)
     }
 
-    async fn seize(&self, lease: &Lease) -> Result<()> {
+    async fn force_acquire(&self, lease: &Lease) -> Result<()> {
         self.write("seize", lease, LEASE_MILLIS).await
     }
 
@@ -182,8 +184,11 @@ impl Store for RedisStore {
     async fn release(&self, lease: &Lease) -> Result<()> {
         accepted(self.write("release", lease, None::<&str>).await).map(drop)
     }
+}
 
-    async fn put(&self, lease: &Lease, segment: &Segment) -> Result<()> {
+#[async_trait]
+impl VersionStore for RedisStore {
+    async fn put_segment(&self, lease: &Lease, segment: &Segment) -> Result<()> {
         let _in_flight = self.link.patience.transfer();
         self.write("put", lease, (segment.kind().name(), segment.version().0, &segment.bytes()[..]))
             .await
@@ -196,18 +201,24 @@ impl Store for RedisStore {
         manifest: &Manifest,
     ) -> Result<()> {
         let parent = head.map_or("-1".into(), |head| head.to_string());
-        let counts = [Kind::Snapshot, Kind::Delta].map(|kind| manifest.run(kind).segments);
+        let counts = [SegmentKind::Snapshot, SegmentKind::Delta]
+            .map(|kind| manifest.segment_stats(kind).segments);
         self.write("commit", lease, (parent, manifest.version.0, manifest.encode(), &counts)).await
     }
 
-    async fn trim(&self, lease: &Lease, retained: Retained) -> Result<()> {
+    async fn trim(&self, lease: &Lease, retained: TrimBounds) -> Result<()> {
         let bounds = (retained.oldest.0, retained.newest_snapshot.0, retained.newest_delta.0);
         self.write("trim", lease, bounds).await
     }
 
-    async fn held(&self, dataset: &DatasetName, index: u32) -> Result<Option<Bytes>> {
-        let _in_flight = self.link.patience.transfer();
-        self.link.query(cmd("HGET").arg(self.key(dataset, "held")).arg(index)).await
+    async fn count_segments(
+        &self,
+        dataset: &DatasetName,
+        kind: SegmentKind,
+        range: RangeInclusive<Version>,
+    ) -> Result<u64> {
+        let key = self.segments_key(dataset, kind);
+        self.link.query(cmd("ZCOUNT").arg(key).arg(range.start().0).arg(range.end().0)).await
     }
 
     async fn put_held(&self, lease: &Lease, index: u32, segment: &Segment) -> Result<()> {
@@ -215,25 +226,69 @@ impl Store for RedisStore {
         self.write("put-held", lease, (index, &segment.bytes()[..])).await
     }
 
-    async fn drop_held(&self, lease: &Lease) -> Result<()> {
+    async fn delete_held(&self, lease: &Lease) -> Result<()> {
         self.write("drop-held", lease, None::<&str>).await
     }
 
-    async fn mirror(&self, mirror: &Mirror, content: &Content) -> Result<()> {
+    async fn write_mirror(&self, mirror: &Mirror, content: &LoadedVersion) -> Result<()> {
         let _in_flight = self.link.patience.transfer();
         mirror::write(&self.link, mirror, content).await
     }
 
+    async fn put_catalog_entry(&self, dataset: &DatasetName, check: &CatalogEntry) -> Result<()> {
+        self.set_field("datasets", dataset.as_str(), check.encode()).await
+    }
+
+    async fn notify(&self, notice: &Notice) -> Result<usize> {
+        let message = match notice {
+            Notice::Published(dataset) => format!("published {dataset}"),
+            Notice::ReportRequest => "roll-call".into(),
+        };
+        self.link.query(cmd("PUBLISH").arg(&self.channel).arg(message)).await
+    }
+}
+
+#[async_trait]
+impl NodeRegistry for RedisStore {
+    async fn put_report(&self, report: &Report) -> Result<()> {
+        self.set_field("nodes", &report.name, report.encode()).await
+    }
+
+    async fn delete_report(&self, node: &str) -> Result<()> {
+        self.link.query(cmd("HDEL").arg(self.hash_key("nodes")).arg(node)).await
+    }
+
+    async fn reports(&self) -> Result<Vec<ReceivedReport>> {
+        let fields = self.fields("nodes").await?.into_iter();
+        Ok(fields.map(|(_, age, report)| ReceivedReport { age, report }).collect())
+    }
+
+    async fn uptime(&self) -> Result<Duration> {
+        // A Cluster answers for each of its masters.
+        let servers = match self.link.query(cmd("INFO").arg("server")).await? {
+            Value::Map(servers) => servers.into_iter().map(|(_, info)| info).collect(),
+            info => vec![info],
+        };
+        let seconds =
+            |info| redis::from_redis_value::<InfoDict>(info).ok()?.get("uptime_in_seconds");
+        let youngest: Option<u64> = servers.into_iter().filter_map(seconds).min();
+        // Redis subtracts whole seconds, so it may count up to one too many.
+        Ok(youngest.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.saturating_sub(1))))
+    }
+}
+
+#[async_trait]
+impl StateStore for RedisStore {
     async fn entries(&self, ledger: &DatasetName, part: &str) -> Result<Entries> {
         self.link.query(cmd("HGETALL").arg(self.key(ledger, part))).await
     }
 
-    async fn edit(
+    async fn write_entries(
         &self,
         ledger: &DatasetName,
         part: &str,
         lease: Option<&Lease>,
-        edits: &[Edit],
+        edits: &[EntryUpdate],
     ) -> Result<()> {
         let mut call = self.state_script.prepare_invoke();
         call.key(self.key(ledger, "lease")).key(self.key(ledger, part));
@@ -241,45 +296,6 @@ impl Store for RedisStore {
         for (name, value) in edits {
             call.arg(name).arg(value.as_deref().unwrap_or(""));
         }
-        self.link.invoke::<bool>(&call).await?.then_some(()).ok_or(Error::Superseded)
-    }
-
-    async fn catalog(&self) -> Result<Catalog> {
-        let fields = self.fields("datasets").await?.into_iter();
-        Ok(fields.filter_map(|(name, _, check)| Some((name.parse().ok()?, check))).collect())
-    }
-
-    async fn record_check(&self, dataset: &DatasetName, check: &Check) -> Result<()> {
-        self.set_field("datasets", dataset.as_str(), check.encode()).await
-    }
-
-    async fn notify(&self, notice: &Notice) -> Result<usize> {
-        let message = match notice {
-            Notice::Published(dataset) => format!("published {dataset}"),
-            Notice::RollCall => "roll-call".into(),
-        };
-        self.link.query(cmd("PUBLISH").arg(&self.channel).arg(message)).await
-    }
-
-    async fn subscribe(&self) -> Result<BoxStream<'static, Notice>> {
-        let read = |message: String| match message.split_once(' ') {
-            Some(("published", dataset)) => dataset.parse().ok().map(Notice::Published),
-            _ => (message == "roll-call").then_some(Notice::RollCall),
-        };
-        let messages = self.link.subscribe(&self.channel).await?;
-        Ok(messages.filter_map(move |message| ready(read(message))).boxed())
-    }
-
-    async fn report(&self, report: &Report) -> Result<()> {
-        self.set_field("nodes", &report.name, report.encode()).await
-    }
-
-    async fn withdraw(&self, node: &str) -> Result<()> {
-        self.link.query(cmd("HDEL").arg(self.hash_key("nodes")).arg(node)).await
-    }
-
-    async fn reports(&self) -> Result<Vec<Heard>> {
-        let fields = self.fields("nodes").await?.into_iter();
-        Ok(fields.map(|(_, age, report)| Heard { age, report }).collect())
+        self.link.invoke::<bool>(&call).await?.then_some(()).ok_or(Error::Fenced)
     }
 }

@@ -19,7 +19,7 @@ use mysql_common::{
     io::ParseBuf,
 };
 use snapsync_collector::sql::{
-    mysql::Shape,
+    mysql::JsonEncoding,
     row_writer::{write_binary, write_json},
 };
 
@@ -150,14 +150,17 @@ impl Cell {
         let (value, shape) = match self.stored {
             MYSQL_TYPE_INT24 => {
                 let number = little_endian(take(data, 3)?) as i64;
-                (Value::Int(if is_unsigned { number } else { number << 40 >> 40 }), Shape::Number)
+                (
+                    Value::Int(if is_unsigned { number } else { number << 40 >> 40 }),
+                    JsonEncoding::Number,
+                )
             }
             MYSQL_TYPE_YEAR => {
                 let year = i64::from(take(data, 1)?[0]);
-                (Value::Int(if year == 0 { 0 } else { 1900 + year }), Shape::Number)
+                (Value::Int(if year == 0 { 0 } else { 1900 + year }), JsonEncoding::Number)
             }
-            MYSQL_TYPE_TIME2 => (time(data, digits)?, Shape::Time(digits)),
-            MYSQL_TYPE_TIMESTAMP2 => (timestamp(data, digits)?, Shape::Timestamp(digits)),
+            MYSQL_TYPE_TIME2 => (time(data, digits)?, JsonEncoding::Time(digits)),
+            MYSQL_TYPE_TIMESTAMP2 => (timestamp(data, digits)?, JsonEncoding::Timestamp(digits)),
             MYSQL_TYPE_ENUM | MYSQL_TYPE_SET => {
                 let number = little_endian(take(
                     data,
@@ -172,8 +175,10 @@ impl Cell {
                 BinlogValue::Value(Value::Bytes(bytes)) => {
                     return self.write_bytes(bytes, &column.kind, out);
                 }
-                BinlogValue::Value(value) if column.kind == Kind::Date => (value, Shape::Date),
-                BinlogValue::Value(value) => (value, Shape::DateTime(digits)),
+                BinlogValue::Value(value) if column.kind == Kind::Date => {
+                    (value, JsonEncoding::Date)
+                }
+                BinlogValue::Value(value) => (value, JsonEncoding::DateTime(digits)),
                 BinlogValue::Jsonb(value) => return json::write(value, out),
                 BinlogValue::JsonDiff(_) => return Err(io::Error::other("the JSON is partial")),
             },

@@ -6,7 +6,7 @@ use jiff::{civil::DateTime, tz::TimeZone};
 use serde::Deserialize;
 use snapsync_collector::{
     CellType,
-    sql::row_writer::{write_as, write_binary, write_json},
+    sql::row_writer::{write_binary, write_cell, write_json},
 };
 use snapsync_common::Timestamp;
 
@@ -82,8 +82,10 @@ fn write(text: &str, declared: &str, dialect: &Dialect, out: &mut Vec<u8>) -> Re
             write_json(label.as_deref().unwrap_or(text), out);
         }
         _ if !dialect.is_typed => write_json(text, out),
-        Kind::Integer { .. } | Kind::Number | Kind::Bits => write_as(text, CellType::Number, out)?,
-        Kind::Json => write_as(text, CellType::Json, out)?,
+        Kind::Integer { .. } | Kind::Number | Kind::Bits => {
+            write_cell(text, CellType::Number, out)?
+        }
+        Kind::Json => write_cell(text, CellType::Json, out)?,
         // Canal reads bytes as ISO 8859-1.
         Kind::Binary(padded) => {
             let bytes: Result<Vec<_>, _> = text.chars().map(u8::try_from).collect();

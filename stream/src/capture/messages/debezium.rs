@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use snapsync_collector::{
     CellType,
-    sql::row_writer::{write_as, write_json},
+    sql::row_writer::{write_cell, write_json},
 };
 use snapsync_common::Timestamp;
 
@@ -104,7 +104,7 @@ fn write(json: &str, column: &Schema, out: &mut Vec<u8>) -> Result<(), String> {
         instant.map(|instant| instant.strftime(format).to_string())
     };
     match name {
-        "Json" => return write_as(&text, CellType::Json, out),
+        "Json" => return write_cell(&text, CellType::Json, out),
         "Decimal" if json.starts_with('"') => {
             let scale = column.parameters.scale.as_ref().and_then(|scale| scale.parse::<u8>().ok());
             out.extend(decimal(&bytes()?, scale.unwrap_or(0).into())?.into_bytes());

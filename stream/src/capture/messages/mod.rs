@@ -8,7 +8,7 @@ mod tests;
 
 use indexmap::IndexMap;
 use serde_json::value::RawValue;
-use snapsync_collector::{CellType, sql::row_writer::write_as};
+use snapsync_collector::{CellType, sql::row_writer::write_cell};
 use snapsync_common::Timestamp;
 
 use super::{
@@ -72,7 +72,7 @@ fn row(
 /// Appends JSON without its spaces, unless it nests deeper than a record may.
 fn verbatim(json: &str, out: &mut Vec<u8>) -> Result<(), String> {
     if json.starts_with(['{', '[']) {
-        return write_as(json, CellType::Json, out);
+        return write_cell(json, CellType::Json, out);
     }
     out.extend_from_slice(json.as_bytes());
     Ok(())

@@ -2,14 +2,14 @@
 
 mod certificates;
 mod database;
+mod env;
+mod interceptor;
 mod node;
 mod process;
 mod proxy;
 mod rabbit;
 mod redis;
 mod search;
-mod site;
-mod tap;
 
 use std::{
     fs::Permissions,
@@ -28,14 +28,14 @@ use tokio::time::{Instant, sleep};
 pub use self::{
     certificates::Certificates,
     database::{Database, Engine},
+    env::{Run, TestEnv},
+    interceptor::{Call, InterceptedStore, Interceptor},
     node::{Answer, Node},
     process::{Process, Signal},
-    proxy::{Proxy, Trap},
+    proxy::{Proxy, ProxyFault},
     rabbit::Rabbit,
     redis::Redis,
     search::Search,
-    site::{Run, Site},
-    tap::{Call, Tap, Tapped},
 };
 
 /// How long anything may take before it counts as never. Generous, for a busy machine.

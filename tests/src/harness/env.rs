@@ -12,7 +12,7 @@ use super::{Node, Process, Redis};
 
 /// An installation: a Redis, and a folder in which `snapsync` is run against it.
 #[derive(Debug)]
-pub struct Site {
+pub struct TestEnv {
     /// Its server.
     pub redis: Redis,
     /// What commands get as `SNAPSYNC_REDIS`, so that none falls back on the default address.
@@ -32,19 +32,19 @@ pub struct Run {
     pub stderr: String,
 }
 
-impl Site {
-    /// A site with a fresh Redis. `program` is the `lab` binary.
+impl TestEnv {
+    /// A env with a fresh Redis. `program` is the `lab` binary.
     pub async fn start(program: impl AsRef<Path>) -> Self {
         Self::on(program, Redis::start("").await)
     }
 
-    /// A site on a given Redis.
+    /// A env on a given Redis.
     pub fn on(program: impl AsRef<Path>, redis: Redis) -> Self {
         let (program, folder) = (program.as_ref().into(), TempDir::new().unwrap());
         Self { url: redis.url(), redis, program, folder }
     }
 
-    /// Another site, with the same program.
+    /// Another env, with the same program.
     pub fn beside(&self, redis: Redis) -> Self {
         Self::on(&self.program, redis)
     }
@@ -54,7 +54,7 @@ impl Site {
         command.get_envs().any(|(name, _)| name == "SNAPSYNC_REDIS")
     }
 
-    /// Where a file of the site is.
+    /// Where a file of the env is.
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }

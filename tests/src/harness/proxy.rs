@@ -22,7 +22,7 @@ pub struct Proxy {
 
 /// What happens to the request that springs a trap.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Trap {
+pub enum ProxyFault {
     /// It never arrives, and its connection goes silent.
     Swallow,
     /// It arrives, and then its connection goes silent.
@@ -35,7 +35,7 @@ struct State {
     /// These two belong to the connections made since they last fired.
     closed: CancellationToken,
     silenced: CancellationToken,
-    trap: Option<(&'static str, Trap)>,
+    trap: Option<(&'static str, ProxyFault)>,
     bytes_per_second: Option<u32>,
     pulled: usize,
 }
@@ -85,7 +85,7 @@ impl Proxy {
     }
 
     /// Sets a trap for the next request that holds `text`.
-    pub fn trap(&self, text: &'static str, trap: Trap) {
+    pub fn trap(&self, text: &'static str, trap: ProxyFault) {
         self.state.lock().trap = Some((text, trap));
     }
 
@@ -117,7 +117,7 @@ async fn relay(mut client: TcpStream, upstream: u16, state: Arc<Mutex<State>>) -
                 memchr::memmem::find(&buffer[..size], text.as_bytes()).is_some()
             };
             let trap = state.lock().trap.take_if(springs).map(|(_, trap)| trap);
-            if trap != Some(Trap::Swallow) {
+            if trap != Some(ProxyFault::Swallow) {
                 to_server.write_all(&buffer[..size]).await?;
             }
             if trap.is_some() {
