@@ -1,7 +1,7 @@
 FROM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .
-# For Kafka: docker build --build-arg FEATURES=kafka .
+# To include the Kafka source, run: docker build --build-arg FEATURES=kafka .
 ARG FEATURES=""
 RUN cargo install --locked --path cli --features "$FEATURES" --root /out
 

@@ -1,4 +1,4 @@
-# Redis, a collector for the example, and two nodes on the ports 8080 and 8082.
+# Runs Redis, a collector for the example dataset, and two nodes on ports 8080 and 8082.
 x-snapsync: &snapsync
   build: ..
   restart: unless-stopped

@@ -1,4 +1,5 @@
-# Three nodes, and a collector that runs each minute. Set both images to your build, and first run:
+# Runs three nodes, and a collector that starts once a minute.
+# Before you apply this file, set both `image` fields to your own build, and run:
 #   kubectl create secret generic snapsync --from-literal=SNAPSYNC_REDIS=redis://redis
 #   kubectl create configmap snapsync --from-file=example/snapsync.toml --from-file=example/plans.csv
 apiVersion: apps/v1
@@ -7,7 +8,7 @@ metadata:
   name: snapsync
 spec:
   replicas: 3
-  # A new node is ready before an old one goes, so there is always a peer to copy from.
+  # An old node stops only after a new one is ready, so there is always a peer to copy data from.
   strategy:
     rollingUpdate: { maxUnavailable: 0 }
   selector:
@@ -60,7 +61,7 @@ spec:
   ports:
     - { port: 80, targetPort: http }
 ---
-# Its name resolves to every node that is ready.
+# Nodes find their peers through this headless service. Its name resolves to every ready node.
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,4 +1,5 @@
-# Prometheus alert rules. Set the age to a few times your longest `every`.
+# Prometheus alert rules.
+# Set the threshold of SnapsyncDataIsOld to a few times the longest `every` of your datasets.
 groups:
   - name: snapsync
     rules:

@@ -1,17 +1,26 @@
-//! The `snapsync` program: arguments, wiring and output. The work is done in the other crates.
+//! The `snapsync` program. It parses arguments, calls the other crates, and prints their results.
 //!
-//! `args` is the command line, `config` the config file, and `commands` has one file per command.
+//! - `args`: the command line, and the text of `--help`.
+//! - `config`: the config file.
+//! - `commands`: one file for each command.
+//! - `service`: what long-running commands share: the probe server and the config reload.
+//! - `output`: results, logs and progress bars.
+//! - `exit`: failures and their exit statuses.
 
 mod args;
 mod commands;
 mod config;
 mod exit;
 mod output;
+mod service;
 
 use std::process::ExitCode;
 
 use clap::Parser;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::{
+    runtime::Runtime,
+    signal::unix::{SignalKind, signal},
+};
 use tokio_util::sync::CancellationToken;
 
 use crate::{args::Cli, exit::Failure, output::Output};
@@ -21,18 +30,26 @@ use crate::{args::Cli, exit::Failure, output::Output};
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     let output = Output::new(cli.json, cli.log_format);
-    let result = output.start_logging().and_then(|()| {
-        let runtime = tokio::runtime::Runtime::new().map_err(Failure::service)?;
-        let result = runtime.block_on(run(cli, &output));
-        // A source that hangs in a read must not keep the process alive.
-        runtime.shutdown_background();
-        result
-    });
-    result.map_or_else(|failure| output.fail(&failure), |()| ExitCode::SUCCESS)
+    match run(cli, &output) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            output.print_failure(&failure);
+            ExitCode::from(failure.status as u8)
+        }
+    }
 }
 
-/// The first signal asks the command to stop; a second one stops it.
-async fn run(cli: Cli, output: &Output) -> Result<(), Failure> {
+fn run(cli: Cli, output: &Output) -> Result<(), Failure> {
+    output.start_logging()?;
+    let runtime = Runtime::new().map_err(Failure::service)?;
+    let result = runtime.block_on(run_with_signals(cli, output));
+    // Dropping the runtime would wait for its threads, and a source may hang in a read forever.
+    runtime.shutdown_background();
+    result
+}
+
+/// Runs the command. The first SIGTERM or SIGINT asks it to shut down, and a second one aborts it.
+async fn run_with_signals(cli: Cli, output: &Output) -> Result<(), Failure> {
     let mut terminate = signal(SignalKind::terminate()).map_err(Failure::service)?;
     let mut interrupt = signal(SignalKind::interrupt()).map_err(Failure::service)?;
     let mut next_signal = async || {

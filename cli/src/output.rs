@@ -1,105 +1,114 @@
-//! What the program prints: results on standard output; logs, progress and errors on standard error.
+//! Prints results to standard output, and logs, progress and errors to standard error.
 
 use std::{
-    io::{
-        IsTerminal, Write, {self},
-    },
-    process::ExitCode,
+    io::{self, IsTerminal, Write},
     time::Duration,
 };
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
+use serde_json::json;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
 use crate::{args::LogFormat, exit::Failure};
 
+/// How often a progress bar is redrawn.
+pub(crate) const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Prints in the formats that `--json` and `--log-format` select.
 pub(crate) struct Output {
-    json: bool,
+    is_json: bool,
     log_format: LogFormat,
 }
 
 impl Output {
-    pub(crate) fn new(json: bool, log_format: LogFormat) -> Self {
-        Self { json, log_format }
+    pub(crate) fn new(is_json: bool, log_format: LogFormat) -> Self {
+        Self { is_json, log_format }
     }
 
+    /// Returns whether results are printed as JSON.
     pub(crate) fn is_json(&self) -> bool {
-        self.json
+        self.is_json
     }
 
+    /// Sends snapsync's own logs to standard error, at the level that `SNAPSYNC_LOG` sets.
     pub(crate) fn start_logging(&self) -> Result<(), Failure> {
-        let chosen = std::env::var("SNAPSYNC_LOG").ok().filter(|level| !level.is_empty());
-        let level = chosen.map_or(Ok(LevelFilter::INFO), |level| level.parse());
-        let level = level
-            .map_err(|_| Failure::input("SNAPSYNC_LOG must be off, error, warn, info or debug"))?;
-        let levels = Targets::new().with_target("snapsync", level);
-        let lines = fmt::layer().with_writer(io::stderr).with_target(false);
-        let lines = match self.log_format {
-            LogFormat::Text => lines.with_ansi(io::stderr().is_terminal()).boxed(),
-            LogFormat::Json => lines.json().flatten_event(true).boxed(),
+        let level = match std::env::var("SNAPSYNC_LOG") {
+            Ok(name) if !name.is_empty() => name.parse().map_err(|_| {
+                Failure::input("SNAPSYNC_LOG must be off, error, warn, info or debug")
+            })?,
+            _ => LevelFilter::INFO,
         };
-        tracing_subscriber::registry().with(lines).with(levels).init();
+        let filter = Targets::new().with_target("snapsync", level);
+        let layer = fmt::layer().with_writer(io::stderr).with_target(false);
+        let layer = match self.log_format {
+            LogFormat::Text => layer.with_ansi(io::stderr().is_terminal()).boxed(),
+            LogFormat::Json => layer.json().flatten_event(true).boxed(),
+        };
+        tracing_subscriber::registry().with(layer).with(filter).init();
         Ok(())
     }
 
-    /// Prints a result: `value` with `--json`, or else `text`.
-    pub(crate) fn result(
+    /// Prints a result. It prints `value` if `--json` was given, and `text` otherwise.
+    pub(crate) fn print(
         &self,
         value: &impl Serialize,
         text: impl FnOnce() -> String,
     ) -> Result<(), Failure> {
-        let line = if self.json {
+        let line = if self.is_json {
             serde_json::to_string(value).map_err(Failure::service)?
         } else {
             text()
         };
-        written(writeln!(io::stdout(), "{line}"))
+        ignore_broken_pipe(writeln!(io::stdout(), "{line}"))
     }
 
-    /// A bar that counts bytes.
-    pub(crate) fn progress(&self) -> ProgressBar {
-        bar(ProgressBar::no_length(), "{spinner} {msg:<10} {wide_bar} {binary_bytes} {elapsed}")
-    }
-
-    /// A spinner for work whose end is not known. `count` is a template for its position.
-    pub(crate) fn counter(&self, doing: &str, count: &str) -> ProgressBar {
-        bar(ProgressBar::no_length(), &format!("{{spinner}} {doing} {count} {{elapsed}}"))
-    }
-
-    /// A bar that counts datasets.
-    pub(crate) fn progress_of(&self, datasets: usize) -> ProgressBar {
-        bar(
-            ProgressBar::new(datasets as u64),
-            "{spinner} {wide_bar} {pos}/{len} datasets {elapsed}",
-        )
-    }
-
-    pub(crate) fn fail(&self, failure: &Failure) -> ExitCode {
+    /// Prints why the command failed, in the format of the logs.
+    pub(crate) fn print_failure(&self, failure: &Failure) {
         let line = match self.log_format {
             LogFormat::Text => format!("error: {}", failure.message),
-            LogFormat::Json => {
-                serde_json::json!({ "level": "ERROR", "message": failure.message }).to_string()
-            }
+            LogFormat::Json => json!({ "level": "ERROR", "message": failure.message }).to_string(),
         };
-        let _nowhere_left_to_say_it = writeln!(io::stderr(), "{line}");
-        ExitCode::from(failure.status as u8)
+        // If standard error fails, there is nowhere left to report that.
+        let _ = writeln!(io::stderr(), "{line}");
     }
 }
 
-/// Bars draw only at a terminal, and leave nothing behind.
-fn bar(bar: ProgressBar, template: &str) -> ProgressBar {
+/// Returns a progress bar that counts bytes.
+pub(crate) fn bytes_progress() -> ProgressBar {
+    let template = "{spinner} {msg:<10} {wide_bar} {binary_bytes} {elapsed}";
+    start_progress(ProgressBar::no_length(), template)
+}
+
+/// Returns a progress bar that counts datasets up to `total`.
+pub(crate) fn datasets_progress(total: usize) -> ProgressBar {
+    let template = "{spinner} {wide_bar} {pos}/{len} datasets {elapsed}";
+    start_progress(ProgressBar::new(total as u64), template)
+}
+
+/// Returns a spinner for work of unknown size.
+///
+/// `position_template` is an indicatif template that shows how much is done. It may be empty.
+pub(crate) fn spinner(activity: &str, position_template: &str) -> ProgressBar {
+    let template = format!("{{spinner}} {activity} {position_template} {{elapsed}}");
+    start_progress(ProgressBar::no_length(), &template)
+}
+
+/// Starts drawing `bar`. It appears only on a terminal, and is erased when it finishes.
+fn start_progress(bar: ProgressBar, template: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).expect("the template is valid");
     let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
     if !bar.is_hidden() {
-        bar.enable_steady_tick(Duration::from_millis(100));
+        bar.enable_steady_tick(PROGRESS_INTERVAL);
     }
     bar
 }
 
-/// A reader that stops early, as `head` does, is no failure.
-pub(crate) fn written(result: io::Result<()>) -> Result<(), Failure> {
+/// Converts the result of writing to standard output.
+///
+/// A broken pipe is not a failure, because a reader such as `head` may stop early.
+pub(crate) fn ignore_broken_pipe(result: io::Result<()>) -> Result<(), Failure> {
     match result {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(Failure::service(format!("cannot write the output: {error}")))
@@ -108,37 +117,47 @@ pub(crate) fn written(result: io::Result<()>) -> Result<(), Failure> {
     }
 }
 
-/// Lines up `rows` under `header`.
-pub(crate) fn table<const N: usize>(
+/// Formats `header` and `rows` in aligned columns.
+pub(crate) fn format_table<const N: usize>(
     header: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
-    let rows: Vec<_> = [header.map(String::from)]
-        .into_iter()
-        .chain(rows)
-        .map(|row| row.map(|cell| printable(&cell)))
-        .collect();
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0)
-    });
-    let line = |row: &[String; N]| {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:<width$}  "));
-        cells.collect::<String>().trim_end().to_owned()
-    };
-    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+    let mut table = vec![header.map(printable)];
+    for row in rows {
+        table.push(row.map(|cell| printable(&cell)));
+    }
+
+    let mut widths = [0; N];
+    for row in &table {
+        for (width, cell) in widths.iter_mut().zip(row) {
+            *width = cell.chars().count().max(*width);
+        }
+    }
+
+    let mut lines = Vec::new();
+    for row in &table {
+        let padded_cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:<width$}  "));
+        let line: String = padded_cells.collect();
+        lines.push(line.trim_end().to_owned());
+    }
+    lines.join("\n")
 }
 
-/// A time span in its two largest units.
-pub(crate) fn span(seconds: u64) -> String {
-    let text = humantime::format_duration(Duration::from_secs(seconds)).to_string();
-    text.split(' ').take(2).collect::<Vec<_>>().join(" ")
+/// Formats a duration in its two largest units, such as `3h 20m`.
+pub(crate) fn format_seconds(seconds: u64) -> String {
+    let all_units = humantime::format_duration(Duration::from_secs(seconds)).to_string();
+    let largest_units: Vec<_> = all_units.split(' ').take(2).collect();
+    largest_units.join(" ")
 }
 
-/// Users' text on one line, with nothing in it that a terminal would obey.
+/// Replaces control characters, so that users' text stays on one line and cannot control the
+/// terminal.
 pub(crate) fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
 
+/// Formats a count with its noun, such as `1 row` or `2 rows`.
 pub(crate) fn plural(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+    let suffix = if count == 1 { "" } else { "s" };
+    format!("{count} {noun}{suffix}")
 }

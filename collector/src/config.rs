@@ -1,4 +1,4 @@
-//! A `[datasets.NAME]` section of the config file.
+//! Reads and validates a `[datasets.NAME]` section of the config file.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -6,37 +6,40 @@ use serde::Deserialize;
 use snapsync_common::{
     Field,
     config::duration,
-    format::{Indexes, Mirror, Retention, Settings},
+    format::{Indexes, Mirror, Settings},
 };
 
-use crate::{CellType, Guard, KeyFields, Limits, Policy, RecordRules, Schedule, Source};
+use crate::{
+    CellType, Guard, KeepSection, KeyFields, Limits, PublishPolicy, RecordRules, Schedule, Source,
+};
 
-/// Where a dataset comes from, how often, and what it must pass.
+/// The validated settings of one collected dataset.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "Section")]
+#[serde(try_from = "DatasetSection")]
 #[non_exhaustive]
 pub struct DatasetConfig {
     /// Where the records come from.
     pub source: Source,
-    /// What makes a record.
+    /// How the source's rows become records.
     pub rules: RecordRules,
     /// When to collect.
     pub schedule: Schedule,
-    /// What to publish, and how.
-    pub policy: Policy,
+    /// Which collections to publish, and with which settings.
+    pub policy: PublishPolicy,
 }
 
 impl DatasetConfig {
-    /// A dataset with the default guard, which keeps the settings of its head.
+    /// Creates the config of a dataset that has the default guard and keeps its head's settings.
     pub fn new(source: Source, key: KeyFields) -> Self {
         let rules = RecordRules { key, types: BTreeMap::new(), limits: Limits::default() };
-        Self { source, rules, schedule: Schedule::default(), policy: Policy::default() }
+        Self { source, rules, schedule: Schedule::default(), policy: PublishPolicy::default() }
     }
 }
 
+/// The section as it is written in the config file.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Section {
+struct DatasetSection {
     source: Source,
     key: KeyFields,
     #[serde(default, deserialize_with = "duration::read")]
@@ -58,65 +61,40 @@ struct Section {
     unique: Vec<Field>,
 }
 
-/// `keep`, as the config file spells it.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct KeepSection {
-    versions: Option<u32>,
-    #[serde(deserialize_with = "duration::read")]
-    time: Duration,
-}
-
-impl TryFrom<KeepSection> for Retention {
-    type Error = String;
-
-    fn try_from(KeepSection { versions, time }: KeepSection) -> Result<Self, String> {
-        let versions = versions.unwrap_or(Self::default().versions);
-        if !(1..=Self::MAX_VERSIONS).contains(&versions) {
-            return Err(format!("`keep.versions` must be from 1 to {}", Self::MAX_VERSIONS));
+impl DatasetSection {
+    /// Returns the schedule that `every`, `cron` and `timezone` describe.
+    fn schedule(&self) -> Result<Schedule, String> {
+        match (self.every, self.cron.as_deref(), self.timezone.as_deref()) {
+            (None, None, None) => Ok(Schedule::default()),
+            (Some(interval), None, None) => Ok(Schedule::every(interval)),
+            (None, Some(pattern), zone) => Schedule::cron(pattern, zone.unwrap_or("UTC")),
+            (_, None, Some(_)) => Err("`timezone` needs `cron`".into()),
+            (Some(_), Some(_), _) => Err("set `every` or `cron`, not both".into()),
         }
-        Ok(Self { versions, seconds: time.as_secs() })
     }
 }
 
-impl TryFrom<Section> for DatasetConfig {
+impl TryFrom<DatasetSection> for DatasetConfig {
     type Error = String;
 
-    fn try_from(section: Section) -> Result<Self, String> {
-        let Section {
-            source,
-            key,
-            every,
-            cron,
-            timezone,
-            types,
-            limits,
-            guard,
-            keep,
-            mirror,
-            indexes,
-            unique,
+    fn try_from(section: DatasetSection) -> Result<Self, String> {
+        let schedule = section.schedule()?;
+        let DatasetSection {
+            source, key, types, limits, guard, keep, mirror, indexes, unique, ..
         } = section;
-        let timetable = match (every, cron, timezone) {
-            (None, None, None) => Schedule::default(),
-            (Some(every), None, None) => Schedule::every(every),
-            (None, Some(cron), timezone) => {
-                Schedule::cron(&cron, timezone.as_deref().unwrap_or("UTC"))?
-            }
-            (_, None, Some(_)) => return Err("`timezone` needs `cron`".into()),
-            (Some(_), Some(_), _) => return Err("set `every` or `cron`, not both".into()),
-        };
-        if !types.is_empty() && source.is_typed() {
+        if !types.is_empty() && source.has_typed_values() {
             return Err(
                 "`types` has no effect on JSON or PostgreSQL, whose values have types".into()
             );
         }
-        if guard.max_shrink.is_some_and(|share| share.0 > 100.0) {
+        if guard.max_shrink.is_some_and(|percent| percent.0 > 100.0) {
             return Err("`max_shrink` can be 100% at most".into());
         }
         let keep = keep.try_into()?;
-        let settings = Some(Settings { keep, mirror, indexes: Indexes::new(indexes, unique)? });
-        let policy = Policy { guard, settings, ..Policy::default() };
-        Ok(Self { source, rules: RecordRules { key, types, limits }, schedule: timetable, policy })
+        let indexes = Indexes::new(indexes, unique)?;
+        let settings = Settings { keep, mirror, indexes };
+        let policy = PublishPolicy { guard, settings: Some(settings), ..PublishPolicy::default() };
+        let rules = RecordRules { key, types, limits };
+        Ok(Self { source, rules, schedule, policy })
     }
 }

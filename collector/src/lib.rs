@@ -1,34 +1,40 @@
-//! Collects datasets and publishes them. This crate does not know how nodes hold or serve data.
+//! Collects datasets and publishes them. This crate does not know how nodes store or serve data.
 //!
-//! A record's way through it:
+//! A record passes through these modules:
 //!
-//! 1. `sources` open what the [`DatasetConfig`] names.
-//! 2. `formats` turn the text into records, on all cores, by the dataset's [`Rules`].
-//! 3. A [`Collection`] holds them, checked and in hash order.
-//! 4. The [`Guard`] may object, and `draft` compares them with the head.
-//! 5. The [`Publisher`] writes the difference, commits it and sends notices.
+//! 1. `sources` reads the file, command, URL or query that the [`DatasetConfig`] names.
+//! 2. `formats` parses the text into records on all cores, following the dataset's [`RecordRules`].
+//!    The result is a [`Collection`], in which the records are checked and sorted by hash.
+//! 3. `publish` runs the [`Guard`] and compares the collection with the head. The [`Publisher`]
+//!    then writes the difference, commits it and notifies the nodes. Streams use this module too.
 //!
-//! [`run`] does this on a schedule, and a [`Job`] one time.
+//! The other modules are:
 //!
-//! It is internal to snapsync, and may change in any release. The library to build on is `snapsync-node`.
+//! - `schedule`: [`run`] repeats those steps on a schedule, and a [`DatasetJob`] runs them once.
+//! - `config`: the `[datasets.NAME]` section of the config file.
+//! - `rules`: the settings that turn a row into a record.
+//! - [`sql`]: SQL connections and value conversion, shared with streams.
+//! - `quoting`: puts users' text into error messages.
+//!
+//! This crate is internal to snapsync, and may change in any release. The library to build on is
+//! `snapsync-node`.
 
 mod config;
-mod error;
 mod formats;
 mod publish;
+mod quoting;
 mod rules;
 mod schedule;
 mod sources;
+pub mod sql;
 
-pub use config::{DatasetConfig, KeepSection};
-pub use error::{CollectError, PublishError};
+pub use config::DatasetConfig;
 pub use formats::{Delimiter, Encoding, Format, FormatOptions};
 pub use publish::{
-    IncrementalPublisher, LeaseGuard, Operation, Outcome, Policy, PublishContext, Published,
+    CollectError, Collection, Guard, IncrementalPublisher, KeepSection, LeaseGuard, Limits,
+    Operation, Outcome, Percent, PublishContext, PublishError, PublishPolicy, PublishSummary,
     Publisher,
-    collection::Collection,
-    guard::{Guard, Percent},
 };
-pub use rules::{CellType, KeyFields, Limits, RecordRules};
-pub use schedule::{CollectorStatus, Datasets, Job, Schedule, run};
-pub use sources::{Source, SourceReader, sql};
+pub use rules::{CellType, KeyFields, RecordRules};
+pub use schedule::{CollectorStatus, DatasetJob, Datasets, Schedule, run};
+pub use sources::{Source, SourceReader};

@@ -1,23 +1,26 @@
+//! The errors of stores and of the stored format.
+
 /// Why a store or a stored version could not be used, grouped by what the caller should do.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// Try again later. A write that ends this way may still have run.
+    /// A server could not be reached or used, so try again later. A write that fails in this way
+    /// may still have taken effect.
     #[error("{0}")]
     Unavailable(String),
-    /// Make room in Redis, then try again.
+    /// Redis is full. Free some memory, then try again.
     #[error("Redis is out of memory: free some, or raise its `maxmemory`")]
     OutOfMemory,
-    /// Start over: the lease is gone, or the head moved.
+    /// The lease was lost or the head has changed, so start again from the beginning.
     #[error("the lease was lost: another publisher took over, or Redis lost data")]
     Fenced,
-    /// Publish again: stored bytes are missing or wrong.
+    /// Stored bytes are missing or wrong. Publishing the version again repairs them.
     #[error("stored data is damaged: {0}")]
     Corrupt(String),
-    /// Upgrade this program.
+    /// A newer release wrote the data, so this program must be upgraded.
     #[error("the data needs {0}, which this snapsync does not know: upgrade it")]
     UnsupportedFormat(String),
-    /// Raise the limit that the message names, or shrink the data.
+    /// The data exceeds a limit. Raise the limit that the message names, or shrink the data.
     #[error("{0}")]
     TooLarge(String),
 }

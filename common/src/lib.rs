@@ -1,14 +1,22 @@
-//! What the collector and the nodes share. This crate knows neither of them.
+//! The code that several crates of snapsync need. It knows nothing about the collector or the node.
 //!
-//! - The nouns: [`DatasetName`], [`Version`], [`Digest`], [`Stamp`], [`Record`].
-//! - [`format`](mod@format): every byte that is stored or sent.
-//! - [`store`]: where those bytes live, in Redis or in this process.
-//! - [`History`] and [`plan`]: what to read in order to reach the head.
-//! - [`load`]: reads it, and yields the [`Content`] of a version as a [`Table`] of pages.
-//! - [`peers`]: gets a version from a node instead, when the store has lost it.
-//! - [`switch`]: what a migration and its applications tell each other.
+//! A module imports only from the modules below it in this list, so there are no import cycles.
 //!
-//! It is internal to snapsync, and may change in any release. The library to build on is `snapsync-node`.
+//! - `services`: [`Services`], the store, peers and clock that a node or a publisher is given.
+//! - [`overview`]: what the `status` and `history` commands show.
+//! - [`migration`]: what a migration and its applications tell each other.
+//! - [`load`]: plans which segments lead to a version, and reads them from a store or a node.
+//! - [`store`]: where published versions and streams' state live, in Redis or in this process.
+//! - [`net`]: HTTP clients, bearer tokens and Prometheus metrics.
+//! - [`format`](mod@format): every byte that is stored or sent. That includes the [`PageTable`],
+//!   because a page has the same bytes in memory as in a snapshot.
+//! - `model`: the basic types, such as [`DatasetName`], [`Version`], [`Digest`] and [`Record`].
+//! - [`config`]: parsers for values that several sections of the config file have.
+//! - [`runtime`]: the clock, retry delays, and running heavy work without delaying reads.
+//! - `error`: the [`Error`] of stores and formats.
+//!
+//! This crate is internal to snapsync, and may change in any release. The library to build on is
+//! `snapsync-node`.
 
 pub mod config;
 mod error;
@@ -19,13 +27,15 @@ mod model;
 pub mod net;
 pub mod overview;
 pub mod runtime;
+mod services;
 pub mod store;
 
 pub use error::{Error, Result};
-pub use load::{History, LoadPath, LoadedVersion, Plan, plan};
+pub use format::{LoadedVersion, NoCache, PageCache, PageTable, RecordDiff};
+pub use load::{History, LoadPath, Plan, plan};
 pub use model::{
-    Change, DatasetName, Digest, Field, InvalidName, KeyHash, Namespace, NoCache, PageCache,
-    PageTable, Record, RecordDiff, Version, VersionId,
+    Change, DatasetName, Digest, Field, InvalidName, KeyHash, Namespace, Record, Version, VersionId,
 };
 pub use net::{InvalidToken, Token};
-pub use runtime::{Clock, Services, Timestamp};
+pub use runtime::{Clock, Timestamp};
+pub use services::Services;

@@ -1,6 +1,7 @@
 //! What a migration and its applications tell each other.
 //!
-//! The migration publishes its [`Switch`] in a dataset, and each application answers with a [`Presence`].
+//! The migration publishes its [`Switch`] in a dataset. Each application confirms the switch by
+//! writing an [`ApplicationStatus`] to the [`ApplicationRegistry`].
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -16,42 +17,46 @@ use crate::{
     store::{StateEntry, StateStore, StateTable, VersionSource},
 };
 
-/// How long an application that the switch does not list yet may use it, from when it asked for it.
+/// How long an application may use a switch that does not list it yet, counted from its request.
 ///
-/// Every phase lasts longer, so one that is cut off and then forgotten is never two phases behind.
+/// Every phase lasts longer than this. So an application is never two phases behind, even if it
+/// loses its connection and the store then loses its registration.
 pub const SWITCH_TTL: Duration = Duration::from_secs(2);
 
-/// Where a migration stands. Applications are at most one phase apart.
+/// Ids are divided into this many buckets, so that reads move in steps of 0.01 percent.
+const READ_BUCKETS: u64 = 10_000;
+
+/// The phase of a migration. Applications are at most one phase apart.
 ///
-/// There will be no further phase, since no application could safely ignore one.
+/// No release will add a phase, because an application could not safely ignore an unknown one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
-    /// Only the old table is written, and copied to the new ones.
+    /// Applications write only the old table. The migration copies it to the new tables.
     #[default]
     Copy,
-    /// Both are written, and the old table is the truth.
+    /// Applications write both sides. The old table is the source of truth.
     Dual,
-    /// Both are written, and the new tables are the truth.
+    /// Applications write both sides. The new tables are the source of truth.
     Flipped,
-    /// Only the new tables are written, and copied to the old one.
+    /// Applications write only the new tables. The migration copies them to the old table.
     New,
-    /// Only the new tables are written. There is no way back.
+    /// Applications write only the new tables. The migration can no longer be reversed.
     Done,
 }
 
-/// The table that is left, or those that take its place.
+/// One side of a migration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Side {
-    /// The table that is left.
+    /// The table that the migration moves away from.
     Old,
-    /// Those that take its place.
+    /// The tables that replace it.
     New,
 }
 
 impl Phase {
-    /// The sides that a transaction writes, in the order in which it must lock their rows.
+    /// Returns the sides that a transaction writes, in the order in which it must lock their rows.
     pub fn writes(self) -> &'static [Side] {
         match self {
             Self::Copy => &[Side::Old],
@@ -60,7 +65,7 @@ impl Phase {
         }
     }
 
-    /// The side from which a write takes the row's values, and which it commits first.
+    /// Returns the source of truth: the side that a write reads the row from, and commits first.
     pub fn truth(self) -> Side {
         if self < Self::Flipped { Side::Old } else { Side::New }
     }
@@ -72,13 +77,14 @@ impl fmt::Display for Phase {
     }
 }
 
-/// The record `switch` in the dataset `migration.NAME`.
+/// The state of a migration that applications follow. It is stored as the record `switch` in the
+/// dataset `migration.NAME`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Switch {
-    /// Counts the changes of phase, from 1. It is what applications confirm.
+    /// A number that starts at 1 and rises with each change of phase. Applications confirm it.
     pub epoch: u64,
-    /// Where the migration stands.
+    /// The current phase.
     pub phase: Phase,
     /// Which reads go to the new tables while both sides are written.
     pub reads: Reads,
@@ -90,9 +96,9 @@ pub struct Switch {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Reads {
-    /// Those for which `id % 10000 < round(percent * 100)`.
+    /// The share of ids that have moved: those for which `id % 10000 < round(percent * 100)`.
     pub percent: f64,
-    /// And these.
+    /// Ids that have moved whatever `percent` is.
     pub allow: BTreeSet<u64>,
 }
 
@@ -101,19 +107,20 @@ impl Document for Switch {
 }
 
 impl Switch {
-    /// Its key in its dataset.
+    /// The key of the switch's record in its dataset.
     #[doc(hidden)]
     pub const KEY: &str = "switch";
 
-    /// The dataset that holds the switch of `migration`.
+    /// Returns the name of the dataset that contains the switch of `migration`.
     #[doc(hidden)]
     pub fn dataset(migration: &DatasetName) -> Result<DatasetName, InvalidName> {
         format!("migration.{migration}").parse()
     }
 
-    /// The switch that the store has now, if its version is at least `since`, with that version.
+    /// Reads the current switch and its version, if that version is at least `since`.
     ///
-    /// The head's manifest repeats it, unless someone other than the migration made that version.
+    /// The switch is read from the head's manifest, which contains a copy of it. If someone other
+    /// than the migration published the head, there is no such copy and the result is `None`.
     #[doc(hidden)]
     pub async fn read(
         store: &dyn VersionSource,
@@ -121,29 +128,32 @@ impl Switch {
         since: Version,
     ) -> Result<Option<(Self, Version)>> {
         let history = History::read(store, dataset, since).await?;
-        let found =
-            history.head()?.and_then(|head| head.checkpoint.as_ref().zip(Some(head.version)));
-        found.map(|(json, version)| Ok((Self::decode(json.as_bytes())?, version))).transpose()
+        let Some(head) = history.head()? else { return Ok(None) };
+        let Some(json) = &head.checkpoint else { return Ok(None) };
+        let switch = Self::decode(json.as_bytes())?;
+        Ok(Some((switch, head.version)))
     }
 
-    /// The side to read the row with `id` from, outside a write.
+    /// Returns the side to read the row with `id` from, for a read that is not part of a write.
     pub fn read_side(&self, id: u64) -> Side {
-        let has_moved = self.reads.allow.contains(&id)
-            || ((id % 10_000) as f64) < (self.reads.percent * 100.0).round();
+        let bucket = (id % READ_BUCKETS) as f64;
+        let moved_buckets = (self.reads.percent * 100.0).round();
+        let has_moved = self.reads.allow.contains(&id) || bucket < moved_buckets;
         match self.phase.writes() {
-            [only] => *only,
+            [only_side] => *only_side,
             _ if has_moved => Side::New,
             _ => Side::Old,
         }
     }
 }
 
-/// What an application last said.
+/// The last status that an application wrote.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ApplicationStatus {
-    /// It has no transaction from an earlier epoch than this, and will begin none. `None` if it has left.
+    /// The epoch that the application has confirmed: it has no transaction from an earlier epoch,
+    /// and will begin none. `None` if the application has left the migration.
     pub confirmed: Option<u64>,
-    /// When it said so.
+    /// When the application wrote this status.
     pub time: Timestamp,
 }
 
@@ -155,10 +165,10 @@ impl StateEntry for ApplicationStatus {
     const TABLE: &str = "applications";
 }
 
-/// The applications of one migration, as the store knows them.
+/// The stored statuses of one migration's applications.
 #[derive(Clone, Copy, Debug)]
 pub struct ApplicationRegistry<'a> {
-    /// Where it is kept.
+    /// The store that contains the statuses.
     pub store: &'a dyn StateStore,
     /// The migration's name.
     pub migration: &'a DatasetName,
@@ -166,7 +176,8 @@ pub struct ApplicationRegistry<'a> {
 
 impl ApplicationRegistry<'_> {
     fn table(&self) -> StateTable<'_, ApplicationStatus> {
-        StateTable::new(self.store, DatasetName::reserved(&format!("migration.{}", self.migration)))
+        let owner = DatasetName::reserved(&format!("migration.{}", self.migration));
+        StateTable::new(self.store, owner)
     }
 
     /// Reads every application's status. An entry that cannot be decoded is an error.
@@ -195,7 +206,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn reads_move_by_share_and_by_list_only_while_both_sides_are_written() {
+    fn reads_move_by_percent_and_by_allow_list_only_while_both_sides_are_written() {
         let reads = Reads { percent: 0.07, allow: [5000].into() };
         let moved = |phase| {
             let switch = Switch { phase, reads: reads.clone(), ..Switch::default() };

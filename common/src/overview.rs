@@ -1,4 +1,4 @@
-//! What `status`, `history` and the status page show: the datasets, and where each node stands.
+//! What `status`, `history` and the status page show: the datasets, and each node's progress.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,11 +10,14 @@ use url::Url;
 
 use crate::{
     DatasetName, Digest, History, Result, Timestamp, Version,
-    format::{CatalogEntry, ChangeCounts, Controls, DatasetReport, Manifest, Reason},
+    format::{CatalogEntry, ChangeCounts, DatasetReport, Manifest, Reason},
     store::{NodeRegistry, ReceivedReport, VersionSource, held},
 };
 
-/// A namespace at one moment.
+/// The last time that RFC 3339 can express, which is the end of the year 9999.
+const MAX_RFC3339_TIME: Timestamp = Timestamp(253_402_300_799_000);
+
+/// The state of a namespace at one moment.
 #[derive(Clone, Debug, Serialize)]
 pub struct Overview {
     /// The head of each dataset.
@@ -26,47 +29,47 @@ pub struct Overview {
 /// A dataset's newest version.
 #[derive(Clone, Debug, Serialize)]
 pub struct HeadView {
-    /// Its number; 0 if all collections so far were held.
+    /// The version's number, or 0 if every collection so far was held.
     pub version: Version,
-    /// How many records it has.
+    /// The number of records.
     pub records: u64,
-    /// Their digest.
+    /// The digest of the records.
     pub digest: Digest,
-    /// Since the source was last seen to have these records.
+    /// The time since the source was last seen to have these records.
     pub age_seconds: u64,
-    /// Whether collections are turned away.
+    /// Whether the dataset is paused, so that new collections are not published.
     pub paused: bool,
-    /// Whether it is a tombstone.
+    /// Whether the version is a tombstone.
     pub deleted: bool,
     /// Why a collection is held, if one is.
     pub held: Option<String>,
 }
 
-/// A node, by its last report.
+/// A node, as its last report describes it.
 #[derive(Clone, Debug, Serialize)]
 pub struct NodeView {
-    /// Its name.
+    /// The node's name.
     pub name: String,
-    /// Where others reach it.
+    /// The URL at which other processes reach the node.
     pub address: Option<Url>,
-    /// Whether it has reported lately.
+    /// Whether the node has reported recently.
     pub live: bool,
     /// The age of the report.
     pub reported_seconds_ago: u64,
-    /// Each dataset that it follows.
+    /// The node's progress in each dataset that it follows.
     pub datasets: BTreeMap<DatasetName, NodeProgress>,
 }
 
-/// Where a node stands against the head.
+/// How a node's version of a dataset compares with the head.
 #[derive(Clone, Debug, Serialize)]
 pub struct NodeProgress {
-    /// What it serves.
+    /// The version that the node serves.
     pub version: Option<Version>,
     /// `current`, `behind`, `loading`, `ahead` or `empty`.
     pub state: &'static str,
-    /// Since the first version that the node lacks was published.
+    /// The age of the oldest version that is newer than the node's.
     pub lag_seconds: u64,
-    /// Why it cannot switch.
+    /// Why the node cannot switch to the head.
     pub error: Option<String>,
 }
 
@@ -79,23 +82,28 @@ impl Overview {
     ) -> Result<Self> {
         let catalog = source.catalog().await?;
         let reports = registry.reports().await?;
-        let reported = reports.iter().flat_map(|heard| heard.report.datasets.keys());
-        let (mut histories, mut datasets) = (BTreeMap::new(), BTreeMap::new());
-        for name in catalog.keys().chain(reported).collect::<BTreeSet<_>>() {
+        let reported_names = reports.iter().flat_map(|received| received.report.datasets.keys());
+        let names: BTreeSet<_> = catalog.keys().chain(reported_names).collect();
+
+        let mut histories = BTreeMap::new();
+        let mut datasets = BTreeMap::new();
+        for name in names {
             let history = History::read(source, name, Version(0)).await?;
             let held = held::manifest(source, name).await.ok().flatten();
-            // A dataset whose first collection is held has no head yet, and needs a person all the same.
-            let none_yet =
+            // A dataset whose first collection is held has no head yet. It is listed anyway,
+            // because it needs an operator's decision.
+            let placeholder =
                 held.as_ref().map(|held| Manifest { checked: held.time, ..Manifest::default() });
-            if let Some(manifest) = history.head().ok().flatten().or(none_yet.as_ref()) {
-                let held = held.and_then(|held| held.note);
-                datasets
-                    .insert(name.clone(), HeadView::new(manifest, catalog.get(name), held, now));
+            let head = history.head().ok().flatten();
+            if let Some(manifest) = head.or(placeholder.as_ref()) {
+                let held_reason = held.and_then(|held| held.note);
+                let view = HeadView::new(manifest, catalog.get(name), held_reason, now);
+                datasets.insert(name.clone(), view);
             }
             histories.insert(name.clone(), history);
         }
         let nodes =
-            reports.into_iter().map(|heard| NodeView::new(heard, &histories, now)).collect();
+            reports.into_iter().map(|received| NodeView::new(received, &histories, now)).collect();
         Ok(Self { datasets, nodes })
     }
 }
@@ -103,37 +111,39 @@ impl Overview {
 impl HeadView {
     fn new(
         manifest: &Manifest,
-        check: Option<&CatalogEntry>,
-        held: Option<String>,
+        catalog_entry: Option<&CatalogEntry>,
+        held_reason: Option<String>,
         now: Timestamp,
     ) -> Self {
-        let Manifest {
-            version,
-            records,
-            digest,
-            checked,
-            controls: Controls { paused, deleted, .. },
-            ..
-        } = *manifest;
-        let check = check.filter(|check| check.id.digest == digest);
-        let age_seconds =
-            now.since(check.map_or(checked, |check| check.time.max(checked))).as_secs();
-        Self { version, records, digest, age_seconds, paused, deleted, held }
+        let last_checked = match catalog_entry {
+            Some(entry) if entry.id.digest == manifest.digest => entry.time.max(manifest.checked),
+            _ => manifest.checked,
+        };
+        Self {
+            version: manifest.version,
+            records: manifest.records,
+            digest: manifest.digest,
+            age_seconds: now.since(last_checked).as_secs(),
+            paused: manifest.controls.paused,
+            deleted: manifest.controls.deleted,
+            held: held_reason,
+        }
     }
 }
 
 impl NodeView {
     fn new(
-        heard: ReceivedReport,
+        received: ReceivedReport,
         histories: &BTreeMap<DatasetName, History>,
         now: Timestamp,
     ) -> Self {
-        let (live, ReceivedReport { age, report }) = (heard.is_live(), heard);
-        let place = |(name, holding)| {
-            let position = NodeProgress::new(holding, &histories[&name], now);
-            (name, position)
-        };
-        let datasets = report.datasets.into_iter().map(place).collect();
+        let live = received.is_live();
+        let ReceivedReport { age, report } = received;
+        let mut datasets = BTreeMap::new();
+        for (name, dataset_report) in report.datasets {
+            let progress = NodeProgress::new(dataset_report, &histories[&name], now);
+            datasets.insert(name, progress);
+        }
         Self {
             name: report.name,
             address: report.address,
@@ -145,25 +155,30 @@ impl NodeView {
 }
 
 impl NodeProgress {
-    fn new(holding: DatasetReport, history: &History, now: Timestamp) -> Self {
-        let version = holding.serving.map(|stamp| stamp.version);
-        let lacking = history.manifests().iter().find(|manifest| Some(manifest.version) > version);
-        let state = match (holding.serving, lacking) {
-            _ if holding.loading.is_some() => "loading",
-            (None, _) => "empty",
-            (_, Some(_)) => "behind",
-            (serving, _) if serving == history.manifests().last().map(Manifest::id) => "current",
-            _ => "ahead",
+    fn new(report: DatasetReport, history: &History, now: Timestamp) -> Self {
+        let version = report.serving.map(|id| id.version);
+        let manifests = history.manifests();
+        let first_missing = manifests.iter().find(|manifest| Some(manifest.version) > version);
+        let state = if report.loading.is_some() {
+            "loading"
+        } else if report.serving.is_none() {
+            "empty"
+        } else if first_missing.is_some() {
+            "behind"
+        } else if report.serving == manifests.last().map(Manifest::id) {
+            "current"
+        } else {
+            "ahead"
         };
-        let lag_seconds = lacking.map_or(0, |manifest| now.since(manifest.time).as_secs());
-        Self { version, state, lag_seconds, error: holding.failure.map(|failure| failure.message) }
+        let lag_seconds = first_missing.map_or(0, |manifest| now.since(manifest.time).as_secs());
+        Self { version, state, lag_seconds, error: report.failure.map(|failure| failure.message) }
     }
 }
 
 /// One version in a dataset's history.
 #[derive(Clone, Debug, Serialize)]
 pub struct VersionView {
-    /// Its number.
+    /// The version's number.
     pub version: Version,
     /// When it was published, in RFC 3339.
     pub time: String,
@@ -176,26 +191,21 @@ pub struct VersionView {
     pub counts: ChangeCounts,
     /// The digest of its records.
     pub digest: Digest,
-    /// Whether the dataset was paused with it.
+    /// Whether the dataset was paused in this version.
     pub paused: bool,
-    /// Whether a rollback can reach it.
+    /// Whether a rollback can restore this version.
     pub restorable: bool,
-    /// Whether its content was rolled back.
+    /// Whether an operator has rolled back from these records.
     pub rejected: bool,
 }
 
 impl VersionView {
-    /// Every version in `history`, the newest first.
+    /// Returns every version in `history`, the newest first.
     pub fn all(history: &History) -> Vec<Self> {
-        /// The last moment that RFC 3339 can write, in milliseconds.
-        const END_OF_9999: u64 = 253_402_300_799_000;
         let head = history.manifests().last();
         let view = |manifest: &Manifest| Self {
             version: manifest.version,
-            time: humantime::format_rfc3339_seconds(
-                UNIX_EPOCH + Duration::from_millis(manifest.time.0.min(END_OF_9999)),
-            )
-            .to_string(),
+            time: format_rfc3339(manifest.time),
             reason: manifest.reason,
             records: manifest.records,
             counts: manifest.counts,
@@ -206,4 +216,9 @@ impl VersionView {
         };
         history.manifests().iter().rev().map(view).collect()
     }
+}
+
+fn format_rfc3339(time: Timestamp) -> String {
+    let since_epoch = Duration::from_millis(time.min(MAX_RFC3339_TIME).0);
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + since_epoch).to_string()
 }

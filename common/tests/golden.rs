@@ -1,21 +1,23 @@
-//! Bytes that a release has stored must open in every later one. Never regenerate these files.
+//! Checks that this release can read the bytes that earlier releases stored.
+//!
+//! Never regenerate the files in `format-1`.
 #![expect(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
-use std::{collections::BTreeMap, fs, sync::Arc};
+use std::{collections::BTreeMap, fs};
 
 use snapsync_common::{
-    History, LoadPath, NoCache, PageCache, PageTable, Version,
+    History, LoadPath, NoCache, PageTable, Version,
     format::{CatalogEntry, Document, Manifest, Segment, archive},
-    load::load,
+    load::load_uncached,
     store::{EmbeddedStore, Lease, LeaseStore, VersionStore},
 };
 
-fn stored(name: &str) -> Vec<u8> {
+fn read_fixture(name: &str) -> Vec<u8> {
     fs::read(format!("tests/format-1/{name}")).unwrap()
 }
 
-/// The two versions of the golden dataset.
-fn expected() -> [BTreeMap<String, String>; 2] {
+/// Returns the records of the golden dataset's two versions.
+fn expected_versions() -> [BTreeMap<String, String>; 2] {
     let record =
         |id: u32, name: &str| (id.to_string(), format!(r#"{{"id":{id},"name":"{name}"}}"#));
     let first: BTreeMap<_, _> =
@@ -26,7 +28,7 @@ fn expected() -> [BTreeMap<String, String>; 2] {
     [first, second]
 }
 
-fn assert_holds(table: &PageTable, expected: &BTreeMap<String, String>) {
+fn assert_has_records(table: &PageTable, expected: &BTreeMap<String, String>) {
     assert_eq!(table.records(), expected.len() as u64);
     for (key, value) in expected {
         assert_eq!(table.get(key.as_bytes()).unwrap().value(), value.as_bytes());
@@ -34,30 +36,34 @@ fn assert_holds(table: &PageTable, expected: &BTreeMap<String, String>) {
 }
 
 #[tokio::test]
-async fn format_1_in_redis_opens() {
-    let (store, lease) = (EmbeddedStore::default(), Lease::new("golden".parse().unwrap()));
+async fn format_1_segments_and_documents_can_be_read() {
+    let store = EmbeddedStore::default();
+    let lease = Lease::new("golden".parse().unwrap());
     store.acquire(&lease).await.unwrap();
     for name in ["snapshot-0.bin", "snapshot-1.bin", "delta-0.bin"] {
-        store.put_segment(&lease, &Segment::parse(stored(name).into()).unwrap()).await.unwrap();
+        let segment = Segment::parse(read_fixture(name).into()).unwrap();
+        store.put_segment(&lease, &segment).await.unwrap();
     }
-    let (manifests, cache) = (stored("manifests.jsonl"), Arc::new(NoCache) as Arc<dyn PageCache>);
+    let manifests = read_fixture("manifests.jsonl");
     let lines: Vec<_> = manifests.split_inclusive(|&byte| byte == b'\n').collect();
     assert_eq!(lines.len(), 2);
-    for (line, expected) in lines.into_iter().zip(expected()) {
+    for (line, expected) in lines.into_iter().zip(expected_versions()) {
         let manifest = Manifest::decode(line).unwrap();
-        store.commit(&lease, manifest.parent.map(|p| p.version), &manifest).await.unwrap();
+        let head = manifest.parent.map(|parent| parent.version);
+        store.commit(&lease, head, &manifest).await.unwrap();
         let history = History::read(&store, &lease.dataset, Version(0)).await.unwrap();
         let path = LoadPath::to(&manifest, None, &history).unwrap();
-        let loaded = load(&store, &lease.dataset, &path, None, &cache).await.unwrap();
-        assert_holds(loaded.content.table(), &expected);
+        let loaded = load_uncached(&store, &lease.dataset, &path, None).await.unwrap();
+        assert_has_records(loaded.table(), &expected);
     }
-    assert_eq!(CatalogEntry::decode(&stored("check.json")).unwrap().time.0, 1_798_231_212_294);
+    let catalog_entry = CatalogEntry::decode(&read_fixture("check.json")).unwrap();
+    assert_eq!(catalog_entry.time.0, 1_798_231_212_294);
 }
 
 #[tokio::test]
-async fn format_1_on_disk_opens() {
-    let (file, cache) = (stored("golden.copy"), Arc::new(NoCache) as Arc<dyn PageCache>);
-    let copied = archive::read(archive::segments(&file[..]), &cache).await.unwrap();
-    assert_eq!(copied.tail, None);
-    assert_holds(copied.content.table(), &expected()[1]);
+async fn a_format_1_archive_can_be_read() {
+    let file = read_fixture("golden.copy");
+    let archive = archive::read(archive::segments(&file[..]), &NoCache::shared()).await.unwrap();
+    assert_eq!(archive.trailing_error, None);
+    assert_has_records(archive.version.table(), &expected_versions()[1]);
 }

@@ -1,4 +1,4 @@
--- The 16 new tables may as well be on another server.
+-- Creates the old table and the 16 new tables. The new tables can also be on another server.
 CREATE DATABASE IF NOT EXISTS shop;
 USE shop;
 CREATE TABLE points (id BIGINT PRIMARY KEY, balance BIGINT NOT NULL);

@@ -1,3 +1,5 @@
+//! The `[node]` section of the config file.
+
 use std::{
     collections::BTreeSet, net::SocketAddr, num::NonZeroUsize, path::PathBuf, time::Duration,
 };
@@ -11,40 +13,41 @@ use snapsync_common::{
 };
 use url::Url;
 
-/// How a node runs: the `[node]` section of the config file, whose keys are the command's flags.
+/// A node's settings: the `[node]` section of the config file. Each key is also a flag.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct NodeConfig {
-    /// Where it serves HTTP, if it does.
+    /// The address on which the node serves HTTP, if it does.
     pub listen: Option<SocketAddr>,
-    /// The datasets to follow. If empty, all of them, new ones too.
+    /// The datasets to follow. If this is empty, the node follows all, including new ones.
     #[serde(rename = "dataset", deserialize_with = "one_or_many")]
     pub datasets: BTreeSet<DatasetName>,
-    /// How often to look for a version whose notice was lost.
+    /// How often the node checks the store for new versions, in case a notice was lost.
     #[serde(deserialize_with = "duration::read")]
     pub poll: Duration,
-    /// How long to go on serving, unready, after being told to stop.
-    #[serde(deserialize_with = "read_duration")]
+    /// How long the node keeps serving after it is told to stop. It is not ready in that time.
+    #[serde(deserialize_with = "read_duration_allowing_zero")]
     pub drain: Duration,
-    /// Its name in reports. The default is the host's name, and the port or else the process id.
+    /// The node's name in reports. The default is `HOSTNAME:PORT`, or else `HOSTNAME:PID`.
     pub name: Option<String>,
-    /// Where others reach it. The default is `listen`, with the host's name for `0.0.0.0`.
+    /// The URL at which other processes reach the node. The default is `listen`, with the
+    /// hostname in place of `0.0.0.0`.
     #[serde(deserialize_with = "read_url")]
     pub advertise: Option<Url>,
-    /// Where to keep a copy of each dataset, to start from while Redis is down.
+    /// A directory for a copy of each dataset, so that the node can start while Redis is down.
     #[serde(alias = "cache-dir")]
     pub cache_dir: Option<PathBuf>,
-    /// Nodes to copy from while Redis is down. A name may resolve to many.
+    /// Other nodes to copy from while Redis is down. One hostname may resolve to many nodes.
     #[serde(rename = "peer", deserialize_with = "read_urls")]
     pub peers: Vec<Url>,
-    /// The most that its pages and indexes may take. A version that would pass this is refused.
+    /// The memory limit for pages and indexes. The node refuses a version that would exceed it.
     #[serde(alias = "max-memory")]
     pub max_memory: Option<ByteSize>,
-    /// The most HTTP connections. Past that, only the probes are answered.
+    /// The limit on HTTP connections. Further connections can only use the probes.
     #[serde(alias = "max-connections")]
     pub max_connections: NonZeroUsize,
-    /// The bearer tokens that it accepts. It shows the first to its peers.
+    /// The bearer tokens that the node accepts. It sends the first one in requests to its peers.
     #[serde(rename = "token", deserialize_with = "one_or_many")]
     pub tokens: Vec<Token>,
 }
@@ -68,31 +71,44 @@ impl Default for NodeConfig {
 }
 
 impl NodeConfig {
-    pub(crate) fn name(&self) -> String {
-        let number = self.listen.map_or(std::process::id(), |listen| listen.port().into());
-        self.name.clone().unwrap_or_else(|| format!("{}:{number}", host()))
+    /// Returns `name`, or its default.
+    pub(crate) fn node_name(&self) -> String {
+        if let Some(name) = &self.name {
+            return name.clone();
+        }
+        match self.listen {
+            Some(listen) => format!("{}:{}", hostname(), listen.port()),
+            None => format!("{}:{}", hostname(), std::process::id()),
+        }
     }
 
-    pub(crate) fn address(&self) -> Option<Url> {
-        let place = |listen: SocketAddr| {
-            if listen.ip().is_unspecified() {
-                format!("{}:{}", host(), listen.port())
-            } else {
-                listen.to_string()
-            }
+    /// Returns `advertise`, or its default. A node that does not listen has no default.
+    pub(crate) fn advertised_url(&self) -> Option<Url> {
+        if let Some(url) = &self.advertise {
+            return Some(url.clone());
+        }
+        let listen = self.listen?;
+        let url = if listen.ip().is_unspecified() {
+            format!("http://{}:{}", hostname(), listen.port())
+        } else {
+            format!("http://{listen}")
         };
-        self.advertise.clone().or_else(|| format!("http://{}", place(self.listen?)).parse().ok())
+        url.parse().ok()
     }
 }
 
-fn host() -> String {
+fn hostname() -> String {
     gethostname::gethostname().to_string_lossy().into()
 }
 
 fn read_url<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Url>, D::Error> {
-    parse_url(&String::deserialize(deserializer)?).map(Some).map_err(D::Error::custom)
+    let text = String::deserialize(deserializer)?;
+    parse_url(&text).map(Some).map_err(D::Error::custom)
 }
 
-fn read_duration<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
-    humantime::parse_duration(&String::deserialize(deserializer)?).map_err(D::Error::custom)
+fn read_duration_allowing_zero<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Duration, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    humantime::parse_duration(&text).map_err(D::Error::custom)
 }

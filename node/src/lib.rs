@@ -1,6 +1,6 @@
-//! A snapsync node: follows datasets, holds every record in memory, and serves them.
+//! A snapsync node: it follows datasets, keeps every record in memory, and serves reads.
 //!
-//! Embed it to read with no network hop. A read touches nothing outside the process.
+//! Embed a node to read records with no network hop. A read touches nothing outside the process.
 //!
 //! ```
 //! use snapsync_node::Node;
@@ -19,7 +19,7 @@
 //! # let node = Node::new(Default::default(), Services::new(store.clone())).spawn();
 //! node.ready().await;
 //!
-//! let plans = node.snapshot("plans")?; // one version, however long it is held
+//! let plans = node.snapshot("plans")?; // stays at one version while you keep it
 //! let team: Plan = plans.get("team").ok_or("no such plan")?.parse()?;
 //! assert_eq!((team.name.as_str(), team.seats), ("Team", 10));
 //! assert_eq!(plans.find("support", "true")?.count(), 1);
@@ -37,39 +37,53 @@
 //! With the default feature `http`, [`http::router`] mounts the node's routes in your own server.
 //! An application whose table is being moved uses [`migration`].
 //!
-//! # Inside
+//! # How it works
 //!
-//! This crate knows no source of data but the store and other nodes.
+//! A version of a dataset is an immutable table of pages, and each page contains a few dozen
+//! records. The node builds each new version beside the current one, and then swaps one pointer.
 //!
-//! - `watcher` polls and hears notices, and wakes a `follower` for each dataset.
-//! - A `follower` loads the next version beside the old one, with its `pages` in moka.
-//! - With no store to load from, it starts from the `disk` cache or from its `neighbours`.
-//! - A `dataset` holds the pointer to the [`Snapshot`], which is then swapped with its `index`es.
-//! - [`http`] serves reads, and the `reporter` tells the store what is held.
+//! A read touches only the page table of one version, so it never sees a mix of two versions.
+//! It does not use moka. The moka cache contains every page, keyed by the digest of its records,
+//! and has two other jobs: a load reuses the pages that it finds there, and the cache's weight
+//! tells the node how much memory its pages take.
+//!
+//! The node gets data only from the store, from other nodes and from its own disk cache. It never
+//! contacts a dataset's source, and it cannot write a version.
+//!
+//! # Files
+//!
+//! - `node`, `running`: the public handle, and the task that runs it.
+//! - `config`: the `[node]` section of the config file.
+//! - `services`: what a node needs from outside the process.
+//! - `readiness`: decides when a node has enough data to take traffic.
+//! - `follow/`: learns of new versions, loads them, and reports what the node serves.
+//! - `memory/`: the versions in memory, with their pages and indexes. It does no I/O.
+//! - [`http`]: the server and its routes.
+//! - [`migration`]: an application's side of a migration.
+//! - `metrics`: the output for Prometheus.
 
 mod config;
-mod dataset;
-mod disk;
-mod follower;
+mod follow;
 #[cfg(feature = "http")]
 pub mod http;
-mod index;
+mod memory;
 mod metrics;
 pub mod migration;
-mod neighbours;
 mod node;
-mod pages;
-mod reporter;
+mod readiness;
 mod running;
-mod snapshot;
-mod watcher;
+mod services;
+#[cfg(test)]
+mod testing;
 
-// Types of other crates that this one's interface uses.
+// Types from other crates are re-exported where this crate's API uses them.
 pub use bytesize::ByteSize;
 pub use config::NodeConfig;
+pub use memory::{NoSuchIndex, Record, Snapshot};
 pub use node::{Node, Unserved};
 pub use running::Running;
-pub use snapshot::{NoSuchIndex, Record, Snapshot};
+#[doc(hidden)]
+pub use services::NodeServices;
 pub use snapsync_common::{
     DatasetName, InvalidName, InvalidToken, Namespace, Token, Version, store::InvalidUrl,
 };

@@ -1,27 +1,29 @@
-//! What a node tells Prometheus. The only label that grows is the dataset's name.
+//! The node's Prometheus metrics. The dataset's name is the only label with unbounded values.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use snapsync_common::{
     DatasetName, Error,
-    net::metrics::{
-        Counters, Histogram, Scrape, {self},
-    },
+    net::metrics::{self, Counters, Histogram, Scrape},
 };
 
-use crate::{Node, dataset::Dataset};
+use crate::{Node, memory::Dataset};
 
+/// The metrics that accumulate over time. Gauges are computed at each scrape instead.
 #[derive(Debug)]
 pub(crate) struct Metrics {
-    pub(crate) applies: Histogram,
+    /// The time from the start of a load to the switch.
+    pub(crate) apply_seconds: Histogram,
+    /// HTTP requests, by route and status.
     pub(crate) requests: Counters<2>,
+    /// Failed attempts to follow, by dataset and cause.
     failures: Counters<2>,
 }
 
 impl Metrics {
     pub(crate) fn new() -> Self {
         Self {
-            applies: metrics::durations(),
+            apply_seconds: metrics::duration_histogram(),
             requests: Counters::default(),
             failures: Counters::default(),
         }
@@ -34,52 +36,65 @@ impl Metrics {
             Error::UnsupportedFormat(_) => "newer_format",
             _ => "unavailable",
         };
-        self.failures
-            .get_or_create(&[("dataset", dataset.to_string()), ("cause", cause.into())])
-            .inc();
+        let labels = [("dataset", dataset.to_string()), ("cause", cause.into())];
+        self.failures.get_or_create(&labels).inc();
     }
 }
 
 impl Node {
-    /// Its metrics in the OpenMetrics text format, as `/metrics` serves them.
+    /// Returns the node's metrics in the OpenMetrics text format, as `/metrics` serves them.
     pub fn metrics(&self) -> String {
-        let (mut scrape, datasets, kept) =
-            (Scrape::new("snapsync_node"), self.0.datasets.load(), &self.0.metrics);
-        let mut by_dataset = |name, help, value: &dyn Fn(&Dataset) -> Option<f64>| {
-            scrape.by_dataset(
-                name,
-                help,
-                datasets.iter().filter_map(|(name, dataset)| Some((name, value(dataset)?))),
-            );
-        };
-        let served = |dataset: &Dataset| self.snapshot(dataset.name.as_str()).ok();
-        by_dataset("version", "The version that is served", &|d| {
-            Some(served(d)?.version().0 as f64)
-        });
-        by_dataset("records", "Its records", &|d| Some(served(d)?.records() as f64));
-        by_dataset("age_seconds", "Since the source was last seen to have them", &|d| {
-            served(d).and(self.age(d.name.as_str())).map(|age| age.as_secs_f64())
-        });
-        by_dataset("lag_seconds", "For how long a newer version has been known", &|d| {
-            Some(d.lag().as_secs_f64())
-        });
-        by_dataset("paused", "1 if the dataset is paused", &|d| {
-            Some(served(d)?.content.manifest().controls.paused.into())
-        });
+        let mut scrape = Scrape::new("snapsync_node");
+        self.add_dataset_gauges(&mut scrape);
+        self.add_node_gauges(&mut scrape);
 
-        scrape.gauge("ready", "1 if /ready says so", self.is_ready().into());
-        scrape.gauge(
-            "redis_reachable",
-            "1 if the last poll reached Redis",
-            self.0.store_reachable.load(Relaxed).into(),
+        let Metrics { apply_seconds, requests, failures } = &self.state.metrics;
+        scrape.add(
+            "apply_seconds",
+            "From the start of a load to the switch",
+            apply_seconds.clone(),
         );
-        scrape.gauge("memory_bytes", "What pages and indexes take", self.0.pages.bytes() as f64);
-        if let Some(limit) = self.0.config.max_memory {
+        scrape.add("failures", "Attempts to follow that failed", failures.clone());
+        scrape.add("requests", "HTTP requests", requests.clone());
+        scrape.text()
+    }
+
+    fn add_dataset_gauges(&self, scrape: &mut Scrape) {
+        let datasets = self.state.datasets.load();
+        let mut add_gauge = |name, help, value_of: &dyn Fn(&Dataset) -> Option<f64>| {
+            let values =
+                datasets.iter().filter_map(|(name, dataset)| Some((name, value_of(dataset)?)));
+            scrape.by_dataset(name, help, values);
+        };
+        // A dataset that is not loaded, or is deleted, has only the lag gauge.
+        let served = |dataset: &Dataset| self.snapshot(dataset.name.as_str()).ok();
+
+        add_gauge("version", "The version that is served", &|dataset| {
+            Some(served(dataset)?.version().0 as f64)
+        });
+        add_gauge("records", "Its records", &|dataset| Some(served(dataset)?.records() as f64));
+        add_gauge("age_seconds", "Since the source was last seen to have them", &|dataset| {
+            served(dataset)?;
+            Some(self.age(dataset.name.as_str())?.as_secs_f64())
+        });
+        add_gauge("lag_seconds", "For how long a newer version has been known", &|dataset| {
+            Some(dataset.lag().as_secs_f64())
+        });
+        add_gauge("paused", "1 if the dataset is paused", &|dataset| {
+            Some(served(dataset)?.manifest().controls.paused.into())
+        });
+    }
+
+    fn add_node_gauges(&self, scrape: &mut Scrape) {
+        scrape.gauge("ready", "1 if /ready says so", self.is_ready().into());
+
+        let is_reachable = self.state.store_reachable.load(Relaxed);
+        scrape.gauge("redis_reachable", "1 if the last poll reached Redis", is_reachable.into());
+
+        let memory_bytes = self.state.page_pool.total_bytes();
+        scrape.gauge("memory_bytes", "What pages and indexes take", memory_bytes as f64);
+        if let Some(limit) = self.state.config.max_memory {
             scrape.gauge("memory_limit_bytes", "The most that they may take", limit.0 as f64);
         }
-        scrape.add("apply_seconds", "From the start of a load to the switch", kept.applies.clone());
-        scrape.add("failures", "Attempts to follow that failed", kept.failures.clone());
-        scrape.add("requests", "HTTP requests", kept.requests.clone());
-        scrape.text()
     }
 }

@@ -1,5 +1,6 @@
+//! The public handle to a node, and the state that all its parts share.
+
 use std::{
-    collections::BTreeMap,
     sync::{Arc, atomic::AtomicBool},
     time::Duration,
 };
@@ -7,125 +8,129 @@ use std::{
 use arc_swap::ArcSwap;
 use futures_util::Stream;
 use snapsync_common::{
-    Clock, DatasetName, Services, Version,
+    Version,
     format::{Manifest, Report, Segment, archive},
-    load::peers::Peers,
-    store::Store,
 };
-use tokio::{
-    sync::{Notify, Semaphore, watch},
-    time::timeout,
-};
+use tokio::sync::{Notify, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use url::Url;
 
 use crate::{
-    NodeConfig, Snapshot, dataset::Dataset, disk::Folder, metrics::Metrics, neighbours::Neighbours,
-    pages::Pages, reporter, watcher,
+    NodeConfig, NodeServices, Snapshot,
+    follow::{self, CacheDir, PeerDiscovery},
+    memory::{DatasetMap, PagePool},
+    metrics::Metrics,
+    readiness,
 };
 
-/// How many snapshots a node loads at once, which bounds what it makes Redis buffer.
-const SNAPSHOT_LOADS: usize = 2;
+/// The most snapshots that a node loads at once. This bounds the replies that Redis must buffer.
+const MAX_CONCURRENT_SNAPSHOT_LOADS: usize = 2;
 
-/// A handle to a node. Clones share it.
+/// A handle to a node. All clones refer to the same node.
 #[derive(Clone, Debug)]
-pub struct Node(pub(crate) Arc<Shared>);
-
-#[derive(Debug)]
-pub(crate) struct Shared {
-    pub(crate) config: NodeConfig,
-    pub(crate) store: Arc<dyn Store>,
-    pub(crate) peers: Arc<dyn Peers>,
-    pub(crate) clock: Clock,
-    pub(crate) folder: Option<Arc<Folder>>,
-    pub(crate) neighbours: Neighbours,
-    #[cfg(feature = "http")]
-    pub(crate) http: crate::http::Shared,
-    pub(crate) metrics: Metrics,
-    pub(crate) datasets: ArcSwap<BTreeMap<DatasetName, Arc<Dataset>>>,
-    pub(crate) pages: Arc<Pages>,
-    pub(crate) snapshot_loads: Semaphore,
-    pub(crate) poll_now: Notify,
-    pub(crate) report_now: Notify,
-    pub(crate) store_reachable: AtomicBool,
-    /// Tells those who wait that there are more datasets.
-    pub(crate) discovered: Notify,
-    /// Fires when it is told to stop, or at the latest with `stopped`.
-    pub(crate) draining: CancellationToken,
-    /// Fires when it no longer follows, for whatever reason.
-    stopped: CancellationToken,
-    was_ready: watch::Sender<bool>,
-    pub(crate) name: String,
-    address: Option<Url>,
+pub struct Node {
+    pub(crate) state: Arc<NodeState>,
 }
 
-/// Why a node has no answer for a dataset.
+/// The state that a node's followers, routes and handles share.
+#[derive(Debug)]
+pub(crate) struct NodeState {
+    pub(crate) config: NodeConfig,
+    pub(crate) services: NodeServices,
+    pub(crate) name: String,
+    advertised_url: Option<Url>,
+    pub(crate) metrics: Metrics,
+    #[cfg(feature = "http")]
+    pub(crate) http: crate::http::HttpState,
+
+    /// The datasets that have a follower. Datasets are added, and never removed.
+    pub(crate) datasets: ArcSwap<DatasetMap>,
+    /// Notified after `datasets` has grown.
+    pub(crate) datasets_added: Notify,
+    pub(crate) page_pool: Arc<PagePool>,
+
+    pub(crate) cache_dir: Option<Arc<CacheDir>>,
+    pub(crate) peer_discovery: PeerDiscovery,
+    pub(crate) snapshot_load_permits: Semaphore,
+    /// Makes the node poll the store before the interval has passed.
+    pub(crate) poll_now: Notify,
+    /// Makes the node send its report before the interval has passed.
+    pub(crate) report_now: Notify,
+    /// Whether the last poll succeeded.
+    pub(crate) store_reachable: AtomicBool,
+
+    has_been_ready: watch::Sender<bool>,
+    /// Cancelled when the server starts to shut down, or at the latest together with `stopped`.
+    pub(crate) draining: CancellationToken,
+    /// Cancelled when the node stops following, for any reason.
+    stopped: CancellationToken,
+}
+
+/// Why a node cannot serve a dataset.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Unserved {
-    /// Its settings leave the dataset out, so asking again will not help.
+    /// The node's config excludes the dataset, so a retry will not help.
     #[error("this node does not follow that dataset")]
     NotFollowed,
-    /// It has not loaded the dataset, or has not heard of it.
+    /// The node has not loaded the dataset yet, or does not know that it exists.
     #[error("this node does not hold that dataset")]
     NotHeld,
     /// An operator has deleted the dataset.
     #[error("that dataset is deleted")]
     Deleted,
-    /// The node follows no more, so no newer version will come.
+    /// The node has stopped following, so no newer version will come.
     #[error("this node has stopped following")]
     Stopped,
 }
 
 impl Node {
-    /// A node that holds nothing until it [runs](Self::run).
+    /// Creates a node. It has no data until it [runs](Self::run).
     #[doc(hidden)]
-    pub fn new(config: NodeConfig, services: Services) -> Self {
-        let Services { store, peers, clock, .. } = services;
-        let folder = config.cache_dir.as_ref().map(|dir| dir.join(store.namespace().as_str()));
+    pub fn new(config: NodeConfig, services: impl Into<NodeServices>) -> Self {
+        let services = services.into();
+        let cache_dir = config.cache_dir.as_ref().map(|root| {
+            let namespace = services.source.namespace();
+            Arc::new(CacheDir::new(root.join(namespace.as_str())))
+        });
         let stopped = CancellationToken::new();
-        Self(Arc::new(Shared {
-            name: config.name(),
-            address: config.address(),
-            pages: Arc::new(Pages::new(config.max_memory)),
-            folder: folder.map(|path| Arc::new(Folder::new(path))),
-            neighbours: Neighbours::default(),
+        let state = NodeState {
+            services,
+            name: config.node_name(),
+            advertised_url: config.advertised_url(),
+            metrics: Metrics::new(),
             #[cfg(feature = "http")]
             http: Default::default(),
-            metrics: Metrics::new(),
-            discovered: Notify::new(),
-            config,
-            store,
-            peers,
-            clock,
             datasets: ArcSwap::default(),
-            snapshot_loads: Semaphore::new(SNAPSHOT_LOADS),
+            datasets_added: Notify::new(),
+            page_pool: Arc::new(PagePool::new(config.max_memory)),
+            cache_dir,
+            peer_discovery: PeerDiscovery::default(),
+            snapshot_load_permits: Semaphore::new(MAX_CONCURRENT_SNAPSHOT_LOADS),
             poll_now: Notify::new(),
             report_now: Notify::new(),
             store_reachable: AtomicBool::new(false),
+            has_been_ready: watch::Sender::new(false),
             draining: stopped.child_token(),
             stopped,
-            was_ready: watch::Sender::new(false),
-        }))
+            config,
+        };
+        Self { state: Arc::new(state) }
     }
 
-    /// Follows the store until `shutdown`. No fault of the store ends it.
+    /// Follows the store until `shutdown` is cancelled. A failure of the store never ends it.
     #[doc(hidden)]
     pub async fn run(&self, shutdown: CancellationToken) {
-        let _even_at_a_panic = self.0.stopped.drop_guard_ref();
-        let follow = async {
-            tokio::join!(biased; watcher::poll(self), watcher::listen(self), reporter::run(self))
-        };
-        shutdown.run_until_cancelled(follow).await;
-        let _report_ages_out =
-            timeout(Duration::from_secs(1), self.0.store.delete_report(&self.0.name)).await;
+        // The guard cancels `stopped` on every exit, including a panic.
+        let _stopped_guard = self.state.stopped.drop_guard_ref();
+        follow::run(self, shutdown).await;
     }
 
-    /// The version of `dataset` that is served now.
+    /// Returns the version of `dataset` that the node serves now.
     #[inline]
     pub fn snapshot(&self, dataset: &str) -> Result<Arc<Snapshot>, Unserved> {
         let current =
-            self.0.datasets.load().get(dataset).and_then(|dataset| dataset.current.load_full());
+            self.state.datasets.load().get(dataset).and_then(|dataset| dataset.current.load_full());
         match current {
             Some(snapshot) if snapshot.is_deleted() => Err(Unserved::Deleted),
             Some(snapshot) => Ok(snapshot),
@@ -134,112 +139,116 @@ impl Node {
         }
     }
 
-    /// Whether it has the data that it is meant to serve. Once true, it stays so until shutdown.
+    /// Returns true if the node has the data that it is meant to serve.
+    ///
+    /// A node that is ready stays ready until it shuts down.
     pub fn is_ready(&self) -> bool {
-        *self.0.was_ready.borrow() && !self.0.draining.is_cancelled()
+        *self.state.has_been_ready.borrow() && !self.state.draining.is_cancelled()
     }
 
-    /// Waits until it has the data that it is meant to serve, however long that takes.
+    /// Waits until the node has the data that it is meant to serve. There is no timeout.
     pub async fn ready(&self) {
-        let mut readiness = self.0.was_ready.subscribe();
-        let _the_sender_is_in_self = readiness.wait_for(|ready| *ready).await;
+        let mut readiness = self.state.has_been_ready.subscribe();
+        // The wait fails only if the sender is dropped, and `self` owns the sender.
+        let _ = readiness.wait_for(|is_ready| *is_ready).await;
     }
 
-    /// Waits for a version of `dataset` above `after`. If several have come, it gives the newest.
+    /// Waits for a version of `dataset` above `after`. If there are several, returns the newest.
     pub async fn next(&self, dataset: &str, after: Version) -> Result<Arc<Snapshot>, Unserved> {
         if !self.follows(dataset) {
             return Err(Unserved::NotFollowed);
         }
-        self.0
-            .stopped
-            .run_until_cancelled(self.arrival(dataset, after))
-            .await
-            .ok_or(Unserved::Stopped)
-            .and_then(|snapshot| {
-                Some(snapshot).filter(|snapshot| !snapshot.is_deleted()).ok_or(Unserved::Deleted)
-            })
+        let newer = self.wait_for_version(dataset, after);
+        match self.state.stopped.run_until_cancelled(newer).await {
+            Some(snapshot) if snapshot.is_deleted() => Err(Unserved::Deleted),
+            Some(snapshot) => Ok(snapshot),
+            None => Err(Unserved::Stopped),
+        }
     }
 
-    /// The same, for a dataset that is followed, and with tombstones.
-    pub(crate) async fn arrival(&self, name: &str, after: Version) -> Arc<Snapshot> {
-        // Each future is made before the look, so that it catches a change just after that.
+    /// Waits for a version above `after`, which may be a tombstone.
+    ///
+    /// This never returns if the node does not follow the dataset.
+    pub(crate) async fn wait_for_version(&self, name: &str, after: Version) -> Arc<Snapshot> {
+        // Both loops create their `notified` future before they check the state. A change just
+        // after the check then still wakes them.
         let dataset = loop {
-            let discovered = self.0.discovered.notified();
-            let known = self.0.datasets.load().get(name).cloned();
+            let added = self.state.datasets_added.notified();
+            let known = self.state.datasets.load().get(name).cloned();
             match known {
                 Some(dataset) => break dataset,
-                None => discovered.await,
+                None => added.await,
             }
         };
         loop {
             let switched = dataset.switched.notified();
-            match dataset.current.load_full().filter(|snapshot| snapshot.version() > after) {
+            let newer = dataset.current.load_full().filter(|snapshot| snapshot.version() > after);
+            match newer {
                 Some(snapshot) => return snapshot,
                 None => switched.await,
             }
         }
     }
 
-    /// Called after every attempt to load a dataset.
-    pub(crate) fn note_readiness(&self) {
+    /// Marks the node as ready if it has enough data. Followers call this after each attempt.
+    pub(crate) fn update_readiness(&self) {
         if self.is_ready() {
             return;
         }
-        let (named, datasets) = (&self.0.config.datasets, self.0.datasets.load());
-        let is_loaded = |dataset: &Arc<Dataset>| dataset.stamp().is_some();
-        let has_enough = if named.is_empty() {
-            datasets.values().any(is_loaded)
-        } else {
-            named.iter().all(|name| datasets.get(name).is_some_and(is_loaded))
-        };
-        let ready = has_enough && datasets.values().all(|dataset| dataset.status.lock().tried);
-        if ready {
-            self.0.was_ready.send_replace(true);
+        let datasets = self.state.datasets.load();
+        if readiness::has_required_data(&self.state.config.datasets, &datasets) {
+            self.state.has_been_ready.send_replace(true);
         }
     }
 
-    /// How long ago the source was last seen to have what is served of `dataset`.
+    /// Returns how long ago the source of `dataset` was last seen to have the served records.
     pub fn age(&self, dataset: &str) -> Option<Duration> {
-        let datasets = self.0.datasets.load();
-        let dataset = datasets.get(dataset).filter(|dataset| dataset.stamp().is_some())?;
-        Some(self.0.clock.now().since(dataset.status.lock().checked))
+        let datasets = self.state.datasets.load();
+        let dataset = datasets.get(dataset).filter(|dataset| dataset.is_loaded())?;
+        let now = self.state.services.clock.now();
+        Some(now.since(dataset.status.lock().source_checked))
     }
 
-    /// What the node says about itself.
+    /// Returns the node's report, which says what it serves of each dataset.
     #[doc(hidden)]
     pub fn report(&self) -> Report {
-        let datasets = self.0.datasets.load();
+        let datasets = self.state.datasets.load();
+        let dataset_reports =
+            datasets.iter().map(|(name, dataset)| (name.clone(), dataset.report())).collect();
         Report {
-            name: self.0.name.clone(),
-            address: self.0.address.clone(),
-            follows_all: self.0.config.datasets.is_empty(),
-            datasets: datasets
-                .iter()
-                .map(|(name, dataset)| (name.clone(), dataset.holding()))
-                .collect(),
+            name: self.state.name.clone(),
+            address: self.state.advertised_url.clone(),
+            follows_all: self.follows_all(),
+            datasets: dataset_reports,
         }
     }
 
-    /// A [`archive`] of what is served of `dataset`, for another node or a collector.
+    /// Returns the current version of `dataset` as an [`archive`], for another node or a collector.
     #[doc(hidden)]
     pub fn copy(
         &self,
         dataset: &str,
     ) -> Option<impl Stream<Item = snapsync_common::Result<Segment>> + use<>> {
-        let dataset = self.0.datasets.load().get(dataset)?.clone();
+        let dataset = self.state.datasets.load().get(dataset)?.clone();
+        // The lock prevents a switch, so `source_checked` belongs to the version that is copied.
         let status = dataset.status.lock();
-        let content = &dataset.current.load_full()?.content;
-        let manifest = Manifest { checked: status.checked, ..content.manifest().clone() };
-        Some(archive::write(content.table(), &manifest))
+        let current = dataset.current.load_full()?;
+        let manifest = Manifest { checked: status.source_checked, ..current.manifest().clone() };
+        Some(archive::write(current.table(), &manifest))
     }
 
-    /// How many pages it holds, and the bytes that they take.
+    /// Returns the number of pages in memory, and the bytes that they take.
     #[doc(hidden)]
     pub fn page_usage(&self) -> (u64, u64) {
-        self.0.pages.usage()
+        let usage = self.state.page_pool.usage();
+        (usage.pages, usage.bytes)
     }
 
     pub(crate) fn follows(&self, dataset: &str) -> bool {
-        self.0.config.datasets.is_empty() || self.0.config.datasets.contains(dataset)
+        self.follows_all() || self.state.config.datasets.contains(dataset)
+    }
+
+    pub(crate) fn follows_all(&self) -> bool {
+        self.state.config.datasets.is_empty()
     }
 }

@@ -1,7 +1,10 @@
+//! Starts a node in a background task, and stops it again.
+
 use std::{ops::Deref, sync::Arc};
 
 use snapsync_common::{
     Namespace, Services,
+    runtime::propagate_panic,
     store::{InvalidUrl, RedisStore},
 };
 use tokio::task::JoinHandle;
@@ -9,27 +12,28 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{Node, NodeConfig};
 
-/// A [`Node`] that follows in the background, until this is dropped.
+/// A [`Node`] that follows in the background until this value is dropped.
 ///
-/// Clone the node out of it to share that; the clones keep their last data when this goes.
+/// To share the node, clone the [`Node`] that this dereferences to. After this value is dropped,
+/// the clones keep serving their last data.
 #[derive(Debug)]
 #[must_use = "the node stops following when this is dropped"]
 pub struct Running {
     node: Node,
     task: JoinHandle<()>,
-    stop: DropGuard,
+    shutdown_guard: DropGuard,
 }
 
 impl Node {
     /// Follows every dataset of the default namespace in the Redis at `url`.
     ///
-    /// It returns at once, and fails only if the URL is invalid: Redis may be down. It must be
-    /// called within a tokio runtime.
+    /// This returns at once, even if Redis is down, and fails only if the URL is invalid. It must
+    /// be called within a tokio runtime.
     pub fn connect(url: &str) -> Result<Running, InvalidUrl> {
         Self::connect_with(url, Namespace::default(), NodeConfig::default())
     }
 
-    /// [`connect`](Self::connect), with a namespace and settings.
+    /// Does the same as [`connect`](Self::connect), with a namespace and settings of your choice.
     ///
     /// ```
     /// # use snapsync_node::{Node, NodeConfig};
@@ -52,26 +56,22 @@ impl Node {
         Ok(Self::new(config, services).spawn())
     }
 
-    /// Runs it in a task of its own.
+    /// Runs the node in a new task.
     #[doc(hidden)]
     pub fn spawn(self) -> Running {
-        let (node, stop) = (self.clone(), CancellationToken::new());
-        let shutdown = stop.clone();
-        Running {
-            node,
-            task: tokio::spawn(async move { self.run(shutdown).await }),
-            stop: stop.drop_guard(),
-        }
+        let node = self.clone();
+        let shutdown = CancellationToken::new();
+        let shutdown_guard = shutdown.clone().drop_guard();
+        let task = tokio::spawn(async move { self.run(shutdown).await });
+        Running { node, task, shutdown_guard }
     }
 }
 
 impl Running {
-    /// Stops following, and waits until the node has withdrawn its report.
+    /// Stops following, and waits until the node has deleted its report from the store.
     pub async fn stop(self) {
-        drop(self.stop);
-        if let Err(failure) = self.task.await {
-            std::panic::resume_unwind(failure.into_panic());
-        }
+        drop(self.shutdown_guard);
+        propagate_panic(self.task.await);
     }
 }
 

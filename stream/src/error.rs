@@ -1,19 +1,21 @@
-use snapsync_collector::{PublishError, sql::root_cause};
+//! The error type of this crate.
 
-/// Why a stream's work did not succeed, grouped by what must happen next.
+use snapsync_collector::PublishError;
+
+/// The reason why an operation failed. Each variant calls for a different reaction.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// Try again: a server failed.
+    /// A server failed. The operation may succeed if it is tried again.
     #[error("{0}")]
     Unavailable(String),
-    /// Change the config, or the setting that the message names.
+    /// A person must change the config, or the setting that the message names.
     #[error("{0}")]
     Setup(String),
-    /// Fill the target afresh: it no longer holds what was delivered.
+    /// The target no longer has the data that was delivered to it, so it must be filled again.
     #[error("{0}")]
     Diverged(String),
-    /// Wait or act first: the message says what stands in the way.
+    /// The operation is not allowed yet. The message says what must happen first.
     #[error("{0}")]
     Blocked(String),
 }
@@ -21,13 +23,13 @@ pub enum Error {
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
-    /// Says which server or route it is about.
-    pub(crate) fn about(self, what: impl std::fmt::Display) -> Self {
+    /// Prefixes the message with `subject`, such as the name of a server or of a route.
+    pub(crate) fn context(self, subject: impl std::fmt::Display) -> Self {
         match self {
-            Self::Unavailable(cause) => Self::Unavailable(format!("{what}: {cause}")),
-            Self::Setup(cause) => Self::Setup(format!("{what}: {cause}")),
-            Self::Diverged(cause) => Self::Diverged(format!("{what}: {cause}")),
-            Self::Blocked(cause) => Self::Blocked(format!("{what}: {cause}")),
+            Self::Unavailable(cause) => Self::Unavailable(format!("{subject}: {cause}")),
+            Self::Setup(cause) => Self::Setup(format!("{subject}: {cause}")),
+            Self::Diverged(cause) => Self::Diverged(format!("{subject}: {cause}")),
+            Self::Blocked(cause) => Self::Blocked(format!("{subject}: {cause}")),
         }
     }
 }
@@ -49,23 +51,4 @@ impl From<PublishError> for Error {
             _ => Self::Unavailable(error.to_string()),
         }
     }
-}
-
-impl From<mysql_async::Error> for Error {
-    fn from(error: mysql_async::Error) -> Self {
-        /// A login or a privilege is refused, or the database does not exist.
-        const SETUP: [u16; 6] = [1044, 1045, 1049, 1142, 1143, 1227];
-        match error {
-            mysql_async::Error::Server(error) if SETUP.contains(&error.code) => {
-                Self::Setup(error.message)
-            }
-            mysql_async::Error::Url(error) => Self::Setup(error.to_string()),
-            _ => Self::Unavailable(root_cause(&error)),
-        }
-    }
-}
-
-/// What a task returned. If it panicked, so does the caller.
-pub(crate) fn joined<T>(result: Result<T, tokio::task::JoinError>) -> T {
-    result.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }

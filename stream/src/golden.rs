@@ -1,4 +1,8 @@
-//! What a release has stored must open, whole, in every later one. Never regenerate these files.
+//! Tests that every later release can decode what an earlier release stored, and loses no field.
+//!
+//! The stored documents are in `tests/format-1`. Never regenerate those files.
+
+use std::sync::Arc;
 
 use serde_json::Value;
 use snapsync_common::{
@@ -7,73 +11,73 @@ use snapsync_common::{
 };
 
 use crate::{
-    Parked, Request, StreamConfig, StreamStatus,
-    checkpoint::Checkpoint,
-    ledger::Leader,
-    origin::{Column, Table, fingerprint},
-    row::Header,
+    config::StreamConfig,
+    model::{Column, RowHeader, TableSchema, schema_fingerprint},
+    state::{AdminRequest, Checkpoint, DeadLetter, LastLeader, StreamStatus},
 };
 
-/// The documents of a file. Each must still have all that it had when it is written again.
-pub(crate) fn opened<T: Document>(name: &str) -> Vec<T> {
-    fn has_all(new: &Value, old: &Value) -> bool {
-        old.as_object()
-            .map_or(new == old, |fields| fields.iter().all(|(name, old)| has_all(&new[name], old)))
-    }
-    let open = |line: &str| {
+/// Decodes the documents in one file, and asserts that each keeps its fields when encoded again.
+pub(crate) fn decode_golden_file<T: Document>(name: &str) -> Vec<T> {
+    let text = std::fs::read_to_string(format!("tests/format-1/{name}.jsonl")).unwrap();
+    let mut documents = Vec::new();
+    for line in text.lines() {
         let document = T::decode(line.as_bytes()).unwrap();
-        let [new, old] =
-            [&*document.encode(), line].map(|json| serde_json::from_str(json).unwrap());
-        assert!(has_all(&new, &old), "{old} has become {new}");
-        document
-    };
-    std::fs::read_to_string(format!("tests/format-1/{name}.jsonl"))
-        .unwrap()
-        .lines()
-        .map(open)
-        .collect()
+        let old: Value = serde_json::from_str(line).unwrap();
+        let new: Value = serde_json::from_str(&document.encode()).unwrap();
+        assert!(has_all_fields(&new, &old), "{old} has become {new}");
+        documents.push(document);
+    }
+    documents
+}
+
+/// Returns true if `new` has every field of `old`, with the same value. It may have more fields.
+fn has_all_fields(new: &Value, old: &Value) -> bool {
+    match old.as_object() {
+        Some(fields) => fields.iter().all(|(name, old)| has_all_fields(&new[name], old)),
+        None => new == old,
+    }
 }
 
 #[test]
-fn format_1_opens() {
-    assert_eq!(opened::<Request>("requests").len(), 5);
-    assert_eq!(opened::<StreamStatus>("status")[0].routes["shards"].parked, 2);
-    assert_eq!(opened::<Leader>("leader")[0].token.len(), 32);
-    assert_eq!(opened::<Switch>("switch")[0].reads.percent, 12.5);
-    assert_eq!(opened::<ApplicationStatus>("applications")[0].confirmed, Some(1));
-    assert_eq!(opened::<Report>("report")[0].datasets.len(), 2);
-    let ids: Vec<_> = opened::<Parked>("parked").iter().map(Parked::id).collect();
+fn documents_stored_in_format_1_can_be_decoded() {
+    assert_eq!(decode_golden_file::<AdminRequest>("requests").len(), 5);
+    assert_eq!(decode_golden_file::<StreamStatus>("status")[0].routes["shards"].parked, 2);
+    assert_eq!(decode_golden_file::<LastLeader>("leader")[0].token.len(), 32);
+    assert_eq!(decode_golden_file::<Switch>("switch")[0].reads.percent, 12.5);
+    assert_eq!(decode_golden_file::<ApplicationStatus>("applications")[0].confirmed, Some(1));
+    assert_eq!(decode_golden_file::<Report>("report")[0].datasets.len(), 2);
+    let dead_letters = decode_golden_file::<DeadLetter>("parked");
+    let ids: Vec<_> = dead_letters.iter().map(DeadLetter::id).collect();
     assert_eq!(ids, ["mirror#1d85134dd629aaec", "shards/1", "shards/3", "#e2516013bed34b89"]);
 }
 
-/// If a hash drifted, an upgrade would resync every route.
+/// A checkpoint has hashes of its route and of its tables. If the way to compute one of them
+/// changed, an upgrade would resync every route.
 #[test]
-fn format_1_checkpoints_still_fit_their_routes_and_tables() {
+fn format_1_checkpoints_still_match_their_routes_and_tables() {
     let config: StreamConfig =
         toml::from_str(include_str!("../tests/format-1/streams.toml")).unwrap();
-    let column = |(name, declared, charset): (&str, &str, Option<&str>)| Column {
-        declared: declared.into(),
+    let column = |name: &str, declared_type: &str, charset: Option<&str>| Column {
+        declared_type: declared_type.into(),
         charset: charset.map(Into::into),
-        ..Column::text(name)
+        ..Column::untyped(name)
     };
     let columns = [
-        ("id", "int(11)", None),
-        ("shop", "int(11)", None),
-        ("name", "varchar(40)", Some("latin1")),
-    ]
-    .map(column)
-    .into();
-    let table = Table {
+        column("id", "int(11)", None),
+        column("shop", "int(11)", None),
+        column("name", "varchar(40)", Some("latin1")),
+    ];
+    let table = Arc::new(TableSchema {
         name: "shop.item".into(),
-        quoted: String::new(),
-        columns,
-        header: Header::new([""]),
+        quoted_name: String::new(),
+        columns: columns.into(),
+        header: RowHeader::new([""]),
         indexes: [].into(),
-    };
-    let schema = Some(fingerprint([table.into()].iter()));
-    for (checkpoint, route) in
-        opened::<Checkpoint>("checkpoints").iter().zip(config.routes.values())
-    {
-        assert_eq!((&checkpoint.identity, &checkpoint.schema), (&route.identity(), &schema));
+    });
+    let fingerprint = Some(schema_fingerprint([table].iter()));
+    let checkpoints = decode_golden_file::<Checkpoint>("checkpoints");
+    for (checkpoint, route) in checkpoints.iter().zip(config.routes.values()) {
+        assert_eq!(checkpoint.identity, route.identity());
+        assert_eq!(checkpoint.schema, fingerprint);
     }
 }

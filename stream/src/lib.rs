@@ -1,49 +1,71 @@
 //! Carries MySQL row changes into datasets, caches, search indexes and sharded tables.
 //!
-//! A change's way through it:
+//! # The path of a change
 //!
-//! 1. `capture` reads it from a binlog, a broker or a file.
-//! 2. Each route of the `engine` turns it into `work` for a key, or drops it.
-//! 3. The `scheduler` merges that with the key's earlier work, and decides when it goes.
-//! 4. If the route has whole documents, `fetch` gets them.
-//! 5. One of the `targets` takes it, and the route's `checkpoint` moves on in the `ledger`.
+//! 1. One of the `sources` reads the change from a binlog, a broker or a file.
+//! 2. Each route of the `engine` turns the change into an operation on a key, or drops it.
+//! 3. The engine's scheduler merges that operation with the earlier ones on the same key, and
+//!    decides when to deliver it.
+//! 4. If the route carries whole documents, they are fetched from the `origin` or an HTTP service.
+//! 5. One of the `targets` writes the change, and the route's checkpoint advances.
 //!
-//! [`run`] does this, [`verify`] compares a target with its source, and a [`Migration`] joins the two.
-//! This crate knows nothing of nodes.
+//! [`run()`] does all this. [`verify()`] compares a target with its source. A [`Migration`] uses
+//! both to move a live table.
 //!
-//! It is internal to snapsync, and may change in any release. The library to build on is `snapsync-node`.
+//! # Modules
+//!
+//! The list is in import order: a module may import only the modules in later items.
+//!
+//! 1. `run` starts and stops streams, and `migrate` moves a live table to new tables.
+//! 2. `verify` finds and repairs the differences between a target and its source.
+//! 3. `admin` submits an operator's requests, and `check` looks for problems in the setup.
+//! 4. `engine` runs one stream.
+//! 5. `sources` read changes, and `targets` write them.
+//! 6. `origin` queries the database that the changes come from.
+//! 7. `state` defines what is stored: checkpoints, dead letters, requests and statuses.
+//! 8. `config` parses the settings.
+//! 9. `model` defines rows, events, positions, schemas and operations.
+//!
+//! Any module may import `context` and `error`. `metrics` turns the statuses into Prometheus
+//! output, and `golden` tests that state from earlier releases can still be read.
+//!
+//! Only `origin::mysql`, `sources::binlog`, `targets::sql` and `migrate` use the MySQL driver. No
+//! module depends on the node crate.
+//!
+//! This crate is internal to snapsync, and may change in any release. Applications should use
+//! `snapsync-node` instead.
 
-mod capture;
+mod admin;
 mod check;
-mod checkpoint;
 mod config;
+mod context;
 mod engine;
 mod error;
-mod fetch;
 #[cfg(test)]
 mod golden;
-mod host;
-mod ledger;
+mod metrics;
 mod migrate;
+mod model;
 mod origin;
-mod parked;
-mod position;
-mod request;
-mod row;
-mod scheduler;
-mod status;
+mod run;
+#[cfg(test)]
+mod simulation;
+mod sources;
+mod state;
 mod targets;
 mod verify;
-mod work;
 
 pub use check::check;
 pub use config::{Name, StreamConfig, Streams, find_route};
-pub use engine::run;
+pub use context::StreamContext;
 pub use error::Error;
-pub use host::Host;
-pub use migrate::{Migration, MigrationConfig, MigrationStatus, Migrations, Step, Verified};
-pub use origin::Finding;
-pub use parked::Parked;
-pub use request::{Request, Scope};
-pub use status::{Board, Counts, RouteStatus, State, StreamStatus, TenantStatus};
-pub use verify::{Comparison, Difference, Fault, Values, Verdict, verify};
+pub use migrate::{
+    Migration, MigrationConfig, MigrationStatus, MigrationStep, Migrations, VerifySummary,
+};
+pub use model::Finding;
+pub use run::run;
+pub use state::{
+    AdminRequest, DeadLetter, RefreshScope, RouteCounts, RouteStatus, StreamState, StreamStatus,
+    StreamStatuses, TenantStatus,
+};
+pub use verify::{Difference, DifferenceKind, FieldValues, VerifyOptions, VerifyReport, verify};

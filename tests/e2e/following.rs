@@ -1,137 +1,170 @@
-//! Nodes follow what is published.
+//! How nodes learn of new versions and switch to them.
 
-use std::cell::Cell;
+use std::{cell::Cell, collections::BTreeMap};
 
-use serde_json::json;
-use snapsync_tests::harness::{Proxy, TestEnv, until};
+use serde_json::{Value, json};
+use snapsync_tests::harness::{Node, Proxy, TestEnv, wait_until};
 
-use crate::{Items, LAB, config, items};
+use crate::support::{
+    COLLECT_ONCE, COLLECTOR, Items, LAB, PUBLISH_ITEMS, disable_pubsub, items, items_config,
+    ready_node, wait_for_current_report,
+};
 
 #[tokio::test]
 async fn two_nodes_follow_added_changed_and_deleted_rows() {
     let env = TestEnv::start(LAB).await;
     env.write("c.toml", "[datasets.t]\nsource.file = 't.csv'\nkey = 'id'\nevery = '50ms'");
     env.write("t.csv", "id,name\n1,one\n2,two\n3,three\n");
-    let _collector = env.spawn("collector -c c.toml");
-    let nodes = [env.node("").await.ready().await, env.node("--dataset t").await.ready().await];
+    let _collector = env.spawn(COLLECTOR);
+    let nodes = [ready_node(&env, "").await, ready_node(&env, "--dataset t").await];
 
     env.write("t.csv", "id,name\n1,one\n2,TWO\n4,four\n");
     for node in &nodes {
-        until("the row is added", async || node.record("t", "4").await.status == 200).await;
+        wait_until("the row is added", async || node.record("t", "4").await.status == 200).await;
         assert_eq!(node.record("t", "2").await.text, r#"{"id":"2","name":"TWO"}"#);
         assert_eq!(node.record("t", "3").await.status, 404);
     }
 }
 
 #[tokio::test]
-async fn only_the_change_crosses_the_wire_and_the_same_data_makes_no_version() {
+async fn a_node_downloads_only_the_change_and_unchanged_data_makes_no_version() {
     let env = TestEnv::start(LAB).await;
     let large = |revision| Items { records: 20_000, revision, stride: 2000 };
     large(1).publish(&env).await;
-    let link = Proxy::to(env.redis.port).await;
-    let node = env.node(&format!("{} --poll 1h", link.flag())).await.ready().await;
-    assert!(link.pulled() > 400_000);
+    let proxy = Proxy::start(env.redis.port).await;
+    let node = ready_node(&env, &format!("{} --poll 1h", proxy.redis_flag())).await;
+    // A node that has just become ready still has startup requests to send.
+    wait_for_current_report(&env, "items").await;
+    assert!(proxy.take_reply_bytes() > 400_000);
 
     let version = large(2).publish(&env).await;
-    assert_eq!(large(2).reaches(&node).await, version);
-    let pulled = link.pulled();
-    assert!(pulled < 4000, "{pulled} bytes");
+    assert_eq!(large(2).wait_until_served(&node).await, version);
+    let downloaded = proxy.take_reply_bytes();
+    assert!(downloaded < 4000, "{downloaded} bytes");
 
     let expected = json!({
         "dataset": "items", "version": version, "records": 20_000,
         "added": 0, "changed": 0, "removed": 0, "outcome": "unchanged",
     });
-    assert_eq!(env.json("publish items items.jsonl --key id").await, expected);
+    assert_eq!(env.json(PUBLISH_ITEMS).await, expected);
+}
+
+/// The version and the revision that one read saw.
+#[derive(Debug, Default, PartialEq)]
+struct Observation {
+    version: u64,
+    revision: u64,
+}
+
+impl Observation {
+    /// Asserts that all `records` belong to the same revision.
+    fn of(version: u64, records: &BTreeMap<String, Value>) -> Self {
+        let revision = records["0"]["revision"].as_u64().unwrap();
+        for (id, record) in records {
+            assert_eq!(*record, items(revision).record(id.parse().unwrap()));
+        }
+        Self { version, revision }
+    }
+}
+
+async fn observe_by_listing(node: &Node) -> Option<Observation> {
+    let (version, records) = node.list("items", 40).await?;
+    assert_eq!(records.len(), 500);
+    Some(Observation::of(version, &records))
+}
+
+async fn observe_by_lookup(node: &Node) -> Option<Observation> {
+    let keys: Vec<_> = (0..500).step_by(10).collect();
+    let response = node.post("/v1/datasets/items/lookup", json!({ "keys": keys })).await;
+    let records: BTreeMap<_, _> =
+        serde_json::from_value(response.json()["records"].take()).unwrap();
+    assert_eq!(records.len(), 50);
+    Some(Observation::of(response.version(), &records))
+}
+
+/// Reads until `is_done`, and asserts that it saw several versions, each newer than the last.
+async fn assert_versions_rise(is_done: &Cell<bool>, read: impl AsyncFn() -> Option<Observation>) {
+    let mut seen = vec![Observation::default()];
+    while !is_done.get() {
+        seen.extend(read().await);
+    }
+    seen.dedup();
+    assert!(seen.len() > 3, "{seen:?}");
+    assert!(seen.is_sorted_by(|a, b| a.version < b.version && a.revision < b.revision), "{seen:?}");
 }
 
 #[tokio::test]
-async fn readers_never_see_a_mixed_or_a_falling_version() {
+async fn readers_never_see_a_mix_of_versions_or_an_older_version() {
     let env = TestEnv::start(LAB).await;
     items(1).publish(&env).await;
-    let (node, done) = (env.node("").await.ready().await, Cell::new(false));
+    let node = ready_node(&env, "").await;
+    let is_done = Cell::new(false);
     let publish = async {
         for revision in 2..=60 {
             items(revision).publish(&env).await;
         }
-        done.set(true);
+        is_done.set(true);
     };
-    let read = async |by_listing: bool| {
-        let keys = json!({ "keys": (0..500).step_by(10).collect::<Vec<_>>() });
-        let mut seen = vec![(0, 0)];
-        while !done.get() {
-            let (version, records) = if by_listing {
-                let Some(listed) = node.list("items", 40).await else { continue };
-                listed
-            } else {
-                let answer = node.post("/v1/datasets/items/lookup", &keys).await;
-                (answer.version(), serde_json::from_value(answer.json()["records"].take()).unwrap())
-            };
-            let revision = records["0"]["revision"].as_u64().unwrap();
-            assert_eq!(records.len(), if by_listing { 500 } else { 50 });
-            assert!(
-                records.iter().all(|(id, r)| *r == items(revision).record(id.parse().unwrap()))
-            );
-            seen.push((version, revision));
-        }
-        seen.dedup();
-        assert!(seen.len() > 3 && seen.is_sorted_by(|a, b| a.0 < b.0 && a.1 < b.1), "{seen:?}");
-    };
-    tokio::join!(publish, read(true), read(false));
+    tokio::join!(
+        publish,
+        assert_versions_rise(&is_done, async || observe_by_listing(&node).await),
+        assert_versions_rise(&is_done, async || observe_by_lookup(&node).await),
+    );
 }
 
 #[tokio::test]
-async fn reads_outlive_redis_and_the_collector_and_nodes_catch_up_afterwards() {
+async fn nodes_serve_while_redis_and_the_collector_are_down_and_catch_up_afterwards() {
     let mut env = TestEnv::start(LAB).await;
-    env.write("c.toml", config("100ms"));
+    env.write("c.toml", items_config("100ms"));
     items(1).write(&env);
-    let mut collector = env.spawn("collector -c c.toml");
-    let node = env.node("").await;
-    let version = items(1).reaches(&node).await;
+    let mut collector = env.spawn(COLLECTOR);
+    let node = ready_node(&env, "").await;
+    let version = items(1).wait_until_served(&node).await;
 
     collector.kill();
     env.redis.process.kill();
-    until("the node notices, and the data ages", async || {
-        assert_eq!(items(1).reaches(&node).await, version);
+    wait_until("the node notices, and its data ages", async || {
+        assert_eq!(items(1).wait_until_served(&node).await, version);
         assert_eq!(node.get("/ready").await.status, 200);
         let age = node.get("/version").await.json()["datasets"]["items"]["age_seconds"].as_u64();
         node.get("/health").await.json()["redis"] == "unreachable" && age >= Some(2)
     })
     .await;
-    let late = env.node("--dataset items").await;
-    assert_eq!(late.get("/health").await.status, 200);
-    assert_eq!(late.get("/ready").await.status, 503);
-    assert_eq!(late.record("items", "0").await.status, 503);
+
+    let late_node = env.start_node("--dataset items").await;
+    assert_eq!(late_node.get("/health").await.status, 200);
+    assert_eq!(late_node.get("/ready").await.status, 503);
+    assert_eq!(late_node.record("items", "0").await.status, 503);
 
     items(2).write(&env);
-    let _collector = env.spawn("collector -c c.toml");
+    let _collector = env.spawn(COLLECTOR);
     env.redis.restart().await;
-    assert!(items(2).reaches(&node).await > version);
-    items(2).reaches(&late).await;
+    assert!(items(2).wait_until_served(&node).await > version);
+    items(2).wait_until_served(&late_node).await;
 }
 
 #[tokio::test]
-async fn a_poll_or_an_http_notice_stands_in_for_pubsub() {
+async fn without_pubsub_a_node_follows_by_polling_or_by_http_notices() {
     let env = TestEnv::start(LAB).await;
-    env.redis.tell("ACL SETUSER default -subscribe").await;
+    disable_pubsub(&env).await;
     items(1).publish(&env).await;
-    let polling = env.node("").await.ready().await;
-    let listed = env.node("--poll 1h").await.ready().await;
-    env.write("c.toml", format!("notify = ['{}']\n{}", listed.url, config("1h")));
+    let polling = ready_node(&env, "").await;
+    let notified = ready_node(&env, "--poll 1h").await;
+
+    env.write("c.toml", format!("notify = ['{}']\n{}", notified.url, items_config("1h")));
     items(2).write(&env);
-    env.run("collector -c c.toml --once").await.ok();
-    items(2).reaches(&listed).await;
-    items(2).reaches(&polling).await;
+    env.run(COLLECT_ONCE).await.succeeds();
+    items(2).wait_until_served(&notified).await;
+    items(2).wait_until_served(&polling).await;
 }
 
 #[tokio::test]
-async fn namespaces_and_databases_keep_installations_apart() {
+async fn namespaces_and_redis_databases_keep_installations_apart() {
     let env = TestEnv::start(LAB).await;
-    for (revision, flags) in
-        [(1, String::new()), (2, "--namespace b".into()), (3, format!("--redis {}/3", env.url))]
-    {
+    let other_database = format!("--redis {}/3", env.url);
+    for (revision, flags) in [(1, ""), (2, "--namespace b"), (3, &other_database)] {
         items(revision).write(&env);
-        let published = env.json(&format!("publish items items.jsonl --key id {flags}")).await;
-        assert_eq!(published["added"], 500);
-        items(revision).reaches(&env.node(&flags).await).await;
+        assert_eq!(env.json(&format!("{PUBLISH_ITEMS} {flags}")).await["added"], 500);
+        items(revision).wait_until_served(&env.start_node(flags).await).await;
     }
 }

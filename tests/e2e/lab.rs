@@ -1,33 +1,40 @@
-//! The long runs, at a size that only shows that they work.
+//! Short runs of the `lab` program's long jobs, which only show that those jobs work.
 
 use snapsync_tests::{
-    harness::{Run, TestEnv},
+    harness::{CommandOutput, TestEnv},
     simulation,
 };
 
-use crate::LAB;
+use crate::support::LAB;
 
 #[tokio::test]
-async fn the_benchmark_measures_both_sides() {
+async fn the_benchmark_measures_snapsync_and_the_baseline() {
     let env = TestEnv::start(LAB).await;
-    let rows = Run::of(env.lab("bench --records 2000 --runs 1 --json")).await.ok().json();
-    assert!(rows.as_array().unwrap().len() >= 40);
-    for row in rows.as_array().unwrap() {
+    let report = CommandOutput::capture(env.lab_command("bench --records 2000 --runs 1 --json"))
+        .await
+        .succeeds()
+        .json();
+    let rows = report.as_array().unwrap();
+    assert!(rows.len() >= 40);
+    for row in rows {
         let is_measured = |side: &str| row[side][0].as_f64().is_some_and(|value| value >= 0.0);
         let has_baseline = !row["measure"].to_string().contains("datasets of");
-        assert!(is_measured("baseline") == has_baseline && is_measured("snapsync"), "{row}");
+        assert!(is_measured("snapsync"), "{row}");
+        assert_eq!(is_measured("baseline"), has_baseline, "{row}");
     }
 }
 
 #[test]
-fn the_promises_hold_in_simulation() {
-    let versions = simulation::run(&simulation::Options { from: 0, seeds: 200 });
-    assert!(versions.unwrap_or_else(|breach| panic!("{breach}")) > 1000);
-    assert_eq!(simulation::play(7), simulation::play(7), "a seed fixes everything");
+fn the_simulation_is_deterministic_and_finds_no_violation() {
+    let result = simulation::run(&simulation::Options { from: 0, seeds: 200 });
+    let versions = result.unwrap_or_else(|violation| panic!("{violation}"));
+    assert!(versions > 1000);
+    assert_eq!(simulation::run_seed(7), simulation::run_seed(7), "the seed decides everything");
 }
 
 #[tokio::test]
 async fn a_short_soak_finds_no_failed_read() {
     let env = TestEnv::start(LAB).await;
-    assert!(Run::of(env.lab("soak --time 8s")).await.ok().stdout.contains("converged"));
+    let output = CommandOutput::capture(env.lab_command("soak --time 8s")).await.succeeds();
+    assert!(output.stdout.contains("converged"));
 }

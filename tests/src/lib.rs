@@ -1,10 +1,10 @@
-//! What the end-to-end tests and the `lab` program are made of.
+//! The code behind the end-to-end tests and the `lab` program.
 //!
-//! - [`harness`]: real servers and processes on loopback, and ways to break them.
-//! - [`simulation`]: the real publisher and follower under random faults, in simulated time.
-//! - [`soak`]: real processes under random faults, for a long time.
-//! - [`writer`]: an application that writes to a table while that is migrated.
-//! - [`bench`](mod@bench): snapsync beside the plain method.
+//! - [`harness`]: starts real servers and processes on loopback, and injects faults into them.
+//! - [`simulation`]: runs the real publisher and follower under random faults, in simulated time.
+//! - [`soak`]: runs real processes under random faults, for a long time.
+//! - [`writer`]: an application that writes to a table while the table is migrated.
+//! - [`bench`](mod@bench): measures snapsync against baselines.
 #![expect(clippy::unwrap_used, reason = "here a panic is how a test or a measurement fails")]
 
 pub mod bench;

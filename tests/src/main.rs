@@ -1,7 +1,7 @@
-//! `cargo lab`: the benchmark, and the other long runs.
+//! `cargo lab`, which runs the benchmark, the simulation and the soak test.
 //!
-//! Started under the name `snapsync`, it is that program. Cargo cannot give one package another's
-//! binary, and this way the program under test is never stale.
+//! If this binary is started under the name `snapsync`, it acts as that program. Cargo cannot give
+//! one package the binary of another, and this way the program under test is always up to date.
 
 use std::{env, process::ExitCode};
 
@@ -18,8 +18,9 @@ enum Lab {
     Simulate(simulation::Options),
     /// Read from three nodes while Redis, the collector and the nodes are killed and wiped
     Soak(soak::Options),
+    // The benchmark and the end-to-end tests start the hidden commands as child processes.
     #[command(subcommand, hide = true)]
-    Rival(bench::Rival),
+    Baseline(bench::Baseline),
     #[command(hide = true)]
     Writer(writer::Options),
 }
@@ -31,22 +32,28 @@ fn main() -> ExitCode {
     let program = env::current_exe().expect("the program knows its path");
     match Lab::parse() {
         Lab::Bench(options) => block_on(bench::run(&program, &options)),
+        Lab::Simulate(options) => return simulate(&options),
         Lab::Soak(options) => block_on(soak::run(&program, &options)),
-        Lab::Rival(rival) => block_on(rival.run()),
+        Lab::Baseline(baseline) => block_on(baseline.run()),
         Lab::Writer(options) => block_on(writer::run(options)),
-        Lab::Simulate(options) => match simulation::run(&options) {
-            Ok(versions) => {
-                println!("{} seeds, {versions} versions: every promise held", options.seeds)
-            }
-            Err(breach) => {
-                eprintln!("{breach}");
-                return ExitCode::FAILURE;
-            }
-        },
     }
     ExitCode::SUCCESS
 }
 
+fn simulate(options: &simulation::Options) -> ExitCode {
+    match simulation::run(options) {
+        Ok(versions) => {
+            println!("{} seeds, {versions} versions: every promise held", options.seeds);
+            ExitCode::SUCCESS
+        }
+        Err(failure) => {
+            eprintln!("{failure}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Runs `work` to its end on a new multi-threaded runtime.
 #[tokio::main]
 async fn block_on(work: impl Future<Output = ()>) {
     work.await;

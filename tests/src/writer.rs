@@ -1,4 +1,7 @@
-//! An application in a migration, through the Rust module. It speaks as the Java example does.
+//! An application that writes to a table during a migration, through `snapsync_node::migration`.
+//!
+//! Its input and output are those of `example/migration/DualWriter.java`, except that it has no
+//! `get` command. A test can therefore drive both in the same way.
 
 use std::time::Duration;
 
@@ -10,81 +13,137 @@ use snapsync_node::{
 };
 use tokio::time::sleep;
 
-/// Who it is, and where it writes.
+use crate::harness::wait_for;
+
+const SHARDS: i64 = 16;
+const ER_LOCK_WAIT_TIMEOUT: u16 = 1205;
+const ER_LOCK_DEADLOCK: u16 = 1213;
+/// A kill does the most harm between the two commits, so the writer spends extra time there.
+const PAUSE_BETWEEN_COMMITS: Duration = Duration::from_millis(5);
+
+/// The application's name, and the servers that it uses.
 #[derive(Args, Debug)]
 pub struct Options {
+    /// The URL of Redis
     redis: String,
+    /// The application's name in the migration
     name: String,
+    /// The URL of the database that has the old table
     old: String,
+    /// The URL of the database that has the new tables
     new: String,
 }
 
-/// Carries out `add ID AMOUNT` and `delete ID` from standard input, and answers each with `ok`.
+/// Executes the lines `add ID AMOUNT` and `delete ID` from standard input.
+///
+/// It answers each line with `ok`, or with `failed: REASON` if it has no switch to follow.
 pub async fn run(options: Options) {
     let node = Node::connect(&options.redis).unwrap();
     let migration =
-        crate::harness::found("a switch", async || node.join("points", &options.name).await.ok())
-            .await;
-    let mut sides = Vec::new();
-    for url in [options.old, options.new] {
-        let side = sides.push_mut(Conn::from_url(url + "?prefer_socket=false").await.unwrap());
-        side.query_drop("SET autocommit = 0, innodb_lock_wait_timeout = 2").await.unwrap();
-    }
+        wait_for("a switch", async || node.join("points", &options.name).await.ok()).await;
+    let mut databases =
+        Databases { old: connect(&options.old).await, new: connect(&options.new).await };
     println!("ready");
-    for line in std::io::stdin().lines().map(Result::unwrap) {
-        let numbers: Vec<i64> = line.split(' ').skip(1).map(|word| word.parse().unwrap()).collect();
-        let switch = match migration.pin() {
-            Ok(switch) => switch,
-            Err(refusal) => {
-                println!("failed: {refusal}");
-                continue;
+
+    for line in std::io::stdin().lines() {
+        let change = Change::parse(&line.unwrap());
+        match migration.pin() {
+            Ok(switch) => {
+                databases.apply(switch.phase, change).await;
+                println!("ok");
             }
-        };
-        while let Err(error) =
-            write(&mut sides, switch.phase, numbers[0], numbers.get(1).copied()).await
-        {
-            assert!(
-                matches!(&error, mysql_async::Error::Server(error) if [1205, 1213].contains(&error.code)),
-                "{error}"
-            );
-            for side in &mut sides {
-                side.query_drop("ROLLBACK").await.unwrap();
-            }
+            Err(error) => println!("failed: {error}"),
         }
-        let truth = switch.phase.truth() as usize;
-        sides[truth].query_drop("COMMIT").await.unwrap();
-        // It lingers where a kill does most harm.
-        sleep(Duration::from_millis(5)).await;
-        sides[1 - truth].query_drop("COMMIT").await.unwrap();
-        println!("ok");
     }
     migration.leave().await.unwrap();
 }
 
-async fn write(
-    sides: &mut [Conn],
-    phase: Phase,
+async fn connect(url: &str) -> Conn {
+    let mut connection = Conn::from_url(format!("{url}?prefer_socket=false")).await.unwrap();
+    connection.query_drop("SET autocommit = 0, innodb_lock_wait_timeout = 2").await.unwrap();
+    connection
+}
+
+/// One line of input.
+#[derive(Clone, Copy)]
+struct Change {
     id: i64,
+    /// The amount to add to the balance, or `None` to delete the row.
     amount: Option<i64>,
-) -> mysql_async::Result<()> {
-    let table = |side: Side| {
-        if side == Side::Old { "points".into() } else { format!("points_{}", id % 16) }
-    };
-    let mut balance = 0;
-    for &side in phase.writes() {
-        let found = sides[side as usize]
-            .query_first(format!("SELECT balance FROM {} WHERE id = {id} FOR UPDATE", table(side)))
-            .await?;
-        balance = if side == phase.truth() { found.unwrap_or(0) } else { balance };
+}
+
+impl Change {
+    fn parse(line: &str) -> Self {
+        let mut numbers = line.split(' ').skip(1).map(|word| word.parse().unwrap());
+        let id = numbers.next().unwrap();
+        let amount = numbers.next();
+        Self { id, amount }
     }
-    for &side in phase.writes() {
-        let statement = match amount {
-            Some(amount) => {
-                format!("REPLACE INTO {} VALUES ({id}, {})", table(side), balance + amount)
-            }
-            None => format!("DELETE FROM {} WHERE id = {id}", table(side)),
+}
+
+/// A connection to each side of the migration.
+struct Databases {
+    old: Conn,
+    new: Conn,
+}
+
+impl Databases {
+    fn connection(&mut self, side: Side) -> &mut Conn {
+        match side {
+            Side::Old => &mut self.old,
+            Side::New => &mut self.new,
+        }
+    }
+
+    /// Writes and commits `change`. It tries again after a lock conflict, and panics at any other
+    /// error.
+    async fn apply(&mut self, phase: Phase, change: Change) {
+        while let Err(error) = self.write(phase, change).await {
+            assert!(is_lock_conflict(&error), "{error}");
+            self.old.query_drop("ROLLBACK").await.unwrap();
+            self.new.query_drop("ROLLBACK").await.unwrap();
+        }
+        let (truth, other) = match phase.truth() {
+            Side::Old => (&mut self.old, &mut self.new),
+            Side::New => (&mut self.new, &mut self.old),
         };
-        sides[side as usize].query_drop(statement).await?;
+        truth.query_drop("COMMIT").await.unwrap();
+        sleep(PAUSE_BETWEEN_COMMITS).await;
+        other.query_drop("COMMIT").await.unwrap();
     }
-    Ok(())
+
+    /// Locks the row on each side that `phase` writes, and then writes it there without committing.
+    async fn write(&mut self, phase: Phase, change: Change) -> mysql_async::Result<()> {
+        let Change { id, amount } = change;
+        let mut balance = 0;
+        for &side in phase.writes() {
+            let table = table_name(side, id);
+            let query = format!("SELECT balance FROM {table} WHERE id = {id} FOR UPDATE");
+            let stored: Option<i64> = self.connection(side).query_first(query).await?;
+            if side == phase.truth() {
+                balance = stored.unwrap_or(0);
+            }
+        }
+        for &side in phase.writes() {
+            let table = table_name(side, id);
+            let statement = match amount {
+                Some(amount) => format!("REPLACE INTO {table} VALUES ({id}, {})", balance + amount),
+                None => format!("DELETE FROM {table} WHERE id = {id}"),
+            };
+            self.connection(side).query_drop(statement).await?;
+        }
+        Ok(())
+    }
+}
+
+fn table_name(side: Side, id: i64) -> String {
+    match side {
+        Side::Old => "points".into(),
+        Side::New => format!("points_{}", id % SHARDS),
+    }
+}
+
+fn is_lock_conflict(error: &mysql_async::Error) -> bool {
+    let mysql_async::Error::Server(error) = error else { return false };
+    matches!(error.code, ER_LOCK_WAIT_TIMEOUT | ER_LOCK_DEADLOCK)
 }

@@ -1,4 +1,6 @@
-//! The command line. These comments are the text of `--help`.
+//! The command line. The doc comments in this folder are the text of `--help`.
+//!
+//! `stream` has the arguments of the commands for streams and migrations.
 
 mod stream;
 
@@ -18,14 +20,14 @@ pub(crate) use self::stream::{
 
 const AFTER_HELP: &str = "\
 Exit status:
-  0  done
+  0  success
   1  a service or a source failed, or a wait timed out
   2  bad arguments, config or input
-  3  a person is needed: data is held, paused, parked, different or too old
+  3  a person must act: data is held, paused, parked, different or too old
 
 Results go to standard output, logs to standard error. SNAPSYNC_LOG sets the log level.";
 
-/// Serves base data from memory, on nodes that outlive Redis and the source.
+/// Serves base data from memory, on nodes that keep working when Redis or the source is down.
 #[derive(Parser)]
 #[command(name = "snapsync", version, after_help = AFTER_HELP, max_term_width = 100)]
 pub(crate) struct Cli {
@@ -36,8 +38,8 @@ pub(crate) struct Cli {
     #[arg(short, long, global = true, value_name = "FILE", help_heading = "Common options")]
     pub(crate) config: Option<PathBuf>,
 
-    /// Where Redis is [default: redis://127.0.0.1:6379]
-    // A string, because clap would print a URL that fails to parse, password and all.
+    /// The address of Redis [default: redis://127.0.0.1:6379]
+    // This is a string, because clap would print an invalid URL together with its password.
     #[arg(long, global = true, value_name = "URL", help_heading = "Common options")]
     #[arg(env = "SNAPSYNC_REDIS", hide_env_values = true)]
     pub(crate) redis: Option<String>,
@@ -46,13 +48,14 @@ pub(crate) struct Cli {
     #[arg(long, global = true, env = "SNAPSYNC_NAMESPACE", help_heading = "Common options")]
     pub(crate) namespace: Option<String>,
 
-    /// The bearer token that nodes require. Give two to accept both; the first is the one sent
-    // Strings, for the same reason.
+    /// The bearer token that nodes require. If two are given, both are accepted and the first
+    /// is sent
+    // These are strings, because clap would print an invalid token.
     #[arg(long, global = true, value_delimiter = ',', help_heading = "Common options")]
     #[arg(env = "SNAPSYNC_TOKEN", hide_env_values = true)]
     pub(crate) token: Vec<String>,
 
-    /// How to write logs
+    /// The format of the logs
     #[arg(long, global = true, default_value = "text", value_name = "FORMAT")]
     #[arg(env = "SNAPSYNC_LOG_FORMAT", help_heading = "Common options")]
     pub(crate) log_format: LogFormat,
@@ -70,14 +73,15 @@ pub(crate) enum LogFormat {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Run a collector, the streams and a node in one process; without `redis`, on an embedded store
+    /// Run a collector, the streams and a node in one process. Without `redis`, use an embedded
+    /// store
     #[command(after_help = "Example:\n  snapsync up -c snapsync.toml")]
     Up(NodeArgs),
 
     /// Collect the config file's datasets on their schedules, and publish what changed
     #[command(after_help = "Example:\n  snapsync collector -c snapsync.toml --once")]
     Collector {
-        /// Collect every dataset once and exit, for cron
+        /// Collect every dataset once and exit, for use with cron
         #[arg(long)]
         once: bool,
     },
@@ -93,12 +97,13 @@ pub(crate) enum Command {
 
     /// Show the datasets, every node's version and lag, and the streams
     Status {
-        /// Exit with 3 if a dataset is older than this or missing, or a node or a route lags by more or fails
+        /// Exit with 3 if a dataset is missing or older than this, or if a node or a route fails or
+        /// lags by more than this
         #[arg(long, value_name = "TIME", value_parser = duration::parse)]
         max_age: Option<Duration>,
     },
 
-    /// Print a dataset as JSON Lines, sorted by key; `publish` reads them back
+    /// Print a dataset as JSON Lines, sorted by key. `publish` can read this output
     Export {
         /// The dataset's name
         dataset: DatasetName,
@@ -119,18 +124,18 @@ pub(crate) enum Command {
     /// Show how two versions differ, by key and field
     Diff(DiffArgs),
 
-    /// Publish what a guard has held
+    /// Publish the data that a guard has held
     Approve {
         /// The dataset's name
         dataset: DatasetName,
-        /// Only if it is still the collection that `diff --held` showed
+        /// Approve only if the held data still has this digest, which `diff --held` shows
         #[arg(long)]
         digest: Option<Digest>,
         #[command(flatten)]
         wait: WaitArgs,
     },
 
-    /// Publish the content before the head's again, and pause the dataset
+    /// Publish the dataset's previous content again, and pause the dataset
     Rollback {
         /// The dataset's name
         dataset: DatasetName,
@@ -141,13 +146,13 @@ pub(crate) enum Command {
         wait: WaitArgs,
     },
 
-    /// Stop publishing collections of a dataset
+    /// Stop publishing the data that is collected for a dataset
     Pause {
         /// The dataset's name
         dataset: DatasetName,
     },
 
-    /// End a pause. Content that was rolled back is held from then on
+    /// End a pause. If content that was rolled back is collected again, it is held
     Resume {
         /// The dataset's name
         dataset: DatasetName,
@@ -159,10 +164,10 @@ pub(crate) enum Command {
         dataset: DatasetName,
     },
 
-    /// Carry row changes from the config file's streams to their targets
+    /// Deliver row changes from the config file's streams to their targets
     #[command(after_help = "Example:\n  snapsync stream -c snapsync.toml")]
     Stream {
-        /// Where to answer /health, /version and /metrics [default: `collector.listen`]
+        /// Where to serve /health, /version and /metrics [default: `collector.listen`]
         #[arg(long, value_name = "IP:PORT")]
         listen: Option<SocketAddr>,
     },
@@ -170,19 +175,19 @@ pub(crate) enum Command {
     /// List, retry or drop the changes that streams could not deliver
     Parked(ParkedArgs),
 
-    /// Compare a route's target with its source, while both change
+    /// Compare a route's target with its source. Both may be changing meanwhile
     #[command(after_help = "Example:\n  snapsync verify -c snapsync.toml products --repair")]
     Verify(VerifyArgs),
 
-    /// Read keys, tenants or all of a route afresh, and deliver them
+    /// Read some keys, some tenants or all rows of a route again, and deliver them
     #[command(after_help = "Example:\n  snapsync refresh -c snapsync.toml products --key 7 8")]
     Refresh(RefreshArgs),
 
-    /// Move a live table to new ones, a phase at a time
+    /// Move a table that is in use to new tables, one phase at a time
     #[command(after_help = "Example:\n  snapsync migrate -c snapsync.toml points status")]
     Migrate(MigrateArgs),
 
-    /// Print the script that completes commands in a shell
+    /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(snapsync completions bash)")]
     Completions {
         /// The shell
@@ -192,7 +197,8 @@ pub(crate) enum Command {
 
 #[derive(Args)]
 pub(crate) struct WaitArgs {
-    /// Return when every live node serves the version, or else name those that lag. Write --wait=5s [default: 30s]
+    /// Wait until every live node serves the version. After a timeout, name the nodes that lag. Set
+    /// the timeout with --wait=5s [default: 30s]
     #[arg(long, value_name = "TIME", value_parser = duration::parse)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "30s")]
     pub(crate) wait: Option<Duration>,
@@ -202,11 +208,11 @@ pub(crate) struct WaitArgs {
 pub(crate) struct DiffArgs {
     /// The dataset's name
     pub(crate) dataset: DatasetName,
-    /// The earlier version [default: the content before the head's]
+    /// The earlier version [default: the last one whose content differs from the newest]
     pub(crate) from: Option<Version>,
-    /// The later version [default: the head]
+    /// The later version [default: the newest]
     pub(crate) to: Option<Version>,
-    /// Compare the head with what a guard has held
+    /// Compare the newest version with the data that a guard has held
     #[arg(long, conflicts_with = "from")]
     pub(crate) held: bool,
 }
@@ -221,11 +227,11 @@ pub(crate) struct NodeArgs {
     #[arg(long, value_name = "NAME")]
     pub(crate) dataset: Vec<DatasetName>,
 
-    /// How often to look for a version whose notice was lost [default: 1s]
+    /// How often to check for new versions, in case a notice was lost [default: 1s]
     #[arg(long, value_name = "TIME", value_parser = duration::parse)]
     pub(crate) poll: Option<Duration>,
 
-    /// How long to go on serving after SIGTERM, while /ready says 503 [default: 1s]
+    /// How long to keep serving after SIGTERM, while /ready returns 503 [default: 1s]
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     pub(crate) drain: Option<Duration>,
 
@@ -233,23 +239,24 @@ pub(crate) struct NodeArgs {
     #[arg(long)]
     pub(crate) name: Option<String>,
 
-    /// Where others reach this node [default: from --listen]
+    /// The URL at which others can reach this node [default: from --listen]
     #[arg(long, value_name = "URL", value_parser = parse_url)]
     pub(crate) advertise: Option<Url>,
 
-    /// Keep a copy of each dataset here, to start from while Redis is down
+    /// Keep a copy of each dataset here, so that the node can start while Redis is down
     #[arg(long, value_name = "DIR")]
     pub(crate) cache_dir: Option<PathBuf>,
 
-    /// A node to copy from while Redis is down; repeat for more. A name may resolve to many
+    /// A node to copy from while Redis is down; repeat for more. One DNS name may resolve to many
+    /// nodes
     #[arg(long, value_name = "URL", value_parser = parse_url)]
     pub(crate) peer: Vec<Url>,
 
-    /// Refuse a version that would take the data held past this size, such as 2GiB
+    /// Refuse a version that would make the data in memory larger than this, such as 2GiB
     #[arg(long, value_name = "SIZE")]
     pub(crate) max_memory: Option<ByteSize>,
 
-    /// Past this many connections, answer only /health, /ready and /metrics [default: 10000]
+    /// Above this many connections, answer only /health, /ready and /metrics [default: 10000]
     #[arg(long, value_name = "N")]
     pub(crate) max_connections: Option<NonZeroUsize>,
 }
@@ -274,7 +281,8 @@ pub(crate) struct PublishArgs {
     #[arg(long, value_name = "NAME")]
     pub(crate) encoding: Option<Encoding>,
 
-    /// What separates CSV cells [default: a comma, semicolon, tab or bar, as in the header]
+    /// The character between CSV cells [default: the comma, semicolon, tab or vertical bar that the
+    /// header uses]
     #[arg(long, value_name = "CHARACTER")]
     pub(crate) delimiter: Option<Delimiter>,
 
@@ -282,15 +290,16 @@ pub(crate) struct PublishArgs {
     #[arg(long, value_name = "POINTER")]
     pub(crate) at: Option<String>,
 
-    /// Let nodes find records by this field; repeat for more [default: the head's indexes]
+    /// Let nodes find records by this field; repeat for more [default: the newest version's
+    /// indexes]
     #[arg(long, value_name = "FIELD")]
     pub(crate) index: Vec<Field>,
 
-    /// The same, for a field in which no two records may have the same value
+    /// Like --index, but no two records may have the same value in this field
     #[arg(long, value_name = "FIELD")]
     pub(crate) unique: Vec<Field>,
 
-    /// Publish past a guard or a pause. The pause stays
+    /// Publish even if a guard objects or the dataset is paused. A paused dataset stays paused
     #[arg(long)]
     pub(crate) force: bool,
 

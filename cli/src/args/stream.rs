@@ -8,7 +8,7 @@ use snapsync_stream::Name;
 
 #[derive(Args)]
 pub(crate) struct ParkedArgs {
-    /// What to do with them
+    /// What to do with the parked changes
     pub(crate) action: ParkedAction,
     /// Only the changes with these ids, as `list` shows them [default: all]
     #[arg(value_name = "ID")]
@@ -26,10 +26,11 @@ pub(crate) enum ParkedAction {
 pub(crate) struct VerifyArgs {
     /// The route's name, or STREAM.ROUTE
     pub(crate) route: String,
-    /// Deliver the keys that differ afresh, and look at them again
+    /// Deliver the keys that differ again, and then compare them again
     #[arg(long)]
     pub(crate) repair: bool,
-    /// Only rows whose `verify.time_column` lies within this time. Extra rows are then not found
+    /// Compare only rows whose `verify.time_column` is at most this old. Extra rows in the target
+    /// are then not found
     #[arg(long, value_name = "TIME", value_parser = duration::parse)]
     pub(crate) since: Option<Duration>,
 }
@@ -45,13 +46,13 @@ pub(crate) struct RefreshArgs {
 #[derive(Args)]
 #[group(required = true, multiple = false)]
 pub(crate) struct ScopeArgs {
-    /// These keys
+    /// Refresh these keys
     #[arg(long, num_args = 1.., allow_negative_numbers = true)]
     pub(crate) key: Vec<String>,
-    /// The rows of these tenants
+    /// Refresh the rows of these tenants
     #[arg(long, num_args = 1.., allow_negative_numbers = true)]
     pub(crate) tenant: Vec<String>,
-    /// Everything
+    /// Refresh all rows
     #[arg(long)]
     all: bool,
 }
@@ -66,55 +67,56 @@ pub(crate) struct MigrateArgs {
 
 #[derive(Subcommand)]
 pub(crate) enum MigrateAction {
-    /// Keep the stream and the verify of the current phase going, until the migration is done
+    /// Run the stream and the verification for each phase, until the migration is done
     Run {
-        /// Where to answer /health, /version and /metrics [default: `collector.listen`]
+        /// Where to serve /health, /version and /metrics [default: `collector.listen`]
         #[arg(long, value_name = "IP:PORT")]
         listen: Option<SocketAddr>,
-        /// Begin although the new tables have rows. They are made equal to the old table
+        /// Start even if the new tables have rows. They are made equal to the old table
         #[arg(long)]
         overwrite: bool,
     },
-    /// Show the phase, and what blocks the next
+    /// Show the current phase, and what blocks the next one
     Status,
-    /// Go to the next phase: copy, dual, flipped, new, done
+    /// Go to the next phase. The order is copy, dual, flipped, new, done
     Advance {
-        /// The phase to reach. With it, a repeat of the command does nothing
-        #[arg(value_parser = phase)]
+        /// The phase to reach. If it is given, repeating the command does nothing
+        #[arg(value_parser = parse_phase)]
         phase: Option<Phase>,
-        /// Do not ask before the last step, which has no way back
+        /// Do not ask for confirmation before the last step, which cannot be undone
         #[arg(short, long)]
         yes: bool,
     },
-    /// Go to the phase before
+    /// Go back to the previous phase
     Back {
-        /// The phase to reach. With it, a repeat of the command does nothing
-        #[arg(value_parser = phase)]
+        /// The phase to reach. If it is given, repeating the command does nothing
+        #[arg(value_parser = parse_phase)]
         phase: Option<Phase>,
     },
-    /// Move reads to the new tables, while both sides are written
+    /// Move reads to the new tables, while both the old and the new tables are written
     Reads {
-        /// The share of ids, from 0 to 100
-        #[arg(value_parser = percent)]
+        /// The percentage of ids to move, from 0 to 100
+        #[arg(value_parser = parse_percent)]
         percent: f64,
-        /// Ids to move whatever the share; with none, the list is emptied [default: as before]
+        /// Ids to move regardless of the percentage. Give no ids to empty the list [default: keep
+        /// the list]
         #[arg(long, value_name = "ID", num_args = 0.., value_delimiter = ',')]
         allow: Option<Vec<u64>>,
     },
-    /// Stop waiting for an application that has stopped for good
+    /// Stop waiting for an application that has stopped permanently
     Forget {
-        /// Its name
+        /// The application's name
         application: Name,
     },
 }
 
-fn percent(text: &str) -> Result<f64, &'static str> {
-    let percent = text.trim_end_matches('%').parse().ok();
-    percent
-        .filter(|percent| (0.0..=100.0).contains(percent))
-        .ok_or("expected a number from 0 to 100")
+fn parse_percent(text: &str) -> Result<f64, &'static str> {
+    match text.trim_end_matches('%').parse() {
+        Ok(percent) if (0.0..=100.0).contains(&percent) => Ok(percent),
+        _ => Err("expected a number from 0 to 100"),
+    }
 }
 
-fn phase(name: &str) -> serde_json::Result<Phase> {
+fn parse_phase(name: &str) -> serde_json::Result<Phase> {
     serde_json::from_value(name.to_lowercase().into())
 }

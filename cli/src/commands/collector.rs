@@ -1,51 +1,80 @@
+//! `collector`: collects and publishes the configured datasets, on their schedules or once.
+
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use serde_json::json;
-use snapsync_collector::{CollectorStatus, Job, PublishError};
+use snapsync_collector::{CollectorStatus, DatasetJob, PublishError, PublishSummary};
+use snapsync_common::DatasetName;
 use tokio::sync::watch;
 
-use super::{App, outcome, probes, reload};
-use crate::exit::Failure;
+use super::{App, outcome};
+use crate::{
+    config::Config,
+    exit::{Failure, combine_failures},
+    output::{Output, datasets_progress},
+    service::{serve_probes, watch_config},
+};
 
-/// How many datasets `--once` works on at a time, so that a slow source holds up no other.
-const AT_ONCE: usize = 8;
+/// How many datasets `--once` collects at a time, so that a slow source does not delay the others.
+const MAX_CONCURRENT_DATASETS: usize = 8;
 
 pub(super) async fn run(app: &App<'_>, once: bool) -> Result<(), Failure> {
     app.require_datasets()?;
-    if once {
-        return collect_once(app).await;
-    }
-    let (board, (sender, datasets)) =
-        (CollectorStatus::default(), watch::channel(app.config.datasets.clone()));
+    if once { collect_once(app).await } else { collect_on_schedule(app).await }
+}
+
+async fn collect_on_schedule(app: &App<'_>) -> Result<(), Failure> {
+    let status = CollectorStatus::default();
+    let (datasets_sender, datasets) = watch::channel(app.config.datasets.clone());
+    let apply_config = |config: Config| {
+        datasets_sender.send_replace(config.datasets);
+    };
+    let probes = serve_probes(&app.config, None, vec![Box::new(status.clone())]);
+    let context = app.publish_context(app.redis());
     tokio::select! {
         biased;
-        failed = probes::serve(app, None, vec![Box::new(board.clone())]) => failed,
-        failed = reload::follow(app, |config| _ = sender.send_replace(config.datasets)) => failed,
-        () = snapsync_collector::run(app.publishing(app.redis()), datasets, board, app.shutdown.clone()) => Ok(()),
+        failure = probes => failure,
+        failure = watch_config(&app.config, apply_config) => failure,
+        () = snapsync_collector::run(context, datasets, status, app.shutdown.clone()) => Ok(()),
     }
 }
 
 async fn collect_once(app: &App<'_>) -> Result<(), Failure> {
-    let (context, progress) =
-        (app.publishing(app.redis()), app.output.progress_of(app.config.datasets.len()));
+    let context = app.publish_context(app.redis());
+    let progress = datasets_progress(app.config.datasets.len());
+    // A dataset that another publisher is working on is reported as busy, without waiting.
+    let lease_wait = Duration::ZERO;
     let mut results = stream::iter(&app.config.datasets)
         .map(async |(name, config)| {
-            (name, Job::new(&context, name, config, app.shutdown).once(Duration::ZERO).await)
+            let result =
+                DatasetJob::new(&context, name, config, app.shutdown).run_once(lease_wait).await;
+            (name, result)
         })
-        .buffer_unordered(AT_ONCE);
+        .buffer_unordered(MAX_CONCURRENT_DATASETS);
+
     let mut failures = Vec::new();
     while let Some((name, result)) = results.next().await {
         progress.inc(1);
-        let reported = progress.suspend(|| match result {
-            Ok(published) => outcome::report(app.output, &published),
-            Err(busy @ PublishError::Busy) => {
-                let line = json!({ "dataset": name, "outcome": "busy" });
-                app.output.result(&line, || format!("{name}: {busy}"))
-            }
-            Err(error) => Err(Failure::from(error).about(name)),
-        });
-        failures.extend(reported.err());
+        if let Err(failure) = progress.suspend(|| report(app.output, name, result)) {
+            failures.push(failure);
+        }
     }
-    outcome::combine(failures)
+    combine_failures(failures)
+}
+
+/// Prints the result for one dataset. A busy dataset is not a failure.
+fn report(
+    output: &Output,
+    name: &DatasetName,
+    result: Result<PublishSummary, PublishError>,
+) -> Result<(), Failure> {
+    match result {
+        Ok(published) => outcome::report(output, &published),
+        Err(busy @ PublishError::Busy) => {
+            let json = json!({ "dataset": name, "outcome": "busy" });
+            output.print(&json, || format!("{name}: {busy}"))
+        }
+        Err(error) => Err(Failure::from(error).context(name)),
+    }
 }

@@ -1,8 +1,8 @@
+//! `diff`: compares two versions of a dataset, or the head and a held collection.
+
 use std::{
     collections::BTreeMap,
-    io::{
-        BufWriter, Write, {self},
-    },
+    io::{self, BufWriter, Write},
 };
 
 use serde::Serialize;
@@ -13,18 +13,20 @@ use snapsync_common::{
     store::held,
 };
 
-use super::{App, outcome, versions::Versions};
+use super::{App, outcome::describe_changes, versions::VersionReader};
 use crate::{
     args::DiffArgs,
     exit::Failure,
-    output::{printable, written},
+    output::{bytes_progress, ignore_broken_pipe, printable},
 };
 
+/// The result of the command, as `--json` prints it.
 #[derive(Serialize)]
 struct Diff<'a> {
     dataset: &'a DatasetName,
+    /// The earlier version, or `None` if a collection is held and the dataset has no version yet.
     from: Option<Version>,
-    /// `None` for a held collection.
+    /// The later version, or `None` for a held collection.
     to: Option<Version>,
     /// The digest of the later side.
     digest: Digest,
@@ -33,12 +35,12 @@ struct Diff<'a> {
     reason: Option<&'a str>,
     #[serde(flatten)]
     counts: ChangeCounts,
-    /// Sorted by key.
-    records: Vec<Keyed>,
+    /// The records that differ, sorted by key.
+    records: Vec<RecordChange>,
 }
 
 #[derive(Serialize)]
-struct Keyed {
+struct RecordChange {
     key: String,
     #[serde(flatten)]
     change: Change,
@@ -52,7 +54,7 @@ enum Change {
     Changed { fields: BTreeMap<String, FieldChange> },
 }
 
-/// A side that lacks the field is left out.
+/// The two values of a field. A side that lacks the field is left out.
 #[derive(Default, Serialize)]
 struct FieldChange {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -61,83 +63,96 @@ struct FieldChange {
     to: Option<Box<RawValue>>,
 }
 
+/// The two sets of records that are compared.
+struct ComparedRecords {
+    from: Option<LoadedVersion>,
+    to: LoadedVersion,
+}
+
 pub(super) async fn run(app: &App<'_>, args: DiffArgs) -> Result<(), Failure> {
-    let progress = app.output.progress().with_message("comparing");
-    let (from, to) = sides(app, &args).await?;
-    let (counts, records) = compare(from.as_ref(), &to).map_err(Failure::service)?;
+    let progress = bytes_progress().with_message("comparing");
+    let ComparedRecords { from, to } = load_sides(app, &args).await?;
+    let records = compare_records(from.as_ref(), &to).map_err(Failure::service)?;
     let diff = Diff {
         dataset: &args.dataset,
         from: from.map(|from| from.id().version),
-        to: Some(to.id().version).filter(|_| !args.held),
+        to: if args.held { None } else { Some(to.id().version) },
         digest: to.id().digest,
         reason: to.manifest().note.as_deref(),
-        counts,
+        counts: count_changes(&records),
         records,
     };
     drop(progress);
-    if app.output.is_json() { app.output.result(&diff, String::new) } else { written(print(&diff)) }
+    if app.output.is_json() {
+        app.output.print(&diff, String::new)
+    } else {
+        ignore_broken_pipe(print_text(&diff))
+    }
 }
 
-/// With no versions named, the head and the content before it.
-async fn sides(
-    app: &App<'_>,
-    args: &DiffArgs,
-) -> Result<(Option<LoadedVersion>, LoadedVersion), Failure> {
-    let (store, dataset) = (app.redis(), &args.dataset);
-    let versions = Versions::read(&*store, dataset).await?;
-    let history = &versions.history;
-    let (from, to) = match (args.held, args.from) {
-        (true, _) => (history.head()?, None),
-        (false, Some(from)) => {
-            (Some(versions.manifest(Some(from))?), Some(versions.manifest(args.to)?))
+/// Loads the two sides that the arguments select.
+///
+/// By default, they are the last version whose content differs from the head, and the head.
+async fn load_sides(app: &App<'_>, args: &DiffArgs) -> Result<ComparedRecords, Failure> {
+    let store = app.redis();
+    let dataset = &args.dataset;
+    let versions = VersionReader::open(&*store, dataset).await?;
+
+    if args.held {
+        let from = match versions.history.head()? {
+            Some(head) => Some(versions.load(head, None).await?),
+            None => None,
+        };
+        let Some(to) = held::load(&*store, dataset).await? else {
+            return Err(Failure::input(format!("nothing is held for {dataset}")));
+        };
+        return Ok(ComparedRecords { from, to });
+    }
+
+    let from_manifest = match args.from {
+        Some(version) => versions.manifest(version)?,
+        None => {
+            let head = versions.head()?;
+            let manifests = versions.history.manifests();
+            let earlier = manifests.iter().rfind(|manifest| manifest.digest != head.digest);
+            earlier.ok_or_else(|| {
+                Failure::input(format!("Redis has no earlier content of {dataset}"))
+            })?
         }
-        (false, None) => {
-            let head = versions.manifest(None)?;
-            let earlier = history.manifests().iter().rfind(|earlier| earlier.digest != head.digest);
-            let none = || Failure::input(format!("Redis has no earlier content of {dataset}"));
-            (Some(earlier.ok_or_else(none)?), Some(head))
-        }
     };
-    let from = match from {
-        Some(from) => Some(versions.load(from, None).await?),
-        None => None,
-    };
-    let to = match to {
-        Some(to) => versions.load(to, from.as_ref()).await?,
-        None => (held::load(&*store, dataset).await?)
-            .ok_or_else(|| Failure::input(format!("nothing is held for {dataset}")))?,
-    };
-    Ok((from, to))
+    let to_manifest = versions.manifest_or_head(args.to)?;
+    let from = versions.load(from_manifest, None).await?;
+    let to = versions.load(to_manifest, Some(&from)).await?;
+    Ok(ComparedRecords { from: Some(from), to })
 }
 
-fn compare(
+/// Returns the records that differ, sorted by key. Without `from`, every record counts as added.
+fn compare_records(
     from: Option<&LoadedVersion>,
     to: &LoadedVersion,
-) -> serde_json::Result<(ChangeCounts, Vec<Keyed>)> {
+) -> serde_json::Result<Vec<RecordChange>> {
     let differences: Vec<_> = match from {
         Some(from) => to.table().changes_since(from.table()).collect(),
         None => to.table().entries_after(None).map(RecordDiff::Added).collect(),
     };
-    let (mut counts, mut records) = (ChangeCounts::default(), Vec::new());
-    let json = |entry: Entry<'_>| serde_json::from_slice(&entry.value());
+    let json_of = |entry: Entry<'_>| serde_json::from_slice(&entry.value());
+    let mut records = Vec::new();
     for difference in differences {
-        let (count, change) = match difference {
-            RecordDiff::Added(to) => (&mut counts.added, Change::Added { value: json(to)? }),
-            RecordDiff::Removed(from) => {
-                (&mut counts.removed, Change::Removed { value: json(from)? })
+        let change = match difference {
+            RecordDiff::Added(new) => Change::Added { value: json_of(new)? },
+            RecordDiff::Removed(old) => Change::Removed { value: json_of(old)? },
+            RecordDiff::Changed(old, new) => {
+                Change::Changed { fields: compare_fields(&old.value(), &new.value())? }
             }
-            RecordDiff::Changed(from, to) => (
-                &mut counts.changed,
-                Change::Changed { fields: compare_fields(&from.value(), &to.value())? },
-            ),
         };
-        *count += 1;
-        records.push(Keyed { key: String::from_utf8_lossy(difference.key()).into(), change });
+        let key = String::from_utf8_lossy(difference.key()).into();
+        records.push(RecordChange { key, change });
     }
     records.sort_by(|a, b| a.key.cmp(&b.key));
-    Ok((counts, records))
+    Ok(records)
 }
 
+/// Returns the fields whose JSON text differs between two objects.
 fn compare_fields(from: &[u8], to: &[u8]) -> serde_json::Result<BTreeMap<String, FieldChange>> {
     let mut fields = BTreeMap::<_, FieldChange>::new();
     for (name, value) in serde_json::from_slice::<BTreeMap<String, _>>(from)? {
@@ -152,33 +167,51 @@ fn compare_fields(from: &[u8], to: &[u8]) -> serde_json::Result<BTreeMap<String,
     Ok(fields)
 }
 
-fn print(diff: &Diff<'_>) -> io::Result<()> {
+fn count_changes(records: &[RecordChange]) -> ChangeCounts {
+    let mut counts = ChangeCounts::default();
+    for record in records {
+        match record.change {
+            Change::Added { .. } => counts.added += 1,
+            Change::Removed { .. } => counts.removed += 1,
+            Change::Changed { .. } => counts.changed += 1,
+        }
+    }
+    counts
+}
+
+/// Prints one line for each record that differs, and then a summary.
+fn print_text(diff: &Diff<'_>) -> io::Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
-    let shown = |value: &Option<Box<RawValue>>| {
-        value.as_deref().map_or("(absent)", RawValue::get).to_owned()
-    };
-    for Keyed { key, change } in &diff.records {
-        let line = match change {
-            Change::Added { value } => format!("+ {key}  {value}"),
-            Change::Removed { value } => format!("- {key}  {value}"),
-            Change::Changed { fields } if fields.is_empty() => {
-                format!("~ {key}  the order of its fields")
-            }
-            Change::Changed { fields } => {
-                let field = |(name, f): (_, &FieldChange)| {
-                    format!("{name}: {} -> {}", shown(&f.from), shown(&f.to))
-                };
-                format!("~ {key}  {}", fields.iter().map(field).collect::<Vec<_>>().join(", "))
-            }
-        };
-        writeln!(out, "{}", printable(&line))?;
+    for record in &diff.records {
+        writeln!(out, "{}", printable(&describe_record(record)))?;
     }
     let from = diff.from.map_or("nothing".into(), |version| version.to_string());
     let to = diff.to.map_or("what is held".into(), |version| version.to_string());
-    writeln!(out, "{}: from {from} to {to}, {}", diff.dataset, outcome::changes(diff.counts))?;
+    writeln!(out, "{}: from {from} to {to}, {}", diff.dataset, describe_changes(diff.counts))?;
     if let Some(reason) = diff.reason {
         writeln!(out, "It is held, because {reason}.")?;
         writeln!(out, "To publish it: snapsync approve {} --digest {}", diff.dataset, diff.digest)?;
     }
     out.flush()
+}
+
+fn describe_record(RecordChange { key, change }: &RecordChange) -> String {
+    match change {
+        Change::Added { value } => format!("+ {key}  {value}"),
+        Change::Removed { value } => format!("- {key}  {value}"),
+        Change::Changed { fields } if fields.is_empty() => {
+            format!("~ {key}  the order of its fields")
+        }
+        Change::Changed { fields } => {
+            let fields: Vec<_> =
+                fields.iter().map(|(name, change)| describe_field(name, change)).collect();
+            format!("~ {key}  {}", fields.join(", "))
+        }
+    }
+}
+
+fn describe_field(name: &str, change: &FieldChange) -> String {
+    let from = change.from.as_deref().map_or("(absent)", RawValue::get);
+    let to = change.to.as_deref().map_or("(absent)", RawValue::get);
+    format!("{name}: {from} -> {to}")
 }

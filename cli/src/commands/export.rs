@@ -1,42 +1,51 @@
-use std::io::{
-    BufWriter, Write, {self},
-};
+//! `export`: prints a version of a dataset as JSON Lines.
+
+use std::io::{self, BufWriter, IsTerminal, Write};
 
 use indicatif::ProgressBar;
 use rayon::slice::ParallelSliceMut;
 use snapsync_common::{DatasetName, PageTable, Version};
+use tokio::task::spawn_blocking;
 
-use super::{App, versions::Versions};
-use crate::{exit::Failure, output::written};
+use super::{App, versions::VersionReader};
+use crate::{
+    exit::Failure,
+    output::{bytes_progress, ignore_broken_pipe},
+};
+
+const WRITE_BUFFER_SIZE: usize = 64 * 1024;
 
 pub(super) async fn run(
     app: &App<'_>,
     dataset: &DatasetName,
     version: Option<Version>,
 ) -> Result<(), Failure> {
-    let (store, progress) = (app.redis(), app.output.progress().with_message("loading"));
-    let versions = Versions::read(&*store, dataset).await?;
-    let manifest = versions.manifest(version)?;
+    let store = app.redis();
+    let progress = bytes_progress().with_message("loading");
+    let versions = VersionReader::open(&*store, dataset).await?;
+    let manifest = versions.manifest_or_head(version)?;
     if manifest.controls.deleted {
         return Err(Failure::input(format!(
             "{dataset} is deleted; `snapsync history {dataset}` lists earlier versions"
         )));
     }
-    let content = versions.load(manifest, None).await?;
-    let printed = tokio::task::spawn_blocking(move || print(content.table(), &progress));
-    written(printed.await.map_err(Failure::service)?)
+    let loaded = versions.load(manifest, None).await?;
+    let task = spawn_blocking(move || print_records(loaded.table(), &progress));
+    ignore_broken_pipe(task.await.map_err(Failure::service)?)
 }
 
-fn print(table: &PageTable, progress: &ProgressBar) -> io::Result<()> {
+/// Prints the records sorted by key, one on each line.
+fn print_records(table: &PageTable, progress: &ProgressBar) -> io::Result<()> {
     let mut entries: Vec<_> = table.entries_after(None).collect();
     entries.par_sort_unstable_by_key(|entry| entry.key);
     progress.set_message("writing");
     progress.set_length(table.raw_bytes());
-    // The records would run through the bar.
-    if io::IsTerminal::is_terminal(&io::stdout()) {
+    // On a terminal, the records and the progress bar would overwrite each other.
+    if io::stdout().is_terminal() {
         progress.finish_and_clear();
     }
-    let mut out = BufWriter::with_capacity(1 << 16, progress.wrap_write(io::stdout().lock()));
+    let stdout = progress.wrap_write(io::stdout().lock());
+    let mut out = BufWriter::with_capacity(WRITE_BUFFER_SIZE, stdout);
     for entry in entries {
         out.write_all(&entry.value())?;
         out.write_all(b"\n")?;

@@ -1,35 +1,48 @@
+//! `history`: lists the versions of a dataset.
+
 use serde_json::json;
 use snapsync_common::{DatasetName, Version, format::ChangeCounts, overview::VersionView};
 
-use super::{App, versions::Versions};
-use crate::{exit::Failure, output::table};
+use super::{App, versions::VersionReader};
+use crate::{exit::Failure, output::format_table};
 
 pub(super) async fn run(app: &App<'_>, dataset: &DatasetName) -> Result<(), Failure> {
     let store = app.redis();
-    let versions = Versions::read(&*store, dataset).await?;
-    let (head, rows) = (versions.manifest(None)?.version, VersionView::all(&versions.history));
-    app.output.result(&json!({ "dataset": dataset, "versions": rows }), || {
+    let versions = VersionReader::open(&*store, dataset).await?;
+    let head = versions.head()?.version;
+    let views = VersionView::all(&versions.history);
+    app.output.print(&json!({ "dataset": dataset, "versions": views }), || {
         let header = ["VERSION", "TIME", "REASON", "RECORDS", "CHANGES", "STATE"];
-        table(header, rows.iter().map(|row| cells(row, head)))
+        format_table(header, views.iter().map(|view| table_row(view, head)))
     })
 }
 
-fn cells(row: &VersionView, head: Version) -> [String; 6] {
-    let ChangeCounts { added, changed, removed } = row.counts;
-    let marks = [
-        (row.version == head, "head"),
-        (row.version == head && row.paused, "paused"),
-        (row.version != head && row.restorable, "restorable"),
-        (row.rejected, "rejected"),
-    ];
-    let marks: Vec<_> =
-        marks.into_iter().filter_map(|(is_so, mark)| is_so.then_some(mark)).collect();
+fn table_row(view: &VersionView, head: Version) -> [String; 6] {
+    let ChangeCounts { added, changed, removed } = view.counts;
+    // The table shows the reason's JSON name, with spaces between its words.
+    let reason = json!(view.reason).as_str().unwrap_or_default().replace('_', " ");
     [
-        row.version.to_string(),
-        row.time.clone(),
-        json!(row.reason).as_str().unwrap_or_default().replace('_', " "),
-        row.records.to_string(),
+        view.version.to_string(),
+        view.time.clone(),
+        reason,
+        view.records.to_string(),
         format!("+{added} ~{changed} -{removed}"),
-        marks.join(", "),
+        describe_state(view, head),
     ]
+}
+
+fn describe_state(view: &VersionView, head: Version) -> String {
+    let mut labels = Vec::new();
+    if view.version == head {
+        labels.push("head");
+        if view.paused {
+            labels.push("paused");
+        }
+    } else if view.restorable {
+        labels.push("restorable");
+    }
+    if view.rejected {
+        labels.push("rejected");
+    }
+    labels.join(", ")
 }

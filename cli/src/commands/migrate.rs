@@ -1,74 +1,90 @@
+//! `migrate`: runs a migration, shows its status, or changes its phase.
+
 use std::io::{IsTerminal, stdin};
 
-use snapsync_common::{Clock, migration::Phase};
-use snapsync_stream::{Board, Migration, MigrationStatus, Name, Step};
+use snapsync_common::{
+    Clock,
+    migration::{Phase, Reads},
+};
+use snapsync_stream::{Migration, MigrationStatus, MigrationStep, Name, StreamStatuses};
+use tokio::task::spawn_blocking;
 
-use super::{App, probes};
+use super::App;
 use crate::{
     args::{MigrateAction, MigrateArgs},
     exit::Failure,
-    output::{plural, printable, span},
+    output::{format_seconds, plural, printable},
+    service::serve_probes,
 };
 
-pub(super) async fn run(
-    app: &App<'_>,
-    MigrateArgs { name, action }: MigrateArgs,
-) -> Result<(), Failure> {
-    let unknown = || {
-        Failure::input(format!(
+pub(super) async fn run(app: &App<'_>, args: MigrateArgs) -> Result<(), Failure> {
+    let MigrateArgs { name, action } = args;
+    let Some(config) = app.config.migrations.get(&name) else {
+        return Err(Failure::input(format!(
             "there is no migration {name}: pass -c FILE, with a [migrations.{name}] section in it"
-        ))
+        )));
     };
-    let config = app.config.migrations.get(&name).ok_or_else(unknown)?;
-    let migration = Migration::new(&app.host(app.redis()), &name, config, &app.config.streams)?;
+    let context = app.stream_context(app.redis());
+    let migration = Migration::new(&context, &name, config, &app.config.streams)?;
+
     if let MigrateAction::Run { listen, overwrite } = action {
-        let board = Board::default();
+        let statuses = StreamStatuses::default();
+        let probes = serve_probes(&app.config, listen, vec![Box::new(statuses.clone())]);
         return tokio::select! {
             biased;
-            failed = probes::serve(app, listen, vec![Box::new(board.clone())]) => failed,
-            ended = migration.run(overwrite, &board, app.shutdown) => Ok(ended?),
+            failure = probes => failure,
+            result = migration.run(overwrite, &statuses, app.shutdown) => Ok(result?),
         };
     }
-    let status = app.interruptible(act(&migration, action)).await?;
-    app.output.result(&status, || describe(&name, &status))
+    let status = app.interruptible(perform(&migration, action)).await?;
+    app.output.print(&status, || describe(&name, &status))
 }
 
-async fn act(migration: &Migration, action: MigrateAction) -> Result<MigrationStatus, Failure> {
+/// Performs any action except `run`, and returns the migration's status after it.
+async fn perform(migration: &Migration, action: MigrateAction) -> Result<MigrationStatus, Failure> {
     let status = migration.status().await?;
-    Ok(match action {
-        MigrateAction::Run { .. } | MigrateAction::Status => status,
+    match action {
+        MigrateAction::Run { .. } | MigrateAction::Status => Ok(status),
         MigrateAction::Advance { phase, yes } => {
-            take(migration, Step::Advance, status, phase, yes).await?
+            change_phase(migration, MigrationStep::Advance, status, phase, yes).await
         }
-        MigrateAction::Back { phase } => take(migration, Step::Back, status, phase, false).await?,
-        MigrateAction::Reads { percent, allow } => migration.move_reads(percent, allow).await?,
-        MigrateAction::Forget { application } => migration.forget(&application).await?,
-    })
+        MigrateAction::Back { phase } => {
+            change_phase(migration, MigrationStep::Back, status, phase, false).await
+        }
+        MigrateAction::Reads { percent, allow } => Ok(migration.move_reads(percent, allow).await?),
+        MigrateAction::Forget { application } => {
+            Ok(migration.forget_application(&application).await?)
+        }
+    }
 }
 
-async fn take(
+/// Takes one step from the phase in `status`.
+///
+/// If `wanted_phase` is the current phase, it does nothing, so that the command is safe to repeat.
+async fn change_phase(
     migration: &Migration,
-    step: Step,
+    step: MigrationStep,
     status: MigrationStatus,
-    goal: Option<Phase>,
-    yes: bool,
+    wanted_phase: Option<Phase>,
+    skip_confirmation: bool,
 ) -> Result<MigrationStatus, Failure> {
-    let next = step.from(status.phase);
-    match goal {
-        Some(goal) if goal == status.phase => return Ok(status),
-        Some(goal) if Some(goal) != next => {
+    let next_phase = step.next_phase(status.phase);
+    if let Some(wanted_phase) = wanted_phase {
+        if wanted_phase == status.phase {
+            return Ok(status);
+        }
+        if Some(wanted_phase) != next_phase {
             return Err(Failure::attention(format!(
-                "the phase is {}, from which this step does not lead to {goal}",
+                "the phase is {}, from which this step does not lead to {wanted_phase}",
                 status.phase
             )));
         }
-        _ => {}
     }
-    if next == Some(Phase::Done) {
+    if next_phase == Some(Phase::Done) {
         if !status.blockers.is_empty() {
             return Err(Failure::attention(status.blockers.join("\n")));
         }
-        if !yes && !is_confirmed().await {
+        if !skip_confirmation && !ask_for_confirmation().await {
             return Err(Failure::attention(
                 "the next phase is done, from which there is no way back: confirm with --yes",
             ));
@@ -77,65 +93,80 @@ async fn take(
     Ok(migration.step(step, status.epoch).await?)
 }
 
-async fn is_confirmed() -> bool {
+/// Reads one line from standard input, and returns whether it says yes.
+async fn ask_for_confirmation() -> bool {
     if stdin().is_terminal() {
         eprint!(
-            "The old table will no longer be kept up to date, and there is no way back. Go on? [y/N] "
+            "The old table will no longer be kept up to date, and there is no way back. \
+             Go on? [y/N] "
         );
     }
-    let answer = tokio::task::spawn_blocking(|| stdin().lines().next()).await;
-    matches!(answer, Ok(Some(Ok(answer))) if matches!(&*answer.trim().to_lowercase(), "y" | "yes"))
+    let line = spawn_blocking(|| stdin().lines().next()).await;
+    let Ok(Some(Ok(answer))) = line else { return false };
+    matches!(answer.trim().to_lowercase().as_str(), "y" | "yes")
 }
 
-fn describe(
-    name: &Name,
-    MigrationStatus { phase, reads, applications, verified, one_sided, blockers, .. }: &MigrationStatus,
-) -> String {
-    let listed = if reads.allow.is_empty() {
-        String::new()
-    } else {
-        format!(" and {}", plural(reads.allow.len() as u64, "listed id"))
-    };
-    let reads = match phase {
-        Phase::Copy if *reads == Default::default() => "the old table".into(),
-        Phase::Copy => {
-            format!("the old table; in dual, {}%{listed} from the new ones", reads.percent)
-        }
-        Phase::Dual | Phase::Flipped => format!("{}%{listed} from the new tables", reads.percent),
-        Phase::New | Phase::Done => "the new tables".into(),
-    };
-    let confirmed = applications.values().filter(|has_confirmed| **has_confirmed).count();
-    let applications = match applications.len() {
-        0 => "none has registered, so none would follow a change of phase".into(),
-        count => format!("{confirmed} of {count} have confirmed"),
-    };
-    let mut verified = verified.as_ref().map_or("not yet in this phase".into(), |verified| {
-        format!(
-            "{} ago, {} checked, {} repaired, {} left",
-            span(Clock::system().now().since(verified.time).as_secs()),
-            plural(verified.checked, "row"),
-            verified.repaired,
-            verified.left
-        )
-    });
-    if *one_sided > 0 {
-        verified += &format!(
-            "\nWarning: {} had been written on one side only. Unless applications have failed meanwhile, \
-             something writes without following the switch.",
-            plural(*one_sided, "row")
-        );
+fn describe(name: &Name, status: &MigrationStatus) -> String {
+    if status.phase == Phase::Done && status.blockers.is_empty() {
+        return format!("{name}: done. Only the new tables are in use.");
     }
-    let next = match &blockers[..] {
-        [] if *phase == Phase::Done => {
-            return format!("{name}: done. Only the new tables are in use.");
+    let mut lines = vec![
+        format!("{name}: in the phase {}", status.phase),
+        format!("Reads: {}", describe_reads(status.phase, &status.reads)),
+        format!("Applications: {}", describe_applications(status)),
+        format!("Verify: {}", describe_last_verify(status)),
+    ];
+    if status.one_sided > 0 {
+        lines.push(format!(
+            "Warning: {} had been written on one side only. Unless applications have failed \
+             meanwhile, something writes without following the switch.",
+            plural(status.one_sided, "row")
+        ));
+    }
+    if status.blockers.is_empty() {
+        lines.push("Ready to advance.".into());
+    } else if status.phase == Phase::Done {
+        lines.extend_from_slice(&status.blockers);
+    } else {
+        lines.push("To advance, it waits because".into());
+        for blocker in &status.blockers {
+            lines.push(format!("  - {}", printable(blocker)));
         }
-        [] => "Ready to advance.".into(),
-        _ if *phase == Phase::Done => blockers.join("\n"),
-        _ => blockers.iter().fold("To advance, it waits because".to_owned(), |text, blocker| {
-            format!("{text}\n  - {}", printable(blocker))
-        }),
-    };
+    }
+    lines.join("\n")
+}
+
+/// Returns which tables the applications read from.
+fn describe_reads(phase: Phase, reads: &Reads) -> String {
+    let mut moved = format!("{}%", reads.percent);
+    if !reads.allow.is_empty() {
+        moved += &format!(" and {}", plural(reads.allow.len() as u64, "listed id"));
+    }
+    match phase {
+        Phase::Copy if *reads == Reads::default() => "the old table".into(),
+        Phase::Copy => format!("the old table; in dual, {moved} from the new ones"),
+        Phase::Dual | Phase::Flipped => format!("{moved} from the new tables"),
+        Phase::New | Phase::Done => "the new tables".into(),
+    }
+}
+
+fn describe_applications(status: &MigrationStatus) -> String {
+    let total = status.applications.len();
+    if total == 0 {
+        return "none has registered, so none would follow a change of phase".into();
+    }
+    let confirmed = status.applications.values().filter(|has_confirmed| **has_confirmed).count();
+    format!("{confirmed} of {total} have confirmed")
+}
+
+fn describe_last_verify(status: &MigrationStatus) -> String {
+    let Some(verified) = &status.verified else { return "not yet in this phase".into() };
+    let age = Clock::system().now().since(verified.time);
     format!(
-        "{name}: in the phase {phase}\nReads: {reads}\nApplications: {applications}\nVerify: {verified}\n{next}"
+        "{} ago, {} checked, {} repaired, {} left",
+        format_seconds(age.as_secs()),
+        plural(verified.checked, "row"),
+        verified.repaired,
+        verified.remaining
     )
 }

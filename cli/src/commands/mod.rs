@@ -1,5 +1,15 @@
-//! One file per command, and the settings that they share.
+//! Runs the command that the arguments name.
+//!
+//! Each command has a file with its name, except that `operate` has `approve`, `rollback`, `pause`,
+//! `resume` and `delete`. The other files are shared:
+//!
+//! - `app`: the config, the output and the shutdown signal, which every command gets.
+//! - `outcome`: reports how a publish ended.
+//! - `stream_status`: the part of `status` that is about streams.
+//! - `versions`: loads a dataset's versions, for the commands that only read.
+//! - `wait`: the `--wait` flag.
 
+mod app;
 mod check;
 mod collector;
 mod diff;
@@ -10,9 +20,8 @@ mod node;
 mod operate;
 mod outcome;
 mod parked;
-mod probes;
 mod publish;
-mod reload;
+mod refresh;
 mod status;
 mod stream;
 mod stream_status;
@@ -21,21 +30,20 @@ mod verify;
 mod versions;
 mod wait;
 
-use std::{io::Write, sync::Arc};
+use std::io::{Write, stdout};
 
 use clap::CommandFactory;
-use snapsync_collector::{Operation, PublishContext};
-use snapsync_common::{
-    Services, Token,
-    store::{RedisStore, Store},
-};
+use clap_complete::Shell;
+use snapsync_collector::Operation;
+use snapsync_common::Token;
 use tokio_util::sync::CancellationToken;
 
+use self::app::App;
 use crate::{
     args::{Cli, Command},
     config::Config,
     exit::Failure,
-    output::{Output, written},
+    output::{Output, ignore_broken_pipe},
 };
 
 pub(crate) async fn run(
@@ -43,29 +51,16 @@ pub(crate) async fn run(
     output: &Output,
     shutdown: &CancellationToken,
 ) -> Result<(), Failure> {
-    let mut config = cli.config.as_deref().map(Config::load).transpose()?.unwrap_or_default();
-    if let Some(url) = cli.redis.filter(|url| !url.is_empty()) {
-        config.redis = Some(url.parse().map_err(Failure::input)?);
-    }
-    if let Some(name) = cli.namespace.filter(|name| !name.is_empty()) {
-        config.namespace = name.parse().map_err(Failure::input)?;
-    }
-    // An empty token is an error, or a secret that failed to load would leave the node open.
-    if !cli.token.is_empty() {
-        config.node.tokens = cli
-            .token
-            .into_iter()
-            .map(Token::try_from)
-            .collect::<Result<_, _>>()
-            .map_err(Failure::input)?;
-    }
-    let app = App { config, output, shutdown };
+    let app = App { config: load_config(&cli)?, output, shutdown };
     match cli.command {
         Command::Up(args) => up::run(&app, args).await,
         Command::Collector { once } => collector::run(&app, once).await,
         Command::Node(args) => node::run(&app, args).await,
         Command::Publish(args) => publish::run(&app, args).await,
         Command::Status { max_age } => app.interruptible(status::run(&app, max_age)).await,
+        Command::Export { dataset, version } => {
+            app.interruptible(export::run(&app, &dataset, version)).await
+        }
         Command::Check => app.interruptible(check::run(&app)).await,
         Command::History { dataset } => app.interruptible(history::run(&app, &dataset)).await,
         Command::Diff(args) => app.interruptible(diff::run(&app, args)).await,
@@ -81,66 +76,39 @@ pub(crate) async fn run(
         Command::Stream { listen } => stream::run(&app, listen).await,
         Command::Parked(args) => app.interruptible(parked::run(&app, args)).await,
         Command::Verify(args) => app.interruptible(verify::run(&app, args)).await,
-        Command::Refresh(args) => app.interruptible(stream::refresh(&app, args)).await,
+        Command::Refresh(args) => app.interruptible(refresh::run(&app, args)).await,
         Command::Migrate(args) => migrate::run(&app, args).await,
-        Command::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "snapsync", &mut script);
-            written(std::io::stdout().write_all(&script))
-        }
-        Command::Export { dataset, version } => {
-            app.interruptible(export::run(&app, &dataset, version)).await
-        }
+        Command::Completions { shell } => print_completions(shell),
     }
 }
 
-/// What every command gets.
-struct App<'a> {
-    /// The config file, overridden by the environment and the common flags.
-    config: Config,
-    output: &'a Output,
-    shutdown: &'a CancellationToken,
+/// Returns the config file's settings, overridden by the common flags and the environment.
+fn load_config(cli: &Cli) -> Result<Config, Failure> {
+    let mut config = match &cli.config {
+        Some(path) => Config::load(path)?,
+        None => Config::default(),
+    };
+    if let Some(url) = &cli.redis
+        && !url.is_empty()
+    {
+        config.redis = Some(url.parse().map_err(Failure::input)?);
+    }
+    if let Some(namespace) = &cli.namespace
+        && !namespace.is_empty()
+    {
+        config.namespace = namespace.parse().map_err(Failure::input)?;
+    }
+    // Unlike the empty values above, an empty token is an error. If it were ignored, a secret that
+    // failed to load would leave the node open to everyone.
+    if !cli.token.is_empty() {
+        let tokens = cli.token.iter().cloned().map(Token::try_from);
+        config.node.tokens = tokens.collect::<Result<_, _>>().map_err(Failure::input)?;
+    }
+    Ok(config)
 }
 
-impl App<'_> {
-    fn redis(&self) -> Arc<dyn Store> {
-        Arc::new(RedisStore::new(
-            self.config.redis.clone().unwrap_or_default(),
-            self.config.namespace.clone(),
-        ))
-    }
-
-    fn services(&self, store: Arc<dyn Store>) -> Services {
-        Services::with_token(store, self.config.node.tokens.first().cloned())
-    }
-
-    fn publishing(&self, store: Arc<dyn Store>) -> PublishContext {
-        let mut context = PublishContext::new(self.services(store));
-        context.notify = self.config.notify.clone();
-        context
-    }
-
-    fn require_datasets(&self) -> Result<(), Failure> {
-        if self.config.datasets.is_empty() {
-            return Err(Failure::input(
-                "nothing to collect: pass -c FILE, with a [datasets.NAME] section in it",
-            ));
-        }
-        Ok(())
-    }
-
-    fn require_work(&self) -> Result<(), Failure> {
-        if self.config.streams.is_empty() { self.require_datasets() } else { Ok(()) }
-    }
-
-    /// For a command that has nothing to clean up.
-    async fn interruptible<T>(
-        &self,
-        command: impl Future<Output = Result<T, Failure>>,
-    ) -> Result<T, Failure> {
-        self.shutdown
-            .run_until_cancelled(command)
-            .await
-            .unwrap_or_else(|| Err(Failure::interrupted()))
-    }
+fn print_completions(shell: Shell) -> Result<(), Failure> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "snapsync", &mut script);
+    ignore_broken_pipe(stdout().write_all(&script))
 }

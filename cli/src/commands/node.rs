@@ -1,4 +1,7 @@
+//! `node`: follows datasets and serves them over HTTP. `up` also uses this server.
+
 use std::{
+    io,
     net::{Ipv4Addr, SocketAddr},
     num::NonZeroUsize,
     thread::available_parallelism,
@@ -16,16 +19,25 @@ use tokio_util::sync::CancellationToken;
 use super::App;
 use crate::{args::NodeArgs, exit::Failure};
 
+const DEFAULT_PORT: u16 = 8080;
+/// The listen backlog. It is long, so that a burst of clients does not lose its first packets.
+const LISTEN_BACKLOG: u32 = 4096;
+/// How many file descriptors are kept free for Redis, the disk cache and probes.
+const RESERVED_FILES: usize = 384;
+const MAX_LOADING_THREADS: usize = 2;
+
 pub(super) async fn run(app: &App<'_>, args: NodeArgs) -> Result<(), Failure> {
-    // A node has nothing to reload, and must not die of a signal that is meant for a collector.
-    let _ignored = signal(SignalKind::hangup()).map_err(Failure::service)?;
+    // This handler makes the process ignore SIGHUP. A node has nothing to reload, and a signal that
+    // is meant for a collector must not kill it.
+    let _hangups = signal(SignalKind::hangup()).map_err(Failure::service)?;
     limit_loading_threads();
-    Server::bind(settings(app, args), app.services(app.redis()))?.run(app.shutdown).await;
+    let server = NodeServer::bind(node_config(app, args), app.services(app.redis()))?;
+    server.run(app.shutdown).await;
     Ok(())
 }
 
-/// The config file's `[node]` section, under the flags.
-pub(super) fn settings(app: &App<'_>, args: NodeArgs) -> NodeConfig {
+/// Returns the config file's `[node]` section, overridden by the flags.
+pub(super) fn node_config(app: &App<'_>, args: NodeArgs) -> NodeConfig {
     let mut config = app.config.node.clone();
     config.listen = args.listen.or(config.listen);
     config.max_connections = args.max_connections.unwrap_or(config.max_connections);
@@ -44,25 +56,29 @@ pub(super) fn settings(app: &App<'_>, args: NodeArgs) -> NodeConfig {
     config
 }
 
-/// A node with its socket.
-pub(super) struct Server {
+/// A node and the socket on which it serves HTTP.
+pub(super) struct NodeServer {
     pub(super) node: Node,
     pub(super) address: SocketAddr,
     listener: TcpListener,
 }
 
-impl Server {
+impl NodeServer {
+    /// Opens the socket and creates the node, but does not start it.
     pub(super) fn bind(mut config: NodeConfig, services: Services) -> Result<Self, Failure> {
-        let wanted = config.listen.unwrap_or((Ipv4Addr::LOCALHOST, 8080).into());
-        let refuse = |error| {
+        let requested = config.listen.unwrap_or((Ipv4Addr::LOCALHOST, DEFAULT_PORT).into());
+        let listen_error = |error| {
             Failure::service(format!(
-                "cannot listen on {wanted}: {error}; choose another with --listen"
+                "cannot listen on {requested}: {error}; choose another with --listen"
             ))
         };
-        let listener = listen(wanted).map_err(refuse)?;
-        let address = listener.local_addr().map_err(refuse)?;
+        let listener = listen(requested).map_err(listen_error)?;
+        let address = listener.local_addr().map_err(listen_error)?;
         config.listen = Some(address);
-        config.max_connections = config.max_connections.min(room_for_connections());
+
+        raise_open_file_limit();
+        config.max_connections = config.max_connections.min(connections_within_file_limit());
+
         tracing::info!("listening on http://{address}");
         if !address.ip().is_loopback() && config.tokens.is_empty() {
             tracing::warn!("anyone who can reach {address} can read every dataset: set --token");
@@ -70,39 +86,49 @@ impl Server {
         Ok(Self { node: Node::new(config, services), address, listener })
     }
 
-    /// Serves until `shutdown`, and follows until the last request has been answered.
+    /// Serves until `shutdown`. The node follows new versions until the last request is answered.
     pub(super) async fn run(self, shutdown: &CancellationToken) {
-        let drained = CancellationToken::new();
+        let server_stopped = CancellationToken::new();
         let serve = async {
-            let _on_any_exit = drained.drop_guard_ref();
+            let _cancel_on_drop = server_stopped.drop_guard_ref();
             http::serve(self.node.clone(), self.listener, shutdown.clone()).await
         };
-        tokio::join!(serve, self.node.run(drained.clone()));
+        tokio::join!(serve, self.node.run(server_stopped.clone()));
     }
 }
 
-/// With a long backlog, so that a burst of clients does not lose its first packets.
-fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
-    socket.listen(4096)
+    socket.listen(LISTEN_BACKLOG)
 }
 
-/// Raises the limit on open files as far as allowed, and leaves some for Redis, the disk and probes.
-fn room_for_connections() -> NonZeroUsize {
-    let allowed = getrlimit(Resource::Nofile).maximum;
-    let _the_old_limit_stays =
-        setrlimit(Resource::Nofile, Rlimit { current: allowed, maximum: allowed });
-    let files = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |files| files as usize);
-    NonZeroUsize::new(files.saturating_sub(384).max(files / 4)).unwrap_or(NonZeroUsize::MIN)
+/// Raises the soft limit on open files to the hard limit.
+fn raise_open_file_limit() {
+    let hard_limit = getrlimit(Resource::Nofile).maximum;
+    // If this fails, the node works within the old limit.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: hard_limit, maximum: hard_limit });
 }
 
-/// glibc gives each thread a heap, and each heap stays as large as its greatest share of the pages.
-/// After many deltas, a node that loads on 16 threads takes half as much again as one on 2.
+/// Returns how many connections the limit on open files allows.
+fn connections_within_file_limit() -> NonZeroUsize {
+    let max_files = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
+    // Under a very low limit, connections still get a quarter of the files.
+    let connections = max_files.saturating_sub(RESERVED_FILES).max(max_files / 4);
+    NonZeroUsize::new(connections).unwrap_or(NonZeroUsize::MIN)
+}
+
+/// Limits the threads that load versions, unless `RAYON_NUM_THREADS` is set. This saves memory.
+///
+/// glibc gives each thread its own heap, and a heap stays as large as the most pages that it ever
+/// contained. After many deltas, a node that loads on 16 threads uses 50% more memory than on 2.
 fn limit_loading_threads() {
-    if std::env::var_os("RAYON_NUM_THREADS").is_none() {
-        let threads = available_parallelism().map_or(1, NonZeroUsize::get).min(2);
-        let _started_already = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
+    if std::env::var_os("RAYON_NUM_THREADS").is_some() {
+        return;
     }
+    let cores = available_parallelism().map_or(1, NonZeroUsize::get);
+    let threads = cores.min(MAX_LOADING_THREADS);
+    // This fails if the pool has already started. That pool is then used.
+    let _ = rayon::ThreadPoolBuilder::new().num_threads(threads).build_global();
 }

@@ -1,36 +1,41 @@
-//! `approve`, `rollback`, `pause`, `resume` and `delete`.
+//! `approve`, `rollback`, `pause`, `resume` and `delete`: an operator's changes to a dataset.
 
 use std::time::Duration;
 
-use snapsync_collector::{LeaseGuard, Operation, Outcome, Policy, Published, Publisher};
+use snapsync_collector::{
+    LeaseGuard, Operation, Outcome, PublishPolicy, PublishSummary, Publisher,
+};
 use snapsync_common::DatasetName;
 
 use super::{App, outcome, wait};
-use crate::exit::Failure;
+use crate::{exit::Failure, output::bytes_progress};
 
 pub(super) async fn run(
     app: &App<'_>,
     dataset: &DatasetName,
     operation: Operation,
-    wait: Option<Duration>,
+    wait_timeout: Option<Duration>,
 ) -> Result<(), Failure> {
     let store = app.redis();
-    let mut context = app.publishing(store.clone());
-    context.progress = app.output.progress();
-    // A person's decision does not queue behind a collection, which may take minutes.
-    let tenure = LeaseGuard::force_acquire(&context, dataset).await?;
-    let mut publisher = Publisher::new(context.clone(), dataset.clone(), Policy::default());
-    let done = app.interruptible(async { Ok(publisher.operate(&tenure, operation).await?) }).await;
-    tenure.release().await;
+    let mut context = app.publish_context(store.clone());
+    context.progress = bytes_progress();
+
+    // The lease is taken by force, so that the operator does not wait for a running collection,
+    // which may take minutes.
+    let lease = LeaseGuard::force_acquire(&context, dataset).await?;
+    let mut publisher = Publisher::new(context.clone(), dataset.clone(), PublishPolicy::default());
+    let operate = async { Ok(publisher.run_operation(&lease, operation).await?) };
+    let result = app.interruptible(operate).await;
+    lease.release().await;
     context.progress.finish_and_clear();
 
-    let published = done?;
-    app.output.result(&published, || describe(&published, operation))?;
-    wait::until_served(app, &*store, &published, wait).await
+    let published = result?;
+    app.output.print(&published, || describe(&published, operation))?;
+    wait::until_served(app, &*store, &published, wait_timeout).await
 }
 
-fn describe(published: &Published, operation: Operation) -> String {
-    let Published { dataset, version, .. } = published;
+fn describe(published: &PublishSummary, operation: Operation) -> String {
+    let PublishSummary { dataset, version, .. } = published;
     let already = if published.outcome == Outcome::Unchanged { "already " } else { "" };
     match operation {
         Operation::Pause => format!("{dataset}: {already}paused, at version {version}"),
@@ -41,7 +46,7 @@ fn describe(published: &Published, operation: Operation) -> String {
             format!("{dataset}: {already}deleted and paused, at version {version}")
         }
         Operation::Rollback(_) => format!(
-            "{}\nIt is paused. Mend the source, then run `snapsync resume {dataset}`.",
+            "{}\nIt is paused. Fix the source, then run `snapsync resume {dataset}`.",
             outcome::describe(published)
         ),
         _ => outcome::describe(published),

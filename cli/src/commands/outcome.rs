@@ -1,20 +1,21 @@
-//! How a publish ended, in words and as an exit status.
+//! Reports how a publish ended, in words and as an exit status.
 
-use snapsync_collector::{Outcome, Published};
+use snapsync_collector::{Outcome, PublishSummary};
 use snapsync_common::format::ChangeCounts;
 
 use crate::{
-    exit::{Failure, Status},
+    exit::Failure,
     output::{Output, plural},
 };
 
-/// Prints `published`, and fails if it needs a person.
-pub(super) fn report(output: &Output, published: &Published) -> Result<(), Failure> {
-    output.result(published, || describe(published))?;
+/// Prints `published`. Fails if the data is held or paused, because a person must then act.
+pub(super) fn report(output: &Output, published: &PublishSummary) -> Result<(), Failure> {
+    output.print(published, || describe(published))?;
     let dataset = &published.dataset;
     match &published.outcome {
         Outcome::Held { .. } => Err(Failure::attention(format!(
-            "{dataset} is held: see `snapsync diff {dataset} --held`, then mend the source or run `snapsync approve {dataset}`"
+            "{dataset} is held: see `snapsync diff {dataset} --held`, \
+             then fix the source or run `snapsync approve {dataset}`"
         ))),
         Outcome::Paused => {
             Err(Failure::attention(format!("{dataset} is paused: run `snapsync resume {dataset}`")))
@@ -23,12 +24,14 @@ pub(super) fn report(output: &Output, published: &Published) -> Result<(), Failu
     }
 }
 
-pub(super) fn describe(published: &Published) -> String {
-    let Published { dataset, version, records, counts, outcome, .. } = published;
-    let (records, counts) = (plural(*records, "record"), changes(*counts));
-    match outcome {
+/// Returns one line that says how the publish ended.
+pub(super) fn describe(published: &PublishSummary) -> String {
+    let PublishSummary { dataset, version, .. } = published;
+    let records = plural(published.records, "record");
+    match &published.outcome {
         Outcome::Published => {
-            format!("{dataset}: published version {version}, {records} ({counts})")
+            let changes = describe_changes(published.counts);
+            format!("{dataset}: published version {version}, {records} ({changes})")
         }
         Outcome::Held { reason, .. } => format!("{dataset}: held, because {reason}"),
         Outcome::Paused => {
@@ -38,13 +41,7 @@ pub(super) fn describe(published: &Published) -> String {
     }
 }
 
-pub(super) fn changes(ChangeCounts { added, changed, removed }: ChangeCounts) -> String {
+pub(super) fn describe_changes(counts: ChangeCounts) -> String {
+    let ChangeCounts { added, changed, removed } = counts;
     format!("{added} added, {changed} changed, {removed} removed")
-}
-
-/// The failures of several datasets as one, with the lowest status.
-pub(super) fn combine(failures: Vec<Failure>) -> Result<(), Failure> {
-    let lowest: Option<Status> = failures.iter().map(|failure| failure.status).min();
-    let lines: Vec<_> = failures.into_iter().map(|failure| failure.message).collect();
-    lowest.map_or(Ok(()), |status| Err(Failure { status, message: lines.join("\nerror: ") }))
 }

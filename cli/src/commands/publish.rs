@@ -1,68 +1,78 @@
+//! `publish`: publishes a file as the next version of a dataset.
+
 use std::time::Duration;
 
-use snapsync_collector::{DatasetConfig, Format, FormatOptions, Job, Source};
+use snapsync_collector::{DatasetConfig, DatasetJob, Format, FormatOptions, Source};
 use snapsync_common::format::Indexes;
 
 use super::{App, outcome, wait};
-use crate::{args::PublishArgs, exit::Failure};
+use crate::{args::PublishArgs, exit::Failure, output::bytes_progress};
 
-/// How long to wait while a collector, or a dead publisher's lease, has the dataset.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// How long to wait for the dataset's lease, which a collector or a crashed publisher may hold.
+const LEASE_WAIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) async fn run(app: &App<'_>, args: PublishArgs) -> Result<(), Failure> {
-    let (name, wait, store) = (args.dataset.clone(), args.wait.wait, app.redis());
-    let config = settings(args, app.config.datasets.get(&name))?;
-    let mut context = app.publishing(store.clone());
-    context.progress = app.output.progress();
-    let published = Job::new(&context, &name, &config, app.shutdown).once(PATIENCE).await;
+    let name = args.dataset.clone();
+    let wait_timeout = args.wait.wait;
+    let store = app.redis();
+    let config = dataset_config(args, app.config.datasets.get(&name))?;
+
+    let mut context = app.publish_context(store.clone());
+    context.progress = bytes_progress();
+    let result =
+        DatasetJob::new(&context, &name, &config, app.shutdown).run_once(LEASE_WAIT_TIMEOUT).await;
     context.progress.finish_and_clear();
 
-    let published = published.map_err(|error| in_flags(error.into()))?;
+    let published = result.map_err(|error| replace_keys_with_flags(error.into()))?;
     outcome::report(app.output, &published)?;
-    wait::until_served(app, &*store, &published, wait).await
+    wait::until_served(app, &*store, &published, wait_timeout).await
 }
 
-/// The dataset's settings from the config file, if it is in there, under those of the flags.
-fn settings(
+/// Returns the dataset's section of the config file, if it has one, overridden by the flags.
+fn dataset_config(
     args: PublishArgs,
     configured: Option<&DatasetConfig>,
 ) -> Result<DatasetConfig, Failure> {
-    let PublishArgs {
-        dataset,
-        file,
-        key,
-        format,
-        encoding,
-        delimiter,
-        at,
-        index,
-        unique,
-        force,
-        ..
-    } = args;
-    let mut syntax =
-        FormatOptions { format: format.or(Format::of(&file)), encoding, delimiter, at };
-    // How the configured source is written says nothing of a file in another format, such as an export.
-    if let Some(usual) = configured.map(|config| config.source.format_options())
-        && (syntax.format.is_none() || syntax.format == usual.format)
-    {
-        syntax = syntax.or(usual);
+    let mut options = FormatOptions {
+        format: args.format.or(Format::from_extension(&args.file)),
+        encoding: args.encoding,
+        delimiter: args.delimiter,
+        at: args.at,
+    };
+    if let Some(configured) = configured {
+        // The configured options do not apply to a file in another format, such as an export.
+        let configured_options = configured.source.format_options();
+        if options.format.is_none() || options.format == configured_options.format {
+            options = options.or(configured_options);
+        }
     }
-    let source = Source::file(file, syntax);
-    let key = key.or(configured.map(|config| config.rules.key.clone())).ok_or_else(|| {
-        Failure::input(format!("pass --key FIELD, or -c FILE with a [datasets.{dataset}] section"))
-    })?;
-    let mut config =
-        configured.cloned().unwrap_or_else(|| DatasetConfig::new(source.clone(), key.clone()));
-    (config.source, config.rules.key, config.policy.force) = (source, key, force);
-    if !index.is_empty() || !unique.is_empty() {
-        config.policy.indexes = Some(Indexes::new(index, unique).map_err(Failure::input)?);
+    let source = Source::file(args.file, options);
+
+    let mut config = match (configured, args.key) {
+        (Some(configured), key) => {
+            let mut config = configured.clone();
+            config.source = source;
+            config.rules.key = key.unwrap_or(config.rules.key);
+            config
+        }
+        (None, Some(key)) => DatasetConfig::new(source, key),
+        (None, None) => {
+            return Err(Failure::input(format!(
+                "pass --key FIELD, or -c FILE with a [datasets.{}] section",
+                args.dataset
+            )));
+        }
+    };
+    config.policy.force = args.force;
+    if !args.index.is_empty() || !args.unique.is_empty() {
+        let indexes = Indexes::new(args.index, args.unique).map_err(Failure::input)?;
+        config.policy.indexes = Some(indexes);
     }
     Ok(config)
 }
 
-/// The collector's messages name config keys, which are flags here.
-fn in_flags(mut failure: Failure) -> Failure {
+/// Rewrites the config keys in the collector's message as the flags of this command.
+fn replace_keys_with_flags(mut failure: Failure) -> Failure {
     for key in ["format", "encoding", "delimiter", "at"] {
         failure.message = failure.message.replace(&format!("`{key}`"), &format!("`--{key}`"));
     }

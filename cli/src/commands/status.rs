@@ -1,115 +1,138 @@
+//! `status`: shows the datasets, the nodes and the streams. With `--max-age`, it also alerts.
+
 use std::{collections::BTreeSet, time::Duration};
 
 use serde::Serialize;
 use snapsync_common::{
     Clock, Version,
-    overview::{HeadView, NodeProgress, Overview},
+    overview::{HeadView, NodeProgress, NodeView, Overview},
 };
 use snapsync_stream::StreamStatus;
 
-use super::{App, outcome, stream_status};
+use super::{
+    App,
+    stream_status::{self, StatusByStream},
+};
 use crate::{
-    exit::Failure,
-    output::{printable, span, table},
+    exit::{Failure, combine_failures},
+    output::{format_seconds, format_table, printable},
 };
 
-pub(super) async fn run(app: &App<'_>, max_age: Option<Duration>) -> Result<(), Failure> {
-    #[derive(Serialize)]
-    struct Shown<'a> {
-        #[serde(flatten)]
-        status: &'a Overview,
-        streams: &'a stream_status::Streams,
-    }
-    let store = app.redis();
-    let (status, streams) = (
-        Overview::read(&*store, &*store, Clock::system().now()).await?,
-        StreamStatus::read_all(&app.host(store)).await?,
-    );
-    app.output.result(&Shown { status: &status, streams: &streams }, || {
-        let routes = (!streams.is_empty()).then(|| stream_status::tables(&streams));
-        [dataset_table(&status), node_table(&status)]
-            .into_iter()
-            .chain(routes)
-            .collect::<Vec<_>>()
-            .join("\n\n")
-    })?;
-    let Some(limit) = max_age.map(|max_age| max_age.as_secs()) else { return Ok(()) };
-    let mut alerts = alerts(&status, limit);
-    alerts.extend(stream_status::alerts(&streams, limit));
-    if status.datasets.is_empty() && streams.is_empty() {
-        alerts.insert("Redis has no datasets".into());
-    }
-    outcome::combine(alerts.into_iter().map(Failure::attention).collect())
+/// The result of the command, as `--json` prints it.
+#[derive(Serialize)]
+struct StatusOutput<'a> {
+    #[serde(flatten)]
+    overview: &'a Overview,
+    streams: &'a StatusByStream,
 }
 
-/// What is older than `limit` seconds, or missing.
-fn alerts(status: &Overview, limit: u64) -> BTreeSet<String> {
+pub(super) async fn run(app: &App<'_>, max_age: Option<Duration>) -> Result<(), Failure> {
+    let store = app.redis();
+    let overview = Overview::read(&*store, &*store, Clock::system().now()).await?;
+    let streams = StreamStatus::read_all(&app.stream_context(store)).await?;
+    let json = StatusOutput { overview: &overview, streams: &streams };
+    app.output.print(&json, || describe(&overview, &streams))?;
+
+    let Some(max_age) = max_age else { return Ok(()) };
+    let mut alerts = dataset_and_node_alerts(&overview, max_age.as_secs());
+    alerts.extend(stream_status::alerts(&streams, max_age.as_secs()));
+    if overview.datasets.is_empty() && streams.is_empty() {
+        alerts.insert("Redis has no datasets".into());
+    }
+    combine_failures(alerts.into_iter().map(Failure::attention).collect())
+}
+
+/// Returns a message for each dataset that is missing or too old, and each live node that lags.
+fn dataset_and_node_alerts(overview: &Overview, max_age_seconds: u64) -> BTreeSet<String> {
     let mut alerts = BTreeSet::new();
-    for (name, head) in status.datasets.iter().filter(|(_, head)| !head.deleted) {
+    for (name, head) in overview.datasets.iter().filter(|(_, head)| !head.deleted) {
         if head.version == Version(0) {
             alerts.insert(format!("{name} is held, and has no version"));
-        } else if head.age_seconds > limit {
-            alerts.insert(format!("{name} is {} old", span(head.age_seconds)));
+        } else if head.age_seconds > max_age_seconds {
+            alerts.insert(format!("{name} is {} old", format_seconds(head.age_seconds)));
         }
     }
-    for node in status.nodes.iter().filter(|node| node.live) {
-        for (name, position) in &node.datasets {
-            if !status.datasets.contains_key(name) {
-                alerts.insert(format!("Redis lacks {name}, which nodes follow: start its collector, or run `snapsync resume {name}`"));
-            } else if position.lag_seconds > limit {
+    for node in overview.nodes.iter().filter(|node| node.live) {
+        for (name, progress) in &node.datasets {
+            if !overview.datasets.contains_key(name) {
                 alerts.insert(format!(
-                    "{} lags on {name} by {}",
-                    printable(&node.name),
-                    span(position.lag_seconds)
+                    "Redis lacks {name}, which nodes follow: \
+                     start its collector, or run `snapsync resume {name}`"
                 ));
+            } else if progress.lag_seconds > max_age_seconds {
+                let lag = format_seconds(progress.lag_seconds);
+                alerts.insert(format!("{} lags on {name} by {lag}", printable(&node.name)));
             }
         }
     }
     alerts
 }
 
-fn dataset_table(status: &Overview) -> String {
-    if status.datasets.is_empty() {
+fn describe(overview: &Overview, streams: &StatusByStream) -> String {
+    let mut sections = vec![dataset_table(overview), node_table(overview)];
+    if !streams.is_empty() {
+        sections.push(stream_status::describe(streams));
+    }
+    sections.join("\n\n")
+}
+
+fn dataset_table(overview: &Overview) -> String {
+    if overview.datasets.is_empty() {
         return "Redis has no datasets.".into();
     }
-    let rows = status.datasets.iter().map(|(name, head)| {
-        let state = match head {
-            HeadView { deleted: true, .. } => "deleted".into(),
-            HeadView { paused: true, held: Some(reason), .. } => format!("paused; held: {reason}"),
-            HeadView { paused: true, .. } => "paused".into(),
-            HeadView { held: Some(reason), .. } => format!("held: {reason}"),
-            _ => "ok".into(),
-        };
+    let rows = overview.datasets.iter().map(|(name, head)| {
         [
             name.to_string(),
             head.version.to_string(),
             head.records.to_string(),
-            span(head.age_seconds),
-            state,
+            format_seconds(head.age_seconds),
+            dataset_state(head),
         ]
     });
-    table(["DATASET", "VERSION", "RECORDS", "AGE", "STATE"], rows)
+    format_table(["DATASET", "VERSION", "RECORDS", "AGE", "STATE"], rows)
 }
 
-fn node_table(status: &Overview) -> String {
-    if status.nodes.is_empty() {
+fn dataset_state(head: &HeadView) -> String {
+    match head {
+        HeadView { deleted: true, .. } => "deleted".into(),
+        HeadView { paused: true, held: Some(reason), .. } => format!("paused; held: {reason}"),
+        HeadView { paused: true, .. } => "paused".into(),
+        HeadView { held: Some(reason), .. } => format!("held: {reason}"),
+        _ => "ok".into(),
+    }
+}
+
+/// Returns a table with a row for each dataset of each node, and one for each node without any.
+fn node_table(overview: &Overview) -> String {
+    if overview.nodes.is_empty() {
         return "No node has reported.".into();
     }
     let mut rows = Vec::new();
-    for node in &status.nodes {
-        let silent =
-            (!node.live).then(|| format!("silent for {}", span(node.reported_seconds_ago)));
+    for node in &overview.nodes {
         if node.datasets.is_empty() {
-            let state = silent.clone().unwrap_or("empty".into());
+            let state = node_state(node, None);
             rows.push([node.name.clone(), "-".into(), "-".into(), "-".into(), state]);
         }
-        for (dataset, NodeProgress { version, state, lag_seconds, error }) in &node.datasets {
-            let version = version.map_or("-".into(), |version| version.to_string());
-            let state =
-                error.as_ref().map_or(state.to_string(), |error| format!("{state}: {error}"));
-            let state = silent.clone().unwrap_or(state);
-            rows.push([node.name.clone(), dataset.to_string(), version, span(*lag_seconds), state]);
+        for (dataset, progress) in &node.datasets {
+            rows.push([
+                node.name.clone(),
+                dataset.to_string(),
+                progress.version.map_or("-".into(), |version| version.to_string()),
+                format_seconds(progress.lag_seconds),
+                node_state(node, Some(progress)),
+            ]);
         }
     }
-    table(["NODE", "DATASET", "VERSION", "LAG", "STATE"], rows)
+    format_table(["NODE", "DATASET", "VERSION", "LAG", "STATE"], rows)
+}
+
+fn node_state(node: &NodeView, progress: Option<&NodeProgress>) -> String {
+    if !node.live {
+        return format!("silent for {}", format_seconds(node.reported_seconds_ago));
+    }
+    match progress {
+        None => "empty".into(),
+        Some(NodeProgress { state, error: Some(error), .. }) => format!("{state}: {error}"),
+        Some(NodeProgress { state, .. }) => state.to_string(),
+    }
 }

@@ -2,98 +2,103 @@
 
 use std::collections::BTreeMap;
 
-use snapsync_stream::{RouteStatus, State, StreamStatus, TenantStatus};
+use snapsync_stream::{RouteStatus, StreamState, StreamStatus};
 
-use crate::output::{printable, span, table};
+use crate::output::{format_seconds, format_table, printable};
 
-pub(super) type Streams = BTreeMap<String, StreamStatus>;
+/// The status of each stream, by the stream's name.
+pub(super) type StatusByStream = BTreeMap<String, StreamStatus>;
 
-pub(super) fn tables(streams: &Streams) -> String {
-    let routes = || {
-        streams.iter().flat_map(|(stream, status)| {
-            status
-                .routes
-                .iter()
-                .map(move |(name, route)| (format!("{stream}.{name}"), status, route))
-        })
-    };
-    let row = |(name, stream, route): (String, &StreamStatus, &RouteStatus)| {
-        let (counts, state) = (
-            route.counts,
-            trouble(stream, route).unwrap_or_else(|| progress(stream, route).into()),
-        );
-        let [delivered, merged, dropped] =
-            [counts.delivered, counts.merged, counts.dropped].map(|count| count.to_string());
-        [
-            name,
-            span(route.lag_seconds as u64),
-            route.backlog.to_string(),
-            delivered,
-            merged,
-            dropped,
-            route.parked.to_string(),
-            state,
-        ]
-    };
-    let mut text = table(
-        ["ROUTE", "LAG", "BACKLOG", "DELIVERED", "MERGED", "DROPPED", "PARKED", "STATE"],
-        routes().map(row),
-    );
-    let tenants = routes().flat_map(|(name, _, route)| {
-        route.tenants.iter().map(move |TenantStatus { tenant, backlog, overflow, .. }| {
-            [
-                name.clone(),
-                tenant.clone(),
-                backlog.to_string(),
-                if *overflow { "overflow" } else { "normal" }.into(),
-            ]
-        })
-    });
-    if tenants.clone().next().is_some() {
-        text += &format!("\n\n{}", table(["ROUTE", "HOTTEST TENANT", "BACKLOG", "LANE"], tenants));
+/// Returns a table of the routes, a table of their busiest tenants, and notes about dead letters.
+pub(super) fn describe(streams: &StatusByStream) -> String {
+    let mut route_rows = Vec::new();
+    let mut tenant_rows = Vec::new();
+    for (stream_name, stream) in streams {
+        for (route_name, route) in &stream.routes {
+            let full_name = format!("{stream_name}.{route_name}");
+            route_rows.push(route_row(&full_name, stream, route));
+            for status in &route.tenants {
+                let lane = if status.overflow { "overflow" } else { "normal" };
+                let backlog = status.backlog.to_string();
+                tenant_rows.push([full_name.clone(), status.tenant.clone(), backlog, lane.into()]);
+            }
+        }
     }
-    parked(streams).fold(text, |text, line| format!("{text}\n{line}"))
+
+    let header = ["ROUTE", "LAG", "BACKLOG", "DELIVERED", "MERGED", "DROPPED", "PARKED", "STATE"];
+    let mut text = format_table(header, route_rows);
+    if !tenant_rows.is_empty() {
+        text += "\n\n";
+        text += &format_table(["ROUTE", "HOTTEST TENANT", "BACKLOG", "LANE"], tenant_rows);
+    }
+    for note in dead_letter_notes(streams) {
+        text += "\n";
+        text += &note;
+    }
+    text
 }
 
-/// What has stopped, fails, lags by more than `limit` seconds, or waits for a person.
-pub(super) fn alerts(streams: &Streams, limit: u64) -> Vec<String> {
-    let mut alerts: Vec<_> = parked(streams).collect();
-    for (stream, status) in streams {
-        for (name, route) in &status.routes {
-            let lag = (route.lag_seconds > limit as f64)
-                .then(|| format!("lags by {}", span(route.lag_seconds as u64)));
-            alerts.extend(
-                trouble(status, route)
-                    .or(lag)
-                    .map(|cause| format!("{stream}.{name}: {}", printable(&cause))),
-            );
+fn route_row(full_name: &str, stream: &StreamStatus, route: &RouteStatus) -> [String; 8] {
+    let state = problem(stream, route).unwrap_or_else(|| healthy_state(stream, route).into());
+    [
+        full_name.into(),
+        format_seconds(route.lag_seconds as u64),
+        route.backlog.to_string(),
+        route.counts.delivered.to_string(),
+        route.counts.merged.to_string(),
+        route.counts.dropped.to_string(),
+        route.parked.to_string(),
+        state,
+    ]
+}
+
+/// Returns a message for each stream with dead letters, and each route that has a problem or lags.
+pub(super) fn alerts(streams: &StatusByStream, max_lag_seconds: u64) -> Vec<String> {
+    let mut alerts = dead_letter_notes(streams);
+    for (stream_name, stream) in streams {
+        for (route_name, route) in &stream.routes {
+            let cause = match problem(stream, route) {
+                Some(problem) => problem,
+                None if route.lag_seconds > max_lag_seconds as f64 => {
+                    format!("lags by {}", format_seconds(route.lag_seconds as u64))
+                }
+                None => continue,
+            };
+            alerts.push(format!("{stream_name}.{route_name}: {}", printable(&cause)));
         }
     }
     alerts
 }
 
-fn parked(streams: &Streams) -> impl Iterator<Item = String> {
-    let parked = streams.iter().filter(|(_, status)| status.parked > 0);
-    parked.map(|(name, status)| {
-        format!("{name} has {} parked: see `snapsync parked list`", status.parked)
-    })
+/// Returns one line for each stream that has dead letters.
+fn dead_letter_notes(streams: &StatusByStream) -> Vec<String> {
+    let mut notes = Vec::new();
+    for (name, stream) in streams {
+        if stream.parked > 0 {
+            notes.push(format!("{name} has {} parked: see `snapsync parked list`", stream.parked));
+        }
+    }
+    notes
 }
 
-fn trouble(stream: &StreamStatus, route: &RouteStatus) -> Option<String> {
-    match (stream.state, stream.error.as_ref().or(route.error.as_ref())) {
-        (State::Stopped, Some(cause)) => Some(format!("stopped: {cause}")),
-        (State::Stopped, None) => Some("stopped".into()),
+/// Returns what is wrong with a route: it has stopped, it fails, or its target has differences.
+fn problem(stream: &StreamStatus, route: &RouteStatus) -> Option<String> {
+    let error = stream.error.as_ref().or(route.error.as_ref());
+    match (stream.state, error) {
+        (StreamState::Stopped, Some(cause)) => Some(format!("stopped: {cause}")),
+        (StreamState::Stopped, None) => Some("stopped".into()),
         (_, Some(cause)) => Some(format!("failing: {cause}")),
-        _ => route
-            .differences
-            .filter(|left| *left > 0)
-            .map(|left| format!("the last verify left {left} differing")),
+        (_, None) => match route.differences {
+            None | Some(0) => None,
+            Some(count) => Some(format!("the last verify left {count} differing")),
+        },
     }
 }
 
-fn progress(stream: &StreamStatus, route: &RouteStatus) -> &'static str {
+/// Returns the state of a route that has no problem.
+fn healthy_state(stream: &StreamStatus, route: &RouteStatus) -> &'static str {
     match stream.state {
-        State::Finished => "finished",
+        StreamState::Finished => "finished",
         _ if route.resyncing => "resyncing",
         _ => "ok",
     }

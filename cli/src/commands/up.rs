@@ -1,100 +1,130 @@
+//! `up`: runs a node, a collector and the streams in one process.
+
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
-use snapsync_common::store::{EmbeddedStore, Store};
+use snapsync_collector::CollectorStatus;
+use snapsync_common::{
+    net::metrics::StatusProvider,
+    store::{EmbeddedStore, Store},
+};
 use snapsync_node::Node;
-use tokio::sync::watch;
+use snapsync_stream::{StreamStatuses, Streams};
+use tokio::{sync::watch, time::sleep};
 
 use super::{
     App,
-    node::{Server, settings},
-    probes, reload,
+    node::{NodeServer, node_config},
+    stream::run_streams,
 };
-use crate::{args::NodeArgs, exit::Failure};
+use crate::{
+    args::NodeArgs,
+    config::Config,
+    exit::Failure,
+    service::{serve_probes, watch_config},
+};
 
-/// What must be escaped in a key for it to be safe in a URL and in a shell.
-const UNSAFE: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b':');
+/// The characters that are escaped in a key, so that it is safe in a URL and in a shell.
+const ESCAPED_IN_KEYS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b':');
+/// How often to check whether the node has its first record.
+const FIRST_RECORD_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub(super) async fn run(app: &App<'_>, args: NodeArgs) -> Result<(), Failure> {
-    app.require_work()?;
+    app.require_datasets_or_streams()?;
     let store =
         if app.config.redis.is_some() { app.redis() } else { Arc::new(EmbeddedStore::default()) };
-    let server = Server::bind(settings(app, args), app.services(store.clone()))?;
-    let (node, address) = (server.node.clone(), server.address);
-    let greet = async {
-        app.shutdown.run_until_cancelled(greet(app, &node, address)).await.unwrap_or(Ok(()))
-    };
-    tokio::try_join!(server.run(app.shutdown).map(Ok), keep_publishing(app, store), greet).map(drop)
+    let server = NodeServer::bind(node_config(app, args), app.services(store.clone()))?;
+    let node = server.node.clone();
+    let address = server.address;
+
+    let serve = server.run(app.shutdown).map(Ok);
+    let publish = run_publishers(app, store);
+    let example = print_example(app, &node, address);
+    tokio::try_join!(serve, publish, example)?;
+    Ok(())
 }
 
-/// Runs the collector and the streams until shutdown, with their probes, and follows the config file.
-async fn keep_publishing(app: &App<'_>, store: Arc<dyn Store>) -> Result<(), Failure> {
-    let boards =
-        (snapsync_collector::CollectorStatus::default(), snapsync_stream::Board::default());
-    let (datasets, streams) = (
-        watch::Sender::new(app.config.datasets.clone()),
-        watch::Sender::new(app.config.running_streams.clone()),
-    );
-    let collect = snapsync_collector::run(
-        app.publishing(store.clone()),
-        datasets.subscribe(),
-        boards.0.clone(),
-        app.shutdown.clone(),
-    );
-    // The node goes on serving when the streams have ended, and a new config tries them again.
-    let stream = async {
-        loop {
-            let ended = super::stream::keep_streaming(
-                app,
-                store.clone(),
-                streams.subscribe(),
-                boards.1.clone(),
-            )
-            .await;
-            ended.unwrap_or_else(|failure| tracing::error!("{}", failure.message));
-            if app.shutdown.run_until_cancelled(streams.subscribe().changed()).await.is_none() {
-                return;
-            }
-        }
-    };
-    let apply = |config: crate::config::Config| {
-        streams.send_replace(config.running_streams);
+/// Runs the collector and the streams until shutdown, with the probe server and the config reload.
+async fn run_publishers(app: &App<'_>, store: Arc<dyn Store>) -> Result<(), Failure> {
+    let collector_status = CollectorStatus::default();
+    let stream_statuses = StreamStatuses::default();
+    let datasets = watch::Sender::new(app.config.datasets.clone());
+    let streams = watch::Sender::new(app.config.runnable_streams.clone());
+
+    let providers: Vec<Box<dyn StatusProvider>> =
+        vec![Box::new(collector_status.clone()), Box::new(stream_statuses.clone())];
+    let apply_config = |config: Config| {
+        streams.send_replace(config.runnable_streams);
         datasets.send_replace(config.datasets);
     };
+    let collect = snapsync_collector::run(
+        app.publish_context(store.clone()),
+        datasets.subscribe(),
+        collector_status,
+        app.shutdown.clone(),
+    );
+    let stream = run_streams_until_shutdown(app, store, &streams, stream_statuses);
     tokio::select! {
         biased;
-        failed = probes::serve(app, None, vec![Box::new(boards.0.clone()), Box::new(boards.1.clone())]) => failed,
-        failed = reload::follow(app, apply) => failed,
+        failure = serve_probes(&app.config, None, providers) => failure,
+        failure = watch_config(&app.config, apply_config) => failure,
         _ = async { tokio::join!(collect, stream) } => Ok(()),
     }
 }
 
-/// Prints a request to try, as soon as there is a record to ask for.
-async fn greet(app: &App<'_>, node: &Node, address: SocketAddr) -> Result<(), Failure> {
-    let example = || {
-        app.config.datasets.keys().chain(app.config.streamed()).find_map(|name| {
-            let snapshot = node.snapshot(name.as_str()).ok()?;
-            let key = snapshot.iter().next()?.key();
-            let key = utf8_percent_encode(&key, UNSAFE);
-            Some(format!("http://{address}/v1/datasets/{name}/records/{key}"))
-        })
-    };
+/// Runs the streams. When all of them have ended, the next config reload starts them again.
+///
+/// Their errors are only logged, because the node must keep serving.
+async fn run_streams_until_shutdown(
+    app: &App<'_>,
+    store: Arc<dyn Store>,
+    streams: &watch::Sender<Streams>,
+    statuses: StreamStatuses,
+) {
     loop {
-        if let Some(url) = example() {
-            let login = if app.config.node.tokens.is_empty() {
-                ""
-            } else {
-                "-H 'Authorization: Bearer TOKEN' "
-            };
-            let text = || {
-                format!(
-                    "\nServing, with a status page at http://{address}/. Try:\n\n  curl {login}{url}\n"
-                )
-            };
-            return app.output.result(&json!({ "listen": address, "example": url }), text);
+        let result = run_streams(app, store.clone(), streams.subscribe(), statuses.clone()).await;
+        if let Err(failure) = result {
+            tracing::error!("{}", failure.message);
         }
-        tokio::time::sleep(Duration::from_millis(20)).await;
+        let mut reloads = streams.subscribe();
+        let is_shutting_down = app.shutdown.run_until_cancelled(reloads.changed()).await.is_none();
+        if is_shutting_down {
+            return;
+        }
     }
+}
+
+/// Prints a request for the user to try, as soon as the node has a record.
+async fn print_example(app: &App<'_>, node: &Node, address: SocketAddr) -> Result<(), Failure> {
+    let wait_for_record = async {
+        loop {
+            if let Some(url) = example_url(&app.config, node, address) {
+                return url;
+            }
+            sleep(FIRST_RECORD_POLL_INTERVAL).await;
+        }
+    };
+    let Some(url) = app.shutdown.run_until_cancelled(wait_for_record).await else {
+        return Ok(());
+    };
+    let needs_token = !app.config.node.tokens.is_empty();
+    let header = if needs_token { "-H 'Authorization: Bearer TOKEN' " } else { "" };
+    app.output.print(&json!({ "listen": address, "example": url }), || {
+        format!(
+            "\nServing, with a status page at http://{address}/. Try:\n\n  curl {header}{url}\n"
+        )
+    })
+}
+
+/// Returns the URL of one record of a configured dataset, if the node has any.
+fn example_url(config: &Config, node: &Node, address: SocketAddr) -> Option<String> {
+    let mut datasets = config.datasets.keys().chain(config.streamed_datasets());
+    datasets.find_map(|name| {
+        let snapshot = node.snapshot(name.as_str()).ok()?;
+        let key = snapshot.iter().next()?.key();
+        let escaped_key = utf8_percent_encode(&key, ESCAPED_IN_KEYS);
+        Some(format!("http://{address}/v1/datasets/{name}/records/{escaped_key}"))
+    })
 }

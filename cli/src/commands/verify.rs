@@ -1,79 +1,92 @@
-use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+//! `verify`: compares a route's target with its origin, and can repair the differences.
 
-use snapsync_stream::{Comparison, Difference, Verdict, verify};
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::App;
+use serde::Serialize;
+use snapsync_stream::{Difference, VerifyOptions, VerifyReport, verify};
+use tokio::time::sleep;
+
+use super::{App, app::SelectedRoute};
 use crate::{
     args::VerifyArgs,
     exit::Failure,
-    output::{plural, printable},
+    output::{PROGRESS_INTERVAL, plural, printable, spinner},
 };
 
-/// How many differences the JSON result lists. It counts them all.
-const LISTED: usize = 10_000;
+/// How many differences the JSON result lists. Its counts include all of them.
+const MAX_LISTED_DIFFERENCES: usize = 10_000;
 
-pub(super) async fn run(
-    app: &App<'_>,
-    VerifyArgs { route, repair, since }: VerifyArgs,
-) -> Result<(), Failure> {
-    let ((stream, route), config) = app.route(&route)?;
-    if repair {
-        app.may_write(stream, route)?;
-    }
-    let (host, progress) =
-        (app.host(app.redis()), app.output.counter("comparing", "{human_pos} rows read"));
-    let (mut comparison, mut differences) = (Comparison::default(), Vec::new());
-    (comparison.repair, comparison.since) = (repair, since);
-    let report = |difference: Difference| match app.output.is_json() {
-        true if differences.len() < LISTED => differences.push(difference),
-        true => {}
-        false => {
-            _ = progress.suspend(|| app.output.result(&(), || printable(&difference.to_string())))
-        }
-    };
-    let show = async {
-        loop {
-            progress.set_position(comparison.progress.load(Relaxed));
-            tokio::time::sleep(Duration::from_millis(100)).await;
-        }
-    };
-    let verdict = tokio::select! {
-        verdict = verify(&host, (stream, route), config, &comparison, report) => verdict?,
-        never = show => never,
-    };
-    progress.finish_and_clear();
-    #[derive(serde::Serialize)]
-    struct Shown<'a> {
-        route: &'a str,
-        #[serde(flatten)]
-        verdict: Verdict,
-        differences: Vec<Difference>,
-    }
-    app.output.result(&Shown { route: route.as_str(), verdict, differences }, || {
-        format!("{route}: {}", describe(&verdict))
-    })?;
-    match verdict.left() {
-        0 => Ok(()),
-        left if repair => Err(Failure::attention(format!(
-            "{} left: see `snapsync parked list`",
-            plural(left, "difference")
-        ))),
-        left => Err(Failure::attention(format!(
-            "{}: mend them with --repair",
-            plural(left, "difference")
-        ))),
-    }
+/// The result of the command, as `--json` prints it.
+#[derive(Serialize)]
+struct VerifyOutput<'a> {
+    route: &'a str,
+    #[serde(flatten)]
+    report: VerifyReport,
+    differences: Vec<Difference>,
 }
 
-fn describe(
-    Verdict { checked, missing, extra, different, repaired, unsettled, .. }: &Verdict,
-) -> String {
-    let further = [(repaired, "repaired"), (unsettled, "changing too fast to tell")]
-        .into_iter()
-        .filter(|(count, _)| **count > 0);
-    let further: String = further.map(|(count, what)| format!(", {count} {what}")).collect();
-    format!(
-        "{} checked, {missing} missing, {extra} extra, {different} different{further}",
-        plural(*checked, "row")
-    )
+pub(super) async fn run(app: &App<'_>, args: VerifyArgs) -> Result<(), Failure> {
+    let SelectedRoute { stream, route, stream_config } = app.select_route(&args.route)?;
+    if args.repair {
+        app.require_writable(stream, route)?;
+    }
+    let context = app.stream_context(app.redis());
+    let progress = spinner("comparing", "{human_pos} rows read");
+    let mut options = VerifyOptions::default();
+    options.repair = args.repair;
+    options.since = args.since;
+
+    // Text output shows each difference at once. JSON output lists them in the final result.
+    let mut differences = Vec::new();
+    let on_difference = |difference: Difference| {
+        if !app.output.is_json() {
+            let line = || printable(&difference.to_string());
+            // If the output is broken, printing the final result reports that.
+            let _ = progress.suspend(|| app.output.print(&(), line));
+        } else if differences.len() < MAX_LISTED_DIFFERENCES {
+            differences.push(difference);
+        }
+    };
+    let update_progress = async {
+        loop {
+            progress.set_position(options.progress.load(Relaxed));
+            sleep(PROGRESS_INTERVAL).await;
+        }
+    };
+    let compare = verify(&context, (stream, route), stream_config, &options, on_difference);
+    let report = tokio::select! {
+        result = compare => result?,
+        never = update_progress => never,
+    };
+    progress.finish_and_clear();
+
+    let json = VerifyOutput { route: route.as_str(), report, differences };
+    app.output.print(&json, || format!("{route}: {}", describe(&report)))?;
+    if report.remaining() == 0 {
+        return Ok(());
+    }
+    let remaining = plural(report.remaining(), "difference");
+    let message = if args.repair {
+        format!("{remaining} left: see `snapsync parked list`")
+    } else {
+        format!("{remaining}: fix them with --repair")
+    };
+    Err(Failure::attention(message))
+}
+
+fn describe(report: &VerifyReport) -> String {
+    let mut text = format!(
+        "{} checked, {} missing, {} extra, {} different",
+        plural(report.checked, "row"),
+        report.missing,
+        report.extra,
+        report.different
+    );
+    if report.repaired > 0 {
+        text += &format!(", {} repaired", report.repaired);
+    }
+    if report.unsettled > 0 {
+        text += &format!(", {} changing too fast to tell", report.unsettled);
+    }
+    text
 }

@@ -1,37 +1,44 @@
-//! Reading a dataset's versions, for the commands that only look.
-
-use std::sync::Arc;
+//! Finds and loads the versions of a dataset, for the commands that only read.
 
 use snapsync_common::{
-    DatasetName, History, LoadPath, LoadedVersion, NoCache, PageCache, Version, format::Manifest,
-    load::load, store::VersionSource,
+    DatasetName, History, LoadPath, LoadedVersion, Version, format::Manifest, load::load_uncached,
+    store::VersionSource,
 };
 
 use crate::exit::Failure;
 
-pub(super) struct Versions<'a> {
-    store: &'a dyn VersionSource,
+/// Reads the versions of one dataset. Its errors tell the user which command lists what exists.
+pub(super) struct VersionReader<'a> {
+    source: &'a dyn VersionSource,
     dataset: &'a DatasetName,
     pub(super) history: History,
 }
 
-impl<'a> Versions<'a> {
-    pub(super) async fn read(
-        store: &'a dyn VersionSource,
+impl<'a> VersionReader<'a> {
+    /// Reads all of the dataset's manifests.
+    pub(super) async fn open(
+        source: &'a dyn VersionSource,
         dataset: &'a DatasetName,
     ) -> Result<Self, Failure> {
-        Ok(Self { store, dataset, history: History::read(store, dataset, Version(0)).await? })
+        let history = History::read(source, dataset, Version(0)).await?;
+        Ok(Self { source, dataset, history })
     }
 
-    /// The manifest of `version`, or of the head.
-    pub(super) fn manifest(&self, version: Option<Version>) -> Result<&Manifest, Failure> {
+    /// Returns the manifest of the newest version.
+    pub(super) fn head(&self) -> Result<&Manifest, Failure> {
         let dataset = self.dataset;
-        let head = self.history.head()?.ok_or_else(|| {
+        self.history.head()?.ok_or_else(|| {
             Failure::input(format!(
                 "Redis has no dataset {dataset}; `snapsync status` lists those it has"
             ))
-        })?;
-        let version = version.unwrap_or(head.version);
+        })
+    }
+
+    /// Returns the manifest of `version`.
+    pub(super) fn manifest(&self, version: Version) -> Result<&Manifest, Failure> {
+        // If the whole dataset is missing, that is the more useful error.
+        self.head()?;
+        let dataset = self.dataset;
         self.history.get(version).ok_or_else(|| {
             Failure::input(format!(
                 "Redis has no version {version}; `snapsync history {dataset}` lists those it has"
@@ -39,16 +46,23 @@ impl<'a> Versions<'a> {
         })
     }
 
-    /// The records of `target`, by way of those of `known` if that is shorter.
+    /// Returns the manifest of `version`, or that of the newest version if it is `None`.
+    pub(super) fn manifest_or_head(&self, version: Option<Version>) -> Result<&Manifest, Failure> {
+        match version {
+            Some(version) => self.manifest(version),
+            None => self.head(),
+        }
+    }
+
+    /// Loads the records of `target`. It applies deltas to `base` if that needs less reading.
     pub(super) async fn load(
         &self,
         target: &Manifest,
-        known: Option<&LoadedVersion>,
+        base: Option<&LoadedVersion>,
     ) -> Result<LoadedVersion, Failure> {
-        let path = LoadPath::to(target, known.map(|known| known.id().digest), &self.history)?;
-        let cache: Arc<dyn PageCache> = Arc::new(NoCache);
-        Ok(load(self.store, self.dataset, &path, known.map(LoadedVersion::table), &cache)
-            .await?
-            .content)
+        let base_digest = base.map(|base| base.id().digest);
+        let base_table = base.map(LoadedVersion::table);
+        let path = LoadPath::to(target, base_digest, &self.history)?;
+        Ok(load_uncached(self.source, self.dataset, &path, base_table).await?)
     }
 }

@@ -1,4 +1,4 @@
-//! JSON Lines, and JSON documents that hold an array of records.
+//! Reads JSON Lines, and JSON documents that contain an array of records.
 
 use std::{collections::BTreeMap, io::Read};
 
@@ -6,128 +6,214 @@ use memchr::{memchr2_iter, memrchr2};
 use serde_json::value::RawValue;
 
 use super::{
-    Job, NOT_UTF8,
-    blocks::{BLOCK, Block, Blocks, Cutter, Lines},
+    blocks::{BLOCK_SIZE, Block, BlockReader, Framer, FramingError, LineCounter},
     object::{ObjectReader, invalid_json},
+    parser::{InputParser, NOT_UTF8_MESSAGE},
 };
 use crate::{
-    error::{Flaw, Quoted, list},
-    publish::collection::Batch,
+    formats::error::ParseError,
+    publish::collection::RecordBatch,
+    quoting::{Quoted, quoted_list},
 };
 
-struct LineEnds;
+/// Ends a record at every line end.
+struct LineFramer;
 
-impl Cutter for LineEnds {
-    const HINT: &str = "";
+impl Framer for LineFramer {
+    const TOO_LARGE_HINT: &str = "";
 
-    fn cut(&self, bytes: &[u8], _: bool) -> Result<usize, (usize, &'static str)> {
-        Ok(memrchr2(b'\n', b'\r', bytes).map_or(0, |at| at + 1))
+    fn last_record_end(&self, bytes: &[u8], _is_last: bool) -> Result<usize, FramingError> {
+        Ok(memrchr2(b'\n', b'\r', bytes).map_or(0, |offset| offset + 1))
     }
 }
 
-pub(super) fn read_lines(job: &Job<'_>, input: impl Read + Send) -> Result<Vec<Batch>, Flaw> {
-    job.parse_all(Blocks::new(input, LineEnds, job.rules.limits, 1), |Block { bytes, mut line }| {
-        let text = json_text(job, &bytes, line)?;
-        let mut batch = job.batch(bytes.len() + bytes.len() / 8);
-        let (mut reader, mut start) = (ObjectReader::new(&job.rules.key), 0);
-        for end in memchr2_iter(b'\n', b'\r', &bytes).chain([bytes.len()]) {
-            let object = text[start..end].trim_ascii();
-            if !object.is_empty() {
-                reader.push(object, line, &mut batch)?;
-            }
-            line = line.saturating_add((!bytes[end..].starts_with(b"\r\n")).into());
-            start = end + 1;
+/// Parses a whole input in the JSON Lines format.
+pub(super) fn read_lines(
+    parser: &InputParser<'_>,
+    input: impl Read + Send,
+) -> Result<Vec<RecordBatch>, ParseError> {
+    let blocks = BlockReader::new(input, LineFramer, parser.rules.limits, 1);
+    parser.parse_in_parallel(blocks, |block| parse_lines(parser, block))
+}
+
+fn parse_lines(parser: &InputParser<'_>, block: Block) -> Result<RecordBatch, ParseError> {
+    let Block { bytes, first_line } = block;
+    let text = check_json_text(parser, &bytes, first_line)?;
+    let mut batch = parser.new_batch(size_with_keys(bytes.len()));
+    let mut reader = ObjectReader::new(&parser.rules.key);
+    let mut line = first_line;
+    let mut start = 0;
+    for end in memchr2_iter(b'\n', b'\r', &bytes).chain([bytes.len()]) {
+        let object = text[start..end].trim_ascii();
+        if !object.is_empty() {
+            reader.push(object, line, &mut batch)?;
         }
-        Ok(batch)
-    })
+        // `\r\n` is one line end, which is counted at its `\n`.
+        if !bytes[end..].starts_with(b"\r\n") {
+            line = line.saturating_add(1);
+        }
+        start = end + 1;
+    }
+    Ok(batch)
 }
 
-/// Reads a document whole, since only parsing it tells where its records are.
+/// The text of one record in a JSON document, and the line on which it starts.
+struct LocatedObject<'a> {
+    text: &'a str,
+    line: u32,
+}
+
+/// Parses a whole JSON document. `pointer` is the JSON Pointer to its array of records.
+///
+/// The document is first read into memory, because only parsing it shows where its records are.
 pub(super) fn read_document(
-    job: &Job<'_>,
+    parser: &InputParser<'_>,
     input: impl Read,
-    at: Option<&str>,
-) -> Result<Vec<Batch>, Flaw> {
-    let (mut bytes, limit) = (Vec::new(), job.rules.limits.dataset.0);
-    input.take(limit.saturating_add(1)).read_to_end(&mut bytes).map_err(Flaw::Unreadable)?;
+    pointer: Option<&str>,
+) -> Result<Vec<RecordBatch>, ParseError> {
+    let limit = parser.rules.limits.dataset.0;
+    let mut bytes = Vec::new();
+    input.take(limit.saturating_add(1)).read_to_end(&mut bytes).map_err(ParseError::Unreadable)?;
     if bytes.len() as u64 > limit {
-        return Err(job.dataset_too_large());
+        return Err(parser.dataset_too_large());
     }
-    let text = json_text(job, &bytes, 1)?;
-    let objects = find_records(text, at, &job.rules.key.0[0])?;
+    let text = check_json_text(parser, &bytes, 1)?;
+    let first_key_field = &parser.rules.key.names()[0];
+    let objects = find_records(text, pointer, first_key_field)?;
 
-    let offset = |object: &RawValue| object.get().as_ptr().addr() - text.as_ptr().addr();
-    let mut lines = Lines::new(&bytes, 1);
-    let pieces = objects.chunk_by(|a, b| offset(a) / BLOCK == offset(b) / BLOCK).map(|piece| {
-        Ok(piece.iter().map(|object| (object.get(), lines.at(offset(object)))).collect::<Vec<_>>())
+    // Each object is a slice of `text`, so its address gives its offset.
+    let offset_of = |object: &RawValue| object.get().as_ptr().addr() - text.as_ptr().addr();
+    let block_of = |object: &RawValue| offset_of(object) / BLOCK_SIZE;
+    let mut lines = LineCounter::new(&bytes, 1);
+    let blocks = objects.chunk_by(|a, b| block_of(a) == block_of(b)).map(|block| {
+        let mut located = Vec::with_capacity(block.len());
+        for object in block {
+            let line = lines.advance_to(offset_of(object));
+            located.push(LocatedObject { text: object.get(), line });
+        }
+        Ok(located)
     });
-    job.parse_all(pieces, |piece| {
-        let mut batch = job.batch(piece.iter().map(|(object, _)| object.len() * 9 / 8).sum());
-        let mut reader = ObjectReader::new(&job.rules.key);
-        piece.into_iter().try_for_each(|(object, line)| reader.push(object, line, &mut batch))?;
-        Ok(batch)
-    })
+    parser.parse_in_parallel(blocks, |block| parse_objects(parser, &block))
 }
 
-/// UTF-16 without a byte-order mark can be valid UTF-8, but JSON never starts with a NUL.
-fn json_text<'a>(job: &Job<'_>, bytes: &'a [u8], line: u32) -> Result<&'a str, Flaw> {
-    if line == 1 && bytes.iter().take(2).any(|&byte| byte == 0) {
-        return Err(Flaw::At(1, NOT_UTF8.into()));
+fn parse_objects(
+    parser: &InputParser<'_>,
+    objects: &[LocatedObject<'_>],
+) -> Result<RecordBatch, ParseError> {
+    let capacity = objects.iter().map(|object| size_with_keys(object.text.len())).sum();
+    let mut batch = parser.new_batch(capacity);
+    let mut reader = ObjectReader::new(&parser.rules.key);
+    for object in objects {
+        reader.push(object.text, object.line, &mut batch)?;
     }
-    job.text(bytes, line)
+    Ok(batch)
 }
 
-/// The elements of the array that `at` points to, or else the objects that make up the text.
-fn find_records<'a>(text: &'a str, at: Option<&str>, key: &str) -> Result<Vec<&'a RawValue>, Flaw> {
-    let invalid = |error| invalid_json(&error, 1);
-    let at = at.unwrap_or_default();
-    if !at.is_empty() && !text.trim_ascii().is_empty() {
-        let array = follow(serde_json::from_str(text).map_err(invalid)?, at)?;
-        let not_an_array = |_| Flaw::Whole(format!("`at` = {} is not an array", Quoted(at)));
-        return serde_json::from_str(array.get())
-            .map(Option::unwrap_or_default)
-            .map_err(not_an_array);
+/// Estimates the room that JSON of this size needs in a batch, which also stores the keys.
+fn size_with_keys(json_size: usize) -> usize {
+    json_size + json_size / 8
+}
+
+/// Does the same as [`InputParser::check_text`], and also detects UTF-16.
+fn check_json_text<'a>(
+    parser: &InputParser<'_>,
+    bytes: &'a [u8],
+    first_line: u32,
+) -> Result<&'a str, ParseError> {
+    // UTF-16 without a byte-order mark can be valid UTF-8. It then has a NUL in its first two
+    // bytes, which JSON never has.
+    if first_line == 1 && bytes.iter().take(2).any(|&byte| byte == 0) {
+        return Err(ParseError::AtLine(1, NOT_UTF8_MESSAGE.into()));
+    }
+    parser.check_text(bytes, first_line)
+}
+
+/// Returns the records of a document.
+///
+/// They are the items of the array at `pointer`. Without a pointer, the document is either one
+/// array, or a sequence of objects.
+fn find_records<'a>(
+    text: &'a str,
+    pointer: Option<&str>,
+    key_field: &str,
+) -> Result<Vec<&'a RawValue>, ParseError> {
+    let syntax_error = |error| invalid_json(&error, 1);
+    let pointer = pointer.unwrap_or_default();
+    if !pointer.is_empty() && !text.trim_ascii().is_empty() {
+        let document = serde_json::from_str(text).map_err(syntax_error)?;
+        let array = resolve_pointer(document, pointer)?;
+        // `null` counts as an empty array.
+        let items: Option<Vec<&RawValue>> = serde_json::from_str(array.get()).map_err(|_| {
+            ParseError::WholeInput(format!("`at` = {} is not an array", Quoted(pointer)))
+        })?;
+        return Ok(items.unwrap_or_default());
     }
     if text.trim_ascii_start().starts_with('[') {
-        return serde_json::from_str(text).map_err(invalid);
+        return serde_json::from_str(text).map_err(syntax_error);
     }
-    let values =
-        serde_json::Deserializer::from_str(text).into_iter().collect::<Result<Vec<&RawValue>, _>>();
-    let values = values.map_err(invalid)?;
-    // One object that holds an array of objects is more likely an envelope than a record.
-    if let [only] = values[..]
-        && let Ok(fields) = serde_json::from_str::<BTreeMap<String, &RawValue>>(only.get())
-        && let Some((name, _)) = fields.iter().find(|(_, value)| holds_objects(value))
-    {
-        let pointer = format!("/{}", name.replace('~', "~0").replace('/', "~1"));
-        let otherwise =
-            if fields.contains_key(key) { ", or wrap this one record in [ ]" } else { "" };
-        return Err(Flaw::Whole(format!(
-            "the document is an object, not an array of records: set `at`, perhaps to {}{otherwise}",
-            Quoted(&pointer)
-        )));
+    let sequence = serde_json::Deserializer::from_str(text).into_iter();
+    let values: Vec<&RawValue> = sequence.collect::<Result<_, _>>().map_err(syntax_error)?;
+    if let [only_value] = values[..] {
+        reject_envelope(only_value, key_field)?;
     }
     Ok(values)
 }
 
-fn holds_objects(value: &RawValue) -> bool {
-    value.get().strip_prefix('[').is_some_and(|rest| rest.trim_ascii_start().starts_with('{'))
+/// Fails if `document` is an object that contains an array of objects.
+///
+/// Such an object is more likely an envelope around the records than a record itself.
+fn reject_envelope(document: &RawValue, key_field: &str) -> Result<(), ParseError> {
+    let Some(fields) = object_fields(document) else { return Ok(()) };
+    let Some((name, _)) = fields.iter().find(|(_, value)| is_array_of_objects(value)) else {
+        return Ok(());
+    };
+    let pointer = format!("/{}", name.replace('~', "~0").replace('/', "~1"));
+    let alternative =
+        if fields.contains_key(key_field) { ", or wrap this one record in [ ]" } else { "" };
+    Err(ParseError::WholeInput(format!(
+        "the document is an object, not an array of records: set `at`, perhaps to {}{alternative}",
+        Quoted(&pointer)
+    )))
 }
 
-/// Follows a JSON Pointer without parsing the values that it passes, which would change digits.
-pub(crate) fn follow<'a>(document: &'a RawValue, pointer: &str) -> Result<&'a RawValue, Flaw> {
-    let refuse = |cause: String| Flaw::Whole(format!("`at` = {}: {cause}", Quoted(pointer)));
-    let steps =
-        pointer.strip_prefix('/').ok_or_else(|| refuse("a JSON Pointer starts with /".into()))?;
-    steps.split('/').try_fold(document, |value, step| {
-        let step = step.replace("~1", "/").replace("~0", "~");
-        if let Ok(fields) = serde_json::from_str::<BTreeMap<String, &RawValue>>(value.get()) {
-            let missing =
-                || format!("there is no field {} among [{}]", Quoted(&step), list(fields.keys()));
-            return fields.get(&step).copied().ok_or_else(|| refuse(missing()));
-        }
-        let items: Vec<&RawValue> = serde_json::from_str(value.get()).unwrap_or_default();
-        let item = step.parse().ok().and_then(|index: usize| items.get(index).copied());
-        item.ok_or_else(|| refuse(format!("there is no item {}", Quoted(&step))))
-    })
+fn is_array_of_objects(value: &RawValue) -> bool {
+    value.get().strip_prefix('[').is_some_and(|items| items.trim_ascii_start().starts_with('{'))
+}
+
+/// Returns the fields of `value`, or `None` if it is not an object.
+fn object_fields(value: &RawValue) -> Option<BTreeMap<String, &RawValue>> {
+    serde_json::from_str(value.get()).ok()
+}
+
+/// Returns the value that a JSON Pointer refers to.
+///
+/// Values stay raw text, because parsing a number could change its digits.
+pub(crate) fn resolve_pointer<'a>(
+    document: &'a RawValue,
+    pointer: &str,
+) -> Result<&'a RawValue, ParseError> {
+    let pointer_error =
+        |cause: String| ParseError::WholeInput(format!("`at` = {}: {cause}", Quoted(pointer)));
+    let Some(tokens) = pointer.strip_prefix('/') else {
+        return Err(pointer_error("a JSON Pointer starts with /".into()));
+    };
+    let mut value = document;
+    for token in tokens.split('/') {
+        let name = token.replace("~1", "/").replace("~0", "~");
+        value = child(value, &name).map_err(pointer_error)?;
+    }
+    Ok(value)
+}
+
+/// Returns the field `name` of an object, or the item of an array whose index is `name`.
+fn child<'a>(parent: &'a RawValue, name: &str) -> Result<&'a RawValue, String> {
+    if let Some(fields) = object_fields(parent) {
+        return fields.get(name).copied().ok_or_else(|| {
+            format!("there is no field {} among [{}]", Quoted(name), quoted_list(fields.keys()))
+        });
+    }
+    let items: Vec<&RawValue> = serde_json::from_str(parent.get()).unwrap_or_default();
+    let index = name.parse::<usize>().ok();
+    let item = index.and_then(|index| items.get(index).copied());
+    item.ok_or_else(|| format!("there is no item {}", Quoted(name)))
 }

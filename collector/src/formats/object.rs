@@ -1,8 +1,9 @@
-//! One JSON object: checking it, finding its key, and taking out the white space between tokens.
+//! Turns one JSON object into a record: validates it, finds its key, and removes its white space.
 //!
-//! The object is never rebuilt from parsed values, so its fields, order and digits survive.
+//! The object is never rebuilt from parsed values, so its fields, their order and the digits of
+//! its numbers stay as they were written.
 
-use std::{borrow::Cow, fmt};
+use std::{borrow::Cow, collections::BTreeMap, fmt};
 
 use serde::de::{Deserializer as _, IgnoredAny, MapAccess, Visitor};
 use serde_json::value::RawValue;
@@ -10,87 +11,122 @@ use serde_json::value::RawValue;
 use super::flat;
 use crate::{
     KeyFields, Limits,
-    error::{Flaw, Quoted, list},
-    publish::collection::Batch,
+    formats::error::ParseError,
+    publish::collection::RecordBatch,
+    quoting::{Quoted, quoted_list},
 };
 
-/// Makes records of JSON objects, reusing its buffers.
+/// Turns JSON objects into records. It reuses its buffers from one object to the next.
 pub(super) struct ObjectReader<'a> {
-    fields: &'a [String],
-    /// The value of each key field in the current object, as JSON.
-    found: Vec<Option<&'a str>>,
+    key_fields: &'a [String],
+    /// The JSON value of each key field in the current object.
+    key_values: Vec<Option<&'a str>>,
     key: String,
+    /// The current object without its white space.
     compacted: Vec<u8>,
 }
 
 impl<'a> ObjectReader<'a> {
     pub(super) fn new(key: &'a KeyFields) -> Self {
-        let found = vec![None; key.0.len()];
-        Self { fields: &key.0, found, key: String::new(), compacted: Vec::new() }
+        let key_fields = key.names();
+        Self {
+            key_fields,
+            key_values: vec![None; key_fields.len()],
+            key: String::new(),
+            compacted: Vec::new(),
+        }
     }
 
     /// Adds the object `text`, which starts on `line`, to `batch`.
-    pub(super) fn push(&mut self, text: &'a str, line: u32, batch: &mut Batch) -> Result<(), Flaw> {
-        let flaw = |cause| Flaw::At(line, cause);
+    pub(super) fn push(
+        &mut self,
+        text: &'a str,
+        line: u32,
+        batch: &mut RecordBatch,
+    ) -> Result<(), ParseError> {
+        let record_error = |cause| ParseError::AtLine(line, cause);
         if self.scan_flat(text).is_some() {
-            return self
-                .join_key(text)
-                .and_then(|()| batch.push(&self.key, text.as_bytes(), line))
-                .map_err(flaw);
+            self.build_key(text).map_err(record_error)?;
+            return batch.push(&self.key, text.as_bytes(), line).map_err(record_error);
         }
+
         if !text.starts_with('{') {
-            return Err(flaw(not_an_object(text)));
+            return Err(record_error(not_an_object(text)));
         }
         if text == "{" {
-            return Err(flaw("this record spans several lines: set `format` to json".into()));
+            let cause = "this record spans several lines: set `format` to json";
+            return Err(record_error(cause.into()));
         }
-        self.found.fill(None);
-        let mut parser = serde_json::Deserializer::from_str(text);
-        let scan = Scan { fields: self.fields, found: &mut self.found };
-        let scanned = parser.deserialize_map(scan).and_then(|size| parser.end().map(|()| size));
-        let flat_size = scanned.map_err(|error| invalid_json(&error, line))?;
-        self.join_key(text).map_err(flaw)?;
-        if flat_size == Some(text.len()) {
-            return batch.push(&self.key, text.as_bytes(), line).map_err(flaw);
+        let compact_size = self.scan_any(text).map_err(|error| invalid_json(&error, line))?;
+        self.build_key(text).map_err(record_error)?;
+        if compact_size == Some(text.len()) {
+            // The object has no white space to remove, and no nesting to check.
+            return batch.push(&self.key, text.as_bytes(), line).map_err(record_error);
         }
         self.compacted.clear();
-        compact(text, 0, &mut self.compacted).map_err(flaw)?;
-        batch.push(&self.key, &self.compacted, line).map_err(flaw)
+        write_compact(text, 0, &mut self.compacted).map_err(record_error)?;
+        batch.push(&self.key, &self.compacted, line).map_err(record_error)
     }
 
+    /// Finds the key values with the fast scanner. Returns `None` if serde_json must do it instead.
     fn scan_flat(&mut self, text: &'a str) -> Option<()> {
-        self.found.fill(None);
-        flat::scan(text, |name, value| match self.fields.iter().position(|field| field == name) {
-            Some(index) => self.found[index].replace(value).is_none().then_some(()),
-            None => Some(()),
+        self.key_values.fill(None);
+        flat::scan(text, |name, value| {
+            let Some(index) = self.key_fields.iter().position(|field| field == name) else {
+                return Some(());
+            };
+            // A repeated key field ends this scan, and `scan_any` then reports it.
+            let earlier_value = self.key_values[index].replace(value);
+            earlier_value.is_none().then_some(())
         })
     }
 
-    fn join_key(&mut self, object: &str) -> Result<(), String> {
+    /// Validates the object and finds the key values with serde_json.
+    ///
+    /// Returns the size of the object without white space, or `None` if it has nested values.
+    fn scan_any(&mut self, text: &'a str) -> serde_json::Result<Option<usize>> {
+        self.key_values.fill(None);
+        let visitor = KeyVisitor { key_fields: self.key_fields, key_values: &mut self.key_values };
+        let mut deserializer = serde_json::Deserializer::from_str(text);
+        let compact_size = deserializer.deserialize_map(visitor)?;
+        deserializer.end()?;
+        Ok(compact_size)
+    }
+
+    /// Sets `self.key` to the key values of the last scan, joined with `:`.
+    fn build_key(&mut self, object: &str) -> Result<(), String> {
         self.key.clear();
-        for (index, (field, json)) in self.fields.iter().zip(&self.found).enumerate() {
-            let json = json.ok_or_else(|| missing_field(field, object))?;
-            let part = key_text(json).ok_or_else(|| {
-                let (field, json) = (Quoted(field), Quoted(json));
-                format!("the key field {field} must be a string or an integer, but is {json}")
-            })?;
+        for (index, (field, json)) in self.key_fields.iter().zip(&self.key_values).enumerate() {
+            let Some(json) = *json else {
+                return Err(missing_key_field(field, object));
+            };
+            let Some(part) = key_part(json) else {
+                return Err(format!(
+                    "the key field {} must be a string or an integer, but is {}",
+                    Quoted(field),
+                    Quoted(json)
+                ));
+            };
             if part.trim().is_empty() {
                 return Err(format!("the key field {} is empty", Quoted(field)));
             }
-            self.key.push_str(if index == 0 { "" } else { ":" });
+            if index > 0 {
+                self.key.push(':');
+            }
             self.key.push_str(&part);
         }
         Ok(())
     }
 }
 
-/// Walks an object's fields. Yields its size without white space, unless values nest.
-struct Scan<'s, 'a> {
-    fields: &'a [String],
-    found: &'s mut [Option<&'a str>],
+/// Visits the fields of an object, and stores the values of its key fields.
+struct KeyVisitor<'v, 'a> {
+    key_fields: &'a [String],
+    key_values: &'v mut [Option<&'a str>],
 }
 
-impl<'a> Visitor<'a> for Scan<'_, 'a> {
+impl<'a> Visitor<'a> for KeyVisitor<'_, 'a> {
+    /// The size of the object without white space, or `None` if it has nested values.
     type Value = Option<usize>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -98,51 +134,60 @@ impl<'a> Visitor<'a> for Scan<'_, 'a> {
     }
 
     fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        let (mut size, mut nests) = (1, false);
-        while let Some((name, value)) = map.next_entry::<&RawValue, &RawValue>()? {
-            let (name, value) = (name.get(), value.get());
-            size += name.len() + value.len() + ":,".len();
-            nests |= value.starts_with(['{', '[']);
-            let name = unquote(name);
-            if let Some(index) =
-                self.fields.iter().position(|field| Some(&**field) == name.as_deref())
-                && self.found[index].replace(value).is_some()
-            {
+        let mut compact_size = "{".len();
+        let mut has_nesting = false;
+        while let Some((quoted_name, value)) = map.next_entry::<&RawValue, &RawValue>()? {
+            let quoted_name = quoted_name.get();
+            let value = value.get();
+            // The comma that is counted after the last field stands for the closing brace.
+            compact_size += quoted_name.len() + value.len() + ":,".len();
+            has_nesting |= value.starts_with(['{', '[']);
+
+            let Some(name) = unquote(quoted_name) else { continue };
+            let Some(index) = self.key_fields.iter().position(|field| *field == name) else {
+                continue;
+            };
+            let earlier_value = self.key_values[index].replace(value);
+            if earlier_value.is_some() {
                 return Err(serde::de::Error::custom("the key field appears twice"));
             }
         }
-        Ok((!nests).then_some(size))
+        Ok(if has_nesting { None } else { Some(compact_size) })
     }
 }
 
-/// The text of a JSON string.
-pub(super) fn unquote(json: &str) -> Option<Cow<'_, str>> {
-    if json.bytes().any(|byte| byte == b'\\') {
+/// Returns the text of a JSON string, or `None` if `json` is not a string.
+fn unquote(json: &str) -> Option<Cow<'_, str>> {
+    let has_escapes = json.bytes().any(|byte| byte == b'\\');
+    if has_escapes {
         serde_json::from_str::<String>(json).ok().map(Cow::Owned)
     } else {
         json.strip_prefix('"')?.strip_suffix('"').map(Cow::Borrowed)
     }
 }
 
-fn key_text(json: &str) -> Option<Cow<'_, str>> {
+/// Returns the text that a JSON value adds to a key, if the value is a string or an integer.
+fn key_part(json: &str) -> Option<Cow<'_, str>> {
     let is_integer = json.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
     if is_integer { Some(json.into()) } else { unquote(json) }
 }
 
-/// Appends valid `json` without its white space. `depth` is how deep it will be nested itself.
+/// Appends `json`, which must be valid, to `out` without the white space between its tokens.
 ///
-/// This also enforces the nesting limit, which serde_json does not for values that it skips.
-pub(super) fn compact(json: &str, mut depth: usize, out: &mut Vec<u8>) -> Result<(), String> {
-    let (mut in_string, mut escaped) = (false, false);
+/// `depth` is the number of objects and arrays that will enclose the value. This function enforces
+/// the nesting limit, because serde_json does not check it in values that it skips.
+pub(super) fn write_compact(json: &str, mut depth: usize, out: &mut Vec<u8>) -> Result<(), String> {
+    let mut is_in_string = false;
+    let mut is_escaped = false;
     out.reserve(json.len());
     for byte in json.bytes() {
         match byte {
-            _ if escaped => escaped = false,
-            b'\\' => escaped = true,
-            b'"' => in_string = !in_string,
-            _ if in_string => {}
+            _ if is_escaped => is_escaped = false,
+            b'\\' => is_escaped = true,
+            b'"' => is_in_string = !is_in_string,
+            _ if is_in_string => {}
             b' ' | b'\t' | b'\r' | b'\n' => continue,
-            b'{' | b'[' if depth == Limits::NESTING => {
+            b'{' | b'[' if depth == Limits::MAX_NESTING => {
                 return Err(format!("the JSON nests deeper than the limit of {depth}"));
             }
             b'{' | b'[' => depth += 1,
@@ -154,12 +199,13 @@ pub(super) fn compact(json: &str, mut depth: usize, out: &mut Vec<u8>) -> Result
     Ok(())
 }
 
-/// A syntax error in text that starts on `line`.
-pub(super) fn invalid_json(error: &serde_json::Error, line: u32) -> Flaw {
+/// Converts a syntax error in a text that starts on `first_line` of the input.
+pub(super) fn invalid_json(error: &serde_json::Error, first_line: u32) -> ParseError {
+    // serde_json's message ends with a position in that text, not in the input, so it is cut off.
     let message = error.to_string();
-    let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
-    let line = line + error.line().saturating_sub(1) as u32;
-    Flaw::At(line, format!("invalid JSON at column {}: {cause}", error.column()))
+    let cause = message.rsplit_once(" at line ").map_or(message.as_str(), |(cause, _)| cause);
+    let line = first_line + error.line().saturating_sub(1) as u32;
+    ParseError::AtLine(line, format!("invalid JSON at column {}: {cause}", error.column()))
 }
 
 fn not_an_object(text: &str) -> String {
@@ -168,12 +214,8 @@ fn not_an_object(text: &str) -> String {
     format!("a record must be a JSON object, but this is {}{hint}", Quoted(text))
 }
 
-fn missing_field(field: &str, object: &str) -> String {
-    let fields: std::collections::BTreeMap<String, IgnoredAny> =
-        serde_json::from_str(object).unwrap_or_default();
-    format!(
-        "the record has no key field {}; its fields are [{}]",
-        Quoted(field),
-        list(fields.keys())
-    )
+fn missing_key_field(field: &str, object: &str) -> String {
+    let fields: BTreeMap<String, IgnoredAny> = serde_json::from_str(object).unwrap_or_default();
+    let names = quoted_list(fields.keys());
+    format!("the record has no key field {}; its fields are [{names}]", Quoted(field))
 }

@@ -1,28 +1,31 @@
-use std::collections::BTreeMap;
+//! Tests of every format, from the input's bytes to the collection.
+
+use std::{collections::BTreeMap, io::Read};
 
 use super::*;
-use crate::{CellType, Limits};
+use crate::{CellType, CollectError, Limits, RecordRules};
 
 fn rules(key: &str) -> RecordRules {
     RecordRules { key: key.parse().unwrap(), types: BTreeMap::new(), limits: Limits::default() }
 }
 
-/// The records as sorted `key=value` lines, or the message.
+/// Returns the records of `input` as sorted `key=value` lines, or the error message.
 fn read_with(
     rules: &RecordRules,
     format: Format,
-    syntax: &FormatOptions,
+    options: &FormatOptions,
     input: &[u8],
 ) -> Result<String, String> {
-    let mut intake = Intake::new(rules.clone());
-    let read = intake.read("in", input, format, syntax).and_then(|_| intake.finish());
-    let collection = read.map_err(|error| match error {
+    let mut builder = CollectionBuilder::new(rules.clone());
+    let result = builder.add_input("in", input, format, options).and_then(|_| builder.finish());
+    let collection = result.map_err(|error| match error {
         CollectError::Input(message) => message,
-        other => panic!("not blamed on the input: {other}"),
+        other => panic!("expected an input error: {other}"),
     })?;
     let text = |bytes| str::from_utf8(bytes).unwrap();
-    let records = collection.pages(0)[0].iter().map(|slot| collection.record(slot));
-    let mut lines: Vec<_> = records.map(|r| format!("{}={}", text(r.key), text(r.value))).collect();
+    let records = collection.slots_by_page(0)[0].iter().map(|slot| collection.record(slot));
+    let mut lines: Vec<_> =
+        records.map(|record| format!("{}={}", text(record.key), text(record.value))).collect();
     lines.sort();
     Ok(lines.join("\n"))
 }
@@ -37,11 +40,12 @@ fn assert_refused(result: Result<String, String>, expected: &str) {
     assert!(message.contains(expected), "{message}");
 }
 
-const CLEAN: &str =
+/// The records that every variant of the sample CSV file must give.
+const SAMPLE_RECORDS: &str =
     "007={\"code\":\"007\",\"name\":\"Zoë\"}\nNA={\"code\":\"NA\",\"name\":\"Namibia\"}";
 
 #[test]
-fn a_csv_as_people_save_it_reads_like_a_clean_one() {
+fn untidy_csv_gives_the_same_records_as_clean_csv() {
     for text in [
         "code,name\nNA,Namibia\n007,Zoë\n",
         "\u{FEFF}code,name\r\nNA,Namibia\r\n007,Zoë",
@@ -57,12 +61,12 @@ fn a_csv_as_people_save_it_reads_like_a_clean_one() {
         ",code,name,\n,NA,Namibia,\n,007,Zoë\n",
         "code,name\nNA,Namibia\ncode,name\n007,Zoë\n",
     ] {
-        assert_eq!(read(Format::Csv, text).as_deref(), Ok(CLEAN), "{text:?}");
+        assert_eq!(read(Format::Csv, text).as_deref(), Ok(SAMPLE_RECORDS), "{text:?}");
     }
 }
 
 #[test]
-fn a_broken_csv_is_refused_with_its_line() {
+fn broken_csv_is_refused_with_its_line_number() {
     for (text, expected) in [
         (
             "id,name\n1,a\n",
@@ -86,38 +90,38 @@ fn a_broken_csv_is_refused_with_its_line() {
 }
 
 #[test]
-fn text_is_decoded_by_its_mark_or_its_setting_and_never_guessed() {
+fn the_encoding_comes_from_the_byte_order_mark_or_the_setting_and_is_never_guessed() {
     let utf16 = |text: &str| text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
     let clean = "code,name\nNA,Namibia\n007,Zoë\n";
-    assert_eq!(read(Format::Csv, utf16(&format!("\u{FEFF}{clean}"))).as_deref(), Ok(CLEAN));
+    assert_eq!(
+        read(Format::Csv, utf16(&format!("\u{FEFF}{clean}"))).as_deref(),
+        Ok(SAMPLE_RECORDS)
+    );
     assert_refused(read(Format::Csv, utf16(clean)), "set `encoding`");
     assert_refused(read(Format::Jsonl, utf16("{\"code\":1}")), "set `encoding`");
 
     let latin = b"code,name\nNA,Namibia\n007,Zo\xEB\n";
-    let named = |name: &str| {
-        let syntax =
+    let read_latin_as = |name: &str| {
+        let options =
             FormatOptions { encoding: Some(name.parse().unwrap()), ..FormatOptions::default() };
-        read_with(&rules("code"), Format::Csv, &syntax, latin)
+        read_with(&rules("code"), Format::Csv, &options, latin)
     };
     assert_refused(read(Format::Csv, latin), "line 3: the text is not UTF-8: set `encoding`");
-    assert_eq!(named("latin1").as_deref(), Ok(CLEAN));
-    assert_refused(named("utf-8"), "line 3: the text is not UTF-8");
-    assert_refused(named("gbk"), "line 3: the text is not GBK");
+    assert_eq!(read_latin_as("latin1").as_deref(), Ok(SAMPLE_RECORDS));
+    assert_refused(read_latin_as("utf-8"), "line 3: the text is not UTF-8");
+    assert_refused(read_latin_as("gbk"), "line 3: the text is not GBK");
 }
 
 #[test]
 fn typed_cells_keep_their_digits() {
-    let cell = |kind, text: &str| {
-        let rules = RecordRules { types: [("v".into(), kind)].into(), ..rules("k") };
-        let record = read_with(
-            &rules,
-            Format::Csv,
-            &FormatOptions::default(),
-            format!("k;V\na;{text}").as_bytes(),
-        )?;
-        Ok(record["a={\"k\":\"a\",\"v\":".len()..record.len() - 1].to_owned())
+    let convert = |cell_type, text: &str| {
+        let rules = RecordRules { types: [("v".into(), cell_type)].into(), ..rules("k") };
+        let input = format!("k;V\na;{text}");
+        let record = read_with(&rules, Format::Csv, &FormatOptions::default(), input.as_bytes())?;
+        let value_start = r#"a={"k":"a","v":"#.len();
+        Ok(record[value_start..record.len() - 1].to_owned())
     };
-    for (kind, text, expected) in [
+    for (cell_type, text, expected) in [
         (CellType::Number, "12345678901234567890.10", "12345678901234567890.10"),
         (CellType::Number, " +007 ", "7"),
         (CellType::Number, "-.5E3", "-0.5E3"),
@@ -126,10 +130,10 @@ fn typed_cells_keep_their_digits() {
         (CellType::Boolean, "TRUE", "true"),
         (CellType::Json, "[1, {}]", "[1,{}]"),
     ] {
-        assert_eq!(cell(kind, text).as_deref(), Ok(expected));
+        assert_eq!(convert(cell_type, text).as_deref(), Ok(expected));
     }
     for text in ["1,234", "NaN", "-", "+", "e5", "1 kg", "true", "."] {
-        assert_refused(cell(CellType::Number, text), "line 2: column \"v\"");
+        assert_refused(convert(CellType::Number, text), "line 2: column \"v\"");
     }
 }
 
@@ -143,16 +147,16 @@ fn json_keeps_order_text_and_digits_whatever_its_layout() {
         (Format::Json, None, record.into()),
         (Format::Json, Some("/a~1b/1"), format!("{{\"a/b\": [0, [{record}]]}}")),
     ] {
-        let syntax = FormatOptions { at: at.map(String::from), ..FormatOptions::default() };
+        let options = FormatOptions { at: at.map(String::from), ..FormatOptions::default() };
         assert_eq!(
-            read_with(&rules("n,s"), format, &syntax, text.as_bytes()).as_deref(),
+            read_with(&rules("n,s"), format, &options, text.as_bytes()).as_deref(),
             Ok(expected)
         );
     }
 }
 
 #[test]
-fn broken_json_is_refused_with_its_line() {
+fn broken_json_is_refused_with_its_line_number() {
     for (format, text, expected) in [
         (
             Format::Jsonl,
@@ -180,7 +184,7 @@ fn broken_json_is_refused_with_its_line() {
 }
 
 #[test]
-fn limits_hold_exactly_and_endless_input_is_refused() {
+fn limits_are_exact_and_endless_input_is_refused() {
     let nested = |depth: usize| {
         format!("{{\"code\":1,\"a\":{}{}}}", "[".repeat(depth - 1), "]".repeat(depth - 1))
     };
@@ -202,19 +206,15 @@ fn limits_hold_exactly_and_endless_input_is_refused() {
         (Format::Json, "[", "`limits.dataset`"),
     ] {
         let endless = start.as_bytes().chain(std::io::repeat(b'x'));
-        let error = Intake::new(rules.clone())
-            .read("in", endless, format, &FormatOptions::default())
+        let error = CollectionBuilder::new(rules.clone())
+            .add_input("in", endless, format, &FormatOptions::default())
             .unwrap_err();
         assert_refused(Err(error.to_string()), expected);
     }
     let rows: String = (0..100_000).map(|n| format!("{n}\n")).collect();
-    let large = read_with(
-        &rules,
-        Format::Csv,
-        &FormatOptions::default(),
-        format!("code\n{rows}").as_bytes(),
-    );
-    assert_refused(large, "`limits.dataset`");
+    let large = format!("code\n{rows}");
+    let result = read_with(&rules, Format::Csv, &FormatOptions::default(), large.as_bytes());
+    assert_refused(result, "`limits.dataset`");
 }
 
 #[test]

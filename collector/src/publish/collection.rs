@@ -1,224 +1,264 @@
+//! The records from one complete read of a source, sorted by the hash of their keys.
+//!
+//! Parser threads each fill a [`RecordBatch`], and the batches are joined into a [`Collection`].
+
 use std::sync::Arc;
 
 use rayon::prelude::*;
-use snapsync_common::{Digest, KeyHash, PageTable, Record};
+use snapsync_common::{Digest, KeyHash, PageTable, Record, format::Page};
 
-use crate::{CollectError, Limits, error::Quoted};
+use super::{CollectError, Limits};
+use crate::quoting::Quoted;
 
-/// How many pages of a table one thread decodes at a time.
+/// The number of pages that one thread decodes into one batch.
 const PAGES_PER_BATCH: usize = 16;
+/// The smallest number of records that is worth sending to another thread.
+const MIN_RECORDS_PER_TASK: usize = 1024;
+/// The size of the key length that precedes each record in a buffer.
+const KEY_LENGTH_BYTES: usize = size_of::<u16>();
+/// The input name that errors use for records that do not come from a source.
+const IN_MEMORY_INPUT_NAME: &str = "records";
 
-/// Everything that one read of a source gave: records with distinct keys, in hash order.
+/// All records from one read of a source. Their keys are distinct, and they are in hash order.
 #[derive(Debug)]
 pub struct Collection {
-    /// The text of the records, as it was parsed: key length (2 bytes), key, value.
+    /// The records' bytes, in input order. Each record is its key's length, its key and its value.
     buffers: Vec<Vec<u8>>,
-    slots: Vec<Slot>,
+    slots: Vec<RecordSlot>,
     digest: Digest,
     raw_bytes: u64,
 }
 
-/// Where a record is. Sorting moves these, and leaves the text in place.
+/// A record's hashes, and its location in the buffers. Sorting moves only the slots, so that the
+/// records' bytes are not copied.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Slot {
-    pub(crate) hash: KeyHash,
-    pub(crate) digest: Digest,
-    buffer: u32,
+pub(crate) struct RecordSlot {
+    pub(super) hash: KeyHash,
+    pub(super) digest: Digest,
+    buffer_index: u32,
     start: u32,
     end: u32,
+    /// The record's line or row in the input, for error messages.
     line: u32,
+}
+
+impl RecordSlot {
+    /// Returns a sort key that puts records in the order of the input.
+    fn input_order(&self) -> (u32, u32) {
+        (self.buffer_index, self.start)
+    }
+
+    /// Returns the key and the value that this slot points to.
+    fn key_and_value<'a>(&self, buffers: &'a [Vec<u8>]) -> (&'a [u8], &'a [u8]) {
+        let bytes = &buffers[self.buffer_index as usize][self.start as usize..self.end as usize];
+        let key_length = u16::from_le_bytes([bytes[0], bytes[1]]);
+        bytes[KEY_LENGTH_BYTES..].split_at(key_length.into())
+    }
 }
 
 /// The records that one thread parsed from one piece of input.
 #[derive(Debug)]
-pub(crate) struct Batch {
-    origin: Arc<str>,
+pub(crate) struct RecordBatch {
+    input_name: Arc<str>,
     limits: Limits,
     buffer: Vec<u8>,
-    slots: Vec<Slot>,
+    slots: Vec<RecordSlot>,
+    /// The number of records, including those whose slots have been moved out.
     records: usize,
 }
 
-impl Batch {
-    /// An empty batch of records from `origin`, with room for about `bytes`.
-    pub(crate) fn new(origin: &Arc<str>, limits: Limits, bytes: usize) -> Self {
+impl RecordBatch {
+    /// Creates an empty batch with room for about `capacity` bytes.
+    pub(crate) fn new(input_name: &Arc<str>, limits: Limits, capacity: usize) -> Self {
         Self {
-            origin: origin.clone(),
+            input_name: input_name.clone(),
             limits,
-            buffer: Vec::with_capacity(bytes),
+            buffer: Vec::with_capacity(capacity),
             slots: Vec::new(),
             records: 0,
         }
     }
 
-    /// Hashes and adds a record, or says which limit it passes.
+    /// Decodes `pages` into a batch.
+    fn from_pages(input_name: &Arc<str>, pages: &[&Page]) -> Result<Self, String> {
+        let decoded_size =
+            |page: &&Page| page.raw_bytes() as usize + KEY_LENGTH_BYTES * page.entries().len();
+        let capacity = pages.iter().map(decoded_size).sum();
+        let mut batch = Self::new(input_name, Limits::default(), capacity);
+        for entry in pages.iter().flat_map(|page| page.entries()) {
+            batch.push_without_limits(entry.key, &entry.value(), 0)?;
+        }
+        Ok(batch)
+    }
+
+    /// Hashes and adds a record. If the record is too large, the error names the limit.
     pub(crate) fn push(&mut self, key: &str, value: &[u8], line: u32) -> Result<(), String> {
         if key.len() as u64 > self.limits.key.0 {
-            let (key, limit) = (Quoted(key), self.limits.key);
             return Err(format!(
-                "the key {key} is longer than the limit of {limit} (`limits.key`)"
+                "the key {} is longer than the limit of {} (`limits.key`)",
+                Quoted(key),
+                self.limits.key
             ));
         }
         if value.len() as u64 > self.limits.record.0 {
             return Err(record_too_large(self.limits));
         }
-        self.append(key.as_bytes(), value, line)
+        self.push_without_limits(key.as_bytes(), value, line)
     }
 
-    fn append(&mut self, key: &[u8], value: &[u8], line: u32) -> Result<(), String> {
+    fn push_without_limits(&mut self, key: &[u8], value: &[u8], line: u32) -> Result<(), String> {
         let Record { hash, digest, .. } = Record::new(key, value);
         let start = self.buffer.len() as u32;
         self.buffer.extend((key.len() as u16).to_le_bytes());
         self.buffer.extend_from_slice(key);
         self.buffer.extend_from_slice(value);
         let end = u32::try_from(self.buffer.len()).map_err(|_| "these rows expand past 4 GiB")?;
-        self.slots.push(Slot { hash, digest, buffer: 0, start, end, line });
+        self.slots.push(RecordSlot { hash, digest, buffer_index: 0, start, end, line });
         self.records += 1;
         Ok(())
     }
 
-    /// Moves its slots to those of the whole collection, in which it will be the batch `number`.
+    /// Moves this batch's slots to `all_slots`, which belongs to the whole collection.
+    /// `batch_index` is the position that this batch will have among the collection's batches.
     ///
-    /// Doing so early lets the next batch reuse their memory.
-    pub(crate) fn spill(&mut self, number: usize, all: &mut Vec<Slot>) {
-        let own = std::mem::take(&mut self.slots).into_iter();
-        all.extend(own.map(|slot| Slot { buffer: number as u32, ..slot }));
+    /// Calling this early lets the next batch reuse the slots' memory.
+    pub(crate) fn move_slots_to(&mut self, batch_index: usize, all_slots: &mut Vec<RecordSlot>) {
+        let slots = std::mem::take(&mut self.slots);
+        let buffer_index = batch_index as u32;
+        all_slots.extend(slots.into_iter().map(|slot| RecordSlot { buffer_index, ..slot }));
     }
 
+    /// Returns the number of records.
     pub(crate) fn records(&self) -> usize {
         self.records
     }
 
-    /// The size of its keys and values.
+    /// Returns the total size of the keys and values.
     pub(crate) fn raw_bytes(&self) -> u64 {
-        (self.buffer.len() - 2 * self.records) as u64
+        (self.buffer.len() - KEY_LENGTH_BYTES * self.records) as u64
     }
 }
 
+/// Returns the error message for a record that exceeds `limits.record`.
 pub(crate) fn record_too_large(limits: Limits) -> String {
     format!("the record is larger than the limit of {} (`limits.record`)", limits.record)
 }
 
 impl Collection {
-    /// Joins batches, in the order of their input, and refuses a key that comes twice.
+    /// Joins `batches`, which must be in input order. Fails if a key appears twice.
     ///
-    /// `slots` are those that the batches have spilled.
+    /// `slots` has the slots that were already moved out of the batches. `unit` is the word for a
+    /// position in the input, such as "line" or "row".
     pub(crate) fn from_batches(
-        batches: Vec<Batch>,
-        mut slots: Vec<Slot>,
+        batches: Vec<RecordBatch>,
+        mut slots: Vec<RecordSlot>,
         unit: &str,
     ) -> Result<Self, CollectError> {
-        let raw_bytes = batches.iter().map(Batch::raw_bytes).sum();
-        let (mut origins, mut buffers) = (Vec::new(), Vec::new());
-        for (number, mut batch) in batches.into_iter().enumerate() {
-            batch.spill(number, &mut slots);
-            origins.push(batch.origin);
+        let raw_bytes = batches.iter().map(RecordBatch::raw_bytes).sum();
+        let mut input_names = Vec::new();
+        let mut buffers = Vec::new();
+        for (index, mut batch) in batches.into_iter().enumerate() {
+            batch.move_slots_to(index, &mut slots);
+            input_names.push(batch.input_name);
             buffers.push(batch.buffer);
         }
-        let key = |slot: &Slot| split(&buffers, slot).0;
+
+        let key = |slot: &RecordSlot| slot.key_and_value(&buffers).0;
         slots.par_sort_unstable_by(|a, b| {
-            a.hash.cmp(&b.hash).then_with(|| (key(a), a.place()).cmp(&(key(b), b.place())))
+            let by_key = || (key(a), a.input_order()).cmp(&(key(b), b.input_order()));
+            a.hash.cmp(&b.hash).then_with(by_key)
         });
 
-        let repeats = slots.array_windows().filter(|[a, b]| a.hash == b.hash && key(a) == key(b));
-        if let Some([first, second]) = repeats.min_by_key(|[_, second]| second.place()) {
-            let origin = |slot: &Slot| &origins[slot.buffer as usize];
-            let elsewhere = if origin(first) == origin(second) {
+        let duplicates =
+            slots.array_windows().filter(|[a, b]| a.hash == b.hash && key(a) == key(b));
+        let earliest_duplicate = duplicates.min_by_key(|[_, second]| second.input_order());
+        if let Some([first, second]) = earliest_duplicate {
+            let first_input = &input_names[first.buffer_index as usize];
+            let second_input = &input_names[second.buffer_index as usize];
+            let of_other_input = if first_input == second_input {
                 String::new()
             } else {
-                format!(" of {}", origin(first))
+                format!(" of {first_input}")
             };
             return Err(CollectError::Input(format!(
-                "{}, {unit} {}: the key {} is already used on {unit} {}{elsewhere}",
-                origin(second),
+                "{second_input}, {unit} {}: the key {} is already used on {unit} {}{of_other_input}",
                 second.line,
                 Quoted(&String::from_utf8_lossy(key(second))),
                 first.line,
             )));
         }
+
         let digest = slots.iter().map(|slot| slot.digest).sum();
         Ok(Self { buffers, slots, digest, raw_bytes })
     }
 
-    /// A collection of keys and JSON objects that the caller vouches for.
+    /// Builds a collection from keys and values. The caller must ensure that each value is a JSON
+    /// object, because this does not check it.
     pub fn from_records<K: AsRef<str>, V: AsRef<[u8]>>(
         records: impl IntoIterator<Item = (K, V)>,
     ) -> Result<Self, CollectError> {
-        let mut batch = Batch::new(&"records".into(), Limits::default(), 0);
+        let mut batch = RecordBatch::new(&IN_MEMORY_INPUT_NAME.into(), Limits::default(), 0);
         for ((key, value), number) in records.into_iter().zip(1..) {
             batch.push(key.as_ref(), value.as_ref(), number).map_err(CollectError::Input)?;
         }
         Self::from_batches(vec![batch], Vec::new(), "record")
     }
 
-    /// The records of a version that was published or held, so that it can be published anew.
-    pub(crate) fn from_table(table: &PageTable) -> Result<Self, CollectError> {
-        let (origin, pages) = ("records".into(), table.pages().collect::<Vec<_>>());
-        let batches = pages.par_chunks(PAGES_PER_BATCH).map(|pages| {
-            let bytes =
-                pages.iter().map(|(_, page)| page.raw_bytes() as usize + 2 * page.entries().len());
-            let mut batch = Batch::new(&origin, Limits::default(), bytes.sum());
-            let mut entries = pages.iter().flat_map(|(_, page)| page.entries());
-            entries.try_for_each(|entry| batch.append(entry.key, &entry.value(), 0)).map(|()| batch)
-        });
-        Self::from_batches(
-            batches.collect::<Result<_, _>>().map_err(CollectError::Input)?,
-            Vec::new(),
-            "record",
-        )
+    /// Decodes a published version or a held collection, so that it can be published again.
+    pub(super) fn from_table(table: &PageTable) -> Result<Self, CollectError> {
+        let input_name = IN_MEMORY_INPUT_NAME.into();
+        let pages: Vec<_> = table.pages().map(|(_, page)| page).collect();
+        let batches = pages
+            .par_chunks(PAGES_PER_BATCH)
+            .map(|pages| RecordBatch::from_pages(&input_name, pages))
+            .collect::<Result<_, _>>()
+            .map_err(CollectError::Input)?;
+        Self::from_batches(batches, Vec::new(), "record")
     }
 
-    /// How many records there are.
+    /// Returns the number of records.
     pub fn records(&self) -> u64 {
         self.slots.len() as u64
     }
 
-    /// The digest of all records.
+    /// Returns the digest of all records.
     pub fn digest(&self) -> Digest {
         self.digest
     }
 
+    /// Returns the total size of the keys and values.
     pub(crate) fn raw_bytes(&self) -> u64 {
         self.raw_bytes
     }
 
-    /// The slots of each of `2^bits` pages, empty ones too.
-    pub(crate) fn pages(&self, bits: u8) -> Vec<&[Slot]> {
+    /// Splits the slots into `2^bits` pages. The result includes the empty pages.
+    pub(crate) fn slots_by_page(&self, bits: u8) -> Vec<&[RecordSlot]> {
         let mut pages = vec![&self.slots[..0]; 1 << bits];
-        for slots in self.slots.chunk_by(|a, b| a.hash.page(bits) == b.hash.page(bits)) {
-            pages[slots[0].hash.page(bits)] = slots;
+        for slots in self.slots.chunk_by(|a, b| a.hash.page_index(bits) == b.hash.page_index(bits))
+        {
+            pages[slots[0].hash.page_index(bits)] = slots;
         }
         pages
     }
 
-    /// The values in hash order, which is as good as a random one.
+    /// Returns the values in hash order, which is as good as a random order.
     pub(crate) fn values(&self) -> impl Iterator<Item = &[u8]> {
         self.slots.iter().map(|slot| self.record(slot).value)
     }
 
-    pub(crate) fn all(&self) -> impl IndexedParallelIterator<Item = Record<'_>> {
-        self.slots.par_iter().with_min_len(1024).map(|slot| self.record(slot))
+    /// Returns a parallel iterator over the records, in hash order.
+    pub(crate) fn par_records(&self) -> impl IndexedParallelIterator<Item = Record<'_>> {
+        self.slots.par_iter().with_min_len(MIN_RECORDS_PER_TASK).map(|slot| self.record(slot))
     }
 
+    /// Returns the record at `index` in hash order.
     pub(crate) fn nth(&self, index: usize) -> Record<'_> {
         self.record(&self.slots[index])
     }
 
-    pub(crate) fn record(&self, slot: &Slot) -> Record<'_> {
-        let (key, value) = split(&self.buffers, slot);
+    /// Returns the record that `slot` points to.
+    pub(crate) fn record(&self, slot: &RecordSlot) -> Record<'_> {
+        let (key, value) = slot.key_and_value(&self.buffers);
         Record { hash: slot.hash, digest: slot.digest, key, value }
     }
-}
-
-impl Slot {
-    /// Orders records as the input did.
-    fn place(&self) -> (u32, u32) {
-        (self.buffer, self.start)
-    }
-}
-
-/// The key and the value of a slot.
-fn split<'a>(buffers: &'a [Vec<u8>], slot: &Slot) -> (&'a [u8], &'a [u8]) {
-    let bytes = &buffers[slot.buffer as usize][slot.start as usize..slot.end as usize];
-    bytes[2..].split_at(u16::from_le_bytes([bytes[0], bytes[1]]).into())
 }

@@ -1,25 +1,25 @@
-//! Making a version: write segments, commit, send notices, and tidy up.
+//! Makes a version: writes its segments, commits its manifest, notifies the nodes, and then trims
+//! old versions.
 
 use futures_util::stream;
 use snapsync_common::{
-    Error, History, LoadPath, LoadedVersion, Result, Timestamp, Version,
-    format::{Controls, Manifest, Reason, Retention, Settings, snapshot},
+    Error, History, LoadPath, LoadedVersion, PageTable, Result, Timestamp, Version,
+    format::{Controls, Manifest, Reason, Retention, Settings, delta::Delta, snapshot},
     runtime::offload,
 };
 
 use super::{
-    LeaseGuard, Publisher,
-    node_reports::Fleet,
-    retention::{KEEP_WHEN_FULL, retained, snapshot_is_due},
-    state::Standing,
+    LeaseGuard, PublishError, Publisher,
+    draft::VersionDraft,
+    recovery::{DatasetState, NodeReports},
+    retention,
 };
-use crate::{PublishError, publish::draft::Draft};
 
-/// A version that lacks only its number.
-pub(super) struct Proposal {
-    pub(super) draft: Draft,
+/// A version that is ready to be committed, and has no number yet.
+pub(super) struct PendingVersion {
+    pub(super) draft: VersionDraft,
     pub(super) reason: Reason,
-    /// When the source had this content.
+    /// The time at which the source had these records.
     pub(super) checked: Timestamp,
     pub(super) controls: Controls,
     pub(super) settings: Settings,
@@ -27,15 +27,18 @@ pub(super) struct Proposal {
 }
 
 impl Publisher {
-    /// Makes `proposal` the next version, tidies up, and brings `standing` up to date.
-    pub(super) async fn issue(
+    /// Commits `pending`, adds a snapshot if one is due, and trims old versions.
+    ///
+    /// Only a failed commit is an error, because the version is published after that step.
+    pub(super) async fn commit_and_trim(
         &mut self,
-        tenure: &LeaseGuard,
-        standing: &mut Standing,
-        proposal: Proposal,
+        lease: &LeaseGuard,
+        state: &mut DatasetState,
+        pending: PendingVersion,
     ) -> Result<()> {
-        let head = self.commit(tenure, standing, proposal).await?;
-        match tenure.hold(self.tidy(tenure, &mut standing.history, &head)).await {
+        let head = self.commit(lease, state, pending).await?;
+        let cleanup = self.snapshot_and_trim(lease, &mut state.history, &head);
+        match lease.with_keep_alive(cleanup).await {
             Ok(()) | Err(Error::Fenced) => {}
             Err(error) => {
                 tracing::warn!(dataset = %self.dataset, "old versions stay for now: {error}")
@@ -44,20 +47,19 @@ impl Publisher {
         Ok(())
     }
 
-    /// The same, without tidying up.
+    /// Makes `pending` the next version, notifies the nodes, and updates `state`.
     pub(super) async fn commit(
         &mut self,
-        tenure: &LeaseGuard,
-        standing: &mut Standing,
-        proposal: Proposal,
+        lease: &LeaseGuard,
+        state: &mut DatasetState,
+        pending: PendingVersion,
     ) -> Result<LoadedVersion> {
-        let Proposal { draft, reason, checked, controls, settings, checkpoint } = proposal;
-        let Draft { table, counts, delta } = draft;
+        let PendingVersion { draft, reason, checked, controls, settings, checkpoint } = pending;
+        let VersionDraft { table, counts, delta } = draft;
         let time = self.context.clock.now();
-        let version = standing.highest_version().next(time);
         let mut manifest = Manifest {
-            version,
-            parent: standing.head.as_ref().map(LoadedVersion::id),
+            version: state.highest_version().next(time),
+            parent: state.head.as_ref().map(LoadedVersion::id),
             counts,
             time,
             checked,
@@ -69,81 +71,116 @@ impl Publisher {
         };
 
         self.context.progress.set_message("writing");
-        let write = async {
-            if let Some(delta) = delta.filter(|_| manifest.parent.is_some()) {
-                let segments = offload(delta.size(), move || delta.encode(version)).await?;
-                manifest.delta =
-                    Some(tenure.put(stream::iter(segments.into_iter().map(Ok))).await?);
-            } else {
-                manifest.snapshot = Some(tenure.put(snapshot::write(&table, version)).await?);
-            }
-            Ok(())
-        };
-        if let Err(error) = tenure.hold(write).await {
-            let keep = keep_after(Some(&error), manifest.settings.keep);
-            let _next_holder_will = self.trim(tenure, &mut standing.history, keep, None).await;
+        let write = write_segments(lease, &mut manifest, &table, delta);
+        if let Err(error) = lease.with_keep_alive(write).await {
+            let keep = retention::after_failed_write(&error, manifest.settings.keep);
+            // If this trim fails too, the lease's next holder removes the uncommitted segments.
+            let _ = self.trim(lease, &mut state.history, keep, None).await;
             return Err(error);
         }
-        tenure.commit(&mut standing.history, &manifest).await?;
+        lease.commit(&mut state.history, &manifest).await?;
 
-        let content = LoadedVersion::new(manifest, table)?;
-        self.context.announce(&self.dataset, &self.check(content.id(), checked)).await;
-        self.remember(content.clone());
-        standing.newest = Some(content.manifest().into());
-        standing.head = Some(content.clone());
-        Ok(content)
+        let head = LoadedVersion::new(manifest, table)?;
+        let entry = self.catalog_entry(head.id(), checked);
+        self.context.announce(&self.dataset, &entry).await;
+        self.set_current(head.clone());
+        state.set_head(head.clone());
+        Ok(head)
     }
 
-    /// Brings the plain copy up to `head`, if the dataset has one.
-    pub(super) async fn mirror(&self, head: &LoadedVersion) -> Result<(), PublishError> {
+    /// Ends a publish or an operation. Deletes the held collection if it is obsolete, and updates
+    /// the mirror.
+    pub(super) async fn finish(
+        &self,
+        lease: &LeaseGuard,
+        state: &DatasetState,
+        is_held_obsolete: bool,
+    ) -> Result<(), PublishError> {
+        if is_held_obsolete {
+            // If this fails, the next publish deletes the held collection.
+            let _ = lease.delete_held().await;
+        }
+        let Some(head) = state.usable_head() else { return Ok(()) };
+        lease.with_keep_alive(self.update_mirror(head)).await
+    }
+
+    /// Writes `head` to the dataset's mirror, if it has one. A mirror is a plain copy in Redis.
+    pub(super) async fn update_mirror(&self, head: &LoadedVersion) -> Result<(), PublishError> {
         let Some(mirror) = &head.manifest().settings.mirror else { return Ok(()) };
         self.context.progress.set_message("mirroring");
         self.context.store.write_mirror(mirror, head).await.map_err(PublishError::Mirror)
     }
 
-    /// Adds a snapshot to the new head if one is due, and removes what no one needs any more.
-    async fn tidy(
+    /// Adds a snapshot to the new head if one is due, and removes what is no longer needed.
+    async fn snapshot_and_trim(
         &self,
-        tenure: &LeaseGuard,
+        lease: &LeaseGuard,
         history: &mut History,
         head: &LoadedVersion,
     ) -> Result<()> {
-        let mut added = Ok(());
-        if snapshot_is_due(&LoadPath::to(head.manifest(), None, history)?) {
-            added = async {
-                let run = tenure.put(snapshot::write(head.table(), head.id().version)).await?;
-                let amended = Manifest { snapshot: Some(run), ..head.manifest().clone() };
-                tenure.commit(history, &amended).await
-            }
-            .await;
+        let startup_path = LoadPath::to(head.manifest(), None, history)?;
+        let snapshot_result = if retention::is_snapshot_due(&startup_path) {
+            add_snapshot(lease, history, head).await
+        } else {
+            Ok(())
+        };
+        let mut keep = head.manifest().settings.keep;
+        if let Err(error) = &snapshot_result {
+            keep = retention::after_failed_write(error, keep);
         }
-        let keep = keep_after(added.as_ref().err(), head.manifest().settings.keep);
-        self.trim(tenure, history, keep, None).await.and(added)
+        self.trim(lease, history, keep, None).await?;
+        snapshot_result
     }
 
-    /// Removes what neither `keep` covers, nor a node is loading, nor is `spared` or later.
+    /// Removes old versions from the store and from `history`.
+    ///
+    /// A version stays if `keep` covers it, if a node needs it for a load in progress, or if it is
+    /// `keep_from` or later.
     pub(super) async fn trim(
         &self,
-        tenure: &LeaseGuard,
+        lease: &LeaseGuard,
         history: &mut History,
         keep: Retention,
-        spared: Option<Version>,
+        keep_from: Option<Version>,
     ) -> Result<()> {
-        // Read afresh, since nodes have begun to load what was just announced.
-        let reports = self.context.lookout.reports().await?;
-        let loading = Fleet { reports: &reports, dataset: &self.dataset }.loading();
-        let spared = loading.into_iter().chain(spared).min();
-        let retained = retained(history, keep, self.context.clock.now(), spared);
-        tenure.trim(retained).await.map(|()| history.trim(retained.oldest))
+        // Cached reports are too old here, because the last notice has made nodes start loading.
+        let reports = self.context.report_cache.fresh_reports().await?;
+        let loading = NodeReports::new(&reports, &self.dataset).oldest_loading_snapshot();
+        let keep_from = loading.into_iter().chain(keep_from).min();
+        let bounds = retention::trim_bounds(history, keep, self.context.clock.now(), keep_from);
+        lease.trim(bounds).await?;
+        history.trim(bounds.oldest);
+        Ok(())
     }
 }
 
-/// A full Redis takes no write until something goes, so history gives way.
-fn keep_after(error: Option<&Error>, usual: Retention) -> Retention {
-    match error {
-        Some(Error::OutOfMemory) => {
-            Retention { versions: usual.versions.min(KEEP_WHEN_FULL), seconds: 0 }
-        }
-        _ => usual,
+/// Writes the segments of a new version, and lists them in `manifest`.
+///
+/// A version without a parent is always a snapshot, because a delta would have no base.
+async fn write_segments(
+    lease: &LeaseGuard,
+    manifest: &mut Manifest,
+    table: &PageTable,
+    delta: Option<Delta>,
+) -> Result<()> {
+    let version = manifest.version;
+    if let Some(delta) = delta.filter(|_| manifest.parent.is_some()) {
+        let segments = offload(delta.size(), move || delta.encode(version)).await?;
+        let segments = stream::iter(segments.into_iter().map(Ok));
+        manifest.delta = Some(lease.put_segments(segments).await?);
+    } else {
+        manifest.snapshot = Some(lease.put_segments(snapshot::write(table, version)).await?);
     }
+    Ok(())
+}
+
+/// Writes a snapshot of `head`, which is already committed, and adds it to the head's manifest.
+async fn add_snapshot(
+    lease: &LeaseGuard,
+    history: &mut History,
+    head: &LoadedVersion,
+) -> Result<()> {
+    let stats = lease.put_segments(snapshot::write(head.table(), head.id().version)).await?;
+    let manifest = Manifest { snapshot: Some(stats), ..head.manifest().clone() };
+    lease.commit(history, &manifest).await
 }

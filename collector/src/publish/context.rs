@@ -1,3 +1,5 @@
+//! What all publishers of one process share, and how they tell nodes about a new version.
+
 use std::sync::Arc;
 
 use futures_util::future::join_all;
@@ -10,38 +12,50 @@ use snapsync_common::{
 };
 use url::Url;
 
-use super::report_cache::Lookout;
+use super::recovery::ReportCache;
 
-/// What the publishers of one process share.
+/// The services and caches that all publishers of one process share.
 #[derive(Clone, Debug)]
 pub struct PublishContext {
-    /// Nodes that get notices by HTTP as well.
+    /// The nodes that get notices over HTTP, in addition to the store's pub/sub.
     pub notify: Vec<Url>,
-    /// Shows how far a publish has come. Hidden by default.
+    /// The progress bar of a publish. It is hidden by default.
     pub progress: ProgressBar,
     pub(crate) store: Arc<dyn Store>,
     pub(crate) peers: Arc<dyn Peers>,
     pub(crate) clock: Clock,
-    pub(crate) lookout: Arc<Lookout>,
-    /// The name of this collector, if it runs on a schedule.
-    pub(crate) collector: Option<String>,
+    pub(crate) report_cache: Arc<ReportCache>,
+    /// The random id of this collector, or `None` if the process does not collect on a schedule.
+    pub(crate) collector_id: Option<String>,
 }
 
 impl PublishContext {
-    /// Publishing through `services`.
+    /// Creates a context that publishes through the given services.
     pub fn new(Services { store, peers, clock, .. }: Services) -> Self {
-        let (lookout, progress) = (Arc::new(Lookout::new(store.clone())), ProgressBar::hidden());
-        Self { notify: Vec::new(), progress, store, peers, clock, lookout, collector: None }
+        Self {
+            notify: Vec::new(),
+            progress: ProgressBar::hidden(),
+            report_cache: Arc::new(ReportCache::new(store.clone())),
+            store,
+            peers,
+            clock,
+            collector_id: None,
+        }
     }
 
-    /// Tells the nodes of a new head. They poll too, so a failure only delays them.
-    pub(super) async fn announce(&self, dataset: &DatasetName, check: &CatalogEntry) {
+    /// Tells the nodes about a new head, through the catalog, pub/sub and HTTP.
+    ///
+    /// A failure is only logged. Nodes also poll the store, so a lost notice only delays them.
+    pub(super) async fn announce(&self, dataset: &DatasetName, entry: &CatalogEntry) {
         let notice = Notice::Published(dataset.clone());
-        let listed = self.store.put_catalog_entry(dataset, check);
-        let by_pubsub = async { self.store.notify(&notice).await.map(drop) };
-        let by_http = join_all(self.notify.iter().map(|node| self.peers.notify(node)));
-        let (listed, by_pubsub, by_http) = tokio::join!(biased; listed, by_pubsub, by_http);
-        for error in [listed, by_pubsub].into_iter().chain(by_http).filter_map(Result::err) {
+        let (catalog_result, pubsub_result, http_results) = tokio::join!(
+            biased;
+            self.store.put_catalog_entry(dataset, entry),
+            async { self.store.notify(&notice).await.map(drop) },
+            join_all(self.notify.iter().map(|node| self.peers.notify(node))),
+        );
+        let results = [catalog_result, pubsub_result].into_iter().chain(http_results);
+        for error in results.filter_map(Result::err) {
             tracing::warn!(%dataset, "a notice was not delivered: {error}");
         }
     }

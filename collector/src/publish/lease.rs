@@ -1,4 +1,4 @@
-//! The time for which a publisher holds a dataset's lease, and the writes that it may then make.
+//! A dataset's lease, and the writes that the store accepts only from the lease's holder.
 
 use std::{pin::pin, sync::Arc, time::Duration};
 
@@ -13,49 +13,65 @@ use tokio::time::{Instant, sleep};
 
 use super::PublishContext;
 
-/// How long to keep asking whether a commit landed, when its reply was lost.
-const INQUIRY: Duration = Duration::from_secs(15);
+/// How long to keep trying to find out whether a commit succeeded, after it returned an error.
+const COMMIT_CHECK_TIMEOUT: Duration = Duration::from_secs(15);
+/// The longest wait between two of those attempts.
+const MAX_COMMIT_CHECK_DELAY: Duration = Duration::from_secs(1);
+/// The index of the manifest among the segments of a held collection. Its records start at 1.
+const HELD_MANIFEST_INDEX: u32 = 0;
 
-/// A held lease. [`release`](Self::release) it, or others wait until it expires.
+/// An acquired lease on a dataset.
+///
+/// Dropping it does not release the lease. Call [`release`](Self::release), or other publishers
+/// must wait until the lease expires.
 #[derive(Debug)]
 pub struct LeaseGuard {
     store: Arc<dyn VersionStore>,
     lease: Lease,
-    /// From when no one else can have published.
-    pub(super) began: Instant,
+    /// The time at which the lease was acquired. No one else can publish while it is held.
+    pub(super) acquired_at: Instant,
     renewer: LeaseRenewer,
 }
 
 impl LeaseGuard {
-    /// Takes the dataset's lease, unless another publisher has it.
+    /// Takes the dataset's lease. Returns `None` if another publisher holds it.
     pub async fn acquire(context: &PublishContext, dataset: &DatasetName) -> Result<Option<Self>> {
         let lease = Lease::new(dataset.clone());
-        Ok(context.store.acquire(&lease).await?.then(|| Self::begin(context, lease)))
+        if !context.store.acquire(&lease).await? {
+            return Ok(None);
+        }
+        Ok(Some(Self::new(context, lease)))
     }
 
-    /// Takes the dataset's lease at once. A publisher that had it gives up, and writes nothing more.
+    /// Takes the dataset's lease, even if another publisher holds it. The store refuses all further
+    /// writes of that publisher, which then stops.
     pub async fn force_acquire(context: &PublishContext, dataset: &DatasetName) -> Result<Self> {
         let lease = Lease::new(dataset.clone());
-        context.store.force_acquire(&lease).await.map(|()| Self::begin(context, lease))
+        context.store.force_acquire(&lease).await?;
+        Ok(Self::new(context, lease))
     }
 
-    fn begin(context: &PublishContext, lease: Lease) -> Self {
-        let began = Instant::now();
-        let renewer = LeaseRenewer::new(context.store.clone(), lease.clone(), Lease::TTL / 4);
-        Self { store: context.store.clone(), lease, began, renewer }
+    fn new(context: &PublishContext, lease: Lease) -> Self {
+        let acquired_at = Instant::now();
+        let renewal_interval = Lease::TTL / 4;
+        let renewer = LeaseRenewer::new(context.store.clone(), lease.clone(), renewal_interval);
+        Self { store: context.store.clone(), lease, acquired_at, renewer }
     }
 
-    /// Gives the lease up. If the store cannot be told, the lease expires by itself.
+    /// Releases the lease.
     pub async fn release(&self) {
-        let _expires_anyway = self.store.release(&self.lease).await;
+        // If the store cannot be reached, the lease expires by itself.
+        let _ = self.store.release(&self.lease).await;
     }
 
-    /// Runs `work` while renewing the lease, and abandons it if the lease is lost.
-    pub(super) fn hold<T, E: From<Error>>(
+    /// Runs `work` while renewing the lease. If the lease is lost, this cancels `work` and returns
+    /// [`Error::Fenced`].
+    pub(super) fn with_keep_alive<T, E: From<Error>>(
         &self,
         work: impl Future<Output = Result<T, E>>,
     ) -> impl Future<Output = Result<T, E>> {
-        // Boxed, because holds nest, and each level would copy a large future onto the stack.
+        // Calls of this function nest. Without the box, each level would copy a large future onto
+        // the stack.
         let work = Box::pin(work);
         async {
             tokio::select! {
@@ -70,44 +86,45 @@ impl LeaseGuard {
         self.renewer.renew().await
     }
 
-    /// Writes the segments of one run.
-    pub(super) async fn put(
+    /// Writes the segments of one snapshot or delta, and returns their number and size.
+    pub(super) async fn put_segments(
         &self,
         segments: impl Stream<Item = Result<Segment>>,
     ) -> Result<SegmentStats> {
-        let (mut segments, mut run) = (pin!(segments), SegmentStats::default());
+        let mut segments = pin!(segments);
+        let mut stats = SegmentStats::default();
         while let Some(segment) = segments.try_next().await? {
             self.store.put_segment(&self.lease, &segment).await?;
-            run.add(&segment);
+            stats.add(&segment);
         }
-        Ok(run)
+        Ok(stats)
     }
 
-    /// Commits `manifest` on top of `history`, and finds out the truth if the reply is lost.
+    /// Commits `manifest` on top of `history`, and adds it to `history`.
+    ///
+    /// An error from the store may mean that only the reply was lost, so this then checks whether
+    /// the commit succeeded. That check releases the lease.
     pub(super) async fn commit(&self, history: &mut History, manifest: &Manifest) -> Result<()> {
-        match self.store.commit(&self.lease, history.head_version(), manifest).await {
-            Ok(()) => {}
-            Err(error) if self.has_landed(manifest).await? => {
-                tracing::debug!("committed despite: {error}")
+        if let Err(error) = self.store.commit(&self.lease, history.head_version(), manifest).await {
+            if !self.was_committed(manifest).await? {
+                return Err(error);
             }
-            Err(error) => return Err(error),
+            tracing::debug!("the commit succeeded, although it returned an error: {error}");
         }
         history.push(manifest.clone());
         Ok(())
     }
 
-    /// Gives up the lease first, so that a commit which is still on its way can no longer land.
-    async fn has_landed(&self, manifest: &Manifest) -> Result<bool> {
-        let (deadline, mut backoff) =
-            (Instant::now() + INQUIRY, Backoff::up_to(Duration::from_secs(1)));
+    /// Returns true if the store has `manifest`. It retries for a while if the store fails.
+    async fn was_committed(&self, manifest: &Manifest) -> Result<bool> {
+        let version = manifest.version;
+        let deadline = Instant::now() + COMMIT_CHECK_TIMEOUT;
+        let mut backoff = Backoff::up_to(MAX_COMMIT_CHECK_DELAY);
         loop {
-            match self.release_and_find(manifest.version).await {
-                Ok(found) => {
-                    return Ok(found.as_ref().map(Manifest::id) == Some(manifest.id()));
-                }
+            match self.release_and_read_manifest(version).await {
+                Ok(stored) => return Ok(stored.is_some_and(|stored| stored.id() == manifest.id())),
                 Err(_) if Instant::now() < deadline => sleep(backoff.next_wait()).await,
                 Err(error) => {
-                    let version = manifest.version;
                     return Err(Error::Unavailable(format!(
                         "version {version} may or may not have been published; check with `status`. {error}"
                     )));
@@ -116,36 +133,41 @@ impl LeaseGuard {
         }
     }
 
-    async fn release_and_find(&self, version: Version) -> Result<Option<Manifest>> {
+    /// Returns the stored manifest of `version`. It releases the lease first, so that a commit
+    /// that is still on its way to the store cannot succeed after the read.
+    async fn release_and_read_manifest(&self, version: Version) -> Result<Option<Manifest>> {
         self.store.release(&self.lease).await?;
-        Ok(History::read(&*self.store, &self.lease.dataset, version).await?.get(version).cloned())
+        let history = History::read(&*self.store, &self.lease.dataset, version).await?;
+        Ok(history.get(version).cloned())
     }
 
     /// Replaces the [held](snapsync_common::store::held) collection.
-    pub(super) async fn put_held(&self, table: &PageTable, manifest: Manifest) -> Result<()> {
-        self.drop_held().await?;
-        let written = async {
-            let (mut segments, mut run) =
-                (pin!(snapshot::write(table, Version(0))), SegmentStats::default());
-            while let Some(segment) = segments.try_next().await? {
-                run.add(&segment);
-                self.store.put_held(&self.lease, run.segments, &segment).await?;
-            }
-            let manifest = archive::encode_manifest(&Manifest { snapshot: Some(run), ..manifest })?;
-            self.store.put_held(&self.lease, 0, &manifest).await
-        };
-        let written = written.await;
-        if written.is_err() {
-            let _next_holder_will = self.drop_held().await;
+    pub(super) async fn replace_held(&self, table: &PageTable, manifest: Manifest) -> Result<()> {
+        self.delete_held().await?;
+        let result = self.write_held(table, manifest).await;
+        if result.is_err() {
+            // If this fails too, the lease's next holder deletes the incomplete collection.
+            let _ = self.delete_held().await;
         }
-        written
+        result
     }
 
-    pub(super) async fn drop_held(&self) -> Result<()> {
+    async fn write_held(&self, table: &PageTable, manifest: Manifest) -> Result<()> {
+        let mut segments = pin!(snapshot::write(table, Version(0)));
+        let mut stats = SegmentStats::default();
+        while let Some(segment) = segments.try_next().await? {
+            stats.add(&segment);
+            self.store.put_held(&self.lease, stats.segments, &segment).await?;
+        }
+        let manifest = archive::encode_manifest(&Manifest { snapshot: Some(stats), ..manifest })?;
+        self.store.put_held(&self.lease, HELD_MANIFEST_INDEX, &manifest).await
+    }
+
+    pub(super) async fn delete_held(&self) -> Result<()> {
         self.store.delete_held(&self.lease).await
     }
 
-    pub(super) async fn trim(&self, retained: TrimBounds) -> Result<()> {
-        self.store.trim(&self.lease, retained).await
+    pub(super) async fn trim(&self, bounds: TrimBounds) -> Result<()> {
+        self.store.trim(&self.lease, bounds).await
     }
 }

@@ -1,20 +1,22 @@
+//! The result of a publish that did not fail. The CLI and `/version` show it as JSON.
+
 use serde::Serialize;
 use snapsync_common::{DatasetName, Digest, Version, format::ChangeCounts};
 
-/// What a publish did.
+/// A summary of what a publish did.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
-pub struct Published {
-    /// The dataset.
+pub struct PublishSummary {
+    /// The dataset's name.
     pub dataset: DatasetName,
-    /// The newest version afterwards; 0 if there is none.
+    /// The newest version after the publish, or 0 if there is none.
     pub version: Version,
-    /// How many records that version has.
+    /// The number of records in that version.
     pub records: u64,
-    /// What this publish changed or, if it was held, would have changed.
+    /// What the publish changed. For a held collection, this is what it would have changed.
     #[serde(flatten)]
     pub counts: ChangeCounts,
-    /// Whether there is a new version.
+    /// Whether there is a new version, and if not, why not.
     #[serde(flatten)]
     pub outcome: Outcome,
 }
@@ -26,13 +28,13 @@ pub struct Published {
 pub enum Outcome {
     /// There is a new version.
     Published,
-    /// The head already had this content.
+    /// The head already had these records.
     Unchanged,
-    /// A guard objects, and the collection waits for a person.
+    /// The guard stopped the collection, which waits for a person to approve it.
     Held {
-        /// The objection.
+        /// A description of the rule that the collection violates.
         reason: String,
-        /// The collection's digest, by which to approve exactly it.
+        /// The collection's digest. An operator can pass it to approve exactly this collection.
         digest: Digest,
     },
     /// The dataset is paused.

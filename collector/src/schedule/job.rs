@@ -1,4 +1,4 @@
-//! The work on one dataset, one turn with the lease at a time.
+//! One cycle of work on a dataset: take the lease, publish or repair, and release the lease.
 
 use std::time::Duration;
 
@@ -7,25 +7,27 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    DatasetConfig, LeaseGuard, PublishContext, PublishError, Published, Publisher, SourceReader,
+    DatasetConfig, LeaseGuard, PublishContext, PublishError, PublishSummary, Publisher,
+    SourceReader,
 };
 
-/// How often a publisher that waits for the lease asks for it.
-const LEASE_POLL: Duration = Duration::from_millis(20);
+/// How often a job that waits for the lease tries to take it.
+const LEASE_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// A dataset's source and its publisher.
+/// Reads one dataset's source and publishes it.
 #[derive(Debug)]
-pub struct Job {
+pub struct DatasetJob {
     pub(super) context: PublishContext,
     pub(super) dataset: DatasetName,
     pub(super) publisher: Publisher,
     pub(super) shutdown: CancellationToken,
     reader: SourceReader,
+    /// Whether to take the lease even if another publisher holds it.
     is_forced: bool,
 }
 
-impl Job {
-    /// A job that gives up whatever it is doing at `shutdown`.
+impl DatasetJob {
+    /// Creates a job. Cancelling `shutdown` interrupts a publish or a repair that is in progress.
     pub fn new(
         context: &PublishContext,
         dataset: &DatasetName,
@@ -42,57 +44,69 @@ impl Job {
         }
     }
 
-    /// Collects and publishes one time, waiting up to `patience` for the lease.
-    pub async fn once(&mut self, patience: Duration) -> Result<Published, PublishError> {
-        let deadline = Instant::now() + patience;
+    /// Collects and publishes one time. It waits up to `lease_timeout` for the lease.
+    pub async fn run_once(
+        &mut self,
+        lease_timeout: Duration,
+    ) -> Result<PublishSummary, PublishError> {
+        let deadline = Instant::now() + lease_timeout;
         loop {
-            match self.take_lease().await {
+            match self.acquire_lease().await {
+                Ok(lease) => return self.collect_and_publish(lease).await,
                 Err(PublishError::Busy) if Instant::now() < deadline => {
                     self.context.progress.set_message("waiting for another publisher");
-                    sleep(LEASE_POLL).await;
+                    sleep(LEASE_POLL_INTERVAL).await;
                 }
-                tenure => return self.collect(tenure?).await,
+                Err(error) => return Err(error),
             }
         }
     }
 
-    /// Collects, and tells what publishing that would do. It writes nothing.
-    pub async fn preview(&mut self) -> Result<Published, PublishError> {
+    /// Collects, and returns what publishing the collection would do. It writes nothing.
+    pub async fn preview(&mut self) -> Result<PublishSummary, PublishError> {
         let collection = self.reader.collect(&self.context.progress).await?;
         self.publisher.preview(collection).await
     }
 
-    pub(super) async fn collect(&mut self, tenure: LeaseGuard) -> Result<Published, PublishError> {
+    /// Collects and publishes, and then releases `lease`.
+    pub(super) async fn collect_and_publish(
+        &mut self,
+        lease: LeaseGuard,
+    ) -> Result<PublishSummary, PublishError> {
         self.context.progress.set_message("reading");
-        let publish = self.publisher.publish(&tenure, self.reader.collect(&self.context.progress));
+        let publish = self.publisher.publish(&lease, self.reader.collect(&self.context.progress));
         let result = self.shutdown.run_until_cancelled(publish).await;
-        tenure.release().await;
+        lease.release().await;
         result.unwrap_or(Err(PublishError::Interrupted))
     }
 
-    /// Restores what the store has lost.
+    /// Takes the lease, restores what the store has lost, and releases the lease.
     pub(super) async fn repair(&mut self) -> Result<(), PublishError> {
-        let tenure = self.take_lease().await?;
-        let result = self.shutdown.run_until_cancelled(self.publisher.repair(&tenure)).await;
-        tenure.release().await;
+        let lease = self.acquire_lease().await?;
+        let result = self.shutdown.run_until_cancelled(self.publisher.repair(&lease)).await;
+        lease.release().await;
         result.unwrap_or(Err(PublishError::Interrupted))
     }
 
-    pub(super) async fn take_lease(&self) -> Result<LeaseGuard, PublishError> {
-        let take = async {
+    /// Tries once to take the lease. Returns [`PublishError::Busy`] if waiting may help.
+    pub(super) async fn acquire_lease(&self) -> Result<LeaseGuard, PublishError> {
+        let acquire = async {
             if self.is_forced {
-                return LeaseGuard::force_acquire(&self.context, &self.dataset).await.map(Some);
+                LeaseGuard::force_acquire(&self.context, &self.dataset).await.map(Some)
+            } else {
+                LeaseGuard::acquire(&self.context, &self.dataset).await
             }
-            LeaseGuard::acquire(&self.context, &self.dataset).await
         };
-        let taken = self.shutdown.run_until_cancelled(take).await;
-        if let Some(tenure) = taken.ok_or(PublishError::Interrupted)?? {
-            return Ok(tenure);
+        let Some(acquired) = self.shutdown.run_until_cancelled(acquire).await else {
+            return Err(PublishError::Interrupted);
+        };
+        if let Some(lease) = acquired? {
+            return Ok(lease);
         }
-        // An owner never gives the lease up, so there is no use in waiting for it.
+        // A route or a migration that owns the dataset keeps the lease, so waiting would not help.
         let history = History::read(&*self.context.store, &self.dataset, Version(0)).await?;
         if let Some(head) = history.manifests().last() {
-            self.publisher.respect_owner(&head.controls)?;
+            self.publisher.check_not_owned(&head.controls)?;
         }
         Err(PublishError::Busy)
     }

@@ -7,48 +7,52 @@ use snapsync_common::{
 };
 
 use super::CollectorStatus;
-use crate::Outcome;
+use crate::{Outcome, PublishSummary};
 
 impl StatusProvider for CollectorStatus {
     fn describe(&self) -> (&'static str, Value) {
-        let (now, mut datasets) = (Clock::system().now(), Map::new());
-        for (name, entry) in &*self.entries.lock() {
-            let mut shown = match &entry.turn {
-                Ok(published) => json!(published),
+        let now = Clock::system().now();
+        let mut descriptions = Map::new();
+        for (name, status) in &*self.datasets.lock() {
+            let mut description = match &status.last_result {
+                Ok(summary) => json!(summary),
                 Err(error) => json!({ "outcome": "failed", "error": error.to_string() }),
             };
-            shown["age_seconds"] = entry.good.map(|good| now.since(good).as_secs()).into();
-            datasets.insert(name.to_string(), shown);
+            let age_seconds = status.last_success.map(|time| now.since(time).as_secs());
+            description["age_seconds"] = age_seconds.into();
+            descriptions.insert(name.to_string(), description);
         }
-        ("datasets", datasets.into())
+        ("datasets", descriptions.into())
     }
 
     fn measure(&self, scrape: &mut Scrape) {
         scrape.prefix = "snapsync_collector";
-        let (now, entries) = (Clock::system().now(), self.entries.lock());
-        let done =
-            || entries.iter().filter_map(|(name, entry)| Some((name, entry.turn.as_ref().ok()?)));
-        scrape.by_dataset(
-            "version",
-            "The head after the last collection",
-            done().map(|(name, p)| (name, p.version.0 as f64)),
-        );
-        scrape.by_dataset(
-            "records",
-            "The records of that head",
-            done().map(|(name, p)| (name, p.records as f64)),
-        );
-        let is_held =
-            done().map(|(name, p)| (name, matches!(p.outcome, Outcome::Held { .. }).into()));
-        scrape.by_dataset("held", "1 if the last collection was held", is_held);
-        scrape.by_dataset(
-            "paused",
-            "1 if the dataset is paused",
-            done().map(|(name, p)| (name, (p.outcome == Outcome::Paused).into())),
-        );
-        let ages = entries
-            .iter()
-            .filter_map(|(name, entry)| Some((name, now.since(entry.good?).as_secs_f64())));
+        let now = Clock::system().now();
+        let datasets = self.datasets.lock();
+
+        // These gauges leave out a dataset whose last collection failed.
+        let mut add_gauge = |metric, help, value_of: fn(&PublishSummary) -> f64| {
+            let values = datasets.iter().filter_map(|(name, status)| {
+                let summary = status.last_result.as_ref().ok()?;
+                Some((name, value_of(summary)))
+            });
+            scrape.by_dataset(metric, help, values);
+        };
+        add_gauge("version", "The head after the last collection", |summary| {
+            summary.version.0 as f64
+        });
+        add_gauge("records", "The records of that head", |summary| summary.records as f64);
+        add_gauge("held", "1 if the last collection was held", |summary| {
+            matches!(summary.outcome, Outcome::Held { .. }).into()
+        });
+        add_gauge("paused", "1 if the dataset is paused", |summary| {
+            (summary.outcome == Outcome::Paused).into()
+        });
+
+        let ages = datasets.iter().filter_map(|(name, status)| {
+            let age = now.since(status.last_success?);
+            Some((name, age.as_secs_f64()))
+        });
         scrape.by_dataset("age_seconds", "Since the last good collection here", ages);
         scrape.add(
             "collections",

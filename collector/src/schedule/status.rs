@@ -1,89 +1,122 @@
+//! Records and logs the result of each collection.
+
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use snapsync_common::{
     DatasetName, Timestamp,
-    net::metrics::{
-        Counters, Histogram, {self},
-    },
+    net::metrics::{self, Counters, Histogram},
 };
 
-use crate::{CollectError, Outcome, PublishError, Published};
+use crate::{CollectError, Outcome, PublishError, PublishSummary};
 
-type Turn = Result<Published, PublishError>;
+/// The result of collecting and publishing a dataset one time.
+type CycleResult = Result<PublishSummary, PublishError>;
 
-/// How each dataset's collections have gone. Clones share it.
+/// The results of each dataset's collections. Clones share the same data.
 #[derive(Clone, Debug)]
 pub struct CollectorStatus {
-    pub(super) entries: Arc<Mutex<BTreeMap<DatasetName, Entry>>>,
+    pub(super) datasets: Arc<Mutex<BTreeMap<DatasetName, DatasetStatus>>>,
+    /// The number of collections, by dataset and result.
     pub(super) collections: Counters<2>,
     pub(super) durations: Histogram,
 }
 
+/// The latest results of one dataset.
 #[derive(Debug)]
-pub(super) struct Entry {
-    pub(super) turn: Turn,
-    /// When the last good collection began.
-    pub(super) good: Option<Timestamp>,
+pub(super) struct DatasetStatus {
+    pub(super) last_result: CycleResult,
+    /// The start of the last collection that was published or that matched the head.
+    pub(super) last_success: Option<Timestamp>,
 }
 
 impl Default for CollectorStatus {
     fn default() -> Self {
         Self {
-            entries: Arc::default(),
+            datasets: Arc::default(),
             collections: Counters::default(),
-            durations: metrics::durations(),
+            durations: metrics::duration_histogram(),
         }
     }
 }
 
 impl CollectorStatus {
-    /// Records a turn that `began` and `took` so long.
-    pub(super) fn post(&self, dataset: &DatasetName, began: Timestamp, took: Duration, turn: Turn) {
-        let result = match turn.as_ref().map(|published| &published.outcome) {
-            Ok(Outcome::Published) => "published",
-            Ok(Outcome::Unchanged) => "unchanged",
-            Ok(Outcome::Held { .. }) => "held",
-            Ok(Outcome::Paused) => "paused",
-            Err(PublishError::Collect(CollectError::Input(_))) => "bad_input",
-            Err(PublishError::Collect(_)) => "source_failed",
-            Err(_) => "store_failed",
-        };
-        self.collections
-            .get_or_create(&[("dataset", dataset.to_string()), ("result", result.into())])
-            .inc();
-        self.durations.observe(took.as_secs_f64());
+    /// Records and logs the result of one collection.
+    pub(super) fn record(
+        &self,
+        dataset: &DatasetName,
+        started: Timestamp,
+        duration: Duration,
+        result: CycleResult,
+    ) {
+        let labels = [("dataset", dataset.to_string()), ("result", result_label(&result).into())];
+        self.collections.get_or_create(&labels).inc();
+        self.durations.observe(duration.as_secs_f64());
 
-        let mut entries = self.entries.lock();
-        let earlier = entries.get(dataset).and_then(|entry| entry.good);
-        let good = if matches!(result, "published" | "unchanged") { Some(began) } else { earlier };
-        log(dataset, &turn, entries.get(dataset).map(|entry| &entry.turn));
-        entries.insert(dataset.clone(), Entry { turn, good });
+        let mut datasets = self.datasets.lock();
+        let previous = datasets.get(dataset);
+        let last_success = match outcome_of(&result) {
+            Ok(Outcome::Published | Outcome::Unchanged) => Some(started),
+            _ => previous.and_then(|status| status.last_success),
+        };
+        log_result(dataset, &result, previous.map(|status| &status.last_result));
+        datasets.insert(dataset.clone(), DatasetStatus { last_result: result, last_success });
     }
 
     pub(super) fn remove(&self, dataset: &DatasetName) {
-        self.entries.lock().remove(dataset);
+        self.datasets.lock().remove(dataset);
     }
 }
 
-/// Logs a new version and a change of state, but not the same news again.
-fn log(dataset: &DatasetName, turn: &Turn, before: Option<&Turn>) {
-    let state = |turn: &Turn| turn.clone().map(|published| published.outcome);
-    match (turn, before.map(state)) {
-        (Ok(Published { outcome: Outcome::Published, version, records, counts, .. }), _) => {
-            let (added, changed, removed) = (counts.added, counts.changed, counts.removed);
-            tracing::info!(%dataset, version = version.0, records, added, changed, removed, "published");
-        }
-        (_, Some(before)) if before == state(turn) => {}
-        (Ok(Published { outcome: Outcome::Held { reason, .. }, .. }), _) => {
+fn outcome_of(result: &CycleResult) -> Result<&Outcome, &PublishError> {
+    result.as_ref().map(|summary| &summary.outcome)
+}
+
+/// Returns the value of the `result` label in the `collections` metric.
+fn result_label(result: &CycleResult) -> &'static str {
+    match outcome_of(result) {
+        Ok(Outcome::Published) => "published",
+        Ok(Outcome::Unchanged) => "unchanged",
+        Ok(Outcome::Held { .. }) => "held",
+        Ok(Outcome::Paused) => "paused",
+        Err(PublishError::Collect(CollectError::Input(_))) => "bad_input",
+        Err(PublishError::Collect(_)) => "source_failed",
+        Err(_) => "store_failed",
+    }
+}
+
+/// Logs every new version. Any other result is logged only if it differs from the `previous` one.
+fn log_result(dataset: &DatasetName, result: &CycleResult, previous: Option<&CycleResult>) {
+    if let Ok(PublishSummary { outcome: Outcome::Published, version, records, counts, .. }) = result
+    {
+        tracing::info!(
+            %dataset,
+            version = version.0,
+            records,
+            added = counts.added,
+            changed = counts.changed,
+            removed = counts.removed,
+            "published"
+        );
+        return;
+    }
+
+    let outcome = outcome_of(result);
+    let previous = previous.map(outcome_of);
+    if previous == Some(outcome) {
+        return;
+    }
+    match outcome {
+        Ok(Outcome::Held { reason, .. }) => {
             tracing::warn!(%dataset, "held: {reason}. See `snapsync diff {dataset} --held`");
         }
-        (Ok(Published { outcome: Outcome::Paused, .. }), _) => {
+        Ok(Outcome::Paused) => {
             tracing::warn!(%dataset, "paused, until `snapsync resume {dataset}`");
         }
-        (Ok(_), Some(Ok(Outcome::Published))) => {}
-        (Ok(_), _) => tracing::info!(%dataset, "the head matches the source"),
-        (Err(error @ PublishError::Mirror(_)), _) => tracing::warn!(%dataset, "{error}"),
-        (Err(error), _) => tracing::warn!(%dataset, "nothing published: {error}"),
+        // The head is expected to match the source right after a publish.
+        Ok(_) if previous == Some(Ok(&Outcome::Published)) => {}
+        Ok(_) => tracing::info!(%dataset, "the head matches the source"),
+        Err(error @ PublishError::Mirror(_)) => tracing::warn!(%dataset, "{error}"),
+        Err(error) => tracing::warn!(%dataset, "nothing published: {error}"),
     }
 }

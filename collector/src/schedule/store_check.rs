@@ -1,67 +1,100 @@
-//! Watches the store between collections. It looks closely only when it has cause to, or it is time.
+//! Checks between collections that the store still has a dataset's head.
+//!
+//! There are two levels of check. Counting the head's segments is cheap, and finds an evicted key.
+//! Reloading the whole head is expensive, and also finds corrupt bytes. Each runs on its own timer,
+//! and earlier if the catalog or a node's report suggests a problem.
 
 use std::time::Duration;
 
 use snapsync_common::{DatasetName, LoadedVersion, Result, VersionId, store::Catalog};
 use tokio::time::Instant;
 
-use crate::{Publisher, publish::report_cache::FRESH};
+use crate::publish::{Publisher, REPORT_CACHE_TTL};
 
-/// What reading the head back may cost the store, on average.
-const BYTES_PER_SECOND: u64 = 1 << 20;
+/// The time between two counts grows by this much for each dataset in the catalog. So at most about
+/// 50 datasets are counted each second, however many there are.
+const COUNT_INTERVAL_PER_DATASET: Duration = Duration::from_millis(20);
+/// The average rate at which reloading one head may read from the store.
+const MAX_RELOAD_BYTES_PER_SECOND: u64 = 1 << 20;
+/// The average number of datasets that may be reloaded each second.
+const MAX_RELOADS_PER_SECOND: u64 = 10;
+/// The shortest time between two routine reloads of one head.
+const MIN_RELOAD_INTERVAL: Duration = Duration::from_secs(5);
 
-pub(super) struct Audit {
-    /// When to count the head's segments, and when to read them back.
+/// Decides when to check one dataset in the store, and runs the checks.
+pub(super) struct StoreCheck {
+    /// The time at which to count the head's segments.
     next_count: Instant,
-    next_read: Instant,
-    /// The last head that was read back because a node found it damaged.
-    doubted: Option<VersionId>,
+    /// The time at which to reload the whole head.
+    next_reload: Instant,
+    /// The last head that was reloaded while a node reported it as corrupt. Further reports about
+    /// this head do not cause an early reload.
+    reloaded_as_corrupt: Option<VersionId>,
 }
 
-/// What an audit found.
+/// The result of a [`StoreCheck`].
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Finding {
-    NotLooked,
-    Sound,
+pub(super) enum StoreHealth {
+    /// No check was due.
+    NotChecked,
+    Healthy,
     NeedsRepair,
 }
 
-impl Audit {
+impl StoreCheck {
     pub(super) fn new() -> Self {
         Self {
             next_count: Instant::now(),
-            next_read: Instant::now() + read_gap(None, 1),
-            doubted: None,
+            next_reload: Instant::now() + MIN_RELOAD_INTERVAL,
+            reloaded_as_corrupt: None,
         }
     }
 
+    /// Checks the store if a check is due, or if there is a sign of a problem.
     pub(super) async fn run(
         &mut self,
         publisher: &mut Publisher,
         dataset: &DatasetName,
         catalog: &Catalog,
-    ) -> Result<Finding> {
-        let (head, now) = (publisher.remembered().map(LoadedVersion::id), Instant::now());
-        let (listed, rumours) =
-            (catalog.get(dataset).map(|check| check.id), publisher.rumours().await?);
-        let is_listed = listed.unwrap_or_default() == head.unwrap_or_default();
-        if now >= self.next_read || rumours.finds_damage && self.doubted != head {
-            self.doubted = head.filter(|_| rumours.finds_damage);
-            self.next_read = now + read_gap(publisher.remembered(), catalog.len());
-            publisher.distrust();
-        } else if now < self.next_count && is_listed && !rumours.is_past {
-            return Ok(Finding::NotLooked);
+    ) -> Result<StoreHealth> {
+        let now = Instant::now();
+        let current = publisher.current().map(LoadedVersion::id);
+        let in_catalog = catalog.get(dataset).map(|entry| entry.id);
+        let catalog_matches = in_catalog.unwrap_or_default() == current.unwrap_or_default();
+        let problems = publisher.reported_problems().await?;
+
+        let is_newly_corrupt = problems.is_corrupt && self.reloaded_as_corrupt != current;
+        let should_reload = now >= self.next_reload || is_newly_corrupt;
+        let should_count = now >= self.next_count || !catalog_matches || problems.is_node_ahead;
+        if !should_reload && !should_count {
+            return Ok(StoreHealth::NotChecked);
         }
-        // However many datasets there are, about fifty are counted each second.
-        self.next_count = now + FRESH.max(Duration::from_millis(20 * catalog.len() as u64));
-        let is_broken =
-            publisher.needs_repair().await? || listed.is_none() && publisher.remembered().is_some();
-        Ok(if is_broken { Finding::NeedsRepair } else { Finding::Sound })
+        if should_reload {
+            self.reloaded_as_corrupt = if problems.is_corrupt { current } else { None };
+            self.next_reload = now + reload_interval(publisher.current(), catalog.len());
+            publisher.force_reload();
+        }
+        self.next_count = now + count_interval(catalog.len());
+
+        let is_head_lost = publisher.needs_repair().await?;
+        let is_catalog_entry_lost = in_catalog.is_none() && publisher.current().is_some();
+        if is_head_lost || is_catalog_entry_lost {
+            Ok(StoreHealth::NeedsRepair)
+        } else {
+            Ok(StoreHealth::Healthy)
+        }
     }
 }
 
-/// How long to wait between two read-backs of `head`, in a namespace with this many datasets.
-fn read_gap(head: Option<&LoadedVersion>, datasets: usize) -> Duration {
-    let by_size = head.map_or(0, |head| head.table().raw_bytes() / BYTES_PER_SECOND);
-    Duration::from_secs(by_size.max(datasets as u64 / 10).max(5))
+/// Returns the time between two counts of a head's segments.
+fn count_interval(dataset_count: usize) -> Duration {
+    REPORT_CACHE_TTL.max(COUNT_INTERVAL_PER_DATASET * dataset_count as u32)
+}
+
+/// Returns the time between two reloads of `head`.
+fn reload_interval(head: Option<&LoadedVersion>, dataset_count: usize) -> Duration {
+    let bytes = head.map_or(0, |head| head.table().raw_bytes());
+    let seconds_for_size = bytes / MAX_RELOAD_BYTES_PER_SECOND;
+    let seconds_for_count = dataset_count as u64 / MAX_RELOADS_PER_SECOND;
+    Duration::from_secs(seconds_for_size.max(seconds_for_count)).max(MIN_RELOAD_INTERVAL)
 }

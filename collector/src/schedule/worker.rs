@@ -1,4 +1,5 @@
-//! Keeps one dataset published: collects when it is due, and repairs the store in between.
+//! The loop for one dataset. It collects when a collection is due, and checks and repairs the store
+//! between collections.
 
 use std::time::Duration;
 
@@ -6,137 +7,187 @@ use snapsync_common::{Result, Timestamp, format::CatalogEntry, runtime::Backoff}
 use tokio::time::{Instant, sleep};
 
 use super::{
-    CollectorStatus, Job, Schedule,
-    store_check::{Audit, Finding},
+    CollectorStatus, DatasetJob, Schedule,
+    store_check::{StoreCheck, StoreHealth},
 };
-use crate::{PublishError, publish::report_cache::FRESH};
+use crate::publish::{PublishError, REPORT_CACHE_TTL};
 
-/// The least time between two collections, in which a waiting publisher gets the lease.
-const REST: Duration = Duration::from_millis(50);
-/// How late another collector may be before this one takes over.
-const GRACE: Duration = Duration::from_secs(3);
-/// The longest wait between two attempts to get the lease.
-const LEASE_RETRY: Duration = Duration::from_secs(2);
-/// The waits before a failed collection is tried again ahead of its timetable. They grow quickly,
-/// because each try reads the whole source.
-const RETRY_SECONDS: [u64; 6] = [1, 4, 15, 60, 240, 900];
+/// The shortest time between two collections. It lets a waiting publisher take the lease.
+const MIN_SLEEP: Duration = Duration::from_millis(50);
+/// How late another collector may be before this one takes over, in milliseconds.
+const TAKEOVER_DELAY_MILLIS: u64 = 3000;
+/// The longest wait between two attempts to take the lease.
+const MAX_LEASE_RETRY_DELAY: Duration = Duration::from_secs(2);
+/// The waits before a failed collection is retried ahead of its schedule. They grow quickly,
+/// because each attempt reads the whole source.
+const RETRY_DELAY_SECONDS: [u64; 6] = [1, 4, 15, 60, 240, 900];
 
-pub(super) struct Keeper {
-    job: Job,
-    timetable: Schedule,
-    board: CollectorStatus,
-    audit: Audit,
-    /// When the last collection began, here or at another collector. `None` if one is due now.
-    last: Option<Timestamp>,
-    /// Whether that was at another collector, which then gets the first chance at the next.
+/// Keeps one dataset published until shutdown.
+pub(super) struct DatasetWorker {
+    job: DatasetJob,
+    schedule: Schedule,
+    status: CollectorStatus,
+    store_check: StoreCheck,
+    /// The start of the last collection, by this collector or another. `None` makes one due now.
+    last_start: Option<Timestamp>,
+    /// Whether another collector ran the last collection. If so, it gets the first chance to run
+    /// the next one.
     is_standby: bool,
-    /// How many collections in a row have failed, and when to try again.
-    retry: Option<(usize, Instant)>,
-    /// Whether a collection has been tried since the store was last found broken beyond repair.
+    /// The planned retry, if the last collection failed.
+    retry: Option<PendingRetry>,
+    /// Whether an early collection was already triggered because the newest version could not be
+    /// restored. It is reset when the store is healthy again.
     has_tried_source: bool,
 }
 
-impl Keeper {
-    pub(super) fn new(job: Job, timetable: Schedule, board: CollectorStatus) -> Self {
-        let (last, is_standby, retry, has_tried_source) = Default::default();
+/// The next attempt after one or more failed collections.
+#[derive(Clone, Copy)]
+struct PendingRetry {
+    consecutive_failures: usize,
+    due: Instant,
+}
+
+impl PendingRetry {
+    /// Plans the retry of a collection that just failed. `previous` is the plan before that.
+    fn after_failure(previous: Option<Self>) -> Self {
+        let earlier_failures = previous.map_or(0, |retry| retry.consecutive_failures);
+        let step = earlier_failures.min(RETRY_DELAY_SECONDS.len() - 1);
+        Self {
+            consecutive_failures: earlier_failures + 1,
+            due: Instant::now() + Duration::from_secs(RETRY_DELAY_SECONDS[step]),
+        }
+    }
+}
+
+impl DatasetWorker {
+    pub(super) fn new(job: DatasetJob, schedule: Schedule, status: CollectorStatus) -> Self {
         Self {
             job,
-            timetable,
-            board,
-            audit: Audit::new(),
-            last,
-            is_standby,
-            retry,
-            has_tried_source,
+            schedule,
+            status,
+            store_check: StoreCheck::new(),
+            last_start: None,
+            is_standby: false,
+            retry: None,
+            has_tried_source: false,
         }
     }
 
-    /// Runs until shutdown. With cron, it collects at once only if it `is_news` or a time was missed.
-    pub(super) async fn run(mut self, is_news: bool) {
-        let (shutdown, mut backoff) = (self.job.shutdown.clone(), Backoff::up_to(LEASE_RETRY));
-        if self.timetable.is_cron()
-            && !is_news
-            && let Some(Ok(catalog)) =
-                shutdown.run_until_cancelled(self.job.context.lookout.catalog()).await
-        {
-            self.last = catalog.get(&self.job.dataset).map(|check| check.time);
+    /// Runs until shutdown. `is_reload` says that a config reload added or changed the dataset.
+    ///
+    /// The first collection normally starts at once. With a cron schedule, it does so only after a
+    /// reload, or if a scheduled time was missed.
+    pub(super) async fn run(mut self, is_reload: bool) {
+        let shutdown = self.job.shutdown.clone();
+        let mut lease_backoff = Backoff::up_to(MAX_LEASE_RETRY_DELAY);
+        if self.schedule.is_cron() && !is_reload {
+            let read_catalog = self.job.context.report_cache.catalog();
+            if let Some(Ok(catalog)) = shutdown.run_until_cancelled(read_catalog).await {
+                self.last_start = catalog.get(&self.job.dataset).map(|entry| entry.time);
+            }
         }
+
         while !shutdown.is_cancelled() {
-            let mut pause = REST;
-            if self.wait().is_zero() {
-                match self.collect().await {
-                    Ok(()) => backoff.reset(),
-                    Err(_no_lease) => pause = pause.max(backoff.next_wait()),
+            let mut min_sleep = MIN_SLEEP;
+            if self.time_until_due().is_zero() {
+                match self.try_collect().await {
+                    Ok(()) => lease_backoff.reset(),
+                    Err(_) => min_sleep = min_sleep.max(lease_backoff.next_wait()),
                 }
             }
-            shutdown.run_until_cancelled(sleep(self.wait().min(FRESH).max(pause))).await;
-            match shutdown.run_until_cancelled(self.look_around()).await {
-                Some(Ok(Finding::NeedsRepair)) => self.repair().await,
-                Some(Ok(Finding::Sound)) => self.has_tried_source = false,
+            // The worker wakes up to check the store as often as the cached reports can change.
+            let sleep_time = self.time_until_due().min(REPORT_CACHE_TTL).max(min_sleep);
+            shutdown.run_until_cancelled(sleep(sleep_time)).await;
+            match shutdown.run_until_cancelled(self.poll_store()).await {
+                Some(Ok(StoreHealth::NeedsRepair)) => self.repair().await,
+                Some(Ok(StoreHealth::Healthy)) => self.has_tried_source = false,
                 _ => {}
             }
         }
     }
 
-    /// How long until this collector should collect.
-    fn wait(&self) -> Duration {
-        let (Some(last), now) = (self.last, self.job.context.clock.now()) else {
-            return Duration::ZERO;
-        };
-        let grace = if self.is_standby { GRACE.as_millis() as u64 } else { 0 };
-        let retry = self.retry.map_or(Duration::MAX, |(_, at)| at - Instant::now());
-        self.timetable.wait(last, Timestamp(now.0.saturating_sub(grace))).min(retry)
+    /// Returns the time until this collector should collect.
+    fn time_until_due(&self) -> Duration {
+        let Some(last_start) = self.last_start else { return Duration::ZERO };
+        let mut now = self.job.context.clock.now();
+        if self.is_standby {
+            // A standby acts as if its clock were slow, so that the other collector goes first.
+            now = Timestamp(now.0.saturating_sub(TAKEOVER_DELAY_MILLIS));
+        }
+        let until_retry = self.retry.map_or(Duration::MAX, |retry| retry.due - Instant::now());
+        self.schedule.time_until_next(last_start, now).min(until_retry)
     }
 
-    /// Takes a turn, however that ends. It fails only if it cannot get the lease.
-    async fn collect(&mut self) -> Result<(), PublishError> {
-        let (dataset, began, timer) =
-            (self.job.dataset.clone(), self.job.context.clock.now(), Instant::now());
-        let tenure = self.job.take_lease().await.inspect_err(|error| {
-            if let PublishError::Store(_) = error {
-                self.board.post(&dataset, began, timer.elapsed(), Err(error.clone()));
+    /// Collects and publishes one time, and records the result, whether it is a success or not.
+    ///
+    /// Returns an error only if the lease could not be taken.
+    async fn try_collect(&mut self) -> Result<(), PublishError> {
+        let started = self.job.context.clock.now();
+        let timer = Instant::now();
+        let lease = match self.job.acquire_lease().await {
+            Ok(lease) => lease,
+            Err(error @ PublishError::Store(_)) => {
+                self.status.record(&self.job.dataset, started, timer.elapsed(), Err(error.clone()));
+                return Err(error);
             }
-        })?;
-        let result = self.job.collect(tenure).await;
-        let failures = self.retry.map_or(0, |(failures, _)| failures);
-        let wait = Duration::from_secs(RETRY_SECONDS[failures.min(RETRY_SECONDS.len() - 1)]);
-        self.retry = result.is_err().then(|| (failures + 1, Instant::now() + wait));
-        (self.last, self.is_standby) = (Some(began), false);
+            Err(error) => return Err(error),
+        };
+
+        let result = self.job.collect_and_publish(lease).await;
+        self.retry = match result {
+            Ok(_) => None,
+            Err(_) => Some(PendingRetry::after_failure(self.retry)),
+        };
+        self.last_start = Some(started);
+        self.is_standby = false;
         if result != Err(PublishError::Interrupted) {
-            self.board.post(&dataset, began, timer.elapsed(), result);
+            self.status.record(&self.job.dataset, started, timer.elapsed(), result);
         }
         Ok(())
     }
 
-    async fn look_around(&mut self) -> Result<Finding> {
-        let catalog = self.job.context.lookout.catalog().await?;
+    /// Looks for collections by other collectors, and checks the health of the store.
+    async fn poll_store(&mut self) -> Result<StoreHealth> {
+        let catalog = self.job.context.report_cache.catalog().await?;
         self.defer_to_another_collector(catalog.get(&self.job.dataset));
-        self.audit.run(&mut self.job.publisher, &self.job.dataset, &catalog).await
+        self.store_check.run(&mut self.job.publisher, &self.job.dataset, &catalog).await
     }
 
-    fn defer_to_another_collector(&mut self, check: Option<&CatalogEntry>) {
+    /// Makes this worker a standby, if `entry` shows that another collector has collected since
+    /// `last_start`.
+    fn defer_to_another_collector(&mut self, entry: Option<&CatalogEntry>) {
+        let Some(last_start) = self.last_start else { return };
         let now = self.job.context.clock.now();
-        // After the clock was set back, `last` would otherwise move along with it.
-        self.last = self.last.map(|last| last.min(now));
-        if let (Some(last), Some(check @ CatalogEntry { collector: Some(_), .. })) =
-            (self.last, check)
-            && check.collector != self.job.context.collector
-            && let theirs = check.attempted.unwrap_or(check.time)
-            && (last..=Timestamp(now.0 + GRACE.as_millis() as u64)).contains(&theirs)
-        {
-            (self.last, self.is_standby, self.retry) = (Some(theirs), true, None);
+        // If the clock was set back, `last_start` is in the future. The schedule treats such a time
+        // as the current time, so the next collection would keep moving away unless it is reset.
+        let last_start = last_start.min(now);
+        self.last_start = Some(last_start);
+
+        let Some(entry) = entry else { return };
+        let is_from_another_collector =
+            entry.collector.is_some() && entry.collector != self.job.context.collector_id;
+        let other_start = entry.attempted.unwrap_or(entry.time);
+        // The other collector's clock may be a little ahead, but a time far ahead is not trusted.
+        let latest_trusted = Timestamp(now.0 + TAKEOVER_DELAY_MILLIS);
+        if is_from_another_collector && (last_start..=latest_trusted).contains(&other_start) {
+            self.last_start = Some(other_start);
+            self.is_standby = true;
+            self.retry = None;
         }
     }
 
+    /// Repairs the store. If no copy of the newest version exists, makes one collection due now.
     async fn repair(&mut self) {
-        let dataset = self.job.dataset.clone();
-        match self.job.repair().await {
-            Err(PublishError::Lost) if !self.has_tried_source => {
-                tracing::warn!(%dataset, "Redis lacks the newest version, and no node can supply it");
-                (self.last, self.has_tried_source) = (None, true);
-            }
-            Err(error) => tracing::debug!(%dataset, "no repair: {error}"),
+        let result = self.job.repair().await;
+        let dataset = &self.job.dataset;
+        match result {
             Ok(()) => {}
+            Err(PublishError::VersionLost) if !self.has_tried_source => {
+                tracing::warn!(%dataset, "Redis lacks the newest version, and no node can supply it");
+                self.last_start = None;
+                self.has_tried_source = true;
+            }
+            Err(error) => tracing::debug!(%dataset, "the store was not repaired: {error}"),
         }
     }
 }

@@ -1,83 +1,114 @@
+//! Reads a dataset from files, or from standard input.
+
 use std::{
-    fs::{File, Metadata},
+    fs::File,
     io,
     path::{Path, PathBuf},
     time::SystemTime,
 };
 
-use super::{
-    Collected,
-    reading::{Reading, Watcher},
-};
-use crate::{CollectError, Format, FormatOptions, formats::Intake};
+use indicatif::ProgressBar;
 
-/// Files that together hold a dataset. The path `-` is standard input.
+use super::{
+    CollectResult,
+    context::{ReadContext, ReadMonitor},
+};
+use crate::{CollectError, Format, FormatOptions, formats::CollectionBuilder};
+
+/// The files that together contain a dataset. The path `-` means standard input.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct FileSource {
     pub(super) paths: Vec<PathBuf>,
-    pub(super) syntax: FormatOptions,
+    pub(super) options: FormatOptions,
 }
 
 impl FileSource {
-    pub(super) async fn collect(&self, reading: &Reading) -> Collected {
-        let (source, progress) = (self.clone(), reading.progress.clone());
-        let (mut intake, watcher) = (reading.intake(), reading.watcher());
-        let read_all = move || {
-            let before = source.marks();
-            if let Some(size) = before.iter().map(|mark| Some((*mark)?.0)).sum() {
-                progress.set_length(size);
-            }
-            let read =
-                source.paths.iter().try_for_each(|path| source.read(path, &mut intake, &watcher));
-            // First, because a half-written file also fails to parse, for a reason that misleads.
-            if let Some(index) = before.iter().zip(source.marks()).position(|(a, b)| *a != b) {
-                let name = name(&source.paths[index]);
-                return Err(CollectError::Source(format!(
-                    "{name}: the file changed while it was read"
-                )));
-            }
-            read.and_then(|()| intake.finish())
-        };
-        reading.blocking(read_all).await
+    pub(super) async fn collect(&self, context: &ReadContext) -> CollectResult {
+        let source = self.clone();
+        let builder = context.collection_builder();
+        let monitor = context.monitor();
+        let progress = context.progress.clone();
+        context.run_blocking(move || source.read_all(builder, &monitor, &progress)).await
     }
 
-    fn read(
+    fn read_all(
+        &self,
+        mut builder: CollectionBuilder,
+        monitor: &ReadMonitor,
+        progress: &ProgressBar,
+    ) -> CollectResult {
+        let states_before: Vec<_> = self.paths.iter().map(|path| FileState::read(path)).collect();
+        let sizes = states_before.iter().map(|state| state.map(|state| state.size));
+        if let Some(total_size) = sizes.sum::<Option<u64>>() {
+            progress.set_length(total_size);
+        }
+
+        let parsed =
+            self.paths.iter().try_for_each(|path| self.read_file(path, &mut builder, monitor));
+
+        // A change is reported before a parse error, because a half-written file also fails to
+        // parse, and that error would mislead.
+        for (path, state_before) in self.paths.iter().zip(states_before) {
+            if FileState::read(path) != state_before {
+                let message = format!("{}: the file changed while it was read", input_name(path));
+                return Err(CollectError::Source(message));
+            }
+        }
+        parsed?;
+        builder.finish()
+    }
+
+    fn read_file(
         &self,
         path: &Path,
-        intake: &mut Intake,
-        watcher: &Watcher,
+        builder: &mut CollectionBuilder,
+        monitor: &ReadMonitor,
     ) -> Result<(), CollectError> {
-        let origin = name(path);
-        let refuse = |cause: &str| CollectError::Input(format!("{origin}: {cause}"));
+        let name = input_name(path);
+        let input_error = |cause: &str| CollectError::Input(format!("{name}: {cause}"));
         let input: Box<dyn io::Read + Send> = if is_stdin(path) {
             Box::new(io::stdin())
         } else if path.is_dir() {
-            return Err(refuse("this is a folder, not a file"));
+            return Err(input_error("this is a folder, not a file"));
         } else {
-            Box::new(File::open(path).map_err(|error| refuse(&error.to_string()))?)
+            Box::new(File::open(path).map_err(|error| input_error(&error.to_string()))?)
         };
-        let format = self.syntax.format.or_else(|| Format::of(path)).ok_or_else(|| {
-            refuse("the name does not tell the format: set `format` to csv, json or jsonl")
-        })?;
-        // The guards see only the total, in which one emptied file of many would pass unnoticed.
-        match intake.read(&origin, watcher.watch(input), format, &self.syntax)? {
-            0 if self.paths.len() > 1 => Err(refuse("there are no records in it")),
-            _ => Ok(()),
+        let Some(format) = self.options.format.or_else(|| Format::from_extension(path)) else {
+            let cause = "the name does not tell the format: set `format` to csv, json or jsonl";
+            return Err(input_error(cause));
+        };
+        let record_count = builder.add_input(&name, monitor.wrap(input), format, &self.options)?;
+        // The guards see only the total, so they would not notice one empty file among many.
+        if record_count == 0 && self.paths.len() > 1 {
+            return Err(input_error("there are no records in it"));
         }
-    }
-
-    /// What changes when a file is written to. A pipe has no such thing.
-    fn marks(&self) -> Vec<Option<(u64, Option<SystemTime>)>> {
-        let mark = |path: &PathBuf| {
-            let file =
-                path.metadata().ok().filter(|_| !is_stdin(path)).filter(Metadata::is_file)?;
-            Some((file.len(), file.modified().ok()))
-        };
-        self.paths.iter().map(mark).collect()
+        Ok(())
     }
 }
 
-pub(super) fn name(path: &Path) -> String {
+/// The properties of a file that change when it is written to.
+#[derive(Clone, Copy, PartialEq)]
+struct FileState {
+    size: u64,
+    modified: Option<SystemTime>,
+}
+
+impl FileState {
+    /// Returns `None` unless `path` is a regular file. A pipe, for example, has no such state.
+    fn read(path: &Path) -> Option<Self> {
+        if is_stdin(path) {
+            return None;
+        }
+        let metadata = path.metadata().ok()?;
+        if !metadata.is_file() {
+            return None;
+        }
+        Some(Self { size: metadata.len(), modified: metadata.modified().ok() })
+    }
+}
+
+/// Returns the name that messages use for `path`.
+pub(super) fn input_name(path: &Path) -> String {
     if is_stdin(path) { "standard input".into() } else { path.display().to_string() }
 }
 

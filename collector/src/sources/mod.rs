@@ -1,16 +1,23 @@
-//! Where records come from. Each kind of source is one file or folder here, and one line in [`Kind`].
+//! Reads the records of a dataset from its source.
+//!
+//! Each kind of source is one file or folder here, and one variant of [`SourceKind`].
+//!
+//! - `file`: files, or standard input.
+//! - `command`: the output of a program.
+//! - `http`: an HTTP API.
+//! - `sql`: the result of a query.
+//! - `section`: the `source` table of the config file.
+//! - `context`: what every kind of source needs during one read.
 
 mod command;
+mod context;
 mod file;
 mod http;
-mod reading;
 mod section;
-pub mod sql;
+mod sql;
 
 use std::{
-    fmt::{
-        Debug, {self},
-    },
+    fmt,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -22,144 +29,155 @@ use serde::Deserialize;
 use tokio::{sync::Semaphore, time::timeout};
 
 use self::{
-    command::CommandSource, file::FileSource, http::HttpSource, reading::Reading, sql::SqlSource,
+    command::CommandSource,
+    context::ReadContext,
+    file::FileSource,
+    http::{HttpSource, ResponseCache},
+    sql::SqlSource,
 };
 use crate::{CollectError, Collection, Format, FormatOptions, RecordRules};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// The `source` of a dataset.
+/// The `source` setting of a dataset.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "section::Section")]
+#[serde(try_from = "section::SourceSection")]
 pub struct Source {
-    kind: Kind,
+    kind: SourceKind,
+    /// How long one read of the whole source may take.
     timeout: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-enum Kind {
+enum SourceKind {
     File(FileSource),
     Command(CommandSource),
     Http(Box<HttpSource>),
     Sql(SqlSource),
-    Function(Function),
+    Function(FunctionSource),
 }
 
-type Collected = Result<Collection, CollectError>;
+type CollectResult = Result<Collection, CollectError>;
 
 impl Source {
-    /// One file. The path `-` is standard input.
-    pub fn file(path: PathBuf, syntax: FormatOptions) -> Self {
-        Self {
-            kind: Kind::File(FileSource { paths: vec![path], syntax }),
-            timeout: DEFAULT_TIMEOUT,
-        }
+    /// Returns a source that reads one file. The path `-` means standard input.
+    pub fn file(path: PathBuf, options: FormatOptions) -> Self {
+        let source = FileSource { paths: vec![path], options };
+        Self { kind: SourceKind::File(source), timeout: DEFAULT_TIMEOUT }
     }
 
-    /// Records that a function gives, for the simulation.
+    /// Returns a source that calls a function for its records. The simulation uses this.
     pub fn function(
-        collect: impl Fn() -> BoxFuture<'static, Collected> + Send + Sync + 'static,
+        collect: impl Fn() -> BoxFuture<'static, CollectResult> + Send + Sync + 'static,
     ) -> Self {
-        Self { kind: Kind::Function(Function(Arc::new(collect))), timeout: DEFAULT_TIMEOUT }
+        let source = FunctionSource(Arc::new(collect));
+        Self { kind: SourceKind::Function(source), timeout: DEFAULT_TIMEOUT }
     }
 
-    /// Takes relative paths to start at `folder`.
+    /// Makes the source's relative paths start at `folder`.
     pub fn resolve_paths(&mut self, folder: &Path) {
-        let resolve = |path: &mut PathBuf| *path = folder.join(&path);
         match &mut self.kind {
-            Kind::File(source) => source.paths.iter_mut().for_each(resolve),
-            Kind::Command(source) => resolve(&mut source.folder),
-            Kind::Http(source) => source.ca.iter_mut().for_each(resolve),
-            Kind::Sql(source) => source.database.resolve_paths(folder),
-            Kind::Function(_) => {}
+            SourceKind::File(source) => {
+                for path in &mut source.paths {
+                    *path = folder.join(&path);
+                }
+            }
+            SourceKind::Command(source) => source.working_dir = folder.join(&source.working_dir),
+            SourceKind::Http(source) => source.ca = source.ca.as_ref().map(|ca| folder.join(ca)),
+            SourceKind::Sql(source) => source.database.resolve_paths(folder),
+            SourceKind::Function(_) => {}
         }
     }
 
-    /// How the source's text is written, as far as the settings tell.
+    /// Returns what the settings say about how the source's text is written.
     pub fn format_options(&self) -> FormatOptions {
         match &self.kind {
-            Kind::File(FileSource { paths, syntax }) => {
-                let format = syntax.format.or_else(|| Format::of(paths.first()?));
-                FormatOptions { format, ..syntax.clone() }
+            SourceKind::File(FileSource { paths, options }) => {
+                let format = options.format.or_else(|| Format::from_extension(paths.first()?));
+                FormatOptions { format, ..options.clone() }
             }
-            Kind::Command(source) => source.syntax.clone(),
-            Kind::Http(source) => source.syntax.clone(),
-            Kind::Sql(_) | Kind::Function(_) => FormatOptions::default(),
+            SourceKind::Command(source) => source.options.clone(),
+            SourceKind::Http(source) => source.options.clone(),
+            SourceKind::Sql(_) | SourceKind::Function(_) => FormatOptions::default(),
         }
     }
 
-    /// Whether its values come with their types, so that `types` would have no effect.
-    pub(crate) fn is_typed(&self) -> bool {
+    /// Returns whether the source's values already have types, so that `types` has no effect.
+    pub(crate) fn has_typed_values(&self) -> bool {
         match &self.kind {
-            Kind::Sql(source) => source.database.is_postgres(),
+            SourceKind::Sql(source) => source.database.is_postgres(),
             _ => matches!(self.format_options().format, Some(Format::Json | Format::Jsonl)),
         }
     }
 }
 
-/// The source's name in messages. It holds no secret.
+/// Writes the name that messages use for the source. It contains no secret.
 impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.kind {
-            Kind::File(source) => f.write_str(&file::name(&source.paths[0])),
-            Kind::Command(source) => f.write_str(source.name()),
-            Kind::Http(source) => f.write_str(&source.name()),
-            Kind::Sql(source) => write!(f, "{}", source.database),
-            Kind::Function(_) => f.write_str("the source"),
+            SourceKind::File(source) => f.write_str(&file::input_name(&source.paths[0])),
+            SourceKind::Command(source) => f.write_str(source.name()),
+            SourceKind::Http(source) => f.write_str(&source.name()),
+            SourceKind::Sql(source) => write!(f, "{}", source.database),
+            SourceKind::Function(_) => f.write_str("the source"),
         }
     }
 }
 
-/// Reads one source again and again.
+/// Reads one source repeatedly, and keeps what is needed from one read to the next.
 #[derive(Debug)]
 pub struct SourceReader {
     source: Source,
     rules: RecordRules,
-    /// Held by a thread that reads. A read that hangs cannot be stopped, but no second one starts.
-    thread: Arc<Semaphore>,
-    pages: http::PageCache,
+    /// Allows one reading thread at a time. A thread that hangs in a read cannot be stopped, so
+    /// later reads wait for it instead of starting more threads.
+    thread_limit: Arc<Semaphore>,
+    http_cache: ResponseCache,
 }
 
 impl SourceReader {
-    /// A reader that makes records of `source` by `rules`.
+    /// Returns a reader that turns the data of `source` into records according to `rules`.
     pub fn new(source: Source, rules: RecordRules) -> Self {
         Self {
             source,
             rules,
-            thread: Arc::new(Semaphore::new(1)),
-            pages: http::PageCache::default(),
+            thread_limit: Arc::new(Semaphore::new(1)),
+            http_cache: ResponseCache::default(),
         }
     }
 
-    /// Reads the whole source within its timeout, or nothing.
-    pub async fn collect(&mut self, progress: &ProgressBar) -> Collected {
-        let reading = Reading::new(&self.rules, self.source.timeout, &self.thread, progress);
+    /// Reads the whole source within its timeout. It never returns only some of the records.
+    pub async fn collect(&mut self, progress: &ProgressBar) -> CollectResult {
+        let time_limit = self.source.timeout;
+        let context = ReadContext::new(&self.rules, time_limit, &self.thread_limit, progress);
         let collect = async {
             match &self.source.kind {
-                Kind::File(source) => source.collect(&reading).await,
-                Kind::Command(source) => source.collect(&reading).await,
-                Kind::Http(source) => source.collect(&reading, &mut self.pages).await,
-                Kind::Sql(source) => source.collect(&reading).await,
-                Kind::Function(Function(collect)) => collect().await,
+                SourceKind::File(source) => source.collect(&context).await,
+                SourceKind::Command(source) => source.collect(&context).await,
+                SourceKind::Http(source) => source.collect(&context, &mut self.http_cache).await,
+                SourceKind::Sql(source) => source.collect(&context).await,
+                SourceKind::Function(FunctionSource(collect)) => collect().await,
             }
         };
-        let (source, limit) = (&self.source, self.source.timeout);
-        timeout(limit, collect).await.unwrap_or_else(|_| {
-            Err(CollectError::Source(format!("{source}: timed out after {limit:?} (`timeout`)")))
-        })
+        let Ok(result) = timeout(time_limit, collect).await else {
+            let message = format!("{}: timed out after {time_limit:?} (`timeout`)", self.source);
+            return Err(CollectError::Source(message));
+        };
+        result
     }
 }
 
+/// A function that returns the records of a dataset.
 #[derive(Clone)]
-struct Function(Arc<dyn Fn() -> BoxFuture<'static, Collected> + Send + Sync>);
+struct FunctionSource(Arc<dyn Fn() -> BoxFuture<'static, CollectResult> + Send + Sync>);
 
-impl PartialEq for Function {
+impl PartialEq for FunctionSource {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 }
 
-impl Debug for Function {
+impl fmt::Debug for FunctionSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Function")
     }

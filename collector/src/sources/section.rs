@@ -1,21 +1,28 @@
-//! A source as the config file writes it: one table, whose keys depend on its kind.
+//! Reads the `source` table of the config file. Which keys it may have depends on its kind.
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
-use serde::Deserialize;
-use snapsync_common::{config::duration, net::http::parse_url};
+use serde::{Deserialize, Deserializer};
+use snapsync_common::{
+    config::{duration, one_or_many},
+    net::http::{parse_headers, parse_url},
+};
 
 use super::{
-    CommandSource, DEFAULT_TIMEOUT, FileSource, HttpSource, Kind, Source, SqlSource,
-    http::{CursorPaging, NumberPaging, Paging, header_map},
+    CommandSource, DEFAULT_TIMEOUT, FileSource, HttpSource, Source, SourceKind, SqlSource,
+    http::{CursorPaging, NumberPaging, Paging},
     sql::Database,
 };
-use crate::{Delimiter, Encoding, Format, FormatOptions, rules::OneOrMany};
+use crate::{Delimiter, Encoding, Format, FormatOptions};
 
+/// The keys of every kind of source.
+///
+/// Each kind takes out the keys that it uses. A key that remains is an error.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table such as { file = \"data.csv\" }")]
-pub(super) struct Section {
-    file: Option<OneOrMany<PathBuf>>,
+pub(super) struct SourceSection {
+    #[serde(deserialize_with = "read_paths")]
+    file: Option<Vec<PathBuf>>,
     command: Option<Vec<String>>,
     http: Option<String>,
     sql: Option<String>,
@@ -33,61 +40,94 @@ pub(super) struct Section {
     ca: Option<PathBuf>,
 }
 
-impl TryFrom<Section> for Source {
+fn read_paths<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Vec<PathBuf>>, D::Error> {
+    one_or_many(deserializer).map(Some)
+}
+
+impl TryFrom<SourceSection> for Source {
     type Error = String;
 
-    fn try_from(mut section: Section) -> Result<Self, String> {
+    fn try_from(mut section: SourceSection) -> Result<Self, String> {
         let kind = section.take_kind()?;
-        match section.first_left_over() {
-            Some(key) => Err(format!("`{key}` does not go with the rest of this source")),
-            None => Ok(Self { kind, timeout: section.timeout.unwrap_or(DEFAULT_TIMEOUT) }),
+        if let Some(key) = section.first_unused_key() {
+            return Err(format!("`{key}` does not go with the rest of this source"));
         }
+        Ok(Self { kind, timeout: section.timeout.unwrap_or(DEFAULT_TIMEOUT) })
     }
 }
 
-impl Section {
-    /// Takes out the keys that the source's kind uses.
-    fn take_kind(&mut self) -> Result<Kind, String> {
-        if let Some(paths) = self.file.take().map(Vec::from) {
+impl SourceSection {
+    /// Decides which kind of source this is, and takes out the keys that this kind uses.
+    fn take_kind(&mut self) -> Result<SourceKind, String> {
+        if let Some(paths) = self.file.take() {
             if paths.is_empty() {
                 return Err("`file` lists no file".into());
             }
-            Ok(Kind::File(FileSource { paths, syntax: self.take_syntax() }))
-        } else if let Some(words) = self.command.take() {
-            CommandSource::new(words, self.take_syntax()).map(Kind::Command)
-        } else if let Some(url) = self.http.take() {
-            let paging = (self.next.take().map(Paging::Next))
-                .or_else(|| self.cursor.take().map(Paging::Cursor))
-                .or_else(|| self.page.take().map(Paging::Number));
-            Ok(Kind::Http(Box::new(HttpSource {
+            return Ok(SourceKind::File(FileSource { paths, options: self.take_format_options() }));
+        }
+        if let Some(command_line) = self.command.take() {
+            let source = CommandSource::new(command_line, self.take_format_options())?;
+            return Ok(SourceKind::Command(source));
+        }
+        if let Some(url) = self.http.take() {
+            let source = HttpSource {
                 url: parse_url(&url)?,
-                headers: header_map(self.headers.take().unwrap_or_default())?,
-                paging: paging.unwrap_or(Paging::Link).validated()?,
+                headers: parse_headers(self.headers.take().unwrap_or_default())?,
+                paging: self.take_paging().validated()?,
                 ca: self.ca.take(),
-                syntax: self.take_syntax(),
-            })))
-        } else if let Some(url) = self.sql.take() {
-            let query = self.query.take().ok_or("`sql` needs a `query`")?;
-            Ok(Kind::Sql(SqlSource { database: Database::new(&url, self.ca.take())?, query }))
-        } else {
-            Err("a source needs one of `file`, `sql`, `http` and `command`".into())
-        }
-    }
-
-    fn take_syntax(&mut self) -> FormatOptions {
-        let (format, encoding) = (self.format.take(), self.encoding.take());
-        FormatOptions { format, encoding, delimiter: self.delimiter.take(), at: self.at.take() }
-    }
-
-    fn first_left_over(&self) -> Option<&'static str> {
-        macro_rules! first_set {
-            ($($key:ident),*) => {
-                [$(self.$key.is_some().then_some(stringify!($key))),*].into_iter().flatten().next()
+                options: self.take_format_options(),
             };
+            return Ok(SourceKind::Http(Box::new(source)));
         }
-        first_set!(
-            command, http, sql, format, encoding, delimiter, at, headers, next, cursor, page,
-            query, ca
-        )
+        if let Some(url) = self.sql.take() {
+            let query = self.query.take().ok_or("`sql` needs a `query`")?;
+            let database = Database::parse(&url, self.ca.take())?;
+            return Ok(SourceKind::Sql(SqlSource { database, query }));
+        }
+        Err("a source needs one of `file`, `sql`, `http` and `command`".into())
+    }
+
+    /// Takes out one paging key. If there are several, the others remain and cause an error.
+    fn take_paging(&mut self) -> Paging {
+        if let Some(pointer) = self.next.take() {
+            Paging::NextUrl(pointer)
+        } else if let Some(cursor) = self.cursor.take() {
+            Paging::Cursor(cursor)
+        } else if let Some(number) = self.page.take() {
+            Paging::Number(number)
+        } else {
+            Paging::LinkHeader
+        }
+    }
+
+    fn take_format_options(&mut self) -> FormatOptions {
+        FormatOptions {
+            format: self.format.take(),
+            encoding: self.encoding.take(),
+            delimiter: self.delimiter.take(),
+            at: self.at.take(),
+        }
+    }
+
+    /// Returns the first key that is still set after [`Self::take_kind`], other than `timeout`.
+    fn first_unused_key(&self) -> Option<&'static str> {
+        let keys = [
+            ("command", self.command.is_some()),
+            ("http", self.http.is_some()),
+            ("sql", self.sql.is_some()),
+            ("format", self.format.is_some()),
+            ("encoding", self.encoding.is_some()),
+            ("delimiter", self.delimiter.is_some()),
+            ("at", self.at.is_some()),
+            ("headers", self.headers.is_some()),
+            ("next", self.next.is_some()),
+            ("cursor", self.cursor.is_some()),
+            ("page", self.page.is_some()),
+            ("query", self.query.is_some()),
+            ("ca", self.ca.is_some()),
+        ];
+        keys.into_iter().find_map(|(key, is_set)| is_set.then_some(key))
     }
 }

@@ -1,18 +1,24 @@
-//! Lengths of time as people write them.
+//! Parses lengths of time such as `30s` or `5m`.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, de::Error as _};
 
-/// Reads a time such as `30s`, which timers can use without overflow or spinning.
+/// A shorter interval would make a timer spin.
+const MIN_DURATION: Duration = Duration::from_millis(1);
+/// One year. The limit keeps a timer's deadline from overflowing.
+const MAX_DURATION: Duration = Duration::from_secs(366 * 24 * 3600);
+
+/// Parses a duration such as `30s`, and checks that it is safe to use in a timer.
 pub fn parse(text: &str) -> Result<Duration, String> {
-    let allowed = Duration::from_millis(1)..=Duration::from_secs(366 * 24 * 3600);
-    let duration =
-        humantime::parse_duration(text).ok().filter(|duration| allowed.contains(duration));
-    duration.ok_or_else(|| format!("{text:?} is not a time from 1ms to a year, such as 30s or 5m"))
+    match humantime::parse_duration(text) {
+        Ok(duration) if (MIN_DURATION..=MAX_DURATION).contains(&duration) => Ok(duration),
+        _ => Err(format!("{text:?} is not a time from 1ms to a year, such as 30s or 5m")),
+    }
 }
 
-/// [`parse`] for `#[serde(deserialize_with)]`, on a `Duration` or an `Option` of one.
+/// Deserializes a `Duration` or an `Option<Duration>` with [`parse`], for `deserialize_with`.
 pub fn read<'de, D: Deserializer<'de>, T: From<Duration>>(deserializer: D) -> Result<T, D::Error> {
-    parse(&String::deserialize(deserializer)?).map(T::from).map_err(D::Error::custom)
+    let text = String::deserialize(deserializer)?;
+    parse(&text).map(T::from).map_err(D::Error::custom)
 }

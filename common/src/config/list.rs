@@ -1,6 +1,10 @@
+//! Parses a setting that may be one string or a list of strings.
+
 use serde::{Deserialize, Deserializer, de::Error as _};
 
-/// Reads a string, or a list of them. A value of the wrong type stays out of the message, as it may be a secret.
+/// Deserializes a string, or a list of strings, into a collection.
+///
+/// The error for a value of the wrong type does not repeat the value, because it may be a secret.
 pub fn one_or_many<'de, D, T, C>(deserializer: D) -> Result<C, D::Error>
 where
     D: Deserializer<'de>,
@@ -9,13 +13,13 @@ where
 {
     #[derive(Deserialize)]
     #[serde(untagged, expecting = "expected a string, or a list of them")]
-    enum Texts {
+    enum OneOrMany {
         One(String),
         Many(Vec<String>),
     }
-    let texts = match Texts::deserialize(deserializer)? {
-        Texts::One(text) => vec![text],
-        Texts::Many(texts) => texts,
+    let texts = match OneOrMany::deserialize(deserializer)? {
+        OneOrMany::One(text) => vec![text],
+        OneOrMany::Many(texts) => texts,
     };
     texts.into_iter().map(|text| T::try_from(text).map_err(D::Error::custom)).collect()
 }

@@ -1,19 +1,29 @@
-//! A delta: the upserts and deletes that turn a parent into its child, as plain records.
+//! A delta is the upserts and deletes that turn one version into the next, as plain records.
+
+use std::sync::Arc;
 
 use rayon::prelude::*;
 
 use super::{
-    Segment, SegmentKind,
+    PageCache, PageTable, Segment, SegmentKind,
     segment::{items, push_item},
 };
-use crate::{Change, Error, Record, Result, Version, runtime::yield_cpu};
+use crate::{
+    Change, Error, Record, Result, Version,
+    runtime::{offload, yield_cpu},
+};
 
-/// The size at which a body is closed. A node unpacks one in a single go, while reads may wait.
-const BODY: usize = Segment::TARGET / 4;
+/// The size at which a segment's body is full. It is smaller than a snapshot's, because a node
+/// decompresses a body without yielding, and reads may have to wait until it is done.
+const TARGET_BODY_BYTES: usize = Segment::TARGET_BODY_BYTES / 4;
+/// About how many bytes of pages are rewritten for each byte of a delta. A change of a few dozen
+/// bytes rewrites a page of a few thousand.
+const WRITE_AMPLIFICATION: usize = 64;
 
-type Item<'a> = (&'a [u8], Option<&'a [u8]>);
+/// A key and its new value, as stored in a body. A delete has no value.
+type StoredChange<'a> = (&'a [u8], Option<&'a [u8]>);
 
-/// Changes in their stored form, before compression. Of two changes to a key, the later wins.
+/// Changes in their stored form, before compression. If a key changes twice, the later change wins.
 #[derive(Clone, Debug, Default)]
 pub struct Delta {
     bodies: Vec<Vec<u8>>,
@@ -23,7 +33,7 @@ impl Delta {
     /// Adds an upsert, or a delete if there is no value.
     pub fn push(&mut self, key: &[u8], value: Option<&[u8]>) {
         match self.bodies.last_mut() {
-            Some(body) if body.len() < BODY => push_item(body, (key, value)),
+            Some(body) if body.len() < TARGET_BODY_BYTES => push_item(body, (key, value)),
             _ => {
                 self.bodies.push(Vec::new());
                 self.push(key, value);
@@ -31,51 +41,74 @@ impl Delta {
         }
     }
 
-    /// The size before compression.
+    /// Returns the size in bytes before compression.
     pub fn size(&self) -> usize {
         self.bodies.iter().map(Vec::len).sum()
     }
 
-    /// Compresses the changes into the run of `version`.
+    /// Compresses the changes into the delta segments of `version`.
     pub fn encode(&self, version: Version) -> Result<Vec<Segment>> {
-        let seal = |(at, body): (usize, &Vec<u8>)| {
-            Segment::encode(SegmentKind::Delta, version, at as u32, body)
+        let encode_body = |(position, body): (usize, &Vec<u8>)| {
+            Segment::encode(SegmentKind::Delta, version, position as u32, body)
         };
-        self.bodies.par_iter().enumerate().map(seal).collect()
+        self.bodies.par_iter().enumerate().map(encode_body).collect()
     }
 
-    /// Unpacks the segments of one or more deltas, oldest first.
+    /// Decompresses the segments of one or more deltas, which must be ordered oldest first.
     pub fn decode(segments: &[Segment]) -> Result<Self> {
-        let bytes: usize = segments.iter().map(Segment::raw_len).sum();
-        // Small segments are not worth a thread each.
-        let group = segments.len() * BODY / bytes.max(1);
-        let bodies = segments
-            .par_iter()
-            .with_min_len(group.max(1))
-            .inspect(|_| yield_cpu())
-            .map(Segment::body);
+        let total_bytes: usize = segments.iter().map(Segment::raw_len).sum();
+        // Each thread gets about one full body, because a small segment is not worth a thread.
+        let segments_per_job = (segments.len() * TARGET_BODY_BYTES / total_bytes.max(1)).max(1);
+        let decompress = |segment: &Segment| {
+            yield_cpu();
+            segment.body()
+        };
+        let bodies = segments.par_iter().with_min_len(segments_per_job).map(decompress);
         Ok(Self { bodies: bodies.collect::<Result<_>>()? })
     }
 
-    /// The last change to each key, in hash order.
+    /// Returns the last change to each key, in hash order.
     pub fn changes(&self) -> Result<Vec<Change<'_>>> {
         let mut changes = Vec::new();
-        for item in self.bodies.iter().flat_map(|body| items::<Item<'_>>(body)) {
+        for item in self.bodies.iter().flat_map(|body| items::<StoredChange<'_>>(body)) {
             yield_cpu();
             let (key, value) = item?;
-            if key.len() > Record::MAX_KEY {
-                return Err(Error::corrupt("a delta holds a key that no page can"));
+            if key.len() > Record::MAX_KEY_BYTES {
+                return Err(Error::corrupt("a delta has a key that is too long for a page"));
             }
             changes.push(Change::new(key, value));
         }
-        changes.sort_by_key(Change::order);
+
+        // The sort is stable, so the changes to one key stay oldest first. `dedup_by` keeps the
+        // first of them, so that one is overwritten with each later one.
+        changes.sort_by_key(Change::sort_key);
         changes.dedup_by(|later, earlier| {
-            let same = later.order() == earlier.order();
-            if same {
+            let is_same_key = later.sort_key() == earlier.sort_key();
+            if is_same_key {
                 *earlier = *later;
             }
-            same
+            is_same_key
         });
         Ok(changes)
     }
+}
+
+/// Merges the segments of consecutive deltas, and applies them to `base` in one step.
+pub(crate) async fn apply(
+    base: PageTable,
+    segments: Vec<Segment>,
+    cache: &Arc<dyn PageCache>,
+) -> Result<PageTable> {
+    if segments.is_empty() {
+        return Ok(base);
+    }
+    let delta_bytes: usize = segments.iter().map(Segment::raw_len).sum();
+    let rewritten_bytes =
+        delta_bytes.saturating_mul(WRITE_AMPLIFICATION).min(base.raw_bytes() as usize);
+    let cache = cache.clone();
+    offload(delta_bytes + rewritten_bytes, move || {
+        let delta = Delta::decode(&segments)?;
+        base.apply(&delta.changes()?, &*cache)
+    })
+    .await
 }

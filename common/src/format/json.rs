@@ -1,14 +1,16 @@
+//! How JSON documents are stored, so that older and newer releases can share a store.
+
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{Error, Result};
 
-/// The features that this build can be required to understand.
+/// The features in a document's `requires` list that this release understands.
 const KNOWN_FEATURES: [&str; 0] = [];
 
 /// A stored JSON object. Readers ignore unknown fields, unless `requires` names a feature that
 /// they lack.
 pub trait Document: Serialize + DeserializeOwned {
-    /// What to call the document in an error.
+    /// The name of this kind of document in error messages.
     const NAME: &str;
 
     /// Names the features that a reader must know before it may use this document.
@@ -36,12 +38,13 @@ pub trait Document: Serialize + DeserializeOwned {
         struct Stored {
             requires: Vec<String>,
         }
-        let damaged = |error| Error::corrupt(format_args!("unreadable {}: {error}", Self::NAME));
-        // On its own first, because a newer feature may have reshaped every other field.
-        let Stored { requires } = serde_json::from_slice(bytes).map_err(damaged)?;
+        let to_error = |error| Error::corrupt(format_args!("unreadable {}: {error}", Self::NAME));
+        // `requires` is decoded first and on its own, because an unknown feature may have changed
+        // the form of every other field.
+        let Stored { requires } = serde_json::from_slice(bytes).map_err(to_error)?;
         match requires.iter().find(|feature| !KNOWN_FEATURES.contains(&feature.as_str())) {
             Some(feature) => Err(Error::UnsupportedFormat(format!("the feature {feature:?}"))),
-            None => serde_json::from_slice(bytes).map_err(damaged),
+            None => serde_json::from_slice(bytes).map_err(to_error),
         }
     }
 }

@@ -1,9 +1,11 @@
+//! The documents that describe a version and a dataset: the manifest and the catalog entry.
+
 use serde::{Deserialize, Serialize};
 
 use super::{Controls, Document, Segment, SegmentKind, Settings, settings::is_default};
 use crate::{Digest, PageTable, Timestamp, Version, VersionId};
 
-/// Describes one version. Adding it to the store is what commits the version.
+/// The description of one version. Adding it to the store commits the version.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {
     /// The version's number.
@@ -14,30 +16,31 @@ pub struct Manifest {
     pub records: u64,
     /// The size of its keys and values.
     pub raw_bytes: u64,
-    /// The head that it replaced, if that was readable.
+    /// The head that this version replaced, if that head's manifest was readable.
     pub parent: Option<VersionId>,
     /// How it differs from the version before.
     pub counts: ChangeCounts,
     /// The segments that turn the parent into this version.
     pub delta: Option<SegmentStats>,
-    /// The segments of a full copy. May be added after the commit.
+    /// The segments that contain all records. They may be added after the commit.
     pub snapshot: Option<SegmentStats>,
     /// When it was published.
     pub time: Timestamp,
-    /// When the source last had this content, as known at that time.
+    /// When the source was last seen to have these records, as known at the time of publishing.
     pub checked: Timestamp,
     /// Why it was published.
     pub reason: Reason,
-    /// What operators have decided.
+    /// The decisions that operators have made about the dataset.
     #[serde(default, skip_serializing_if = "is_default")]
     pub controls: Controls,
-    /// What the config file said.
+    /// The dataset's settings from the config file.
     #[serde(default, skip_serializing_if = "is_default")]
     pub settings: Settings,
-    /// For a held collection, why it is held.
+    /// Why a guard stopped the collection. Only a held collection has this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
-    /// How far the owner had read its source. A version that anyone else made has none.
+    /// The state of the route or migration that owns the dataset, such as its source position. A
+    /// version that anyone else published has none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub checkpoint: Option<String>,
 }
@@ -47,18 +50,22 @@ impl Document for Manifest {
 }
 
 impl Manifest {
-    /// A manifest that describes the records of `table`, and nothing else yet.
+    /// Creates a manifest with the digest and sizes of `table`, and defaults in all other fields.
     pub fn of(table: &PageTable) -> Self {
-        let (digest, records, raw_bytes) = (table.digest(), table.records(), table.raw_bytes());
-        Self { digest, records, raw_bytes, ..Self::default() }
+        Self {
+            digest: table.digest(),
+            records: table.records(),
+            raw_bytes: table.raw_bytes(),
+            ..Self::default()
+        }
     }
 
-    /// Names this version's content.
+    /// Returns the version's number and digest.
     pub fn id(&self) -> VersionId {
         VersionId { version: self.version, digest: self.digest }
     }
 
-    /// The segments of one kind that this version has; none is an empty run.
+    /// Returns the number and size of this version's segments of one kind, which may be zero.
     pub fn segment_stats(&self, kind: SegmentKind) -> SegmentStats {
         match kind {
             SegmentKind::Delta => self.delta.unwrap_or_default(),
@@ -68,12 +75,12 @@ impl Manifest {
     }
 }
 
-/// The segments of one kind and version. Their positions count from 0.
+/// The number and size of the segments of one kind and version. Their positions count from 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SegmentStats {
-    /// How many there are.
+    /// The number of segments.
     pub segments: u32,
-    /// Their size as stored.
+    /// Their total size as stored.
     pub bytes: u64,
 }
 
@@ -106,13 +113,13 @@ pub enum Reason {
     Collected,
     /// The dataset's owner applied changes.
     Streamed,
-    /// The store had lost or damaged the newest version, which was written again from a copy.
+    /// The newest version was lost or corrupt in the store, and was written again from a copy.
     Restored,
-    /// A collection was published past the guards and any pause.
+    /// A collection was published regardless of the guards and of any pause.
     Forced,
     /// A person approved a held collection.
     Approved,
-    /// An earlier content was published again.
+    /// The records of an earlier version were published again.
     RolledBack,
     /// The dataset was paused.
     Paused,
@@ -125,18 +132,19 @@ pub enum Reason {
     Other,
 }
 
-/// A dataset's entry in the catalog: the last time that its source was read and found good.
+/// A dataset's entry in the catalog. It describes the last successful check of the source.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CatalogEntry {
-    /// The version that equalled the source; 0 if all collections so far were held.
+    /// The version that had the same records as the source, or 0 if every collection so far was
+    /// held.
     #[serde(flatten)]
     pub id: VersionId,
-    /// When it did.
+    /// When the source had those records.
     pub time: Timestamp,
-    /// When a later collection was held, or met a pause.
+    /// When a later collection was not published, because it was held or the dataset was paused.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub attempted: Option<Timestamp>,
-    /// The running collector that checked; `None` after a one-shot publish.
+    /// The running collector that made the check, or `None` after a one-shot publish.
     pub collector: Option<String>,
 }
 

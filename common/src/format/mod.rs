@@ -1,27 +1,42 @@
 //! Every byte that is stored or sent. `docs/format.md` describes it for other languages.
 //!
-//! Bulk data travels in [`Segment`]s: the [`Page`]s of a [`snapshot`], or the changes of a
-//! [`delta`]. What must be able to gain a field is JSON: [`Manifest`], [`Check`] and [`Report`].
-//! Outside the store, a version travels as a [`archive`].
+//! Records are stored in a binary form:
+//!
+//! - `pages`: the [`Page`]s that contain records, and the [`PageTable`] of a version's pages.
+//! - `segment`: the compressed and checksummed [`Segment`], in which all records are stored.
+//! - [`snapshot`]: all pages of a version, as segments.
+//! - [`delta`]: the changes from one version to the next, as segments.
+//! - [`archive`]: a version as one stream of segments, for use outside the store.
+//! - `loaded_version`: a page table that has been checked against its manifest.
+//!
+//! Everything that may gain a field in a later release is JSON:
+//!
+//! - `json`: the [`Document`] trait, which encodes and decodes all of these.
+//! - `manifest`: a version's [`Manifest`], and a dataset's [`CatalogEntry`].
+//! - `settings`: the parts of a manifest that carry over to the next version.
+//! - `report`: the [`Report`] that a node writes about itself.
+//!
+//! `fuzz` runs the decoders on arbitrary bytes, for tests.
 
 pub mod archive;
 pub mod delta;
 #[cfg(any(test, feature = "testing"))]
 pub mod fuzz;
 mod json;
+mod loaded_version;
 mod manifest;
-mod page;
+mod pages;
 mod report;
 mod segment;
 mod settings;
 pub mod snapshot;
-mod symbols;
-mod training;
 
 pub use json::Document;
+pub use loaded_version::LoadedVersion;
 pub use manifest::{CatalogEntry, ChangeCounts, Manifest, Reason, SegmentStats};
-pub use page::{Entry, Page};
+pub use pages::{
+    Entry, NoCache, Page, PageCache, PageTable, RecordDiff, SymbolTable, ValueEncoder,
+};
 pub use report::{DatasetReport, Failure, Loading, Report};
 pub use segment::{Segment, SegmentKind};
 pub use settings::{Controls, Indexes, Mirror, Retention, Settings};
-pub use symbols::{Coder, Symbols};

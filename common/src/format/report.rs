@@ -1,3 +1,5 @@
+//! The report that each node writes, so that publishers and operators know what it serves.
+
 use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
@@ -9,14 +11,14 @@ use crate::{DatasetName, Version, VersionId};
 /// What a node says about itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
-    /// Unique among the nodes of a namespace.
+    /// The node's name, which is unique within a namespace.
     pub name: String,
-    /// Where others reach it over HTTP.
+    /// The URL at which other processes reach the node.
     pub address: Option<Url>,
-    /// Whether it will follow datasets that it has not heard of yet.
+    /// Whether the node also follows datasets that are created later.
     #[serde(default)]
     pub follows_all: bool,
-    /// Every dataset that it follows.
+    /// The state of every dataset that the node follows.
     pub datasets: BTreeMap<DatasetName, DatasetReport>,
 }
 
@@ -29,21 +31,21 @@ impl Report {
     pub const INTERVAL: Duration = Duration::from_secs(2);
 }
 
-/// Where a node stands with one dataset.
+/// The state of one dataset on a node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DatasetReport {
-    /// The version that it serves.
+    /// The version that the node serves.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub serving: Option<VersionId>,
     /// How many records that version has.
     pub records: u64,
-    /// What operators had decided as of that version.
+    /// The operators' decisions, as that version's manifest has them.
     #[serde(default, skip_serializing_if = "is_default")]
     pub controls: Controls,
-    /// The snapshot that it is loading, which a trim should spare.
+    /// The snapshot that the node is loading, which a trim should not remove.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub loading: Option<Loading>,
-    /// Why it does not serve the head.
+    /// Why the node does not serve the head.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failure: Option<Failure>,
 }
@@ -57,13 +59,13 @@ pub struct Loading {
     pub seconds: u64,
 }
 
-/// A version that a node could not switch to.
+/// A node's failed attempt to switch to a version.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
-    /// The head at the time.
+    /// The head at the time of the attempt.
     pub version: Version,
-    /// Whether the stored bytes are at fault, so that publishing them again would help.
+    /// Whether the stored bytes are corrupt, so that publishing them again would help.
     pub damaged: bool,
-    /// The cause, for people.
+    /// The error message.
     pub message: String,
 }

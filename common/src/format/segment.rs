@@ -1,3 +1,5 @@
+//! The segment: a header with a checksum, and then a compressed body.
+
 use bincode::{BorrowDecode, Encode, config};
 use bytes::{Buf, BufMut, Bytes};
 use tokio_util::codec::LengthDelimitedCodec;
@@ -6,26 +8,32 @@ use xxhash_rust::xxh3::Xxh3Default;
 use crate::{Error, Result, Version};
 
 const MAGIC: [u8; 4] = *b"SNSY";
-const FORMAT: u8 = 1;
+const FORMAT_VERSION: u8 = 1;
 const CODEC_ZSTD: u8 = 1;
-/// The checksum ends the header, and covers every other byte of the segment.
-const CHECKSUM_AT: usize = 28;
-/// Redis refuses larger values by default.
-const MAX_BODY: usize = 500 << 20;
+/// The checksum is the header's last field. It covers all other bytes of the segment.
+const CHECKSUM_OFFSET: usize = 28;
+/// The length of the compressed body is the field before the checksum.
+const COMPRESSED_LEN_OFFSET: usize = CHECKSUM_OFFSET - size_of::<u32>();
+const HEADER_BYTES: usize = CHECKSUM_OFFSET + size_of::<u64>();
+/// By default, Redis refuses values that are much larger than this.
+const MAX_BODY_BYTES: usize = 500 << 20;
+/// The values in pages are already compressed, so a higher level gains little.
+const SNAPSHOT_ZSTD_LEVEL: i32 = 1;
+const DEFAULT_ZSTD_LEVEL: i32 = 3;
 
 /// What a segment is part of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SegmentKind {
-    /// A full copy: a descriptor at position 0, then pages.
+    /// All records of a version: a descriptor at position 0, and then pages.
     Snapshot = 1,
-    /// The changes against the parent.
+    /// The changes from the parent version.
     Delta = 2,
-    /// The manifest that closes a part of a [copy](super::archive).
+    /// The manifest that completes a version in an [archive](super::archive).
     Manifest = 3,
 }
 
 impl SegmentKind {
-    /// The word for this kind.
+    /// Returns the name of this kind, as error messages and the Redis script use it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Snapshot => "snapshot",
@@ -35,10 +43,10 @@ impl SegmentKind {
     }
 }
 
-/// An immutable, checksummed piece of a snapshot or a delta: one ZSET member.
+/// An immutable, checksummed piece of a snapshot or a delta. In Redis it is one ZSET member.
 ///
-/// Members with equal scores sort by their bytes, so the big-endian position comes before
-/// anything else that differs within a run.
+/// Members with equal scores sort by their bytes. The position is big-endian, and is the first
+/// field that differs between segments of one kind and version, so they sort by position.
 #[derive(Clone, Debug)]
 pub struct Segment {
     kind: SegmentKind,
@@ -49,10 +57,8 @@ pub struct Segment {
 }
 
 impl Segment {
-    /// The size of the fixed header.
-    const HEADER: usize = CHECKSUM_AT + 8;
-    /// The size at which a body is closed, before compression.
-    pub(crate) const TARGET: usize = 1 << 20;
+    /// The size at which a body is full, before compression.
+    pub(crate) const TARGET_BODY_BYTES: usize = 1 << 20;
 
     /// Compresses `body` and puts the header in front.
     pub(crate) fn encode(
@@ -61,110 +67,115 @@ impl Segment {
         position: u32,
         body: &[u8],
     ) -> Result<Self> {
-        if body.len() > MAX_BODY {
+        if body.len() > MAX_BODY_BYTES {
             let cause = "records that share a page pass the limit of 500 MiB a segment";
             return Err(Error::TooLarge(cause.into()));
         }
-        // Pages are coded already, so a deeper search finds little in them.
-        let level = if kind == SegmentKind::Snapshot { 1 } else { 3 };
-        let packed = zstd::bulk::compress(body, level).map_err(Error::corrupt)?;
-        let mut bytes = Vec::with_capacity(Self::HEADER + packed.len());
+        let level =
+            if kind == SegmentKind::Snapshot { SNAPSHOT_ZSTD_LEVEL } else { DEFAULT_ZSTD_LEVEL };
+        let compressed = zstd::bulk::compress(body, level).map_err(Error::corrupt)?;
+        let mut bytes = Vec::with_capacity(HEADER_BYTES + compressed.len());
         bytes.put_slice(&MAGIC);
-        bytes.put_slice(&[FORMAT, kind as u8, CODEC_ZSTD, 0]);
+        bytes.put_slice(&[FORMAT_VERSION, kind as u8, CODEC_ZSTD, 0]);
         bytes.put_u64(version.0);
         bytes.put_u32(position);
         bytes.put_u32(body.len() as u32);
-        bytes.put_u32(packed.len() as u32);
-        bytes.put_u64(checksum(&bytes, &packed));
-        bytes.put_slice(&packed);
+        bytes.put_u32(compressed.len() as u32);
+        bytes.put_u64(checksum(&bytes, &compressed));
+        bytes.put_slice(&compressed);
         Ok(Self { kind, version, position, raw_len: body.len(), bytes: bytes.into() })
     }
 
     /// Checks stored bytes and reads their header.
     pub fn parse(bytes: Bytes) -> Result<Self> {
-        if bytes.len() < Self::HEADER || bytes[..4] != MAGIC {
+        if bytes.len() < HEADER_BYTES || !bytes.starts_with(&MAGIC) {
             return Err(Error::corrupt("a segment has no header"));
         }
-        let (mut header, packed) = bytes.split_at(Self::HEADER);
-        // Before the format number, or a flipped bit there would pass for a newer release.
-        if (&header[CHECKSUM_AT..]).get_u64() != checksum(&header[..CHECKSUM_AT], packed) {
+        let (mut header, compressed) = bytes.split_at(HEADER_BYTES);
+        // The checksum is verified before the format version is read. Otherwise a flipped bit in
+        // that field would look like the work of a newer release.
+        let stored_checksum = (&header[CHECKSUM_OFFSET..]).get_u64();
+        if stored_checksum != checksum(&header[..CHECKSUM_OFFSET], compressed) {
             return Err(Error::corrupt("a segment fails its checksum"));
         }
         header.advance(MAGIC.len());
         let kind = match header.get_u32().to_be_bytes() {
-            [FORMAT, 1, CODEC_ZSTD, _] => SegmentKind::Snapshot,
-            [FORMAT, 2, CODEC_ZSTD, _] => SegmentKind::Delta,
-            [FORMAT, 3, CODEC_ZSTD, _] => SegmentKind::Manifest,
+            [FORMAT_VERSION, 1, CODEC_ZSTD, _] => SegmentKind::Snapshot,
+            [FORMAT_VERSION, 2, CODEC_ZSTD, _] => SegmentKind::Delta,
+            [FORMAT_VERSION, 3, CODEC_ZSTD, _] => SegmentKind::Manifest,
             [format, kind, codec, _] => {
                 return Err(Error::UnsupportedFormat(format!(
                     "segment format {format} (kind {kind}, codec {codec})"
                 )));
             }
         };
-        let (version, position) = (Version(header.get_u64()), header.get_u32());
+        let version = Version(header.get_u64());
+        let position = header.get_u32();
         let raw_len = header.get_u32() as usize;
-        if raw_len > MAX_BODY {
+        if raw_len > MAX_BODY_BYTES {
             return Err(Error::corrupt("a segment claims to be larger than any can be"));
         }
         Ok(Self { kind, version, position, raw_len, bytes })
     }
 
-    /// Finds where each segment of a stream ends, by the packed length in its header.
+    /// Returns a codec that splits a byte stream into segments, by the length in each header.
     pub(super) fn framing() -> LengthDelimitedCodec {
         LengthDelimitedCodec::builder()
-            .length_field_offset(CHECKSUM_AT - 4)
-            .length_adjustment(Self::HEADER as isize)
+            .length_field_offset(COMPRESSED_LEN_OFFSET)
+            .length_adjustment(HEADER_BYTES as isize)
             .num_skip(0)
-            .max_frame_length(MAX_BODY)
+            .max_frame_length(MAX_BODY_BYTES)
             .new_codec()
     }
 
     /// Decompresses the body.
     pub(super) fn body(&self) -> Result<Vec<u8>> {
-        zstd::bulk::decompress(&self.bytes[Self::HEADER..], self.raw_len)
+        zstd::bulk::decompress(&self.bytes[HEADER_BYTES..], self.raw_len)
             .map_err(|error| Error::corrupt(format_args!("a segment does not unpack: {error}")))
     }
 
-    /// What it is part of.
+    /// Returns what the segment is part of.
     pub fn kind(&self) -> SegmentKind {
         self.kind
     }
 
-    /// The version that it belongs to, and its score.
+    /// Returns the version that the segment belongs to, which is also its ZSET score.
     pub fn version(&self) -> Version {
         self.version
     }
 
-    /// Its place in its run, from 0.
+    /// Returns its index among the segments of the same kind and version.
     pub fn position(&self) -> u32 {
         self.position
     }
 
-    /// The size of its body once unpacked.
+    /// Returns the size of the body after decompression.
     pub fn raw_len(&self) -> usize {
         self.raw_len
     }
 
-    /// The stored form.
+    /// Returns the stored form.
     pub fn bytes(&self) -> &Bytes {
         &self.bytes
     }
 }
 
-fn checksum(header: &[u8], packed: &[u8]) -> u64 {
+fn checksum(header: &[u8], compressed: &[u8]) -> u64 {
     let mut hasher = Xxh3Default::new();
     hasher.update(header);
-    hasher.update(packed);
+    hasher.update(compressed);
     hasher.digest()
 }
 
 /// Appends an item to a body.
 pub(super) fn push_item(body: &mut Vec<u8>, item: impl Encode) {
     bincode::encode_into_std_write(item, body, config::standard())
-        .expect("a vector takes every write");
+        .expect("writing to a vector cannot fail");
 }
 
-/// The items of a body. They borrow from it, so a false length allocates nothing.
+/// Decodes the items of a body, and stops after the first error.
+///
+/// The items borrow from the body, so a corrupt length cannot cause a large allocation.
 pub(super) fn items<'a, T>(mut body: &'a [u8]) -> impl Iterator<Item = Result<T>>
 where
     T: BorrowDecode<'a, ()>,
@@ -173,9 +184,16 @@ where
         if body.is_empty() {
             return None;
         }
-        let decoded = bincode::borrow_decode_from_slice(body, config::standard());
-        body = decoded.as_ref().map_or(&[], |(_, used)| &body[*used..]);
-        Some(decoded.map(|(item, _)| item).map_err(Error::corrupt))
+        match bincode::borrow_decode_from_slice(body, config::standard()) {
+            Ok((item, bytes_read)) => {
+                body = &body[bytes_read..];
+                Some(Ok(item))
+            }
+            Err(error) => {
+                body = &[];
+                Some(Err(Error::corrupt(error)))
+            }
+        }
     })
 }
 
@@ -184,25 +202,25 @@ mod tests {
     use super::*;
 
     #[test]
-    fn any_flipped_or_missing_byte_is_damage() {
-        let sealed = Segment::encode(SegmentKind::Delta, Version(7), 3, b"body").unwrap();
-        let good = sealed.bytes();
+    fn any_flipped_or_missing_byte_is_reported_as_corrupt() {
+        let segment = Segment::encode(SegmentKind::Delta, Version(7), 3, b"body").unwrap();
+        let good = segment.bytes();
         assert_eq!(Segment::parse(good.clone()).unwrap().body().unwrap(), b"body");
-        for at in 0..good.len() {
+        for offset in 0..good.len() {
             let mut flipped = good.to_vec();
-            flipped[at] ^= 4;
+            flipped[offset] ^= 4;
             assert!(matches!(Segment::parse(flipped.into()), Err(Error::Corrupt(_))));
-            assert!(matches!(Segment::parse(good.slice(..at)), Err(Error::Corrupt(_))));
+            assert!(matches!(Segment::parse(good.slice(..offset)), Err(Error::Corrupt(_))));
         }
     }
 
     #[test]
-    fn a_newer_format_is_refused_as_such() {
+    fn a_newer_format_is_reported_as_unsupported() {
         let mut bytes =
             Segment::encode(SegmentKind::Delta, Version(7), 0, b"").unwrap().bytes().to_vec();
-        bytes[4] = FORMAT + 1;
-        let sum = checksum(&bytes[..CHECKSUM_AT], &bytes[Segment::HEADER..]);
-        bytes[CHECKSUM_AT..Segment::HEADER].copy_from_slice(&sum.to_be_bytes());
+        bytes[4] = FORMAT_VERSION + 1;
+        let sum = checksum(&bytes[..CHECKSUM_OFFSET], &bytes[HEADER_BYTES..]);
+        bytes[CHECKSUM_OFFSET..HEADER_BYTES].copy_from_slice(&sum.to_be_bytes());
         assert!(matches!(Segment::parse(bytes.into()), Err(Error::UnsupportedFormat(_))));
     }
 }

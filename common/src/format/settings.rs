@@ -1,41 +1,48 @@
-//! What each manifest passes on to the next, so that a command needs no config file to respect it.
+//! The parts of a manifest that carry over to the next version.
+//!
+//! Because they are stored, a command can respect them without having the config file.
 
 use serde::{Deserialize, Serialize};
 
 use crate::{Digest, Field};
 
-/// What operators have decided about a dataset. Nodes report it, so it outlives Redis.
+const MAX_INDEXES: usize = 32;
+
+/// The decisions that operators have made about a dataset.
+///
+/// Nodes repeat them in their reports, so they survive when Redis loses its data.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Controls {
-    /// Whether collections are turned away.
+    /// Whether the dataset is paused, so that new collections are not published.
     pub paused: bool,
     /// Whether the version is a tombstone: it has no records, and nodes answer 404.
     pub deleted: bool,
-    /// The contents that were rolled back, oldest first.
+    /// The digests of the versions that operators have rolled back from, oldest first.
     pub rejected: Vec<Digest>,
-    /// The route or migration that feeds the dataset. Other publishers are refused.
+    /// The route or migration that writes the dataset. Other publishers are refused.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub owner: Option<String>,
 }
 
 impl Controls {
-    /// Takes note that the content with `digest` is being published on purpose.
+    /// Updates the controls when the records with `digest` are published on purpose. The dataset is
+    /// then no longer deleted, and the digest is no longer rejected.
     pub fn mark_published(&mut self, digest: Digest) {
         self.deleted = false;
         self.rejected.retain(|rejected| *rejected != digest);
     }
 }
 
-/// What the config file says about a dataset, where that outlasts one collection.
+/// A dataset's settings from the config file that still apply after a collection is published.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Settings {
     /// Which earlier versions stay in the store.
     pub keep: Retention,
-    /// Where a plain copy is kept.
+    /// The Redis key that gets a plain copy of the records.
     pub mirror: Option<Mirror>,
-    /// What nodes find records by, beside the key.
+    /// The fields by which nodes can look up records, in addition to the key.
     pub indexes: Indexes,
 }
 
@@ -50,7 +57,9 @@ pub struct Indexes {
 }
 
 impl Indexes {
-    /// Sorts the fields, so that their order is no change. One that is in both lists is unique.
+    /// Validates the two lists of fields. A field that is in both lists counts as unique.
+    ///
+    /// The lists are sorted, so that reordering them in the config file does not count as a change.
     pub fn new(mut fields: Vec<Field>, mut unique: Vec<Field>) -> Result<Self, &'static str> {
         for list in [&mut fields, &mut unique] {
             list.sort();
@@ -58,22 +67,23 @@ impl Indexes {
         }
         fields.retain(|field| !unique.contains(field));
         let indexes = Self { fields, unique };
-        if indexes.all().count() > 32 || indexes.all().any(|field| field.as_str().is_empty()) {
+        let has_empty_field = indexes.all().any(|field| field.as_str().is_empty());
+        if indexes.all().count() > MAX_INDEXES || has_empty_field {
             return Err("an index must name a field, and a dataset may have 32 of them");
         }
         Ok(indexes)
     }
 
-    /// The fields of both kinds.
+    /// Returns the fields of both lists.
     pub fn all(&self) -> impl Iterator<Item = &Field> {
         self.fields.iter().chain(&self.unique)
     }
 }
 
-/// A version stays while either field covers it.
+/// Which versions stay in the store. A version stays as long as either rule keeps it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Retention {
-    /// How many of the newest contents stay.
+    /// How many of the newest versions stay. One that changed no records does not count.
     pub versions: u32,
     /// How long a version stays after it was replaced.
     pub seconds: u64,
@@ -90,7 +100,7 @@ impl Default for Retention {
     }
 }
 
-/// A Redis key that holds the head's records for any client to read.
+/// A Redis key that contains the head's records in a form that any Redis client can read.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Mirror {
@@ -101,7 +111,7 @@ pub enum Mirror {
 }
 
 impl Mirror {
-    /// The Redis key.
+    /// Returns the Redis key.
     pub fn key(&self) -> &str {
         match self {
             Self::Hash(key) | Self::Zset(key) => key,

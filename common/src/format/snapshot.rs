@@ -1,4 +1,4 @@
-//! A snapshot: a full copy of a version, as a descriptor and then segments of pages.
+//! A snapshot is all records of a version: a descriptor segment, and then segments of pages.
 
 use std::{
     ops::Range,
@@ -13,69 +13,89 @@ use futures_util::{Stream, StreamExt, future::ready, stream};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Coder, Document, Page, Segment, SegmentKind, Symbols,
+    Document, Page, Segment, SegmentKind, SymbolTable, ValueEncoder,
     segment::{items, push_item},
 };
 use crate::{Digest, Error, KeyHash, PageCache, PageTable, Result, Version, runtime::offload};
 
-/// How many segments are packed or unpacked at once.
-const IN_FLIGHT: usize = 4;
+/// How many segments are encoded or decoded at the same time.
+const MAX_SEGMENTS_IN_FLIGHT: usize = 4;
+/// An upper bound on the bytes that a page's index, digest and length take in a body.
+const PAGE_OVERHEAD_BYTES: usize = 32;
 
 /// A page's index, its digest and its bytes. The digest lets a reader skip a page that it has.
-type Item<'a> = (u32, [u8; 16], &'a [u8]);
+type StoredPage<'a> = (u32, [u8; 16], &'a [u8]);
 
-/// The segment at position 0: how to read the pages.
+/// The segment at position 0, which has what a reader needs to decode the pages.
 #[derive(Serialize, Deserialize)]
-struct Descriptor {
+struct SnapshotDescriptor {
     page_bits: u8,
     symbols: Vec<String>,
 }
 
-impl Document for Descriptor {
+impl Document for SnapshotDescriptor {
     const NAME: &str = "snapshot descriptor";
 }
 
-/// Packs `table` as the snapshot of `version`, a few segments ahead of the consumer.
+/// Encodes `table` as the snapshot of `version`. It works a few segments ahead of the consumer.
 pub fn write(table: &PageTable, version: Version) -> impl Stream<Item = Result<Segment>> + use<> {
-    let descriptor = Descriptor { page_bits: table.bits(), symbols: table.symbols().to_hex() };
     let descriptor =
+        SnapshotDescriptor { page_bits: table.bits(), symbols: table.symbols().to_hex() };
+    let descriptor_segment =
         Segment::encode(SegmentKind::Snapshot, version, 0, descriptor.encode().as_bytes());
-    let job = Arc::new((table.clone(), Coder::new(table.symbols().clone())));
-    let segments = stream::iter(spans(table).into_iter().zip(1..)).map(move |(span, position)| {
-        let job = job.clone();
-        offload(span.size, move || {
-            let (table, coder) = &*job;
-            let mut body = Vec::with_capacity(span.size + 32 * span.pages.len());
-            for (index, page) in span.pages.filter_map(|at| Some((at, table.page(at)?))) {
-                push_item(&mut body, (index as u32, page.digest().0, &*page.encode(coder)));
-            }
-            Segment::encode(SegmentKind::Snapshot, version, position, &body)
-        })
+
+    let encoder = ValueEncoder::new(table.symbols().clone());
+    let writer = Arc::new(SegmentWriter { table: table.clone(), encoder, version });
+    let positioned_ranges = split_into_segments(table).into_iter().zip(1..);
+    let page_segments = stream::iter(positioned_ranges).map(move |(range, position)| {
+        let writer = writer.clone();
+        offload(range.bytes, move || writer.encode(range, position))
     });
-    stream::once(ready(descriptor)).chain(segments.buffered(IN_FLIGHT))
+    stream::once(ready(descriptor_segment)).chain(page_segments.buffered(MAX_SEGMENTS_IN_FLIGHT))
+}
+
+/// Encodes the page segments of one snapshot. Several threads share it.
+struct SegmentWriter {
+    table: PageTable,
+    encoder: ValueEncoder,
+    version: Version,
+}
+
+impl SegmentWriter {
+    fn encode(&self, range: PageRange, position: u32) -> Result<Segment> {
+        let mut body = Vec::with_capacity(range.bytes + PAGE_OVERHEAD_BYTES * range.indexes.len());
+        for index in range.indexes {
+            let Some(page) = self.table.page(index) else { continue };
+            let bytes = page.encode(&self.encoder);
+            let item: StoredPage<'_> = (index as u32, page.digest().0, &bytes);
+            push_item(&mut body, item);
+        }
+        Segment::encode(SegmentKind::Snapshot, self.version, position, &body)
+    }
 }
 
 /// The pages that go into one segment.
-struct Span {
-    pages: Range<usize>,
-    size: usize,
+struct PageRange {
+    indexes: Range<usize>,
+    /// The total size of the pages.
+    bytes: usize,
 }
 
-fn spans(table: &PageTable) -> Vec<Span> {
-    let mut spans: Vec<Span> = Vec::new();
+fn split_into_segments(table: &PageTable) -> Vec<PageRange> {
+    let mut ranges: Vec<PageRange> = Vec::new();
     for (index, page) in table.pages() {
-        match spans.last_mut() {
-            Some(span) if span.size + page.size() <= Segment::TARGET => {
-                span.pages.end = index + 1;
-                span.size += page.size();
+        match ranges.last_mut() {
+            Some(range) if range.bytes + page.size() <= Segment::TARGET_BODY_BYTES => {
+                range.indexes.end = index + 1;
+                range.bytes += page.size();
             }
-            _ => spans.push(Span { pages: index..index + 1, size: page.size() }),
+            _ => ranges.push(PageRange { indexes: index..index + 1, bytes: page.size() }),
         }
     }
-    spans
+    ranges
 }
 
-/// Builds a table from the segments of a snapshot, unpacking while later ones arrive.
+/// Builds a table from the segments of a snapshot, and decodes them while later ones arrive.
 ///
 /// When it returns, even with an error, nothing is still adding pages to `cache`.
 pub async fn read(
@@ -84,52 +104,78 @@ pub async fn read(
 ) -> Result<PageTable> {
     let mut segments = pin!(segments);
     let first = segments.next().await.ok_or_else(|| Error::corrupt("a snapshot is empty"))?;
-    let Descriptor { page_bits, symbols } = Descriptor::decode(&first?.body()?)?;
+    let SnapshotDescriptor { page_bits, symbols } = SnapshotDescriptor::decode(&first?.body()?)?;
     if page_bits > PageTable::MAX_BITS {
         return Err(Error::corrupt("a snapshot claims more pages than any can have"));
     }
-    let symbols = Arc::new(Symbols::from_hex(&symbols)?);
+    let symbols = Arc::new(SymbolTable::from_hex(&symbols)?);
 
-    let failed = AtomicBool::new(false);
-    let unpack = |segment: Result<Segment>| {
-        let (symbols, cache) = (symbols.clone(), cache.clone());
+    let decode = |segment: Result<Segment>| {
+        let symbols = symbols.clone();
+        let cache = cache.clone();
         let size = segment.as_ref().map_or(0, Segment::raw_len);
         offload(size, move || read_pages(&segment?, page_bits, &symbols, &*cache))
     };
-    let unpacked: Vec<_> = segments
+    // After an error, no further segment is started. Those that have started are still awaited,
+    // because they add pages to `cache`.
+    let failed = AtomicBool::new(false);
+    let mut decoded = segments
         .take_while(|_| ready(!failed.load(Relaxed)))
-        .map(unpack)
-        .buffer_unordered(IN_FLIGHT)
-        .inspect(|pages| _ = failed.fetch_or(pages.is_err(), Relaxed))
-        .collect()
-        .await;
-    let pages = unpacked.into_iter().collect::<Result<Vec<_>>>()?;
-    Ok(PageTable::from_pages(page_bits, symbols, pages.into_iter().flatten()))
+        .map(decode)
+        .buffer_unordered(MAX_SEGMENTS_IN_FLIGHT);
+    let mut results = Vec::new();
+    while let Some(result) = decoded.next().await {
+        if result.is_err() {
+            failed.store(true, Relaxed);
+        }
+        results.push(result);
+    }
+    let pages = results.into_iter().collect::<Result<Vec<_>>>()?;
+    Ok(PageTable::from_pages(page_bits, symbols.clone(), pages.into_iter().flatten()))
 }
 
+/// Returns the pages in one segment, with their indexes.
 fn read_pages(
     segment: &Segment,
     bits: u8,
-    symbols: &Arc<Symbols>,
+    symbols: &Arc<SymbolTable>,
     cache: &dyn PageCache,
 ) -> Result<Vec<(usize, Page)>> {
     let body = segment.body()?;
-    let read = |item: Result<Item<'_>>| {
+    let mut pages = Vec::new();
+    for item in items::<StoredPage<'_>>(&body) {
         let (index, digest, bytes) = item?;
-        let (index, digest) = (index as usize, Digest(digest));
-        let page = match cache.find(digest) {
-            Some(held) => held,
-            None => match Page::decode(bytes, symbols)? {
-                new if new.digest() == digest => cache.insert(&new).map(|()| new)?,
-                _ => return Err(Error::corrupt("a page does not match its digest")),
-            },
-        };
-        // The digest ignores where a page sits, and a misplaced one would hide its records.
-        let ends = [page.entries().next(), page.entries().next_back()];
-        if ends.iter().flatten().any(|entry| KeyHash::of(entry.key).page(bits) != index) {
+        let index = index as usize;
+        let page = find_or_decode_page(Digest(digest), bytes, symbols, cache)?;
+        // The digest does not cover a page's index, and reads would not find the records of a page
+        // that is at the wrong index.
+        let first_and_last = [page.entries().next(), page.entries().next_back()];
+        if first_and_last
+            .iter()
+            .flatten()
+            .any(|entry| KeyHash::of(entry.key).page_index(bits) != index)
+        {
             return Err(Error::corrupt("a page is in the wrong place"));
         }
-        Ok((index, page))
-    };
-    items(&body).map(read).collect()
+        pages.push((index, page));
+    }
+    Ok(pages)
+}
+
+/// Returns the cached page with `digest`. If there is none, it decodes `bytes` and caches the page.
+fn find_or_decode_page(
+    digest: Digest,
+    bytes: &[u8],
+    symbols: &Arc<SymbolTable>,
+    cache: &dyn PageCache,
+) -> Result<Page> {
+    if let Some(cached) = cache.find(digest) {
+        return Ok(cached);
+    }
+    let page = Page::decode(bytes, symbols)?;
+    if page.digest() != digest {
+        return Err(Error::corrupt("a page does not match its digest"));
+    }
+    cache.insert(&page)?;
+    Ok(page)
 }

@@ -1,3 +1,5 @@
+//! The stored manifests of a dataset, from which a reader plans what to load.
+
 use crate::{
     DatasetName, Error, LoadPath, Result, Version,
     format::{Document, Manifest},
@@ -7,10 +9,17 @@ use crate::{
 /// The manifests that the store has for one dataset.
 #[derive(Clone, Debug, Default)]
 pub struct History {
-    /// The readable ones, oldest first.
+    /// The manifests that could be decoded, oldest first.
     manifests: Vec<Manifest>,
-    /// The highest score, and why its manifest cannot be used.
-    unreadable_head: Option<(Version, Error)>,
+    /// Set if the manifest with the highest score cannot be used.
+    unreadable_head: Option<UnreadableHead>,
+}
+
+#[derive(Clone, Debug)]
+struct UnreadableHead {
+    /// The manifest's score in the store.
+    version: Version,
+    error: Error,
 }
 
 impl History {
@@ -22,19 +31,17 @@ impl History {
     ) -> Result<Self> {
         let mut history = Self::default();
         for (score, bytes) in store.manifests(dataset, since).await? {
-            history.unreadable_head = match Manifest::decode(&bytes) {
-                Ok(manifest) if manifest.version == score => {
-                    history.push(manifest);
-                    None
+            match decode_manifest(score, &bytes) {
+                Ok(manifest) => history.push(manifest),
+                Err(error) => {
+                    history.unreadable_head = Some(UnreadableHead { version: score, error });
                 }
-                Ok(_) => Some((score, Error::corrupt("a manifest has the wrong score"))),
-                Err(error) => Some((score, error)),
-            };
+            }
         }
         Ok(history)
     }
 
-    /// Records a new head, or a manifest that was amended.
+    /// Adds a new head, or replaces the manifest that has the same version.
     pub fn push(&mut self, manifest: Manifest) {
         match self.manifests.binary_search_by_key(&manifest.version, |known| known.version) {
             Ok(index) => self.manifests[index] = manifest,
@@ -43,37 +50,37 @@ impl History {
         self.unreadable_head = None;
     }
 
-    /// Forgets the manifests below `oldest`, as a trim does.
+    /// Removes the manifests below `oldest`, as a trim of the store does.
     pub fn trim(&mut self, oldest: Version) {
         self.manifests.retain(|manifest| manifest.version >= oldest);
     }
 
-    /// The manifest of the highest version, if there is any version.
+    /// Returns the manifest of the highest version, or an error if that manifest is unreadable.
     pub fn head(&self) -> Result<Option<&Manifest>> {
         match &self.unreadable_head {
-            Some((_, error)) => Err(error.clone()),
+            Some(head) => Err(head.error.clone()),
             None => Ok(self.manifests.last()),
         }
     }
 
-    /// The highest version, whether or not its manifest can be read.
+    /// Returns the highest version, whether or not its manifest can be read.
     pub fn head_version(&self) -> Option<Version> {
-        let unreadable = self.unreadable_head.as_ref().map(|(version, _)| *version);
+        let unreadable = self.unreadable_head.as_ref().map(|head| head.version);
         unreadable.or(self.manifests.last().map(|head| head.version))
     }
 
-    /// The manifest of one version.
+    /// Returns the manifest of `version`.
     pub fn get(&self, version: Version) -> Option<&Manifest> {
         let found = self.manifests.binary_search_by_key(&version, |manifest| manifest.version);
         found.ok().map(|index| &self.manifests[index])
     }
 
-    /// Whether a snapshot and its deltas lead to `version`.
+    /// Returns whether a snapshot and its deltas lead to `version`.
     pub fn can_restore(&self, version: Version) -> bool {
         self.get(version).is_some_and(|manifest| LoadPath::to(manifest, None, self).is_ok())
     }
 
-    /// The readable manifests, oldest first.
+    /// Returns the readable manifests, oldest first.
     pub fn manifests(&self) -> &[Manifest] {
         &self.manifests
     }
@@ -83,4 +90,13 @@ impl FromIterator<Manifest> for History {
     fn from_iter<I: IntoIterator<Item = Manifest>>(oldest_first: I) -> Self {
         Self { manifests: oldest_first.into_iter().collect(), unreadable_head: None }
     }
+}
+
+/// Decodes a stored manifest, and checks that it is stored under its own version.
+fn decode_manifest(score: Version, bytes: &[u8]) -> Result<Manifest> {
+    let manifest = Manifest::decode(bytes)?;
+    if manifest.version != score {
+        return Err(Error::corrupt("a manifest has the wrong score"));
+    }
+    Ok(manifest)
 }

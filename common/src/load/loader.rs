@@ -1,85 +1,58 @@
-//! Reading a version out of a store.
+//! Reads the segments of a [`LoadPath`] from a store, and builds the version from them.
 
-use std::sync::Arc;
+use std::{slice, sync::Arc};
 
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 
 use crate::{
-    DatasetName, Error, LoadPath, NoCache, PageCache, PageTable, Result, Version, VersionId,
-    format::{Manifest, Segment, SegmentKind, delta::Delta, snapshot},
-    runtime::offload,
+    DatasetName, Error, LoadPath, LoadedVersion, NoCache, PageCache, PageTable, Result, Version,
+    format::{Manifest, Segment, SegmentKind, delta, snapshot},
     store::VersionSource,
 };
 
-/// Segments requested at once. Redis copies each reply, so this bounds its memory per reader.
-const READ_AHEAD: usize = 2;
+/// How many full-size segments are requested at once. Redis copies each reply, so this limits the
+/// memory that it needs for one reader.
+const MIN_READ_AHEAD: usize = 2;
+/// How many segments are requested at once if they are all very small.
+const MAX_READ_AHEAD: usize = 64;
 
-/// A whole version in memory, checked against its manifest.
-#[derive(Clone, Debug)]
-pub struct LoadedVersion {
-    manifest: Manifest,
-    table: PageTable,
-}
-
-impl LoadedVersion {
-    /// Pairs records with their manifest, if digest and count agree.
-    pub fn new(manifest: Manifest, table: PageTable) -> Result<Self> {
-        if (table.digest(), table.records()) == (manifest.digest, manifest.records) {
-            Ok(Self { manifest, table })
-        } else {
-            let version = manifest.version;
-            Err(Error::corrupt(format_args!("version {version} does not match its digest")))
-        }
-    }
-
-    /// What describes the version.
-    pub fn manifest(&self) -> &Manifest {
-        &self.manifest
-    }
-
-    /// Its records.
-    pub fn table(&self) -> &PageTable {
-        &self.table
-    }
-
-    /// Its number and digest.
-    pub fn id(&self) -> VersionId {
-        self.manifest.id()
-    }
-}
-
-/// The end of a path, and what was passed on the way.
+/// A version that was loaded, and the parts that it was built from.
 #[derive(Debug)]
 pub struct LoadResult {
-    /// The target version.
-    pub content: LoadedVersion,
-    /// The snapshot that the path began with, if it began with one.
+    /// The target version of the path.
+    pub version: LoadedVersion,
+    /// The records of the snapshot that the path began with, if it began with one.
     pub base: Option<PageTable>,
     /// The segments of the deltas that were applied.
     pub deltas: Vec<Segment>,
 }
 
-/// Follows `path`, building the new version beside `held`, for which the path was planned.
+/// Loads the target of `path`. `current` is the table that the path was planned for.
+///
+/// The new version is built beside `current`, which does not change.
 pub async fn load(
-    store: &dyn VersionSource,
+    source: &dyn VersionSource,
     dataset: &DatasetName,
     path: &LoadPath,
-    held: Option<&PageTable>,
+    current: Option<&PageTable>,
     cache: &Arc<dyn PageCache>,
 ) -> Result<LoadResult> {
-    let base = match (&path.snapshot, held) {
+    let base = match (&path.snapshot, current) {
         (Some(manifest), _) => {
-            let manifests = std::slice::from_ref(manifest);
-            snapshot::read(fetch(store, dataset, SegmentKind::Snapshot, manifests), cache).await?
+            let manifests = slice::from_ref(manifest);
+            let segments = fetch_segments(source, dataset, SegmentKind::Snapshot, manifests);
+            snapshot::read(segments, cache).await?
         }
-        (None, Some(held)) => held.clone(),
-        (None, None) => return Err(Error::corrupt("a path starts nowhere")),
+        (None, Some(current)) => current.clone(),
+        (None, None) => {
+            return Err(Error::corrupt("there is no snapshot or current version to start from"));
+        }
     };
     let deltas: Vec<_> =
-        fetch(store, dataset, SegmentKind::Delta, &path.deltas).try_collect().await?;
-    let table = apply(base.clone(), deltas.clone(), cache).await?;
-    let base = path.snapshot.is_some().then_some(base);
-    Ok(LoadResult { content: LoadedVersion::new(path.target.clone(), table)?, base, deltas })
+        fetch_segments(source, dataset, SegmentKind::Delta, &path.deltas).try_collect().await?;
+    let table = delta::apply(base.clone(), deltas.clone(), cache).await?;
+    let version = LoadedVersion::new(path.target.clone(), table)?;
+    Ok(LoadResult { version, base: path.snapshot.is_some().then_some(base), deltas })
 }
 
 /// Does the same as [`load`] without a page cache, for a reader that keeps one version at a time.
@@ -90,59 +63,56 @@ pub async fn load_uncached(
     current: Option<&PageTable>,
 ) -> Result<LoadedVersion> {
     let loaded = load(source, dataset, path, current, &NoCache::shared()).await?;
-    Ok(loaded.content)
+    Ok(loaded.version)
 }
 
-/// Merges the segments of consecutive deltas and applies them in one step.
-pub async fn apply(
-    base: PageTable,
-    deltas: Vec<Segment>,
-    cache: &Arc<dyn PageCache>,
-) -> Result<PageTable> {
-    if deltas.is_empty() {
-        return Ok(base);
-    }
-    // A change of a few dozen bytes rewrites a page of a few thousand.
-    let bytes: usize = deltas.iter().map(Segment::raw_len).sum();
-    let work = bytes + bytes.saturating_mul(64).min(base.raw_bytes() as usize);
-    let cache = cache.clone();
-    offload(work, move || base.apply(&Delta::decode(&deltas)?.changes()?, &*cache)).await
-}
-
-/// The segments of one kind that `manifests` list, in order.
-fn fetch<'a>(
-    store: &'a dyn VersionSource,
+/// Fetches the segments of one kind that `manifests` list, in order.
+fn fetch_segments<'a>(
+    source: &'a dyn VersionSource,
     dataset: &'a DatasetName,
     kind: SegmentKind,
     manifests: &[Manifest],
 ) -> impl Stream<Item = Result<Segment>> + Send + 'a {
-    let runs: Vec<_> =
-        manifests.iter().map(|m| (m.version, m.segment_stats(kind).segments)).collect();
-    // A stream's deltas are many and tiny, and would otherwise cost a round trip for every two.
-    let largest = manifests.iter().map(|m| m.segment_stats(kind).bytes).max().unwrap_or(0).max(1);
-    let read_ahead = (Segment::TARGET / largest as usize).clamp(READ_AHEAD, 64);
-    let places = |(version, segments)| (0..segments).map(move |position| (version, position));
-    stream::iter(runs.into_iter().flat_map(places))
-        .map(move |(version, position)| fetch_one(store, dataset, kind, version, position))
-        .buffered(read_ahead)
+    let segment_counts: Vec<_> = manifests
+        .iter()
+        .map(|manifest| (manifest.version, manifest.segment_stats(kind).segments))
+        .collect();
+    let positions = segment_counts
+        .into_iter()
+        .flat_map(|(version, count)| (0..count).map(move |position| (version, position)));
+    stream::iter(positions)
+        .map(move |(version, position)| fetch_segment(source, dataset, kind, version, position))
+        .buffered(read_ahead(kind, manifests))
         .boxed()
 }
 
-async fn fetch_one(
-    store: &dyn VersionSource,
+/// Returns how many segments to request at once.
+///
+/// Small segments are requested in larger numbers. A stream publishes many tiny deltas, which would
+/// otherwise cost one round trip for every two.
+fn read_ahead(kind: SegmentKind, manifests: &[Manifest]) -> usize {
+    let sizes = manifests.iter().map(|manifest| manifest.segment_stats(kind).bytes);
+    let largest = sizes.max().unwrap_or(0).max(1) as usize;
+    (Segment::TARGET_BODY_BYTES / largest).clamp(MIN_READ_AHEAD, MAX_READ_AHEAD)
+}
+
+async fn fetch_segment(
+    source: &dyn VersionSource,
     dataset: &DatasetName,
     kind: SegmentKind,
     version: Version,
     position: u32,
 ) -> Result<Segment> {
-    let stored = store.segment(dataset, kind, version, position).await?;
-    let segment = stored.map(Segment::parse).transpose()?;
-    segment
-        .filter(|s| (s.kind(), s.version(), s.position()) == (kind, version, position))
-        .ok_or_else(|| {
-            let kind = kind.name();
-            Error::corrupt(format_args!(
-                "segment {position} of the {kind} of version {version} is missing"
-            ))
-        })
+    if let Some(bytes) = source.segment(dataset, kind, version, position).await? {
+        let segment = Segment::parse(bytes)?;
+        // The store finds a segment by its rank, so it returns a later one if any is missing.
+        if segment.kind() == kind && segment.version() == version && segment.position() == position
+        {
+            return Ok(segment);
+        }
+    }
+    let kind = kind.name();
+    Err(Error::corrupt(format_args!(
+        "segment {position} of the {kind} of version {version} is missing"
+    )))
 }

@@ -1,4 +1,9 @@
-//! Reading a version: which segments lead to it, and building it in memory from them.
+//! Reads a version into memory.
+//!
+//! - `history`: the manifests that the store has for a dataset.
+//! - `plan`: decides from those manifests which snapshot and deltas to read. It does no I/O.
+//! - `loader`: reads those segments from the store, and builds the version.
+//! - [`peers`]: gets a version from a node instead, when the store has lost it.
 
 mod history;
 mod loader;
@@ -7,6 +12,6 @@ mod plan;
 
 pub use self::{
     history::History,
-    loader::{LoadResult, LoadedVersion, apply, load, load_uncached},
+    loader::{LoadResult, load, load_uncached},
     plan::{LoadPath, Plan, plan},
 };

@@ -1,10 +1,9 @@
-//! Talking to nodes directly: they remember what Redis may have lost.
+//! Direct requests to nodes, which may still have the versions that Redis has lost.
 
 use std::{
     cmp::Reverse,
     fmt::Debug,
     io,
-    net::SocketAddr,
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -19,26 +18,28 @@ use url::Url;
 use crate::{
     DatasetName, Error, LoadedVersion, Namespace, PageCache, Result, Token, VersionId,
     format::{Document, Report, Segment, archive},
-    net::http::{describe, init_tls, redacted},
+    net::http::{client_builder, describe_error, redacted},
 };
 
-/// How long a node may take to connect, or stay silent in an answer.
-const DEADLINE: Duration = Duration::from_secs(3);
-/// How many addresses of one name are asked for their reports.
-const ASKED_PER_NAME: usize = 32;
-/// How many nodes are tried for one version, before older copies get their turn.
-const TRIED_PER_VERSION: usize = 3;
+/// The timeout for resolving a node's name, for connecting, and for each read of a response.
+const PEER_TIMEOUT: Duration = Duration::from_secs(3);
+/// The most addresses of one host name that are asked for their reports.
+const MAX_ADDRESSES_PER_HOST: usize = 32;
+/// The most nodes that are tried for one version, before an older version is tried.
+const MAX_ATTEMPTS_PER_VERSION: usize = 3;
 
-/// The nodes of a namespace, by address.
+/// A client for the nodes of a namespace.
 #[async_trait]
 pub trait Peers: Debug + Send + Sync {
-    /// Makes a node look at the store.
+    /// Tells a node to check the store for new versions.
     async fn notify(&self, node: &Url) -> Result<()>;
 
-    /// The report of each node that `name` resolves to, with the address that it answered on.
-    async fn reports(&self, name: &Url) -> Vec<Result<Report>>;
+    /// Fetches the report of each node that the host name in `url` resolves to.
+    ///
+    /// The address in each report is replaced by the one at which the node answered.
+    async fn reports(&self, url: &Url) -> Vec<Result<Report>>;
 
-    /// The segments of a [`archive`] of what a node serves.
+    /// Fetches the version of `dataset` that a node serves, as the segments of an [`archive`].
     async fn archive(
         &self,
         node: &Url,
@@ -46,79 +47,109 @@ pub trait Peers: Debug + Send + Sync {
     ) -> Result<BoxStream<'static, Result<Segment>>>;
 }
 
-/// The newest copy of `dataset` that is `wanted`, from among the nodes that made `reports`.
+/// Fetches the newest version of `dataset` that `is_wanted` accepts, from the nodes in `reports`.
 ///
-/// `None` if no node claims to have one.
+/// Returns `None` if no node has such a version.
 pub async fn fetch_newest(
     peers: &dyn Peers,
     reports: Vec<&Report>,
     dataset: &DatasetName,
-    wanted: impl Fn(VersionId) -> bool,
+    is_wanted: impl Fn(VersionId) -> bool,
     cache: &Arc<dyn PageCache>,
 ) -> Result<Option<LoadedVersion>> {
-    let mut offers: Vec<_> = (reports.into_iter())
-        .filter_map(|report| {
-            Some((report.datasets.get(dataset)?.serving?, report.address.as_ref()?))
-        })
-        .filter(|(stamp, _)| wanted(*stamp))
-        .collect();
-    fastrand::shuffle(&mut offers);
-    offers.sort_by_key(|(stamp, _)| Reverse(stamp.version));
-    let nodes: Vec<_> = (offers.chunk_by(|a, b| a.0 == b.0))
-        .flat_map(|equal| equal.iter().take(TRIED_PER_VERSION).map(|(_, node)| *node))
-        .collect();
-    let mut failure = None;
-    for node in nodes {
-        match async { archive::read(peers.archive(node, dataset).await?, cache).await }.await {
-            Ok(copied) if wanted(copied.content.id()) => return Ok(Some(copied.content)),
+    let mut last_error = None;
+    for node in nodes_to_try(reports, dataset, &is_wanted) {
+        match fetch_version(peers, node, dataset, cache).await {
+            Ok(version) if is_wanted(version.id()) => return Ok(Some(version)),
+            // The node has switched to another version since its report.
             Ok(_) => {}
             Err(error @ Error::TooLarge(_)) => return Err(error),
-            Err(error) => failure = Some(error),
+            Err(error) => last_error = Some(error),
         }
     }
-    failure.map_or(Ok(None), Err)
+    last_error.map_or(Ok(None), Err)
 }
 
-/// Nodes as they really are: HTTP servers.
+/// A node that reports a wanted version.
+struct PeerCandidate<'a> {
+    serving: VersionId,
+    address: &'a Url,
+}
+
+/// Returns a few random nodes for each wanted version, with the newest version first.
+fn nodes_to_try<'a>(
+    reports: Vec<&'a Report>,
+    dataset: &DatasetName,
+    is_wanted: impl Fn(VersionId) -> bool,
+) -> Vec<&'a Url> {
+    let mut candidates = Vec::new();
+    for report in reports {
+        if let Some(dataset_report) = report.datasets.get(dataset)
+            && let Some(serving) = dataset_report.serving
+            && let Some(address) = &report.address
+            && is_wanted(serving)
+        {
+            candidates.push(PeerCandidate { serving, address });
+        }
+    }
+    fastrand::shuffle(&mut candidates);
+    candidates.sort_by_key(|candidate| Reverse(candidate.serving.version));
+    candidates
+        .chunk_by(|a, b| a.serving == b.serving)
+        .flat_map(|same_version| same_version.iter().take(MAX_ATTEMPTS_PER_VERSION))
+        .map(|candidate| candidate.address)
+        .collect()
+}
+
+async fn fetch_version(
+    peers: &dyn Peers,
+    node: &Url,
+    dataset: &DatasetName,
+    cache: &Arc<dyn PageCache>,
+) -> Result<LoadedVersion> {
+    let segments = peers.archive(node, dataset).await?;
+    let archive = archive::read(segments, cache).await?;
+    Ok(archive.version)
+}
+
+/// The implementation of [`Peers`] that reaches real nodes over HTTP.
 #[derive(Debug)]
 pub struct HttpPeers {
-    /// Part of each route, so that a node of another installation is never copied by mistake.
+    /// The namespace is part of the peer routes, so that data is never copied from a node of
+    /// another installation by mistake.
     namespace: Namespace,
     token: Option<Token>,
-    /// Built on first use, because reading the system's certificates is slow.
+    /// The client is built on first use, because reading the system's certificates is slow.
     client: OnceLock<Result<Client>>,
 }
 
 impl HttpPeers {
-    /// A client for the nodes of `namespace`.
+    /// Creates a client for the nodes of `namespace`.
     pub fn new(namespace: Namespace, token: Option<Token>) -> Self {
         Self { namespace, token, client: OnceLock::new() }
     }
 
-    /// `route` goes after the node's own path, since the node may be mounted under a prefix.
+    /// Sends a request to a node. A response with an error status is an error.
+    ///
+    /// `route` is appended to the path of `node`, because a node may be mounted under a prefix.
     async fn request(&self, method: Method, node: &Url, route: &str) -> Result<Response> {
-        let client = self.client.get_or_init(|| {
-            init_tls();
-            let builder = Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
-            let built = builder.connect_timeout(DEADLINE).read_timeout(DEADLINE).build();
-            built.map_err(|error| Error::Unavailable(describe(error)))
-        });
+        let client = self.client.get_or_init(build_client).as_ref().map_err(Error::clone)?;
         let mut url = node.clone();
         url.set_path(&format!("{}/v1/{route}", node.path().trim_end_matches('/')));
-        let request = client.as_ref().map_err(Clone::clone)?.request(method, url);
-        let response = self
-            .token
-            .iter()
-            .fold(request, |request, token| request.bearer_auth(token.reveal()))
-            .send()
-            .await;
-        response.and_then(Response::error_for_status).map_err(|e| unavailable(node, describe(e)))
+        let mut request = client.request(method, url);
+        if let Some(token) = &self.token {
+            request = request.bearer_auth(token.reveal());
+        }
+        let response = request.send().await.and_then(Response::error_for_status);
+        response.map_err(|error| unavailable(node, describe_error(error)))
     }
 
     async fn report(&self, node: Url) -> Result<Report> {
         let route = format!("peer/{}/report", self.namespace);
-        let body = self.request(Method::GET, &node, &route).await?.bytes().await;
-        let report = Report::decode(&body.map_err(|error| unavailable(&node, describe(error)))?)?;
+        let response = self.request(Method::GET, &node, &route).await?;
+        let body =
+            response.bytes().await.map_err(|error| unavailable(&node, describe_error(error)))?;
+        let report = Report::decode(&body)?;
         Ok(Report { address: Some(node), ..report })
     }
 }
@@ -129,10 +160,10 @@ impl Peers for HttpPeers {
         self.request(Method::POST, node, "notify").await.map(drop)
     }
 
-    async fn reports(&self, name: &Url) -> Vec<Result<Report>> {
-        match resolve(name).await {
+    async fn reports(&self, url: &Url) -> Vec<Result<Report>> {
+        match resolve(url).await {
             Ok(nodes) => join_all(nodes.into_iter().map(|node| self.report(node))).await,
-            Err(error) => vec![Err(unavailable(name, error))],
+            Err(error) => vec![Err(unavailable(url, error))],
         }
     }
 
@@ -143,22 +174,39 @@ impl Peers for HttpPeers {
     ) -> Result<BoxStream<'static, Result<Segment>>> {
         let route = format!("peer/{}/copies/{dataset}", self.namespace);
         let body = self.request(Method::GET, node, &route).await?.bytes_stream();
-        let bytes = StreamReader::new(body.map_err(|error| io::Error::other(describe(error))));
+        let bytes =
+            StreamReader::new(body.map_err(|error| io::Error::other(describe_error(error))));
         Ok(archive::segments(bytes).boxed())
     }
 }
 
-/// One URL for each address of the host. Under TLS the name stays, as the certificate is for it.
-async fn resolve(name: &Url) -> io::Result<Vec<Url>> {
-    let Some(domain) = name.domain().filter(|_| name.scheme() == "http") else {
-        return Ok(vec![name.clone()]);
+fn build_client() -> Result<Client> {
+    client_builder(None)
+        .map_err(Error::Unavailable)?
+        .no_proxy()
+        .connect_timeout(PEER_TIMEOUT)
+        .read_timeout(PEER_TIMEOUT)
+        .build()
+        .map_err(|error| Error::Unavailable(describe_error(error)))
+}
+
+/// Returns one URL for each IP address of the host in `url`.
+///
+/// An `https` URL is returned unchanged, because the certificate is valid only for the host name.
+async fn resolve(url: &Url) -> io::Result<Vec<Url>> {
+    let domain = match url.domain() {
+        Some(domain) if url.scheme() == "http" => domain,
+        _ => return Ok(vec![url.clone()]),
     };
-    let addresses: Vec<_> = timeout(DEADLINE, lookup_host((domain, 0))).await??.collect();
-    let at = |address: SocketAddr| {
-        let mut url = name.clone();
-        url.set_ip_host(address.ip()).ok().map(|()| url)
-    };
-    Ok(fastrand::choose_multiple(addresses.into_iter().filter_map(at), ASKED_PER_NAME))
+    let addresses = timeout(PEER_TIMEOUT, lookup_host((domain, 0))).await??;
+    let mut nodes = Vec::new();
+    for address in addresses {
+        let mut node = url.clone();
+        if node.set_ip_host(address.ip()).is_ok() {
+            nodes.push(node);
+        }
+    }
+    Ok(fastrand::choose_multiple(nodes, MAX_ADDRESSES_PER_HOST))
 }
 
 fn unavailable(node: &Url, cause: impl std::fmt::Display) -> Error {

@@ -1,3 +1,5 @@
+//! Finds the values of a field in a record's JSON, without building the whole object.
+
 use std::{borrow::Cow, fmt};
 
 use serde::{
@@ -8,28 +10,29 @@ use serde_json::value::RawValue;
 
 /// A field of a record: a name, or a path with dots such as `address.city`.
 ///
-/// An array on the way stands for each of its elements.
+/// If the path meets an array, it continues in each element of the array.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Field(String);
 
 impl Field {
-    /// The path as it is written.
+    /// Returns the path as it was written.
     pub fn as_str(&self) -> &str {
         &self.0
     }
 
-    /// Whether `record` has a value in it that is not null or blank.
+    /// Returns whether `record` has a value for this field that is neither null nor blank.
     pub fn is_in(&self, record: &[u8]) -> bool {
         let mut found = false;
         self.values(record, &mut |_| found = true);
         found
     }
 
-    /// Calls `found` with each value that the field has in `record`, unless it is null or blank.
+    /// Calls `on_value` with each value of this field in `record` that is neither null nor blank.
     ///
-    /// A string is given as its text, and any other value as its JSON.
-    pub fn values<'a>(&self, record: &'a [u8], found: &mut dyn FnMut(Cow<'a, str>)) {
-        Walk { path: Some(&self.0), found }.value(str::from_utf8(record).unwrap_or_default());
+    /// A string is passed as its text, and any other value as its JSON.
+    pub fn values<'a>(&self, record: &'a [u8], on_value: &mut dyn FnMut(Cow<'a, str>)) {
+        let json = str::from_utf8(record).unwrap_or_default();
+        PathVisitor { path: Some(&self.0), on_value }.visit_json(json);
     }
 }
 
@@ -45,41 +48,49 @@ impl fmt::Display for Field {
     }
 }
 
-struct Walk<'w, 'a> {
-    /// What is left of the path; `None` at its end.
-    path: Option<&'w str>,
-    found: &'w mut dyn FnMut(Cow<'a, str>),
+/// Follows a path through JSON, and reports the values at its end.
+struct PathVisitor<'p, 'a> {
+    /// The rest of the path, or `None` once its end is reached.
+    path: Option<&'p str>,
+    on_value: &'p mut dyn FnMut(Cow<'a, str>),
 }
 
 /// The text of a JSON string, borrowed unless it has escapes.
 #[derive(Deserialize)]
 struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
-impl<'a> Walk<'_, 'a> {
-    /// The collector has checked every record, so what does not parse simply has no values.
-    fn value(self, json: &'a str) {
-        let Self { path, found } = self;
+impl<'a> PathVisitor<'_, 'a> {
+    /// Reports the values at the rest of the path in `json`.
+    ///
+    /// Invalid JSON has no values. It is not an error, because the collector checks every record.
+    fn visit_json(self, json: &'a str) {
+        let Self { path, on_value } = self;
         match (json.as_bytes().first(), path) {
             (Some(b'['), _) => {
-                for item in serde_json::from_str::<Vec<&RawValue>>(json).unwrap_or_default() {
-                    Walk { path, found }.value(item.get());
+                let elements: Vec<&RawValue> = serde_json::from_str(json).unwrap_or_default();
+                for element in elements {
+                    PathVisitor { path, on_value }.visit_json(element.get());
                 }
             }
             (Some(b'{'), Some(_)) => {
-                let _ =
-                    serde_json::Deserializer::from_str(json).deserialize_map(Self { path, found });
+                let mut deserializer = serde_json::Deserializer::from_str(json);
+                // An invalid object just has no further values.
+                let _ = deserializer.deserialize_map(Self { path, on_value });
             }
-            (Some(b'"'), None) => match serde_json::from_str(json) {
-                Ok(Text(text)) if !text.trim().is_empty() => found(text),
-                _ => {}
-            },
-            (Some(_), None) if json != "null" => found(json.into()),
+            (Some(b'"'), None) => {
+                if let Ok(Text(text)) = serde_json::from_str(json)
+                    && !text.trim().is_empty()
+                {
+                    on_value(text);
+                }
+            }
+            (Some(_), None) if json != "null" => on_value(json.into()),
             _ => {}
         }
     }
 }
 
-impl<'a> Visitor<'a> for Walk<'_, 'a> {
+impl<'a> Visitor<'a> for PathVisitor<'_, 'a> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -88,13 +99,14 @@ impl<'a> Visitor<'a> for Walk<'_, 'a> {
 
     fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<(), A::Error> {
         while let Some((Text(name), value)) = map.next_entry::<_, &RawValue>()? {
-            // A name may hold dots itself, as a CSV column can.
+            // The path is not split at its dots, because a name may itself contain dots, as the
+            // name of a CSV column can.
             let path = match self.path.and_then(|path| path.strip_prefix(&*name)) {
                 Some("") => None,
                 Some(rest) if rest.starts_with('.') => Some(&rest[1..]),
                 _ => continue,
             };
-            Walk { path, found: self.found }.value(value.get());
+            PathVisitor { path, on_value: self.on_value }.visit_json(value.get());
         }
         Ok(())
     }

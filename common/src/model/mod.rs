@@ -1,15 +1,18 @@
-//! The things that snapsync is about: names, records, versions, and the pages that hold a version.
+//! The basic types that all other modules use.
+//!
+//! - `name`: validated names of datasets and namespaces.
+//! - `record`: records, changes to them, and the hashes of their keys.
+//! - `field`: finds the values of a field in a record's JSON.
+//! - `version`: version numbers and digests.
 
 mod field;
 mod name;
-mod page_table;
 mod record;
 mod version;
 
 pub use self::{
     field::Field,
     name::{DatasetName, InvalidName, Namespace},
-    page_table::{NoCache, PageCache, PageTable, RecordDiff},
     record::{Change, KeyHash, Record},
     version::{Digest, Version, VersionId},
 };

@@ -1,8 +1,14 @@
+//! The names of datasets and namespaces, which are validated when they are parsed.
+
 use std::{borrow::Borrow, fmt, str::FromStr, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-/// A name that is not safe in a Redis key, a URL and a file name alike.
+const MAX_NAME_BYTES: usize = 128;
+/// How many characters of an invalid name its error repeats.
+const MAX_QUOTED_CHARS: usize = 140;
+
+/// The error for a name that would not be safe in a Redis key, a URL or a file name.
 #[derive(Debug, thiserror::Error)]
 #[error(
     "{0:?} is not a valid name: use 1 to 128 of A-Z, a-z, 0-9, `_`, `.` and `-`, \
@@ -10,7 +16,8 @@ use serde::{Deserialize, Serialize};
 )]
 pub struct InvalidName(String);
 
-macro_rules! name {
+/// Defines a string type that contains only valid names, and is cheap to clone.
+macro_rules! name_type {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
         #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -18,7 +25,7 @@ macro_rules! name {
         pub struct $name(Arc<str>);
 
         impl $name {
-            /// The name as text.
+            /// Returns the name as text.
             pub fn as_str(&self) -> &str {
                 &self.0
             }
@@ -54,18 +61,20 @@ macro_rules! name {
     };
 }
 
-name! {
+name_type! {
     /// The name of a dataset.
     DatasetName
 }
 
-name! {
+name_type! {
     /// The prefix of every Redis key, which keeps installations on one Redis apart.
     Namespace
 }
 
 impl DatasetName {
-    /// A name for the lease and the ledger of something that is no dataset, and so can clash with none.
+    /// Returns the name under which a stream or a migration keeps its lease and its state tables.
+    ///
+    /// The name starts with a dot, so it can never be the name of a real dataset.
     #[doc(hidden)]
     pub fn reserved(name: &str) -> Self {
         Self(format!(".{name}").into())
@@ -79,11 +88,12 @@ impl Default for Namespace {
 }
 
 fn validate(text: &str) -> Result<Arc<str>, InvalidName> {
-    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte);
-    if (1..=128).contains(&text.len()) && !text.starts_with('.') && text.bytes().all(allowed) {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte);
+    let has_valid_length = (1..=MAX_NAME_BYTES).contains(&text.len());
+    if has_valid_length && !text.starts_with('.') && text.bytes().all(is_allowed) {
         Ok(text.into())
     } else {
-        Err(InvalidName(text.chars().take(140).collect()))
+        Err(InvalidName(text.chars().take(MAX_QUOTED_CHARS).collect()))
     }
 }
 

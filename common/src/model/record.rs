@@ -1,3 +1,5 @@
+//! Records, changes to records, and the key hash that orders both.
+
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
 use crate::Digest;
@@ -13,25 +15,26 @@ impl KeyHash {
         Self(xxh3_64(key))
     }
 
-    /// The key's page among `2^bits` pages.
+    /// Returns the index of the key's page, in a table of `2^bits` pages.
     #[inline]
-    pub fn page(self, bits: u8) -> usize {
-        self.0.checked_shr(64 - u32::from(bits)).unwrap_or(0) as usize
+    pub fn page_index(self, bits: u8) -> usize {
+        self.0.checked_shr(u64::BITS - u32::from(bits)).unwrap_or(0) as usize
     }
 
-    /// How far along in that page the key probably is, in 65,536ths.
+    /// Estimates where the key is within its page, from 0 (the start) to `u16::MAX` (the end).
     #[inline]
-    pub(crate) fn place(self, bits: u8) -> u16 {
-        (self.0 << bits >> 48) as u16
+    pub(crate) fn position_in_page(self, bits: u8) -> u16 {
+        let remaining_bits = self.0 << bits;
+        (remaining_bits >> (u64::BITS - u16::BITS)) as u16
     }
 
-    /// The digest of the record that has this key and `value`.
+    /// Returns the digest of the record that has this key and `value`.
     #[inline]
     pub fn digest(self, value: &[u8]) -> Digest {
         xxh3_128_with_seed(value, self.0).into()
     }
 
-    /// A byte that tells most keys of one page apart.
+    /// Returns the low byte of the hash, which differs between most keys of one page.
     #[inline]
     pub(crate) fn tag(self) -> u8 {
         self.0 as u8
@@ -45,17 +48,17 @@ pub struct Record<'a> {
     pub hash: KeyHash,
     /// The hash of the whole record.
     pub digest: Digest,
-    /// At most [`Record::MAX_KEY`] bytes.
+    /// The key, of at most [`Record::MAX_KEY_BYTES`] bytes.
     pub key: &'a [u8],
     /// The JSON object.
     pub value: &'a [u8],
 }
 
 impl<'a> Record<'a> {
-    /// The longest key that the format can hold, in bytes.
-    pub const MAX_KEY: usize = u16::MAX as usize;
+    /// The length of the longest key that the format can store, in bytes.
+    pub const MAX_KEY_BYTES: usize = u16::MAX as usize;
 
-    /// Hashes a key and its value.
+    /// Creates a record and computes its hashes.
     #[inline]
     pub fn new(key: &'a [u8], value: &'a [u8]) -> Self {
         let hash = KeyHash::of(key);
@@ -75,13 +78,13 @@ pub struct Change<'a> {
 }
 
 impl<'a> Change<'a> {
-    /// Hashes the key of a change.
+    /// Creates a change and computes the hash of its key.
     pub fn new(key: &'a [u8], value: Option<&'a [u8]>) -> Self {
         Self { hash: KeyHash::of(key), key, value }
     }
 
-    /// What changes are sorted by.
-    pub fn order(&self) -> (KeyHash, &'a [u8]) {
+    /// Returns the value that changes are sorted by. This order is called hash order.
+    pub fn sort_key(&self) -> (KeyHash, &'a [u8]) {
         (self.hash, self.key)
     }
 }

@@ -1,3 +1,5 @@
+//! What identifies a published version: its number and the digest of its records.
+
 use std::{
     fmt,
     iter::Sum,
@@ -17,10 +19,12 @@ use crate::Timestamp;
 pub struct Version(pub u64);
 
 impl Version {
-    /// The highest number that a ZSET score and JavaScript hold exactly.
+    /// The highest number that both a ZSET score and a JavaScript number represent exactly.
     pub const MAX: Self = Self((1 << 53) - 1);
 
-    /// The number to publish after this one. The clock keeps numbers rising when Redis loses data.
+    /// Returns the number to publish after this one.
+    ///
+    /// It is at least the current time, so that numbers keep rising after Redis loses data.
     #[doc(hidden)]
     pub fn next(self, now: Timestamp) -> Self {
         Self(self.0.saturating_add(1).max(now.0))
@@ -43,11 +47,12 @@ impl FromStr for Version {
 
 /// The wrapping sum of the 128-bit hashes of some records: one record, a page or a dataset.
 ///
-/// Order does not matter and a record can be subtracted, so a delta updates it at the cost of
-/// the change. It detects accidents; it is no signature.
+/// The order of the records does not matter, and a record can be subtracted. So a delta updates the
+/// digest without reading the unchanged records. A digest detects accidental damage, but it does
+/// not protect against an attacker.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-// Bytes, because a `u128` would pad every struct that holds one to 16.
+// The sum is kept as bytes, because a `u128` would align every struct that contains it to 16 bytes.
 pub struct Digest(pub(crate) [u8; 16]);
 
 impl From<u128> for Digest {
@@ -118,7 +123,10 @@ impl From<Digest> for String {
     }
 }
 
-/// A version with its digest. Together they name one content, even after Redis lost a commit.
+/// A version's number and digest.
+///
+/// The number alone does not identify the records, because it may be used again after Redis has
+/// lost a commit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VersionId {
     /// The version's number.

@@ -1,4 +1,4 @@
-//! What every HTTP client here needs: TLS, and messages that hold no secret.
+//! What every HTTP client needs: TLS, parsed settings, and error messages that contain no secret.
 
 use std::{collections::BTreeMap, error::Error as _, iter::successors, path::Path, sync::Arc};
 
@@ -16,7 +16,8 @@ use crate::config::one_or_many;
 /// Selects the TLS implementation, unless the embedding program has chosen one.
 #[allow(deprecated, reason = "`ring` lacks post-quantum ciphers, but builds far quicker")]
 pub fn init_tls() -> Arc<CryptoProvider> {
-    let _already_chosen = rustls::crypto::ring::default_provider().install_default();
+    // This fails if a provider is already installed, and then that one is used.
+    let _ = rustls::crypto::ring::default_provider().install_default();
     CryptoProvider::get_default().expect("one is installed by now").clone()
 }
 
@@ -29,7 +30,7 @@ pub fn client_builder(ca: Option<&Path>) -> Result<ClientBuilder, String> {
     let builder = Client::builder().redirect(Policy::none());
     let Some(path) = ca else { return Ok(builder) };
     let pem = std::fs::read(path).map_err(|error| format!("{}: {error}", path.display()))?;
-    let certificates = Certificate::from_pem_bundle(&pem).map_err(describe)?;
+    let certificates = Certificate::from_pem_bundle(&pem).map_err(describe_error)?;
     Ok(builder.tls_certs_only(certificates))
 }
 
@@ -45,27 +46,32 @@ pub fn parse_headers(headers: BTreeMap<String, String>) -> Result<HeaderMap, Str
     Ok(parsed)
 }
 
-/// Reads the address of an HTTP server. The error never repeats it, as it may hold a password.
+/// Parses the URL of an HTTP server. The error never repeats it, because it may contain a password.
 pub fn parse_url(text: &str) -> Result<Url, &'static str> {
-    let url = text.parse().ok().filter(|url: &Url| matches!(url.scheme(), "http" | "https"));
-    url.ok_or("this must be a URL that starts with http:// or https://")
+    match Url::parse(text) {
+        Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(url),
+        _ => Err("this must be a URL that starts with http:// or https://"),
+    }
 }
 
-/// Reads one such address from a config file, or a list of them.
+/// Deserializes one HTTP URL, or a list of them, from a config file.
 pub fn read_urls<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Url>, D::Error> {
     let texts: Vec<String> = one_or_many(deserializer)?;
     texts.iter().map(|text| parse_url(text).map_err(D::Error::custom)).collect()
 }
 
-/// A URL without the parts that can hold secrets: credentials, query and fragment.
+/// Returns `url` without the parts that can contain secrets: credentials, query and fragment.
 pub fn redacted(url: &Url) -> String {
     use url::Position::{AfterPath, BeforeHost};
     format!("{}://{}", url.scheme(), &url[BeforeHost..AfterPath])
 }
 
-/// What went wrong with a request, down to the root cause, without the URL.
-pub fn describe(error: reqwest::Error) -> String {
+/// Describes a failed request and its root cause. It leaves out the URL, which may contain secrets.
+pub fn describe_error(error: reqwest::Error) -> String {
     let error = error.without_url();
-    let root = successors(error.source(), |&cause| cause.source()).last();
-    root.map_or_else(|| error.to_string(), |root| format!("{error}: {root}"))
+    let causes = successors(error.source(), |&cause| cause.source());
+    match causes.last() {
+        Some(root_cause) => format!("{error}: {root_cause}"),
+        None => error.to_string(),
+    }
 }

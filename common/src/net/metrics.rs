@@ -1,4 +1,4 @@
-//! Prometheus metrics. Counters are kept as things happen; gauges are read when they are asked for.
+//! Prometheus metrics. Counters are updated as events happen, and gauges are computed per scrape.
 
 use std::sync::atomic::AtomicU64;
 
@@ -17,24 +17,26 @@ use crate::DatasetName;
 /// The media type of a [`Scrape`]'s text.
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// Counters told apart by `N` labels. Values are not escaped, so they must be names or fixed words.
+/// A family of counters with `N` labels.
+///
+/// Label values are not escaped, so they must be validated names or fixed words.
 pub type Counters<const N: usize> = Family<[(&'static str, String); N], Counter>;
 
-/// A histogram of seconds, from a millisecond to some minutes.
-pub fn durations() -> Histogram {
+/// Creates a histogram of seconds, with buckets from one millisecond to about four minutes.
+pub fn duration_histogram() -> Histogram {
     Histogram::new(exponential_buckets(0.001, 4.0, 10))
 }
 
-/// One answer to `/metrics`.
+/// The metrics of one response to `/metrics`.
 #[derive(Debug)]
 pub struct Scrape {
     registry: Registry,
-    /// What the names that are added next start with.
+    /// The prefix for the names of the metrics that are added next.
     pub prefix: &'static str,
 }
 
 impl Scrape {
-    /// An answer with nothing in it.
+    /// Creates a scrape without any metrics.
     pub fn new(prefix: &'static str) -> Self {
         Self { registry: Registry::default(), prefix }
     }
@@ -56,11 +58,8 @@ impl Scrape {
         help: &str,
         values: impl Iterator<Item = (&'a DatasetName, f64)>,
     ) {
-        self.gauges(
-            name,
-            help,
-            values.map(|(name, value)| ([("dataset", name.to_string())], value)),
-        );
+        let labeled = values.map(|(dataset, value)| ([("dataset", dataset.to_string())], value));
+        self.gauges(name, help, labeled);
     }
 
     /// Adds a gauge for each set of labels.
@@ -73,27 +72,31 @@ impl Scrape {
         let gauges = Family::<_, Gauge<f64, AtomicU64>>::default();
         for (mut labels, value) in values {
             for (_, text) in &mut labels {
-                *text = text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+                *text = escape_label_value(text);
             }
             gauges.get_or_create(&labels).set(value);
         }
         self.add(name, help, gauges);
     }
 
-    /// The answer in the OpenMetrics format.
+    /// Returns the metrics in the OpenMetrics text format.
     pub fn text(&self) -> String {
         let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &self.registry)
-            .expect("a string takes every write");
+            .expect("writing to a string cannot fail");
         text
     }
 }
 
-/// A part of the process that the probes tell of.
+fn escape_label_value(text: &str) -> String {
+    text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
+}
+
+/// A component of the process that appears in `/version` and `/metrics`.
 pub trait StatusProvider: Send + Sync {
-    /// Its field in the answer to `/version`.
+    /// Returns the name and the value of the component's field in the response to `/version`.
     fn describe(&self) -> (&'static str, serde_json::Value);
 
-    /// Adds its metrics.
+    /// Adds the component's metrics to `scrape`.
     fn measure(&self, scrape: &mut Scrape);
 }

@@ -1,34 +1,49 @@
+//! Bearer tokens, and the check of an `Authorization` header against them.
+
 use std::{fmt, str::FromStr};
 
 use serde::Deserialize;
 use subtle::ConstantTimeEq;
 
-/// A bearer token. It prints as a placeholder.
+const BEARER_PREFIX: &[u8] = b"Bearer ";
+
+/// A bearer token. Its `Debug` output does not show the secret.
 #[derive(Clone, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Token(String);
 
 impl Token {
-    /// Whether an `Authorization` header passes. With no tokens at all, anything does.
+    /// Returns whether an `Authorization` header has one of `tokens`. If `tokens` is empty, every
+    /// request is allowed.
     ///
-    /// The time that it takes tells nothing of a token but its length.
+    /// The time that the check takes reveals nothing about a token except its length.
     #[doc(hidden)]
     pub fn authorize(tokens: &[Self], authorization: Option<&[u8]>) -> bool {
-        let (scheme, offered) =
-            authorization.and_then(|header| header.split_at_checked(7)).unwrap_or_default();
-        let is_offered = |found, token: &Self| {
-            found | bool::from(token.0.as_bytes().ct_eq(offered.trim_ascii()))
+        if tokens.is_empty() {
+            return true;
+        }
+        let header = authorization.unwrap_or_default();
+        let Some((scheme, credentials)) = header.split_at_checked(BEARER_PREFIX.len()) else {
+            return false;
         };
-        tokens.is_empty()
-            || scheme.eq_ignore_ascii_case(b"Bearer ") && tokens.iter().fold(false, is_offered)
+        if !scheme.eq_ignore_ascii_case(BEARER_PREFIX) {
+            return false;
+        }
+        // The loop does not stop at a match, so that timing does not show which token matched.
+        let mut matched = false;
+        for token in tokens {
+            matched |= bool::from(token.0.as_bytes().ct_eq(credentials.trim_ascii()));
+        }
+        matched
     }
 
+    /// Returns the secret itself, for sending it in a request.
     pub(crate) fn reveal(&self) -> &str {
         &self.0
     }
 }
 
-/// Why a text is no token. It never repeats the text.
+/// The error for a text that is not a valid token. It never repeats the text.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("a token is one or more printable ASCII characters, with no space or comma")]
 #[non_exhaustive]

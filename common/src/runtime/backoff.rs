@@ -1,33 +1,37 @@
+//! Delays between retries.
+
 use std::time::Duration;
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 
-/// Waits that double from 50 ms, with jitter so that a fleet does not retry in step.
+const INITIAL_DELAY: Duration = Duration::from_millis(50);
+
+/// Delays that double after each failure. Jitter keeps many processes from retrying all at once.
 #[derive(Debug)]
 pub struct Backoff {
-    waits: ExponentialBackoff,
-    longest: Duration,
+    delays: ExponentialBackoff,
+    max_delay: Duration,
 }
 
 impl Backoff {
-    /// A backoff whose waits level off between half of `longest` and `longest`.
-    pub fn up_to(longest: Duration) -> Self {
-        let waits = ExponentialBuilder::new()
-            .with_min_delay(Duration::from_millis(50))
-            .with_max_delay(longest / 2)
+    /// Creates a backoff whose delays level off between `max_delay / 2` and `max_delay`.
+    pub fn up_to(max_delay: Duration) -> Self {
+        let delays = ExponentialBuilder::new()
+            .with_min_delay(INITIAL_DELAY)
+            .with_max_delay(max_delay / 2)
             .with_jitter()
             .without_max_times()
             .build();
-        Self { waits, longest }
+        Self { delays, max_delay }
     }
 
-    /// How long to wait after one more failure.
+    /// Returns how long to wait after one more failure.
     pub fn next_wait(&mut self) -> Duration {
-        self.waits.next().unwrap_or(self.longest)
+        self.delays.next().unwrap_or(self.max_delay)
     }
 
-    /// Starts again from the shortest wait.
+    /// Starts again from the shortest delay.
     pub fn reset(&mut self) {
-        *self = Self::up_to(self.longest);
+        *self = Self::up_to(self.max_delay);
     }
 }

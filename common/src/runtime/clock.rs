@@ -1,3 +1,5 @@
+//! The wall clock. Code takes it as an input, so that tests can control the time.
+
 use std::{
     fmt,
     sync::Arc,
@@ -11,7 +13,7 @@ use serde::{Deserialize, Serialize};
 pub struct Timestamp(pub u64);
 
 impl Timestamp {
-    /// The time since `earlier`, or zero if the clocks disagree about the order.
+    /// Returns the time since `earlier`, or zero if `earlier` is later because two clocks differ.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_millis(self.0.saturating_sub(earlier.0))
     }
@@ -22,12 +24,12 @@ impl Timestamp {
 pub struct Clock(Arc<dyn Fn() -> Timestamp + Send + Sync>);
 
 impl Clock {
-    /// A clock that reads the time from `now`.
+    /// Creates a clock that reads the time by calling `now`.
     pub fn new(now: impl Fn() -> Timestamp + Send + Sync + 'static) -> Self {
         Self(Arc::new(now))
     }
 
-    /// The machine's clock.
+    /// Returns the system clock.
     #[expect(clippy::disallowed_methods, reason = "the one place that reads it")]
     pub fn system() -> Self {
         Self::new(|| {
@@ -36,7 +38,7 @@ impl Clock {
         })
     }
 
-    /// The current time.
+    /// Returns the current time.
     pub fn now(&self) -> Timestamp {
         (self.0)()
     }

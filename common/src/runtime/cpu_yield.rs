@@ -1,24 +1,27 @@
-//! Keeps reads from waiting for a core behind the threads that load versions.
+//! Keeps reads from waiting for a CPU core while other threads load a version.
 //!
-//! Linux lets a running thread finish its time slice, a few milliseconds, even if it has a lower
-//! priority than the one that wakes up. So long loops hand the core over themselves.
+//! Linux lets a running thread finish its time slice of a few milliseconds, even if a thread with a
+//! higher priority wakes up. So long loops give up the core themselves.
 
 use std::{
     cell::Cell,
     time::{Duration, Instant},
 };
 
-/// About how long a read may wait. The shorter it is, the slower a load on cores that are never idle.
-const TURN: Duration = Duration::from_micros(300);
+/// How long a loading thread runs before it yields, which is about how long a read may wait.
+///
+/// A shorter interval makes loads slower when the cores are never idle.
+const YIELD_INTERVAL: Duration = Duration::from_micros(300);
 
 thread_local! {
-    static BEGAN: Cell<Instant> = Cell::new(Instant::now());
+    static LAST_YIELD: Cell<Instant> = Cell::new(Instant::now());
 }
 
-/// Lets other threads run first, if this is a loading thread and has had its turn.
+/// Lets other threads run, if this is one of rayon's threads and it has not yielded recently.
 pub fn yield_cpu() {
-    if rayon::current_thread_index().is_some() && BEGAN.get().elapsed() >= TURN {
+    let is_rayon_thread = rayon::current_thread_index().is_some();
+    if is_rayon_thread && LAST_YIELD.get().elapsed() >= YIELD_INTERVAL {
         std::thread::yield_now();
-        BEGAN.set(Instant::now());
+        LAST_YIELD.set(Instant::now());
     }
 }

@@ -1,11 +1,17 @@
-//! Time and tasks: the clock, retry delays, and running heavy work without delaying reads.
+//! Time and tasks.
+//!
+//! - `clock`: the wall clock, which tests can replace.
+//! - `backoff`: delays between retries.
+//! - `offload`: runs heavy work away from the threads that serve reads.
+//! - `cpu_yield`: lets reads run during that work.
+//! - `panic`: passes on a task's panic.
+//! - `single_flight`: shares the result of one call among many tasks.
 
 mod backoff;
 mod clock;
 mod cpu_yield;
 mod offload;
 mod panic;
-mod services;
 mod single_flight;
 
 pub use self::{
@@ -14,6 +20,5 @@ pub use self::{
     cpu_yield::yield_cpu,
     offload::offload,
     panic::propagate_panic,
-    services::Services,
     single_flight::SingleFlight,
 };

@@ -1,4 +1,4 @@
-//! Passing a task's panic on to the code that waits for the task.
+//! Passes a task's panic on to the code that waits for the task.
 
 use std::panic::resume_unwind;
 

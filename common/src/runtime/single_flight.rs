@@ -1,10 +1,19 @@
+//! Shares the result of one call among the many tasks that need it.
+
 use std::time::Duration;
 
 use tokio::{sync::Mutex, time::Instant};
 
-/// The last answer to a question that many tasks ask, so that one call serves them all.
+/// Caches the last result of a call, and runs only one such call at a time.
 #[derive(Debug)]
-pub struct SingleFlight<T>(Mutex<Option<(Instant, T)>>);
+pub struct SingleFlight<T>(Mutex<Option<CachedResult<T>>>);
+
+#[derive(Debug)]
+struct CachedResult<T> {
+    /// When the call that produced `value` started.
+    started: Instant,
+    value: T,
+}
 
 impl<T> Default for SingleFlight<T> {
     fn default() -> Self {
@@ -13,18 +22,25 @@ impl<T> Default for SingleFlight<T> {
 }
 
 impl<T: Clone> SingleFlight<T> {
-    /// An answer that was asked for after `moment`: the last one, or else that of `ask`.
-    pub async fn since(&self, moment: Instant, ask: impl Future<Output = T>) -> T {
-        let mut last = self.0.lock().await;
-        match &*last {
-            Some((asked, answer)) if *asked > moment => answer.clone(),
-            _ => last.insert((Instant::now(), ask.await)).1.clone(),
+    /// Returns the cached result if its call started after `cutoff`. Otherwise it runs `call`.
+    pub async fn since(&self, cutoff: Instant, call: impl Future<Output = T>) -> T {
+        let mut cache = self.0.lock().await;
+        if let Some(cached) = &*cache
+            && cached.started > cutoff
+        {
+            return cached.value.clone();
         }
+        let started = Instant::now();
+        let value = call.await;
+        *cache = Some(CachedResult { started, value: value.clone() });
+        value
     }
 
-    /// An answer that was asked for at most `age` ago.
-    pub async fn within(&self, age: Duration, ask: impl Future<Output = T>) -> T {
+    /// Returns the cached result if its call started less than `max_age` ago. Otherwise it runs
+    /// `call`.
+    pub async fn within(&self, max_age: Duration, call: impl Future<Output = T>) -> T {
         let now = Instant::now();
-        self.since(now.checked_sub(age).unwrap_or(now), ask).await
+        let cutoff = now.checked_sub(max_age).unwrap_or(now);
+        self.since(cutoff, call).await
     }
 }

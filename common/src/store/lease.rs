@@ -8,12 +8,12 @@ use tokio::time::{Instant, sleep_until};
 use super::LeaseStore;
 use crate::{DatasetName, Error, Result};
 
-/// The right to write one dataset.
+/// The exclusive right to write one dataset, or the state of one stream or migration.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Lease {
-    /// The dataset that it covers.
+    /// The dataset or the reserved name that the lease covers.
     pub dataset: DatasetName,
-    /// Tells this holder from every other.
+    /// A random value that identifies the holder.
     pub token: String,
 }
 
@@ -21,7 +21,7 @@ impl Lease {
     /// How long a lease lasts unless it is renewed.
     pub const TTL: Duration = Duration::from_secs(10);
 
-    /// A lease with a random token, not yet acquired.
+    /// Creates a lease with a random token. It does not acquire the lease.
     pub fn new(dataset: DatasetName) -> Self {
         Self { dataset, token: format!("{:032x}", fastrand::u128(..)) }
     }
@@ -60,5 +60,51 @@ impl LeaseRenewer {
                 return;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::timeout;
+
+    use super::*;
+    use crate::store::EmbeddedStore;
+
+    const INTERVAL: Duration = Duration::from_secs(3);
+
+    /// Returns a store, a renewer for a lease in it, and a competing lease that is not acquired.
+    async fn setup() -> (Arc<EmbeddedStore>, LeaseRenewer, Lease) {
+        let store = Arc::new(EmbeddedStore::default());
+        let lease = Lease::new("rates".parse().unwrap());
+        let competitor = Lease::new(lease.dataset.clone());
+        assert!(store.acquire(&lease).await.unwrap());
+        let renewer = LeaseRenewer::new(store.clone(), lease, INTERVAL);
+        (store, renewer, competitor)
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn keeps_the_lease_beyond_its_ttl() {
+        let (store, renewer, competitor) = setup().await;
+        assert!(timeout(3 * Lease::TTL, renewer.renew_until_lost()).await.is_err());
+        assert_eq!(store.acquire(&competitor).await, Ok(false));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn returns_at_the_next_renewal_after_the_lease_is_taken() {
+        let (store, renewer, competitor) = setup().await;
+        let start = Instant::now();
+        store.force_acquire(&competitor).await.unwrap();
+        timeout(Lease::TTL, renewer.renew_until_lost()).await.unwrap();
+        assert_eq!(start.elapsed(), INTERVAL);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn renews_on_time_even_if_each_call_is_dropped_before_the_interval_ends() {
+        let (store, renewer, competitor) = setup().await;
+        let end = Instant::now() + 3 * Lease::TTL;
+        while Instant::now() < end {
+            assert!(timeout(INTERVAL / 4, renewer.renew_until_lost()).await.is_err());
+        }
+        assert_eq!(store.acquire(&competitor).await, Ok(false));
     }
 }

@@ -1,7 +1,14 @@
-//! Where published data lives: [`RedisStore`], or [`EmbeddedStore`] within one process.
+//! Where published data lives. A store knows about scores, leases and counts, but not about what
+//! the bytes mean.
 //!
-//! A store knows scores, leases and counts, and nothing of what the bytes mean. One contract
-//! suite holds both implementations to the same behaviour.
+//! - `traits`: one trait for each job of a store.
+//! - `redis`: [`RedisStore`], which keeps the data in Redis.
+//! - `embedded`: [`EmbeddedStore`], which keeps the data in this process.
+//! - `lease`: the [`Lease`] that protects writes, and the loop that renews it.
+//! - `state_table`: typed access to the state of streams and migrations.
+//! - [`held`]: reads a collection that a guard has stopped.
+//! - `contract`: the tests that both stores must pass.
+//! - `seed`: publishes a few records, for examples.
 
 #[cfg(any(test, feature = "testing"))]
 pub mod contract;
@@ -32,15 +39,18 @@ use crate::{
     format::{CatalogEntry, Report},
 };
 
-/// The datasets of a namespace, each with its last check.
+/// A node counts as running until this many report intervals have passed without a report.
+const MAX_MISSED_REPORTS: u32 = 5;
+
+/// The datasets of a namespace, each with the last check of its source.
 pub type Catalog = BTreeMap<DatasetName, CatalogEntry>;
 
-/// One part of a ledger.
+/// The entries of one state table, as JSON by name.
 pub type Entries = BTreeMap<String, String>;
-/// The name of an entry, and its new value if it is to have one.
+/// The name of an entry and its new value. An update without a value removes the entry.
 pub type EntryUpdate = (String, Option<String>);
 
-/// What a trim leaves. Segments above the two upper bounds were never committed.
+/// The versions that a trim keeps. Segments above the two upper bounds were never committed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TrimBounds {
     /// The lowest version that stays.
@@ -57,27 +67,27 @@ pub struct TrimBounds {
 pub enum Notice {
     /// This dataset has a new head.
     Published(DatasetName),
-    /// Report now.
+    /// Asks every node to write its report now.
     ReportRequest,
 }
 
-/// A report, with its age by the store's clock, so that nodes' clocks do not matter.
+/// A node's report and its age. The store's clock gives the age, so nodes' clocks do not matter.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ReceivedReport {
     /// The time since the node sent it.
     pub age: Duration,
-    /// What the node said.
+    /// The report.
     pub report: Report,
 }
 
 impl ReceivedReport {
-    /// Whether the node has reported recently enough to count as running.
+    /// Returns whether the node has reported recently enough to count as running.
     pub fn is_live(&self) -> bool {
-        self.age < 5 * Report::INTERVAL
+        self.age < MAX_MISSED_REPORTS * Report::INTERVAL
     }
 }
 
-/// Why a commit is refused although the lease holds.
-fn segments_vanished() -> crate::Error {
+/// Returns the error for a commit whose lease is valid, but whose segments are not all stored.
+fn missing_segments_error() -> crate::Error {
     crate::Error::corrupt("segments vanished before the commit: is Redis evicting keys?")
 }

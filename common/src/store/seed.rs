@@ -1,14 +1,16 @@
+//! Publishes a few records without a collector, for examples and their tests.
+
 use std::sync::Arc;
 
 use futures_util::TryStreamExt;
 
 use super::{Lease, Notice, VersionStore};
 use crate::{
-    Change, History, NoCache, PageTable, Result, Timestamp, Version,
-    format::{CatalogEntry, Manifest, SegmentStats, Symbols, snapshot},
+    Change, NoCache, PageTable, Result, Timestamp, Version,
+    format::{CatalogEntry, Manifest, SymbolTable, snapshot},
 };
 
-/// Publishes `records` with `indexes`, for examples that have no collector.
+/// Publishes `records` as the next version of `dataset`, with an index on each field in `indexes`.
 pub async fn seed(
     store: &dyn VersionStore,
     dataset: &str,
@@ -20,30 +22,26 @@ pub async fn seed(
         .iter()
         .map(|(key, value)| Change::new(key.as_bytes(), Some(value.as_bytes())))
         .collect();
-    changes.sort_by_key(Change::order);
-    let table =
-        PageTable::from_pages(0, Arc::new(Symbols::train([])), []).apply(&changes, &NoCache)?;
-    let head = History::read(store, &lease.dataset, Version(0)).await?.head_version();
-    let mut manifest =
-        Manifest { version: head.unwrap_or_default().next(Timestamp(0)), ..Manifest::of(&table) };
+    changes.sort_by_key(Change::sort_key);
+    let empty_table = PageTable::from_pages(0, Arc::new(SymbolTable::train([])), []);
+    let table = empty_table.apply(&changes, &NoCache)?;
+
+    let stored_manifests = store.manifests(&lease.dataset, Version(0)).await?;
+    let head = stored_manifests.last().map(|(version, _)| *version);
+    let version = head.unwrap_or_default().next(Timestamp(0));
+    let mut manifest = Manifest { version, ..Manifest::of(&table) };
     manifest.settings.indexes.fields = indexes.iter().map(|&field| field.into()).collect();
 
     store.force_acquire(&lease).await?;
-    for segment in snapshot::write(&table, manifest.version).try_collect::<Vec<_>>().await? {
+    let segments: Vec<_> = snapshot::write(&table, version).try_collect().await?;
+    for segment in segments {
         store.put_segment(&lease, &segment).await?;
-        manifest.snapshot.get_or_insert(SegmentStats::default()).add(&segment);
+        manifest.snapshot.get_or_insert_default().add(&segment);
     }
     store.commit(&lease, head, &manifest).await?;
-    store
-        .put_catalog_entry(
-            &lease.dataset,
-            &CatalogEntry {
-                id: manifest.id(),
-                time: Timestamp(0),
-                attempted: None,
-                collector: None,
-            },
-        )
-        .await?;
-    store.notify(&Notice::Published(lease.dataset)).await.map(drop)
+    let entry =
+        CatalogEntry { id: manifest.id(), time: Timestamp(0), attempted: None, collector: None };
+    store.put_catalog_entry(&lease.dataset, &entry).await?;
+    store.notify(&Notice::Published(lease.dataset)).await?;
+    Ok(())
 }

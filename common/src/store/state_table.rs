@@ -23,7 +23,7 @@ pub struct StateTable<'a, T> {
 }
 
 impl<'a, T: StateEntry> StateTable<'a, T> {
-    /// Returns the table that belongs to `owner`, which is a [reserved](DatasetName::reserved) name.
+    /// Returns the table of `owner`, which is a [reserved](DatasetName::reserved) name.
     pub fn new(store: &'a dyn StateStore, owner: DatasetName) -> Self {
         Self { store, owner, entry_type: PhantomData }
     }
@@ -46,5 +46,81 @@ impl<'a, T: StateEntry> StateTable<'a, T> {
             self.store.write_entries(&self.owner, T::TABLE, lease, chunk).await?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde::{Deserialize, Serialize};
+
+    use super::*;
+    use crate::{
+        Error,
+        store::{EmbeddedStore, LeaseStore},
+    };
+
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Counter {
+        count: usize,
+    }
+
+    impl Document for Counter {
+        const NAME: &str = "counter";
+    }
+
+    impl StateEntry for Counter {
+        const TABLE: &str = "counters";
+    }
+
+    fn owner() -> DatasetName {
+        DatasetName::reserved("stream.orders")
+    }
+
+    fn set(name: &str, count: usize) -> (String, Option<Counter>) {
+        (name.into(), Some(Counter { count }))
+    }
+
+    #[tokio::test]
+    async fn writes_add_replace_and_remove_entries() {
+        let store = EmbeddedStore::default();
+        let table = StateTable::new(&store, owner());
+        table.write(None, [set("a", 1), set("b", 2)]).await.unwrap();
+        table.write(None, [("a".into(), None), set("b", 3)]).await.unwrap();
+        assert_eq!(table.read().await, Ok([("b".into(), Ok(Counter { count: 3 }))].into()));
+    }
+
+    #[tokio::test]
+    async fn a_write_that_needs_several_calls_stores_every_entry() {
+        let store = EmbeddedStore::default();
+        let table = StateTable::new(&store, owner());
+        let count = 2 * MAX_UPDATES_PER_CALL + 1;
+        table.write(None, (0..count).map(|index| set(&index.to_string(), index))).await.unwrap();
+        assert_eq!(table.read().await.unwrap().len(), count);
+    }
+
+    #[tokio::test]
+    async fn a_corrupt_entry_does_not_hide_the_others() {
+        let store = EmbeddedStore::default();
+        let table = StateTable::new(&store, owner());
+        table.write(None, [set("good", 1)]).await.unwrap();
+        let corrupt = [("bad".into(), Some("not JSON".into()))];
+        store.write_entries(&owner(), Counter::TABLE, None, &corrupt).await.unwrap();
+
+        let entries = table.read().await.unwrap();
+        assert_eq!(entries["good"], Ok(Counter { count: 1 }));
+        assert!(matches!(entries["bad"], Err(Error::Corrupt(_))));
+    }
+
+    #[tokio::test]
+    async fn a_write_with_a_lost_lease_is_refused() {
+        let store = EmbeddedStore::default();
+        let table = StateTable::new(&store, owner());
+        let lease = Lease::new(owner());
+        assert!(store.acquire(&lease).await.unwrap());
+        table.write(Some(&lease), [set("a", 1)]).await.unwrap();
+
+        store.force_acquire(&Lease::new(owner())).await.unwrap();
+        assert_eq!(table.write(Some(&lease), [set("a", 2)]).await, Err(Error::Fenced));
+        assert_eq!(table.read().await.unwrap()["a"], Ok(Counter { count: 1 }));
     }
 }

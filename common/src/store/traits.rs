@@ -18,20 +18,20 @@ use crate::{
 /// Where published versions are read from. This is all that a follower needs, and it cannot write.
 #[async_trait]
 pub trait VersionSource: Debug + Send + Sync {
-    /// What tells this installation from others.
+    /// Returns the namespace, which distinguishes this installation from others.
     fn namespace(&self) -> Namespace;
 
     /// Lists the datasets.
     async fn catalog(&self) -> Result<Catalog>;
 
-    /// The stored manifests from version `since` on, oldest first, with their scores.
+    /// Returns the stored manifests from version `since` on with their scores, oldest first.
     async fn manifests(
         &self,
         dataset: &DatasetName,
         since: Version,
     ) -> Result<Vec<(Version, Bytes)>>;
 
-    /// The segment that sorts at `position` among those of one kind and version.
+    /// Returns the segment that sorts at `position` among those of one kind and version.
     async fn segment(
         &self,
         dataset: &DatasetName,
@@ -40,23 +40,23 @@ pub trait VersionSource: Debug + Send + Sync {
         position: u32,
     ) -> Result<Option<Bytes>>;
 
-    /// One segment of the held collection.
+    /// Returns one segment of the held collection.
     async fn held_segment(&self, dataset: &DatasetName, index: u32) -> Result<Option<Bytes>>;
 
-    /// The notices sent from now on. The stream ends when the connection does.
+    /// Returns the notices that are sent from now on. The stream ends when the connection ends.
     async fn subscribe(&self) -> Result<BoxStream<'static, Notice>>;
 }
 
 /// Grants leases, so that only one process at a time writes a dataset or leads a stream.
 #[async_trait]
 pub trait LeaseStore: Debug + Send + Sync {
-    /// Takes the lease for [`Lease::TIME`], unless someone else holds it.
+    /// Takes the lease for [`Lease::TTL`]. Returns false if someone else holds it.
     async fn acquire(&self, lease: &Lease) -> Result<bool>;
 
-    /// Takes the lease from whoever holds it, whose further writes are refused.
+    /// Takes the lease even if someone else holds it. Their further writes are then refused.
     async fn force_acquire(&self, lease: &Lease) -> Result<()>;
 
-    /// Holds the lease for another [`Lease::TIME`].
+    /// Makes the lease last for [`Lease::TTL`] from now.
     async fn renew(&self, lease: &Lease) -> Result<()>;
 
     /// Gives the lease up, if it is still held.
@@ -69,15 +69,17 @@ pub trait VersionStore: VersionSource + LeaseStore {
     /// Adds a segment, which no reader looks at until a manifest lists it.
     async fn put_segment(&self, lease: &Lease, segment: &Segment) -> Result<()>;
 
-    /// Makes `manifest` the head, if the head is still `head` and its segments are all there.
-    /// A manifest with the number of a stored one replaces it, which is how a snapshot is added.
+    /// Makes `manifest` the head, if the head is still `head` and all its segments are stored.
+    ///
+    /// If the head already has the version of `manifest`, its manifest is replaced. That is how a
+    /// snapshot is added to a version.
     async fn commit(&self, lease: &Lease, head: Option<Version>, manifest: &Manifest)
     -> Result<()>;
 
-    /// Removes every manifest and segment outside `retained`.
-    async fn trim(&self, lease: &Lease, retained: TrimBounds) -> Result<()>;
+    /// Removes every manifest and segment outside `bounds`.
+    async fn trim(&self, lease: &Lease, bounds: TrimBounds) -> Result<()>;
 
-    /// How many segments of one kind the versions in `range` have.
+    /// Returns how many segments of one kind the versions in `range` have.
     async fn count_segments(
         &self,
         dataset: &DatasetName,
@@ -91,13 +93,14 @@ pub trait VersionStore: VersionSource + LeaseStore {
     /// Removes the held collection.
     async fn delete_held(&self, lease: &Lease) -> Result<()>;
 
-    /// Makes `mirror` hold `content`, in one step, unless it holds that or a later version.
-    async fn write_mirror(&self, mirror: &Mirror, content: &LoadedVersion) -> Result<()>;
+    /// Replaces the records in `mirror` with those of `version` in one atomic step, unless the
+    /// mirror already has that version or a later one.
+    async fn write_mirror(&self, mirror: &Mirror, version: &LoadedVersion) -> Result<()>;
 
     /// Writes a dataset's entry in the catalog.
-    async fn put_catalog_entry(&self, dataset: &DatasetName, check: &CatalogEntry) -> Result<()>;
+    async fn put_catalog_entry(&self, dataset: &DatasetName, entry: &CatalogEntry) -> Result<()>;
 
-    /// Sends a notice, and returns how many subscribers are known to have been sent it.
+    /// Sends a notice, and returns a lower bound on the number of subscribers that it was sent to.
     async fn notify(&self, notice: &Notice) -> Result<usize>;
 }
 
@@ -110,26 +113,28 @@ pub trait NodeRegistry: Debug + Send + Sync {
     /// Removes a node's report.
     async fn delete_report(&self, node: &str) -> Result<()>;
 
-    /// The last report of every node, by name.
+    /// Returns the last report of every node, sorted by name.
     async fn reports(&self) -> Result<Vec<ReceivedReport>>;
 
-    /// A lower bound on how long the server has been running.
+    /// Returns a lower bound on how long the server has been running.
     async fn uptime(&self) -> Result<Duration>;
 }
 
 /// Where streams and migrations keep their state, as small tables of named entries.
 #[async_trait]
 pub trait StateStore: LeaseStore {
-    /// The entries of one part of a ledger. Streams and migrations keep their state in these.
-    async fn entries(&self, ledger: &DatasetName, part: &str) -> Result<Entries>;
+    /// Returns the entries of one of the tables that belong to `owner`.
+    async fn entries(&self, owner: &DatasetName, table: &str) -> Result<Entries>;
 
-    /// Sets entries, and removes those without a value, in one step. With a `lease`, only if it is held.
+    /// Applies `updates` to a table in one atomic step.
+    ///
+    /// With a `lease`, it fails unless the caller still holds that lease.
     async fn write_entries(
         &self,
-        ledger: &DatasetName,
-        part: &str,
+        owner: &DatasetName,
+        table: &str,
         lease: Option<&Lease>,
-        edits: &[EntryUpdate],
+        updates: &[EntryUpdate],
     ) -> Result<()>;
 }
 

@@ -1,3 +1,5 @@
+//! The error responses of all routes.
+
 use axum::{
     Json,
     http::{StatusCode, header::RETRY_AFTER},
@@ -7,17 +9,19 @@ use serde::Serialize;
 use snapsync_common::Version;
 use utoipa::ToSchema;
 
-use super::answer::VERSION_HEADER;
+use super::response::VERSION_HEADER;
 use crate::{NoSuchIndex, Node, Unserved};
 
-/// How many of the datasets that a node holds an error names.
-const LISTED_DATASETS: usize = 50;
+/// The most served datasets that an error message lists.
+const MAX_LISTED_DATASETS: usize = 50;
+/// How long a client is asked to wait after a 503.
+const RETRY_AFTER_SECONDS: u32 = 1;
 
 /// An answer of the form `{"error": {"code", "message"}}`.
 #[derive(Debug, Serialize, ToSchema)]
 pub(super) struct ApiError {
     #[schema(inline)]
-    error: Cause,
+    error: ErrorDetail,
     #[serde(skip)]
     status: StatusCode,
     #[serde(skip)]
@@ -25,7 +29,7 @@ pub(super) struct ApiError {
 }
 
 #[derive(Debug, Serialize, ToSchema)]
-struct Cause {
+struct ErrorDetail {
     /// For programs.
     code: &'static str,
     /// For people.
@@ -34,11 +38,16 @@ struct Cause {
 
 impl ApiError {
     pub(super) fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
-        Self { status, error: Cause { code, message: message.into() }, version: None }
+        Self { status, error: ErrorDetail { code, message: message.into() }, version: None }
     }
 
     pub(super) fn bad_request(message: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, "bad_request", message)
+    }
+
+    pub(super) fn unauthorized() -> Self {
+        let message = "this needs the header `Authorization: Bearer TOKEN`";
+        Self::new(StatusCode::UNAUTHORIZED, "unauthorized", message)
     }
 
     pub(super) fn too_large(message: impl Into<String>) -> Self {
@@ -49,27 +58,41 @@ impl ApiError {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "busy", format!("{cause}: try again"))
     }
 
-    /// That a record is absent is an answer too, so it names its version.
+    /// Returns a 404 that names its version, because a record's absence is a fact about a version.
     pub(super) fn no_such_record(version: Version) -> Self {
         let error = Self::new(StatusCode::NOT_FOUND, "no_such_record", "no record matches");
         Self { version: Some(version), ..error }
     }
-}
 
-/// Why there is no answer for a dataset. Not holding it is 503, so that no client caches a 404.
-pub(super) fn unserved(node: &Node, dataset: &str, cause: &Unserved) -> ApiError {
-    let datasets = node.0.datasets.load();
-    let held = datasets.keys().map(|name| name.as_str()).filter(|name| node.snapshot(name).is_ok());
-    let held: Vec<_> = held.take(LISTED_DATASETS).collect();
-    let more = if held.len() == LISTED_DATASETS { ", and those under /version" } else { "" };
-    let (status, code) = match cause {
-        Unserved::NotFollowed => (StatusCode::NOT_FOUND, "not_followed"),
-        Unserved::Deleted => (StatusCode::NOT_FOUND, "deleted"),
-        Unserved::NotHeld | Unserved::Stopped => (StatusCode::SERVICE_UNAVAILABLE, "not_held"),
-    };
-    let failure = datasets.get(dataset).and_then(|dataset| dataset.status.lock().failure.clone());
-    let why = failure.map(|failure| format!(" ({})", failure.message)).unwrap_or_default();
-    ApiError::new(status, code, format!("{cause}{why}; it holds [{}]{more}", held.join(", ")))
+    /// Explains why the node cannot serve `dataset`, and lists the datasets that it does serve.
+    ///
+    /// A dataset that is not loaded yet gets 503, so that no client caches a 404 for it.
+    pub(super) fn unserved(node: &Node, dataset: &str, cause: &Unserved) -> Self {
+        let (status, code) = match cause {
+            Unserved::NotFollowed => (StatusCode::NOT_FOUND, "not_followed"),
+            Unserved::Deleted => (StatusCode::NOT_FOUND, "deleted"),
+            Unserved::NotHeld | Unserved::Stopped => (StatusCode::SERVICE_UNAVAILABLE, "not_held"),
+        };
+        let datasets = node.state.datasets.load();
+        let served: Vec<_> = datasets
+            .keys()
+            .map(|name| name.as_str())
+            .filter(|name| node.snapshot(name).is_ok())
+            .take(MAX_LISTED_DATASETS)
+            .collect();
+
+        let mut message = cause.to_string();
+        if let Some(dataset) = datasets.get(dataset)
+            && let Some(failure) = &dataset.status.lock().failure
+        {
+            message += &format!(" ({})", failure.message);
+        }
+        message += &format!("; it holds [{}]", served.join(", "));
+        if served.len() == MAX_LISTED_DATASETS {
+            message += ", and those under /version";
+        }
+        Self::new(status, code, message)
+    }
 }
 
 impl From<NoSuchIndex> for ApiError {
@@ -80,8 +103,9 @@ impl From<NoSuchIndex> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let retry = (self.status == StatusCode::SERVICE_UNAVAILABLE).then_some([(RETRY_AFTER, 1)]);
-        let version = self.version.map(|version| [(VERSION_HEADER, version.0)]);
-        (self.status, retry, version, Json(self)).into_response()
+        let is_temporary = self.status == StatusCode::SERVICE_UNAVAILABLE;
+        let retry_header = is_temporary.then_some([(RETRY_AFTER, RETRY_AFTER_SECONDS)]);
+        let version_header = self.version.map(|version| [(VERSION_HEADER, version.0)]);
+        (self.status, retry_header, version_header, Json(self)).into_response()
     }
 }

@@ -1,20 +1,27 @@
-//! The node's HTTP interface: [`serve`] it, or mount its [`router`] in a server of your own.
+//! The node's HTTP interface. Either [`serve`] it, or mount its [`router`] in your own server.
 
-mod answer;
+// - `server`: accepts and limits connections, and answers plain reads without the router.
+// - `socket`: detects clients that have stalled.
+// - `middleware`: checks the token, and counts requests.
+// - `params`: reads a request's parameters, and waits for `min_version`.
+// - `routes/`: the handlers.
+// - `cursor`: a client's position in a listing.
+// - `response`, `error`: build the responses.
+// - `budget`: limits the memory of large requests.
+// - `openapi`: `/openapi.json`.
+// - `page/`: the status page.
 mod budget;
+mod cursor;
 mod error;
-mod gate;
-mod listing;
-mod migration;
+mod middleware;
 mod openapi;
 mod params;
-mod peer;
-mod probes;
-mod records;
+mod response;
+mod routes;
 mod server;
 mod socket;
-mod status;
-mod watch;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
@@ -28,38 +35,46 @@ use snapsync_common::{Result, overview::Overview, runtime::SingleFlight};
 use tokio::sync::Semaphore;
 
 pub use self::server::serve;
-use self::{budget::Budget, error::ApiError};
+use self::{
+    budget::MemoryBudget,
+    error::ApiError,
+    routes::{listing, migration, peer, probes, records, status, watch},
+};
 use crate::Node;
 
-/// The most keys in a lookup, and records in a page of a listing.
-const MAX_KEYS: usize = 10_000;
+/// The most keys in one lookup, and the most records in one page of a listing.
+const MAX_RECORDS_PER_REQUEST: usize = 10_000;
+/// The most requests that wait for their `min_version` at the same time.
+const MAX_WAITING_REQUESTS: usize = 1024;
+/// The most archives that a node sends to other nodes at the same time.
+const MAX_CONCURRENT_COPIES: usize = 4;
 
-/// What the routes of one node share.
+/// The state that the routes of one node share.
 #[derive(Debug)]
-pub(crate) struct Shared {
-    budget: Budget,
-    /// Requests that wait for `min_version`.
-    waiting: Semaphore,
-    /// Copies on their way to other nodes.
-    copies: Arc<Semaphore>,
+pub(crate) struct HttpState {
+    memory_budget: MemoryBudget,
+    /// One permit for each request that waits for its `min_version`.
+    wait_permits: Semaphore,
+    /// One permit for each archive that is being sent.
+    copy_permits: Arc<Semaphore>,
+    /// The last overview that was read for the status page.
     overview: SingleFlight<Result<Arc<Overview>>>,
 }
 
-impl Default for Shared {
+impl Default for HttpState {
     fn default() -> Self {
-        let (budget, overview) = Default::default();
         Self {
-            budget,
-            waiting: Semaphore::new(1024),
-            copies: Arc::new(Semaphore::new(4)),
-            overview,
+            memory_budget: MemoryBudget::default(),
+            wait_permits: Semaphore::new(MAX_WAITING_REQUESTS),
+            copy_permits: Arc::new(Semaphore::new(MAX_CONCURRENT_COPIES)),
+            overview: SingleFlight::default(),
         }
     }
 }
 
-/// Every route of a node, behind its tokens if it has any.
+/// Returns a router with all the node's routes. They check the node's tokens, if it has any.
 ///
-/// Limits on connections and on slow clients are then up to your server.
+/// Your server is then responsible for limiting connections and dropping slow clients.
 ///
 /// ```
 /// # use snapsync_node::{Node, http};
@@ -98,6 +113,6 @@ pub fn router<S>(node: &Node) -> Router<S> {
         .route("/openapi.json", get(openapi::document))
         .route("/", get(status::page))
         .method_not_allowed_fallback(wrong_method)
-        .route_layer(from_fn_with_state(node.clone(), gate::pass))
+        .route_layer(from_fn_with_state(node.clone(), middleware::authorize_and_count))
         .with_state(node.clone())
 }

@@ -1,18 +1,25 @@
-//! The OpenAPI document, made from the handlers. The types here describe JSON that is written by hand.
+//! Generates `/openapi.json` from the handlers.
+//!
+//! The types here describe JSON that the handlers write by hand. Their names and doc comments
+//! appear in the document.
 #![expect(dead_code, reason = "only their schemas are used")]
 
 use utoipa::{
     IntoParams, OpenApi, ToSchema,
     openapi::{
         Content, Ref, ResponseBuilder,
+        path::Operation,
         security::{Http, HttpAuthScheme, SecurityScheme},
     },
 };
 
-use super::{ApiError, listing, migration, probes, records, watch};
+use super::{
+    ApiError,
+    routes::{listing, migration, probes, records, watch},
+};
 
-/// Any route may give each of these, with the codes that the manual lists.
-const ERRORS: [(&str, &str); 6] = [
+/// The error statuses that are listed for every route. The manual lists their error codes.
+const ERROR_RESPONSES: [(&str, &str); 6] = [
     ("400", "The request is malformed, or names no index"),
     ("401", "The node needs a token"),
     ("404", "The record is absent, or the dataset is deleted or not followed"),
@@ -38,18 +45,21 @@ pub(super) async fn document() -> axum::Json<utoipa::openapi::OpenApi> {
     let mut document = Api::openapi();
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     document.components.get_or_insert_default().add_security_scheme("token", bearer);
-    let paths = document.paths.paths.values_mut();
-    for operation in
-        paths.flat_map(|path| path.get.iter_mut().chain(&mut path.post).chain(&mut path.delete))
-    {
-        for (status, description) in ERRORS {
-            let body = Content::new(Some(Ref::from_schema_name("ApiError")));
-            let response =
-                ResponseBuilder::new().description(description).content("application/json", body);
-            operation.responses.responses.insert(status.into(), response.build().into());
+    for path in document.paths.paths.values_mut() {
+        for operation in [&mut path.get, &mut path.post, &mut path.delete].into_iter().flatten() {
+            add_error_responses(operation);
         }
     }
     axum::Json(document)
+}
+
+fn add_error_responses(operation: &mut Operation) {
+    for (status, description) in ERROR_RESPONSES {
+        let body = Content::new(Some(Ref::from_schema_name("ApiError")));
+        let response =
+            ResponseBuilder::new().description(description).content("application/json", body);
+        operation.responses.responses.insert(status.into(), response.build().into());
+    }
 }
 
 #[derive(IntoParams)]

@@ -1,4 +1,4 @@
-//! Reading a request's path and query, and finding the version that it asks for.
+//! Reads a request's path and query, and finds the version that the request asks for.
 
 use std::{sync::Arc, time::Duration};
 
@@ -11,13 +11,14 @@ use snapsync_common::Version;
 use tokio::time::timeout;
 use utoipa::IntoParams;
 
-use super::error::{ApiError, unserved};
+use super::ApiError;
 use crate::{Node, Snapshot};
 
 /// How long a read waits for `min_version`.
-const PATIENCE: Duration = Duration::from_secs(2);
+const MIN_VERSION_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The parameters in the path and in the query. A mistake in them is an error of our own form.
+/// Extracts the path's and the query's parameters. Unlike axum's extractors, it rejects bad
+/// parameters with an [`ApiError`].
 pub(super) struct Params<P, Q = Freshness>(pub(super) P, pub(super) Q);
 
 impl<P: DeserializeOwned + Send, Q: DeserializeOwned> FromRequestParts<Node> for Params<P, Q> {
@@ -26,9 +27,9 @@ impl<P: DeserializeOwned + Send, Q: DeserializeOwned> FromRequestParts<Node> for
     async fn from_request_parts(parts: &mut Parts, node: &Node) -> Result<Self, ApiError> {
         let Path(path) = Path::from_request_parts(parts, node)
             .await
-            .map_err(|r| ApiError::bad_request(r.body_text()))?;
-        let Query(query) =
-            Query::try_from_uri(&parts.uri).map_err(|r| ApiError::bad_request(r.body_text()))?;
+            .map_err(|rejection| ApiError::bad_request(rejection.body_text()))?;
+        let Query(query) = Query::try_from_uri(&parts.uri)
+            .map_err(|rejection| ApiError::bad_request(rejection.body_text()))?;
         Ok(Self(path, query))
     }
 }
@@ -42,35 +43,45 @@ pub(super) struct Freshness {
 }
 
 impl Freshness {
-    /// The version to answer from.
+    /// Returns the version to answer from. Waits for `min_version` if the node is behind it.
     pub(super) async fn snapshot(
         &self,
         node: &Node,
         dataset: &str,
     ) -> Result<Arc<Snapshot>, ApiError> {
         let current = node.snapshot(dataset);
-        let is_lacking =
-            |wanted: &u64| *wanted > current.as_ref().map_or(0, |current| current.version().0);
-        let Some(wanted) = self.min_version.filter(is_lacking) else {
-            return current.map_err(|cause| unserved(node, dataset, &cause));
-        };
-        drop(current);
-        if wanted > Version::MAX.0 {
-            return Err(ApiError::bad_request("`min_version` is higher than any version can be"));
-        }
-        let _place = node
-            .0
-            .http
-            .waiting
-            .try_acquire()
-            .map_err(|_| ApiError::busy("too many requests wait for a version"))?;
-        node.0.poll_now.notify_one();
-        match timeout(PATIENCE, node.next(dataset, Version(wanted - 1))).await {
-            Ok(arrived) => arrived.map_err(|cause| unserved(node, dataset, &cause)),
-            Err(_) => {
-                let message = format!("this node did not get version {wanted} within {PATIENCE:?}");
-                Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "version_not_reached", message))
+        let current_version = current.as_ref().map_or(0, |current| current.version().0);
+        match self.min_version {
+            Some(min_version) if min_version > current_version => {
+                // The old version must not stay in memory while this request waits.
+                drop(current);
+                wait_for_min_version(node, dataset, min_version).await
             }
+            _ => current.map_err(|cause| ApiError::unserved(node, dataset, &cause)),
+        }
+    }
+}
+
+/// Makes the node poll, and waits until it has `min_version`, which must be above 0.
+async fn wait_for_min_version(
+    node: &Node,
+    dataset: &str,
+    min_version: u64,
+) -> Result<Arc<Snapshot>, ApiError> {
+    if min_version > Version::MAX.0 {
+        return Err(ApiError::bad_request("`min_version` is higher than any version can be"));
+    }
+    let Ok(_permit) = node.state.http.wait_permits.try_acquire() else {
+        return Err(ApiError::busy("too many requests wait for a version"));
+    };
+    node.state.poll_now.notify_one();
+    match timeout(MIN_VERSION_TIMEOUT, node.next(dataset, Version(min_version - 1))).await {
+        Ok(result) => result.map_err(|cause| ApiError::unserved(node, dataset, &cause)),
+        Err(_) => {
+            let message = format!(
+                "this node did not get version {min_version} within {MIN_VERSION_TIMEOUT:?}"
+            );
+            Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "version_not_reached", message))
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Accepts connections, limits them, and drains them at shutdown.
+//! Accepts connections, limits their number, and drains them at shutdown.
 
 use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
 
@@ -27,88 +27,99 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{ApiError, answer, gate, router, socket::Socket};
+use super::{
+    ApiError,
+    middleware::{is_authorized, request_counter},
+    response, router,
+    socket::MonitoredSocket,
+};
 use crate::Node;
 
-/// How long requests in flight get to finish, once no new ones are accepted.
-const LAST_REQUESTS: Duration = Duration::from_secs(10);
-/// Connections past the limit that get one answer each, so that probes still get through.
-const SPARE_CONNECTIONS: usize = 256;
-/// How long each of those may take.
-const SPARE_TIME: Duration = Duration::from_secs(1);
-/// The most that a request's line and headers may have.
-const MAX_HEAD: usize = 256 << 10;
+/// How long the requests in flight may take to finish after the listener has closed.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
+/// The wait after `accept` has failed.
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
+/// The most connections above `max_connections`. Each gets one response, so probes still work.
+const MAX_OVER_LIMIT_CONNECTIONS: usize = 256;
+/// How long a connection above `max_connections` may stay open.
+const OVER_LIMIT_TIMEOUT: Duration = Duration::from_secs(1);
+/// The largest size of a request's first line and headers together.
+const MAX_REQUEST_HEAD_BYTES: usize = 256 << 10;
 
-type Answer = Result<Response, Infallible>;
+type ServiceResult = Result<Response, Infallible>;
 
-/// What all connections share.
+/// The state that all connections share.
 struct Server {
     node: Node,
-    routes: TowerToHyperService<Router>,
+    router: TowerToHyperService<Router>,
+    /// The counter of successful record reads, kept here so that a read does not look it up.
     records_served: Counter,
 }
 
-/// Serves until `shutdown`, and then drains: unready at first, and closed to new requests later.
+/// Serves HTTP until `shutdown` is cancelled, and then drains.
+///
+/// The node first reports that it is not ready, and keeps serving for [`drain`]. Then it closes the
+/// listener, and lets the requests in flight finish.
+///
+/// [`drain`]: crate::NodeConfig::drain
 pub async fn serve(node: Node, listener: TcpListener, shutdown: CancellationToken) {
-    let (server, closing) = (Arc::new(Server::new(&node)), CancellationToken::new());
-    let (limit, mut connections) = (node.0.config.max_connections.get(), JoinSet::new());
+    let server = Arc::new(Server::new(&node));
+    let closing = CancellationToken::new();
+    let limit = node.state.config.max_connections.get();
+    let mut connections = JoinSet::new();
     let accept = async {
         loop {
             let Ok((stream, _)) = listener.accept().await else {
-                // Most likely out of file descriptors, and trying again at once would spin.
-                sleep(Duration::from_millis(50)).await;
+                // The process is probably out of file descriptors, so a retry at once would spin.
+                sleep(ACCEPT_RETRY_DELAY).await;
                 continue;
             };
+            // Finished connections must not count against the limit.
             while connections.try_join_next().is_some() {}
             if connections.len() < limit {
-                connections.spawn(server.clone().converse(stream, closing.child_token()));
-            } else if connections.len() < limit.saturating_add(SPARE_CONNECTIONS) {
-                connections.spawn(server.clone().turn_away(stream));
+                connections.spawn(server.clone().serve_connection(stream, closing.child_token()));
+            } else if connections.len() < limit.saturating_add(MAX_OVER_LIMIT_CONNECTIONS) {
+                connections.spawn(server.clone().serve_over_limit(stream));
             }
         }
     };
     let drain = async {
         shutdown.cancelled().await;
-        node.0.draining.cancel();
-        sleep(node.0.config.drain).await;
+        node.state.draining.cancel();
+        sleep(node.state.config.drain).await;
     };
     tokio::select! {
         () = accept => {}
         () = drain => {}
     }
+
     drop(listener);
     closing.cancel();
-    let _cut_off_after =
-        timeout(LAST_REQUESTS, async { while connections.join_next().await.is_some() {} }).await;
+    let all_closed = async { while connections.join_next().await.is_some() {} };
+    // After the timeout, dropping `connections` aborts those that are still open.
+    let _ = timeout(SHUTDOWN_TIMEOUT, all_closed).await;
 }
 
 impl Server {
     fn new(node: &Node) -> Self {
-        let known = node.clone();
-        let no_route = async move |headers: HeaderMap| {
-            let message = "no such route; records are at /v1/datasets/{dataset}/records/{key}";
-            let error = ApiError::new(StatusCode::NOT_FOUND, "no_such_route", message);
-            let response =
-                if gate::is_authorized(&known, &headers) { error } else { gate::unauthorized() }
-                    .into_response();
-            gate::counter(&known, "none", response.status()).inc();
-            response
-        };
-        let routes = TowerToHyperService::new(router(node).fallback(no_route));
+        let fallback_node = node.clone();
+        let fallback = async move |headers: HeaderMap| no_such_route(&fallback_node, &headers);
         Self {
             node: node.clone(),
-            routes,
-            records_served: gate::counter(node, "record", StatusCode::OK),
+            router: TowerToHyperService::new(router(node).fallback(fallback)),
+            records_served: request_counter(node, "record", StatusCode::OK),
         }
     }
 
-    async fn converse(self: Arc<Self>, stream: TcpStream, closing: CancellationToken) {
-        let _only_a_matter_of_speed = stream.set_nodelay(true);
-        let (socket, stalled) = Socket::watched(stream);
-        let service = service_fn(|request| self.answer(request));
+    /// Serves one connection until it ends, its client stalls, or `closing` is cancelled.
+    async fn serve_connection(self: Arc<Self>, stream: TcpStream, closing: CancellationToken) {
+        // If this fails, responses are only slower.
+        let _ = stream.set_nodelay(true);
+        let (socket, stalled) = MonitoredSocket::new(stream);
+        let service = service_fn(|request| self.handle(request));
         let mut connection = pin!(
             http1::Builder::new()
-                .max_buf_size(MAX_HEAD)
+                .max_buf_size(MAX_REQUEST_HEAD_BYTES)
                 .serve_connection(TokioIo::new(socket), service)
         );
         tokio::select! {
@@ -117,55 +128,71 @@ impl Server {
             () = stalled => return,
             () = closing.cancelled() => connection.as_mut().graceful_shutdown(),
         }
-        let _client_has_gone = connection.await;
+        // An error here means only that the client has gone.
+        let _ = connection.await;
     }
 
-    /// Answers one request on a connection that is past the limit: a probe properly, or else 503.
-    async fn turn_away(self: Arc<Self>, stream: TcpStream) {
+    /// Serves one request on a connection above the limit. Anything but a probe gets 503.
+    async fn serve_over_limit(self: Arc<Self>, stream: TcpStream) {
         let service = service_fn(|request: Request<Incoming>| {
             if matches!(request.uri().path(), "/health" | "/ready" | "/metrics") {
-                return self.answer(request);
+                return self.handle(request);
             }
-            gate::counter(&self.node, "none", StatusCode::SERVICE_UNAVAILABLE).inc();
-            Either::Left(ready(Ok(
-                ApiError::busy("the node is at `--max-connections`").into_response()
-            )))
+            request_counter(&self.node, "none", StatusCode::SERVICE_UNAVAILABLE).inc();
+            let response = ApiError::busy("the node is at `--max-connections`").into_response();
+            Either::Left(ready(Ok(response)))
         });
         let connection = http1::Builder::new()
-            .max_buf_size(MAX_HEAD)
+            .max_buf_size(MAX_REQUEST_HEAD_BYTES)
             .keep_alive(false)
             .serve_connection(TokioIo::new(stream), service);
-        let _one_chance = timeout(SPARE_TIME, connection).await;
+        // The connection is closed next, whatever the result.
+        let _ = timeout(OVER_LIMIT_TIMEOUT, connection).await;
     }
 
-    fn answer(
+    fn handle(
         &self,
         request: Request<Incoming>,
-    ) -> Either<Ready<Answer>, BoxFuture<'static, Answer>> {
-        match self.record(&request) {
+    ) -> Either<Ready<ServiceResult>, BoxFuture<'static, ServiceResult>> {
+        match self.try_plain_read(&request) {
             Some(response) => Either::Left(ready(Ok(response))),
-            None => Either::Right(self.routes.call(request).boxed()),
+            None => Either::Right(self.router.call(request).boxed()),
         }
     }
 
-    /// The common case, a plain read of a record that exists, without the cost of the router.
+    /// Answers the most common request, a plain read of a record that exists, without the cost of
+    /// the router. Returns `None` for every other request, including those that fail.
     #[inline]
-    fn record(&self, request: &Request<Incoming>) -> Option<Response> {
-        let (uri, headers) = (request.uri(), request.headers());
+    fn try_plain_read(&self, request: &Request<Incoming>) -> Option<Response> {
+        let uri = request.uri();
+        let headers = request.headers();
         let (dataset, rest) = uri.path().strip_prefix("/v1/datasets/")?.split_once('/')?;
         let key = percent_decode_str(rest.strip_prefix("records/")?).decode_utf8().ok()?;
         if request.method() != Method::GET
             || uri.query().is_some()
-            || !gate::is_authorized(&self.node, headers)
+            || !is_authorized(&self.node, headers)
         {
             return None;
         }
         let snapshot = self.node.snapshot(dataset).ok()?;
-        let response = answer::record(snapshot.version(), snapshot.get(&key)?, headers);
+        let response = response::record(snapshot.version(), snapshot.get(&key)?, headers);
         match response.status() {
             StatusCode::OK => self.records_served.inc(),
-            status => gate::counter(&self.node, "record", status).inc(),
+            status => request_counter(&self.node, "record", status).inc(),
         };
         Some(response)
     }
+}
+
+/// Answers a request that matches no route. The middleware does not run for such a request.
+fn no_such_route(node: &Node, headers: &HeaderMap) -> Response {
+    let error = if is_authorized(node, headers) {
+        let message = "no such route; records are at /v1/datasets/{dataset}/records/{key}";
+        ApiError::new(StatusCode::NOT_FOUND, "no_such_route", message)
+    } else {
+        ApiError::unauthorized()
+    };
+    let response = error.into_response();
+    request_counter(node, "none", response.status()).inc();
+    response
 }

@@ -1,9 +1,7 @@
-//! A socket that knows when its client has stalled, at the cost of one store per read and write.
+//! A socket that detects a stalled client. This costs one atomic store for each read and write.
 
 use std::{
-    io::{
-        IoSlice, {self},
-    },
+    io::{self, IoSlice},
     pin::Pin,
     sync::{
         Arc,
@@ -19,93 +17,112 @@ use tokio::{
     time::sleep,
 };
 
-/// How long a client may take over a whole request, or leave an answer untouched.
-const STALLED: Duration = Duration::from_secs(10);
-/// How long a connection may stay unused. It is longer than load balancers keep theirs.
-const IDLE: Duration = Duration::from_secs(650);
-const TICK: Duration = Duration::from_secs(2);
+/// How long a client may take to send a whole request, or may leave a response unread.
+const STALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a connection may stay unused. This is longer than load balancers keep theirs open.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(650);
+/// How often a connection's activity is checked.
+const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
-/// The low bit tells whether the client owes something: the rest of a request, or reading.
-/// The other bits count the writes, which are the only progress that matters.
-const OWING: u32 = 1;
+/// The lowest bit of a socket's activity. It is set while the server waits for the client, either
+/// to send the rest of a request or to read a response.
+///
+/// The other bits count completed writes. Reads do not count as progress, so a client cannot keep
+/// its connection by sending a request very slowly.
+const WAITING_FOR_CLIENT: u32 = 1;
 
-pub(super) struct Socket {
+/// A TCP stream that records its activity.
+pub(super) struct MonitoredSocket {
     stream: TcpStream,
-    state: Arc<AtomicU32>,
+    activity: Arc<AtomicU32>,
 }
 
-impl Socket {
-    /// The socket, and a future that ends when its client has stalled or is long gone.
-    pub(super) fn watched(stream: TcpStream) -> (Self, impl Future<Output = ()>) {
-        let state = Arc::new(AtomicU32::new(OWING));
-        let socket = Self { stream, state: state.clone() };
-        let stalled = async move {
-            let (mut last, mut unchanged) = (OWING, Duration::ZERO);
-            while unchanged < if last & OWING == 0 { IDLE } else { STALLED } {
-                sleep(TICK).await;
-                let now = state.load(Relaxed);
-                unchanged = if now == last { unchanged + TICK } else { Duration::ZERO };
-                last = now;
-            }
-        };
-        (socket, stalled)
+impl MonitoredSocket {
+    /// Returns the socket, and a future that ends when its client has stalled or stayed idle.
+    pub(super) fn new(stream: TcpStream) -> (Self, impl Future<Output = ()>) {
+        let activity = Arc::new(AtomicU32::new(WAITING_FOR_CLIENT));
+        let socket = Self { stream, activity: activity.clone() };
+        (socket, wait_until_inactive(activity))
     }
 
-    /// One task has both the socket and its watcher, so a load and a store suffice.
-    fn update(&self, change: impl Fn(u32) -> u32) {
-        self.state.store(change(self.state.load(Relaxed)), Relaxed);
+    /// Updates the activity. One task polls both the socket and its monitor, so a separate load and
+    /// store are enough.
+    fn update_activity(&self, update: impl Fn(u32) -> u32) {
+        self.activity.store(update(self.activity.load(Relaxed)), Relaxed);
     }
 
-    fn note_write<T>(&self, written: Poll<T>) -> Poll<T> {
-        self.update(|state| {
-            if written.is_ready() { (state | OWING).wrapping_add(1) } else { state | OWING }
+    fn record_write<T>(&self, result: Poll<T>) -> Poll<T> {
+        self.update_activity(|activity| {
+            let waiting = activity | WAITING_FOR_CLIENT;
+            // Adding 1 clears the lowest bit, and carries into the count of writes.
+            if result.is_ready() { waiting.wrapping_add(1) } else { waiting }
         });
-        written
+        result
     }
 }
 
-impl AsyncRead for Socket {
+/// Returns when `activity` has not changed for as long as its state allows.
+async fn wait_until_inactive(activity: Arc<AtomicU32>) {
+    let mut last_seen = WAITING_FOR_CLIENT;
+    let mut unchanged_for = Duration::ZERO;
+    while unchanged_for < inactivity_timeout(last_seen) {
+        sleep(CHECK_INTERVAL).await;
+        let current = activity.load(Relaxed);
+        if current == last_seen {
+            unchanged_for += CHECK_INTERVAL;
+        } else {
+            unchanged_for = Duration::ZERO;
+            last_seen = current;
+        }
+    }
+}
+
+fn inactivity_timeout(activity: u32) -> Duration {
+    if activity & WAITING_FOR_CLIENT == 0 { IDLE_TIMEOUT } else { STALL_TIMEOUT }
+}
+
+impl AsyncRead for MonitoredSocket {
     fn poll_read(
         mut self: Pin<&mut Self>,
-        task: &mut Context<'_>,
+        context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let read = Pin::new(&mut self.stream).poll_read(task, buffer);
-        if read.is_ready() {
-            self.update(|state| state | OWING);
+        let result = Pin::new(&mut self.stream).poll_read(context, buffer);
+        if result.is_ready() {
+            self.update_activity(|activity| activity | WAITING_FOR_CLIENT);
         }
-        read
+        result
     }
 }
 
-impl AsyncWrite for Socket {
+impl AsyncWrite for MonitoredSocket {
     fn poll_write(
         mut self: Pin<&mut Self>,
-        task: &mut Context<'_>,
+        context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.stream).poll_write(task, bytes);
-        self.note_write(written)
+        let result = Pin::new(&mut self.stream).poll_write(context, bytes);
+        self.record_write(result)
     }
 
     fn poll_write_vectored(
         mut self: Pin<&mut Self>,
-        task: &mut Context<'_>,
+        context: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.stream).poll_write_vectored(task, slices);
-        self.note_write(written)
+        let result = Pin::new(&mut self.stream).poll_write_vectored(context, slices);
+        self.record_write(result)
     }
 
     fn is_write_vectored(&self) -> bool {
         true
     }
 
-    fn poll_flush(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(task)
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(task)
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
     }
 }

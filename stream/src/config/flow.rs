@@ -5,26 +5,32 @@ use std::{collections::BTreeSet, time::Duration};
 use serde::{Deserialize, Deserializer, Serialize};
 use snapsync_common::config::duration;
 
-use crate::row::Row;
+use crate::model::Row;
 
+/// The lowest rate that the config accepts. It is about one event in three hours.
+const MIN_RATE_PER_SECOND: f64 = 1e-4;
+
+/// The settings that decide when, how fast and for which tenants a route delivers.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Flow {
+pub(crate) struct FlowControl {
     pub(crate) window: Option<Window>,
     pub(crate) priority: Priority,
-    /// The backlog, in keys, past which routes of a lower priority wait.
-    pub(crate) mark: usize,
+    /// If the backlog has more keys than this, routes of a lower priority must wait.
+    pub(crate) high_water_mark: usize,
+    /// The most batches that the route may have in flight.
     pub(crate) concurrency: usize,
-    /// The most keys in one delivery.
-    pub(crate) batch: usize,
+    /// The most keys in one batch.
+    pub(crate) batch_size: usize,
+    /// The highest rate at which keys are delivered.
     pub(crate) rate: Option<Rate>,
-    /// A tenant whose changes come faster than this is hot.
+    /// A tenant whose changes arrive faster than this moves to the overflow lane.
     pub(crate) tenant_rate: Option<Rate>,
-    /// Tenants that are always treated as hot.
-    pub(crate) slow: BTreeSet<String>,
-    pub(crate) gate: Gate,
+    /// The tenants that always use the overflow lane.
+    pub(crate) slow_tenants: BTreeSet<String>,
+    pub(crate) tenant_filter: TenantFilter,
 }
 
-/// Changes gather and merge until either limit is reached.
+/// A route with a window collects and merges changes until one of these limits is reached.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Window {
@@ -39,6 +45,7 @@ impl Default for Window {
     }
 }
 
+/// Decides a route's share of the deliveries when the routes of a stream compete.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Priority {
@@ -48,7 +55,7 @@ pub(crate) enum Priority {
     High,
 }
 
-/// So many in a second.
+/// A number of events per second.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct Rate(pub(crate) f64);
@@ -57,78 +64,101 @@ impl TryFrom<String> for Rate {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let rate = text.split_once('/').and_then(|(count, unit)| {
-            let period =
-                duration::parse(unit.trim()).or(duration::parse(&format!("1{}", unit.trim())));
-            Some(f64::from(count.trim().parse::<u32>().ok()?) / period.ok()?.as_secs_f64())
-        });
-        let rate = rate.filter(|rate| *rate >= 1e-4).map(Self);
-        rate.ok_or(format!("{text:?} is no rate above zero, like \"5000/s\" or \"600/m\""))
+        match parse_rate(&text) {
+            Some(per_second) if per_second >= MIN_RATE_PER_SECOND => Ok(Self(per_second)),
+            _ => Err(format!("{text:?} is not a rate above zero, like \"5000/s\" or \"600/m\"")),
+        }
     }
 }
 
-/// Which tenants are let through.
+/// Converts `COUNT/PERIOD` to events per second. The period is a duration, or only a unit.
+fn parse_rate(text: &str) -> Option<f64> {
+    let (count, period) = text.split_once('/')?;
+    let count: u32 = count.trim().parse().ok()?;
+    let period = period.trim();
+    let period =
+        duration::parse(period).or_else(|_| duration::parse(&format!("1{period}"))).ok()?;
+    Some(f64::from(count) / period.as_secs_f64())
+}
+
+/// Decides which tenants have their changes delivered.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Gate {
-    /// If there are any, only these.
+pub(crate) struct TenantFilter {
+    /// If this is not empty, only these tenants are allowed.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(crate) allow: BTreeSet<String>,
+    /// These tenants are never allowed.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(crate) deny: BTreeSet<String>,
 }
 
-impl Gate {
-    pub(crate) fn is_open(&self) -> bool {
+impl TenantFilter {
+    pub(crate) fn allows_all(&self) -> bool {
         self.allow.is_empty() && self.deny.is_empty()
     }
 
-    pub(crate) fn admits(&self, tenant: &str) -> bool {
+    pub(crate) fn allows(&self, tenant: &str) -> bool {
         (self.allow.is_empty() || self.allow.contains(tenant)) && !self.deny.contains(tenant)
     }
 
-    /// Whether `row` has the tenants' `column`, with a tenant that is not admitted.
-    pub(crate) fn shuts_out(&self, row: &Row, column: Option<&str>) -> bool {
-        column
-            .and_then(|column| row.text(column).ok())
-            .is_some_and(|tenant| !self.admits(&tenant.unwrap_or_default()))
+    /// Returns true if `row` has the tenant column, and the tenant in it is not allowed.
+    pub(crate) fn excludes_row(&self, row: &Row, tenant_column: Option<&str>) -> bool {
+        let Some(column) = tenant_column else { return false };
+        let Ok(tenant) = row.text(column) else { return false };
+        !self.allows(&tenant.unwrap_or_default())
     }
 
-    /// The same for a document. A change to a table without that column has passed the gate unseen.
-    pub(crate) fn shuts_out_document(&self, json: &str, column: Option<&str>) -> bool {
-        !self.is_open() && Row::parse(json).is_ok_and(|row| self.shuts_out(&row, column))
+    /// Does the same as [`Self::excludes_row`] for a fetched document.
+    ///
+    /// Documents need their own check, because a change to a table without the tenant column
+    /// cannot be filtered when it arrives.
+    pub(crate) fn excludes_document(&self, json: &str, tenant_column: Option<&str>) -> bool {
+        !self.allows_all()
+            && Row::parse(json).is_ok_and(|row| self.excludes_row(&row, tenant_column))
     }
 
-    /// The tenants that it admits and `before` did not; `None` if they cannot be listed.
-    pub(crate) fn let_in_since(&self, before: &Self) -> Option<Vec<String>> {
-        let named = self.allow.union(&before.deny);
-        let new = named.filter(|tenant| self.admits(tenant) && !before.admits(tenant));
-        (before.allow.is_empty() || !self.allow.is_empty()).then(|| new.cloned().collect())
+    /// Returns the tenants that this filter allows and `before` did not.
+    ///
+    /// Returns `None` if the allow list was removed, because those tenants cannot be listed.
+    pub(crate) fn newly_allowed_since(&self, before: &Self) -> Option<Vec<String>> {
+        if self.allow.is_empty() && !before.allow.is_empty() {
+            return None;
+        }
+        let candidates = self.allow.union(&before.deny);
+        let newly_allowed =
+            candidates.filter(|tenant| self.allows(tenant) && !before.allows(tenant));
+        Some(newly_allowed.cloned().collect())
     }
 }
 
+/// The `tenant` key of a route.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct TenantSection {
     pub(super) column: String,
     pub(super) rate: Option<Rate>,
-    #[serde(default, deserialize_with = "tenants")]
+    #[serde(default, deserialize_with = "deserialize_tenants")]
     pub(super) allow: BTreeSet<String>,
-    #[serde(default, deserialize_with = "tenants")]
+    #[serde(default, deserialize_with = "deserialize_tenants")]
     pub(super) deny: BTreeSet<String>,
-    #[serde(default, deserialize_with = "tenants")]
+    #[serde(default, deserialize_with = "deserialize_tenants")]
     pub(super) slow: BTreeSet<String>,
 }
 
-fn tenants<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeSet<String>, D::Error> {
+/// Reads a list of tenants, each of which is a string or an integer.
+fn deserialize_tenants<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<BTreeSet<String>, D::Error> {
     #[derive(Deserialize)]
     #[serde(untagged, expecting = "a tenant is a string or an integer")]
     enum Tenant {
         Text(String),
         Number(i64),
     }
-    let text = |tenant| match tenant {
+    let to_text = |tenant| match tenant {
         Tenant::Text(text) => text,
         Tenant::Number(number) => number.to_string(),
     };
-    Ok(Vec::deserialize(deserializer)?.into_iter().map(text).collect())
+    let tenants = Vec::<Tenant>::deserialize(deserializer)?;
+    Ok(tenants.into_iter().map(to_text).collect())
 }

@@ -1,3 +1,5 @@
+//! The config of one route, with its `fetch` and `verify` settings.
+
 use std::{
     collections::BTreeMap,
     num::NonZeroU16,
@@ -11,52 +13,64 @@ use snapsync_common::config::duration;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
-    Endpoint, Flow, Gate, Priority, Rate, TableConfig, TablePattern, TargetConfig,
+    Endpoint, FlowControl, Priority, Rate, TableConfig, TablePattern, TargetConfig, TenantFilter,
+    connection::resolve_ca_path,
     flow::{TenantSection, Window},
-    refuse_strays, resolve_ca,
+    kind::check_key,
 };
 
+const DEFAULT_HIGH_WATER_MARK: usize = 10_000;
+const DEFAULT_BATCH_SIZE: usize = 1000;
+const DEFAULT_FETCH_BATCH_SIZE: usize = 100;
+const MAX_FETCH_BATCH_SIZE: u16 = 10_000;
+const DEFAULT_SETTLE_TIME: Duration = Duration::from_secs(1);
+
+/// Says which tables a route follows, and how their changes reach its target.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "Section")]
+#[serde(try_from = "RouteSection")]
 pub(crate) struct RouteConfig {
-    /// The first has a row for each key of the target.
+    /// The followed tables. There is at least one, and the first has a row for each target key.
     pub(crate) tables: Vec<TableConfig>,
     pub(crate) tenant_column: Option<String>,
     pub(crate) fetch: Option<FetchConfig>,
+    /// A change to only these columns of the first table patches the document without a fetch.
     pub(crate) patch: Vec<String>,
     pub(crate) target: TargetConfig,
     pub(crate) verify: VerifyConfig,
-    pub(crate) flow: Flow,
+    pub(crate) flow: FlowControl,
 }
 
-/// Where whole documents come from.
+/// Says where whole documents are fetched from, and how many keys one request may ask for.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum FetchConfig {
     Http {
         endpoint: Endpoint,
         batch: usize,
     },
-    /// Without a server, the query goes to the stream's own.
     Sql {
+        /// The server that runs the query, or `None` for the stream's origin.
         server: Option<Server>,
+        /// A query in which `{keys}` stands for the list of keys.
         query: String,
         batch: usize,
     },
 }
 
+/// Says when and how a route's target is compared with the origin.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct VerifyConfig {
-    pub(crate) timetable: Option<Schedule>,
+    pub(crate) schedule: Option<Schedule>,
     pub(crate) repair: bool,
+    /// The column that says when a row last changed.
     pub(crate) time_column: Option<String>,
-    /// How long a difference must last.
-    pub(crate) settle: Duration,
+    /// How long a difference must last before it is reported.
+    pub(crate) settle_time: Duration,
     pub(crate) rate: Option<Rate>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Section {
+struct RouteSection {
     table: Option<TablePattern>,
     key: Option<KeyFields>,
     columns: Option<Vec<String>>,
@@ -101,68 +115,65 @@ struct VerifySection {
     rate: Option<Rate>,
 }
 
-impl TryFrom<Section> for RouteConfig {
+impl TryFrom<RouteSection> for RouteConfig {
     type Error = String;
 
-    fn try_from(section: Section) -> Result<Self, String> {
-        let Section { table, key, columns, tables, fetch, patch, target, tenant, .. } = section;
-        let tables = match (table, key, columns) {
-            (Some(table), Some(key), columns) if tables.is_empty() => {
+    fn try_from(section: RouteSection) -> Result<Self, String> {
+        let tables = match (section.table, section.key, section.columns) {
+            (Some(table), Some(key), columns) if section.tables.is_empty() => {
                 vec![TableConfig { table, key, columns: columns.unwrap_or_default() }]
             }
-            (None, None, None) if !tables.is_empty() => tables,
+            (None, None, None) if !section.tables.is_empty() => section.tables,
             _ => return Err("a route needs `table` and `key`, or else `tables`".into()),
         };
-        let (fetch, verify) = (fetch.map(FetchSection::read).transpose()?, section.verify.read()?);
-        let is_cache = matches!(target, TargetConfig::Invalidate { .. });
-        if is_cache && (fetch.is_some() || verify.timetable.is_some()) {
-            return Err(
-                "`invalidate` holds no data, so neither `fetch` nor `verify` goes with it".into()
-            );
-        }
-        if fetch.is_none() && !patch.is_empty() {
-            return Err("`patch` needs `fetch`".into());
-        }
-        if fetch.is_none() && tables.len() > 1 && !is_cache {
-            return Err("several `tables` need `fetch`, which gives the whole document".into());
-        }
-        if !is_cache
-            && tables.iter().any(|table| table.key.names().len() != tables[0].key.names().len())
-        {
-            return Err("the keys of all `tables` must have the same number of columns".into());
-        }
-        let mut flow = Flow {
+        let fetch = section.fetch.map(FetchSection::into_config).transpose()?;
+        let verify = section.verify.into_config()?;
+        let target = section.target;
+
+        let configured_concurrency = section.concurrency.map(|count| count.get().into());
+        let mut flow = FlowControl {
             window: section.window,
             priority: section.priority,
-            mark: section.mark.unwrap_or(10_000),
-            concurrency: target.concurrency(section.concurrency.map(|count| count.get().into())),
-            batch: section.batch.map_or(1000, |keys| keys.get().into()),
+            high_water_mark: section.mark.unwrap_or(DEFAULT_HIGH_WATER_MARK),
+            concurrency: target.concurrency(configured_concurrency),
+            batch_size: section.batch.map_or(DEFAULT_BATCH_SIZE, |keys| keys.get().into()),
             rate: section.rate,
-            ..Flow::default()
+            ..FlowControl::default()
         };
-        let tenant_column = tenant.map(|TenantSection { column, rate, allow, deny, slow }| {
-            (flow.tenant_rate, flow.slow, flow.gate) = (rate, slow, Gate { allow, deny });
-            column
-        });
-        Ok(Self { tables, tenant_column, fetch, patch, target, verify, flow })
+        let mut tenant_column = None;
+        if let Some(tenant) = section.tenant {
+            tenant_column = Some(tenant.column);
+            flow.tenant_rate = tenant.rate;
+            flow.slow_tenants = tenant.slow;
+            flow.tenant_filter = TenantFilter { allow: tenant.allow, deny: tenant.deny };
+        }
+
+        let route =
+            Self { tables, tenant_column, fetch, patch: section.patch, target, verify, flow };
+        route.validate()?;
+        Ok(route)
     }
 }
 
 impl FetchSection {
-    fn read(self) -> Result<FetchConfig, String> {
-        let batch = self.batch.map_or(100, |keys| keys.get().min(10_000).into());
+    fn into_config(self) -> Result<FetchConfig, String> {
+        let batch = match self.batch {
+            Some(keys) => keys.get().min(MAX_FETCH_BATCH_SIZE).into(),
+            None => DEFAULT_FETCH_BATCH_SIZE,
+        };
         if let Some(url) = self.http {
-            let strays =
-                [("sql", self.sql.is_some(), &[][..]), ("query", self.query.is_some(), &[])];
-            refuse_strays("http", &strays)?;
-            return Ok(FetchConfig::Http {
-                endpoint: Endpoint::new(&url, self.headers, self.ca)?,
-                batch,
-            });
+            check_key("http", "sql", &self.sql, &["query"])?;
+            check_key("http", "query", &self.query, &["query"])?;
+            let endpoint = Endpoint::new(&url, self.headers, self.ca)?;
+            return Ok(FetchConfig::Http { endpoint, batch });
         }
-        refuse_strays("query", &[("headers", self.headers.is_some(), &[])])?;
-        let query = self.query.ok_or("`fetch` needs `http`, or a `query`")?;
-        let query = if query.contains("{keys}") { query } else { query.replace("(?)", "({keys})") };
+
+        check_key("query", "headers", &self.headers, &["http"])?;
+        let mut query = self.query.ok_or("`fetch` needs `http`, or a `query`")?;
+        // `IN (?)` is accepted as another way to write `IN ({keys})`.
+        if !query.contains("{keys}") {
+            query = query.replace("(?)", "({keys})");
+        }
         if !query.contains("{keys}") {
             return Err(
                 "the `query` of `fetch` must say where the keys go: WHERE id IN ({keys})".into()
@@ -174,51 +185,76 @@ impl FetchSection {
 }
 
 impl VerifySection {
-    fn read(self) -> Result<VerifyConfig, String> {
+    fn into_config(self) -> Result<VerifyConfig, String> {
         let Self { cron, timezone, repair, time_column, settle, rate } = self;
-        let timetable =
-            cron.map(|cron| Schedule::cron(&cron, timezone.as_deref().unwrap_or("UTC")));
-        let settle = settle.unwrap_or(Duration::from_secs(1));
-        Ok(VerifyConfig { timetable: timetable.transpose()?, repair, time_column, settle, rate })
+        let timezone = timezone.as_deref().unwrap_or("UTC");
+        let schedule = cron.map(|cron| Schedule::cron(&cron, timezone)).transpose()?;
+        let settle_time = settle.unwrap_or(DEFAULT_SETTLE_TIME);
+        Ok(VerifyConfig { schedule, repair, time_column, settle_time, rate })
     }
 }
 
 impl VerifyConfig {
-    pub(crate) fn unscheduled(&self) -> Self {
-        Self { timetable: None, ..self.clone() }
+    pub(crate) fn without_schedule(&self) -> Self {
+        Self { schedule: None, ..self.clone() }
     }
 }
 
 impl RouteConfig {
+    /// Fails if the route has settings that cannot be combined.
+    fn validate(&self) -> Result<(), String> {
+        let stores_rows = self.target.stores_rows();
+        let has_fetch = self.fetch.is_some();
+        if !stores_rows && (has_fetch || self.verify.schedule.is_some()) {
+            return Err(
+                "`invalidate` holds no data, so neither `fetch` nor `verify` goes with it".into()
+            );
+        }
+        if !has_fetch && !self.patch.is_empty() {
+            return Err("`patch` needs `fetch`".into());
+        }
+        if stores_rows && !has_fetch && self.tables.len() > 1 {
+            return Err("several `tables` need `fetch`, which gives the whole document".into());
+        }
+        let key_length = self.key_columns().len();
+        if stores_rows && self.tables.iter().any(|table| table.key.names().len() != key_length) {
+            return Err("the keys of all `tables` must have the same number of columns".into());
+        }
+        Ok(())
+    }
+
     pub(super) fn resolve_paths(&mut self, folder: &Path) {
         self.target.resolve_paths(folder);
         match &mut self.fetch {
             Some(FetchConfig::Http { endpoint, .. }) => endpoint.resolve_paths(folder),
-            Some(FetchConfig::Sql { server: Some(server), .. }) => resolve_ca(server, folder),
+            Some(FetchConfig::Sql { server: Some(server), .. }) => resolve_ca_path(server, folder),
             _ => {}
         }
     }
 
-    /// The key columns of the first table, which name the target's keys.
-    pub(crate) fn key(&self) -> &[String] {
+    /// Returns the key columns of the first table. Their values form the keys in the target.
+    pub(crate) fn key_columns(&self) -> &[String] {
         self.tables[0].key.names()
     }
 
+    /// Returns true if the route receives the changes of `table`, given as `DATABASE.TABLE`.
     pub(crate) fn follows(&self, table: &str) -> bool {
         self.tables.iter().any(|followed| followed.table.matches(table))
     }
 
-    /// A hash of all that decides what the target holds. Checkpoints store it, so it must not drift.
+    /// Returns a hash of all the settings that decide what the target contains.
+    ///
+    /// Checkpoints store this hash, so the text that is hashed must never change. Otherwise, an
+    /// upgrade would resync every route.
     pub(crate) fn identity(&self) -> String {
-        let table = |TableConfig { table, key, columns }: &TableConfig| {
-            format!("{table} {} {}", key.names().join(","), columns.join(","))
-        };
-        let fetch = self.fetch.iter().filter_map(|fetch| match fetch {
-            FetchConfig::Sql { query, .. } => Some(query.clone()),
-            FetchConfig::Http { .. } => None,
-        });
-        let parts: Vec<_> =
-            self.tables.iter().map(table).chain(fetch).chain([self.target.identity()]).collect();
-        format!("{:016x}", xxh3_64(parts.join("\n").as_bytes()))
+        let mut lines = Vec::new();
+        for TableConfig { table, key, columns } in &self.tables {
+            lines.push(format!("{table} {} {}", key.names().join(","), columns.join(",")));
+        }
+        if let Some(FetchConfig::Sql { query, .. }) = &self.fetch {
+            lines.push(query.clone());
+        }
+        lines.push(self.target.identity());
+        format!("{:016x}", xxh3_64(lines.join("\n").as_bytes()))
     }
 }

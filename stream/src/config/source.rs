@@ -1,20 +1,33 @@
-use std::{collections::BTreeMap, fmt, num::NonZeroU16, path::PathBuf};
+//! The `source` key of a stream: where its changes come from, and how they are decoded.
+
+use std::{collections::BTreeMap, num::NonZeroU16, path::PathBuf};
 
 use jiff::tz::TimeZone;
 use serde::Deserialize;
 use snapsync_collector::sql::Server;
 use url::Url;
 
-use super::{one_of, refuse_strays};
+use super::{
+    Secret,
+    kind::{check_key, select_kind},
+};
 
+/// The kinds of source that read messages, and not the database's own log.
+const MESSAGE_KINDS: &[&str] = &["amqp", "kafka", "file"];
+const DEFAULT_PREFETCH: u16 = 10_000;
+/// The longest queue name that AMQP can carry.
+const MAX_QUEUE_NAME_BYTES: usize = 255;
+
+/// Says where a stream's changes come from.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct SourceConfig {
     pub(crate) transport: Transport,
-    pub(crate) dialect: Dialect,
-    /// The database that the changes come from.
+    pub(crate) decoding: DecodingOptions,
+    /// The database in which the changes were made.
     pub(crate) origin: Option<Server>,
 }
 
+/// The way in which changes reach a stream. `prefetch` limits a broker's unacknowledged messages.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Transport {
     Binlog { server_id: Option<u32> },
@@ -23,38 +36,46 @@ pub(crate) enum Transport {
     File(PathBuf),
 }
 
-/// How to read messages.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Dialect {
-    pub(crate) format: Format,
-    /// Whether Canal's strings become the values that a query gives.
-    pub(crate) is_typed: bool,
-    /// The zone in which Canal writes a TIMESTAMP.
-    pub(crate) zone: TimeZone,
+impl SourceConfig {
+    /// Returns true if the changes come from the origin's own log, and so have positions.
+    pub(crate) fn reads_log(&self) -> bool {
+        matches!(self.transport, Transport::Binlog { .. })
+    }
+
+    /// Returns true if the changes come from a broker, which must be told what was delivered.
+    pub(crate) fn is_broker(&self) -> bool {
+        matches!(self.transport, Transport::Amqp { .. } | Transport::Kafka { .. })
+    }
+
+    /// Returns true if the changes come from a file, so that the stream ends with it.
+    pub(crate) fn is_replay(&self) -> bool {
+        matches!(self.transport, Transport::File(_))
+    }
 }
 
+/// Says how the messages from a broker or a file are decoded.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct DecodingOptions {
+    pub(crate) format: MessageFormat,
+    /// If true, Canal's strings are converted to the values that a query would return.
+    pub(crate) is_typed: bool,
+    /// The time zone in which Canal writes a TIMESTAMP.
+    pub(crate) time_zone: TimeZone,
+}
+
+/// The change data capture tool that wrote the messages.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Format {
+pub(crate) enum MessageFormat {
     #[default]
     Canal,
     Debezium,
     Maxwell,
 }
 
-/// A setting that may hold a password, and so never prints.
-#[derive(Clone, PartialEq)]
-pub(crate) struct Secret<T>(pub(crate) T);
-
-impl<T> fmt::Debug for Secret<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("…")
-    }
-}
-
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Section {
+pub(super) struct SourceSection {
     mysql: Option<String>,
     amqp: Option<String>,
     kafka: Option<String>,
@@ -66,74 +87,83 @@ pub(super) struct Section {
     topic: Option<String>,
     properties: Option<BTreeMap<String, String>>,
     prefetch: Option<NonZeroU16>,
-    format: Option<Format>,
+    format: Option<MessageFormat>,
     typed: Option<bool>,
     timezone: Option<String>,
 }
 
-impl Section {
-    pub(super) fn read(
+impl SourceSection {
+    /// Validates the section. `stream_origin` is used if the section has no `origin` of its own.
+    pub(super) fn into_config(
         self,
-        origin: Option<String>,
-        needs_types: bool,
+        stream_origin: Option<String>,
+        has_sql_target: bool,
     ) -> Result<SourceConfig, String> {
-        const MESSAGES: &[&str] = &["amqp", "kafka", "file"];
-        let kinds = [
+        let (kind, address) = select_kind([
             ("mysql", self.mysql),
             ("amqp", self.amqp),
             ("kafka", self.kafka),
             ("file", self.file),
-        ];
-        let ((kind, address), origin) = (one_of(kinds)?, self.origin.or(origin));
-        refuse_strays(
-            kind,
-            &[
-                ("server_id", self.server_id.is_some(), &["mysql"]),
-                ("queue", self.queue.is_some(), &["amqp"]),
-                ("topic", self.topic.is_some(), &["kafka"]),
-                ("properties", self.properties.is_some(), &["kafka"]),
-                ("prefetch", self.prefetch.is_some(), &["amqp", "kafka"]),
-                ("origin", origin.is_some(), MESSAGES),
-                ("format", self.format.is_some(), MESSAGES),
-                ("typed", self.typed.is_some(), MESSAGES),
-                ("timezone", self.timezone.is_some(), MESSAGES),
-            ],
-        )?;
-        let origin = if kind == "mysql" { Some(&address) } else { origin.as_ref() };
-        let origin = origin.map(|url| Server::mysql(url, self.ca)).transpose()?;
-        let prefetch = self.prefetch.map_or(10_000, NonZeroU16::get);
+        ])?;
+        let origin_url = self.origin.or(stream_origin);
+        check_key(kind, "server_id", &self.server_id, &["mysql"])?;
+        check_key(kind, "queue", &self.queue, &["amqp"])?;
+        check_key(kind, "topic", &self.topic, &["kafka"])?;
+        check_key(kind, "properties", &self.properties, &["kafka"])?;
+        check_key(kind, "prefetch", &self.prefetch, &["amqp", "kafka"])?;
+        check_key(kind, "origin", &origin_url, MESSAGE_KINDS)?;
+        check_key(kind, "format", &self.format, MESSAGE_KINDS)?;
+        check_key(kind, "typed", &self.typed, MESSAGE_KINDS)?;
+        check_key(kind, "timezone", &self.timezone, MESSAGE_KINDS)?;
+
+        // The server whose binlog is read is also the origin.
+        let origin_url = if kind == "mysql" { Some(&address) } else { origin_url.as_ref() };
+        let origin = origin_url.map(|url| Server::mysql(url, self.ca)).transpose()?;
+        let prefetch = self.prefetch.map_or(DEFAULT_PREFETCH, NonZeroU16::get);
         let transport = match kind {
             "mysql" => Transport::Binlog { server_id: self.server_id },
-            "amqp" => {
-                let url = Url::parse(&address)
-                    .ok()
-                    .filter(|url| matches!(url.scheme(), "amqp" | "amqps"));
-                let url =
-                    Secret(url.ok_or("`amqp` must be a URL that starts with amqp:// or amqps://")?);
-                let queue = self.queue.filter(|queue| queue.len() < 256);
-                Transport::Amqp { url, queue: queue.ok_or("`amqp` needs `queue`")?, prefetch }
-            }
-            "kafka" if cfg!(feature = "kafka") => {
-                let mut properties = self.properties.unwrap_or_default();
-                properties.insert("bootstrap.servers".into(), address);
-                let topic = self.topic.ok_or("`kafka` needs `topic`")?;
-                Transport::Kafka { topic, properties: Secret(properties), prefetch }
-            }
-            "kafka" => {
-                return Err(
-                    "this snapsync was built without Kafka: install it with `--features kafka`"
-                        .into(),
-                );
-            }
+            "amqp" => amqp_transport(&address, self.queue, prefetch)?,
+            "kafka" => kafka_transport(address, self.topic, self.properties, prefetch)?,
             _ => Transport::File(address.into()),
         };
-        let zone = self.timezone.as_deref().unwrap_or("UTC");
-        let dialect = Dialect {
+        let decoding = DecodingOptions {
             format: self.format.unwrap_or_default(),
-            is_typed: self.typed.unwrap_or(needs_types || origin.is_some()),
-            zone: TimeZone::get(zone)
-                .map_err(|_| format!("{zone:?} is no time zone; one is \"Asia/Shanghai\""))?,
+            is_typed: self.typed.unwrap_or(has_sql_target || origin.is_some()),
+            time_zone: find_time_zone(self.timezone.as_deref().unwrap_or("UTC"))?,
         };
-        Ok(SourceConfig { transport, dialect, origin })
+        Ok(SourceConfig { transport, decoding, origin })
     }
+}
+
+fn amqp_transport(url: &str, queue: Option<String>, prefetch: u16) -> Result<Transport, String> {
+    let url = match Url::parse(url) {
+        Ok(url) if matches!(url.scheme(), "amqp" | "amqps") => url,
+        _ => return Err("`amqp` must be a URL that starts with amqp:// or amqps://".into()),
+    };
+    let queue = match queue {
+        Some(queue) if queue.len() <= MAX_QUEUE_NAME_BYTES => queue,
+        _ => return Err("`amqp` needs `queue`".into()),
+    };
+    Ok(Transport::Amqp { url: Secret(url), queue, prefetch })
+}
+
+fn kafka_transport(
+    bootstrap_servers: String,
+    topic: Option<String>,
+    properties: Option<BTreeMap<String, String>>,
+    prefetch: u16,
+) -> Result<Transport, String> {
+    if !cfg!(feature = "kafka") {
+        return Err(
+            "this snapsync was built without Kafka: install it with `--features kafka`".into()
+        );
+    }
+    let topic = topic.ok_or("`kafka` needs `topic`")?;
+    let mut properties = properties.unwrap_or_default();
+    properties.insert("bootstrap.servers".into(), bootstrap_servers);
+    Ok(Transport::Kafka { topic, properties: Secret(properties), prefetch })
+}
+
+fn find_time_zone(name: &str) -> Result<TimeZone, String> {
+    TimeZone::get(name).map_err(|_| format!("{name:?} is not a time zone, like \"Asia/Shanghai\""))
 }

@@ -1,21 +1,26 @@
+//! The tables that a route follows.
+
 use std::fmt;
 
 use serde::Deserialize;
 use snapsync_collector::KeyFields;
 use wildmatch::WildMatch;
 
-/// Tables that a route follows, and how their rows lead to its keys.
+/// A table, or all tables that match a pattern, that a route follows.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct TableConfig {
     pub(crate) table: TablePattern,
+    /// The columns whose values form the key in the target.
     pub(crate) key: KeyFields,
-    /// If there are any, an update that changes none of them is dropped.
+    /// If this is not empty, an update that changes none of these columns is dropped.
     #[serde(default)]
     pub(crate) columns: Vec<String>,
 }
 
-/// `DATABASE.TABLE`, where `*` and `?` stand for any characters and any one. Letter case is ignored.
+/// A pattern of the form `DATABASE.TABLE`. Letter case is ignored.
+///
+/// `*` matches any number of characters, and `?` matches exactly one.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub(crate) struct TablePattern(WildMatch);
@@ -25,12 +30,13 @@ impl TablePattern {
         self.0.matches(table)
     }
 
+    /// Returns true if the pattern has a wildcard.
     pub(crate) fn is_glob(&self) -> bool {
-        self.0.pattern_chars().iter().any(|letter| matches!(letter, '*' | '?'))
+        self.0.pattern_chars().iter().any(|character| matches!(character, '*' | '?'))
     }
 
-    /// A pattern for SQL's LIKE that matches at least as much.
-    pub(crate) fn like(&self) -> String {
+    /// Returns a lowercase pattern for SQL's LIKE. It matches the same tables, and possibly more.
+    pub(crate) fn to_like_pattern(&self) -> String {
         self.to_string().replace(['*', '\\'], "%").replace('?', "_").to_lowercase()
     }
 }
@@ -39,22 +45,22 @@ impl TryFrom<String> for TablePattern {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        match text.split_once('.') {
-            Some((database, table)) if !database.is_empty() && !table.is_empty() => {
-                if text.contains('\\') {
-                    return Err(format!(
-                        "{text:?} is a regular expression: write a glob, like \"shop.product_*\""
-                    ));
-                }
-                Ok(Self(WildMatch::new_case_insensitive(&text)))
-            }
-            _ => Err(format!(
+        let (database, table) = text.split_once('.').unwrap_or_default();
+        if database.is_empty() || table.is_empty() {
+            return Err(format!(
                 "{text:?} must be DATABASE.TABLE, like \"shop.product\" or \"shop.product_*\""
-            )),
+            ));
         }
+        if text.contains('\\') {
+            return Err(format!(
+                "{text:?} is a regular expression: write a glob, like \"shop.product_*\""
+            ));
+        }
+        Ok(Self(WildMatch::new_case_insensitive(&text)))
     }
 }
 
+/// Writes the pattern. The text is part of a route's identity, so it must not change.
 impl fmt::Display for TablePattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.pattern())

@@ -1,46 +1,48 @@
+//! The `target` key of a route: where the route delivers.
+
 use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
     time::Duration,
 };
 
-use reqwest::{
-    Certificate, Client,
-    header::{HeaderMap, HeaderName, HeaderValue},
-    redirect::Policy,
-};
 use serde::Deserialize;
 use snapsync_collector::{KeepSection, sql::Server};
 use snapsync_common::{
     DatasetName, Field,
     config::{duration, one_or_many},
     format::{Indexes, Settings},
-    net::http::{describe, init_tls, parse_url, redacted},
     store::RedisUrl,
 };
-use url::Url;
 
-use super::{Secret, one_of, refuse_strays, resolve_ca};
-use crate::{
-    Error,
-    row::Row,
-    targets::{Hash, Shards, Template},
-    work::Place,
+use super::{
+    Endpoint, KeyTemplate, ShardHash, Shards,
+    connection::resolve_ca_path,
+    kind::{check_key, select_kind},
 };
 
+/// How many batches a route may have in flight, unless its config or its target says otherwise.
+const DEFAULT_CONCURRENCY: usize = 4;
+
+/// The kind of a route's target, and its settings.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(try_from = "Section")]
+#[serde(try_from = "TargetSection")]
 pub(crate) enum TargetConfig {
+    /// A dataset that nodes serve.
     Dataset(DatasetName, Settings),
-    Invalidate { redis: RedisUrl, keys: Vec<Template>, again_after: Option<Duration> },
+    /// A Redis cache whose keys are deleted, and deleted once more after `again_after`.
+    Invalidate { redis: RedisUrl, keys: Vec<KeyTemplate>, again_after: Option<Duration> },
+    /// A Redis hash with a field for each row.
     Mirror { redis: RedisUrl, hash: String },
+    /// An index in Elasticsearch or OpenSearch.
     Search { endpoint: Endpoint, index: String },
+    /// One or more MySQL or MariaDB tables.
     Sql(Shards),
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Section {
+struct TargetSection {
     dataset: Option<String>,
     invalidate: Option<String>,
     mirror: Option<String>,
@@ -50,7 +52,7 @@ struct Section {
     keep: Option<KeepSection>,
     indexes: Option<Vec<Field>>,
     unique: Option<Vec<Field>>,
-    keys: Option<Vec<Template>>,
+    keys: Option<Vec<KeyTemplate>>,
     #[serde(default, deserialize_with = "duration::read")]
     again_after: Option<Duration>,
     hash: Option<String>,
@@ -60,75 +62,101 @@ struct Section {
     table: Option<String>,
     shard_by: Option<String>,
     shards: Option<u32>,
-    shard_hash: Option<Hash>,
+    shard_hash: Option<ShardHash>,
     pad: Option<u8>,
 }
 
-impl TryFrom<Section> for TargetConfig {
+impl TryFrom<TargetSection> for TargetConfig {
     type Error = String;
 
-    fn try_from(section: Section) -> Result<Self, String> {
-        let (kind, address) = one_of([
-            ("dataset", section.dataset),
-            ("invalidate", section.invalidate),
-            ("mirror", section.mirror),
-            ("search", section.search),
+    fn try_from(section: TargetSection) -> Result<Self, String> {
+        let (kind, address) = select_kind([
+            ("dataset", section.dataset.clone()),
+            ("invalidate", section.invalidate.clone()),
+            ("mirror", section.mirror.clone()),
+            ("search", section.search.clone()),
             ("sql", section.sql.first().cloned()),
         ])?;
-        refuse_strays(
-            kind,
-            &[
-                ("keep", section.keep.is_some(), &["dataset"]),
-                ("indexes", section.indexes.is_some(), &["dataset"]),
-                ("unique", section.unique.is_some(), &["dataset"]),
-                ("keys", section.keys.is_some(), &["invalidate"]),
-                ("again_after", section.again_after.is_some(), &["invalidate"]),
-                ("hash", section.hash.is_some(), &["mirror"]),
-                ("index", section.index.is_some(), &["search"]),
-                ("headers", section.headers.is_some(), &["search"]),
-                ("ca", section.ca.is_some(), &["search", "sql"]),
-                ("table", section.table.is_some(), &["sql"]),
-                ("shard_by", section.shard_by.is_some(), &["sql"]),
-                ("shards", section.shards.is_some(), &["sql"]),
-                ("shard_hash", section.shard_hash.is_some(), &["sql"]),
-                ("pad", section.pad.is_some(), &["sql"]),
-            ],
-        )?;
-        let redis = || address.parse::<RedisUrl>().map_err(|error| error.to_string());
-        let needs = |key: &str, value: Option<String>| {
-            value.filter(|value| !value.is_empty()).ok_or(format!("`{kind}` needs `{key}`"))
-        };
-        Ok(match kind {
-            "dataset" => {
-                let (fields, unique) =
-                    (section.indexes.unwrap_or_default(), section.unique.unwrap_or_default());
-                let (keep, indexes) =
-                    (section.keep.unwrap_or_default().try_into()?, Indexes::new(fields, unique)?);
-                let name = DatasetName::try_from(address).map_err(|error| error.to_string())?;
-                Self::Dataset(name, Settings { keep, indexes, mirror: None })
-            }
-            "invalidate" => Self::Invalidate {
-                redis: redis()?,
-                keys: section
-                    .keys
-                    .filter(|keys| !keys.is_empty())
-                    .ok_or("`invalidate` needs `keys`")?,
-                again_after: section.again_after,
-            },
-            "mirror" => Self::Mirror { redis: redis()?, hash: needs("hash", section.hash)? },
-            "search" => Self::Search {
-                endpoint: Endpoint::new(&address, section.headers, section.ca)?,
-                index: needs("index", section.index)?,
-            },
-            _ => {
-                let servers = section.sql.iter().map(|url| Server::mysql(url, section.ca.clone()));
-                let rule =
-                    (section.shard_by, section.shards, section.shard_hash.unwrap_or_default());
-                let (servers, table) =
-                    (servers.collect::<Result<_, _>>()?, needs("table", section.table)?);
-                Self::Sql(Shards::new(servers, &table, rule, section.pad.unwrap_or(0))?)
-            }
-        })
+        section.check_keys(kind)?;
+        match kind {
+            "dataset" => section.into_dataset(address),
+            "invalidate" => section.into_invalidate(&address),
+            "mirror" => section.into_mirror(&address),
+            "search" => section.into_search(&address),
+            _ => section.into_sql(),
+        }
+    }
+}
+
+impl TargetSection {
+    /// Fails if a key is set that belongs to another kind of target.
+    fn check_keys(&self, kind: &str) -> Result<(), String> {
+        check_key(kind, "keep", &self.keep, &["dataset"])?;
+        check_key(kind, "indexes", &self.indexes, &["dataset"])?;
+        check_key(kind, "unique", &self.unique, &["dataset"])?;
+        check_key(kind, "keys", &self.keys, &["invalidate"])?;
+        check_key(kind, "again_after", &self.again_after, &["invalidate"])?;
+        check_key(kind, "hash", &self.hash, &["mirror"])?;
+        check_key(kind, "index", &self.index, &["search"])?;
+        check_key(kind, "headers", &self.headers, &["search"])?;
+        check_key(kind, "ca", &self.ca, &["search", "sql"])?;
+        check_key(kind, "table", &self.table, &["sql"])?;
+        check_key(kind, "shard_by", &self.shard_by, &["sql"])?;
+        check_key(kind, "shards", &self.shards, &["sql"])?;
+        check_key(kind, "shard_hash", &self.shard_hash, &["sql"])?;
+        check_key(kind, "pad", &self.pad, &["sql"])
+    }
+
+    fn into_dataset(self, name: String) -> Result<TargetConfig, String> {
+        let keep = self.keep.unwrap_or_default().try_into()?;
+        let indexes =
+            Indexes::new(self.indexes.unwrap_or_default(), self.unique.unwrap_or_default())?;
+        let name = DatasetName::try_from(name).map_err(|error| error.to_string())?;
+        Ok(TargetConfig::Dataset(name, Settings { keep, indexes, mirror: None }))
+    }
+
+    fn into_invalidate(self, url: &str) -> Result<TargetConfig, String> {
+        let redis = parse_redis_url(url)?;
+        let keys = self.keys.unwrap_or_default();
+        if keys.is_empty() {
+            return Err("`invalidate` needs `keys`".into());
+        }
+        Ok(TargetConfig::Invalidate { redis, keys, again_after: self.again_after })
+    }
+
+    fn into_mirror(self, url: &str) -> Result<TargetConfig, String> {
+        let redis = parse_redis_url(url)?;
+        let hash = require_key("mirror", "hash", self.hash)?;
+        Ok(TargetConfig::Mirror { redis, hash })
+    }
+
+    fn into_search(self, url: &str) -> Result<TargetConfig, String> {
+        let endpoint = Endpoint::new(url, self.headers, self.ca)?;
+        let index = require_key("search", "index", self.index)?;
+        Ok(TargetConfig::Search { endpoint, index })
+    }
+
+    fn into_sql(self) -> Result<TargetConfig, String> {
+        let mut servers = Vec::new();
+        for url in &self.sql {
+            servers.push(Server::mysql(url, self.ca.clone())?);
+        }
+        let table = require_key("sql", "table", self.table)?;
+        let rule = (self.shard_by, self.shards, self.shard_hash.unwrap_or_default());
+        let shards = Shards::new(servers, &table, rule, self.pad.unwrap_or(0))?;
+        Ok(TargetConfig::Sql(shards))
+    }
+}
+
+fn parse_redis_url(url: &str) -> Result<RedisUrl, String> {
+    url.parse::<RedisUrl>().map_err(|error| error.to_string())
+}
+
+/// Returns the value of a key that `kind` needs. Fails if the value is missing or empty.
+fn require_key(kind: &str, key: &str, value: Option<String>) -> Result<String, String> {
+    match value {
+        Some(value) if !value.is_empty() => Ok(value),
+        _ => Err(format!("`{kind}` needs `{key}`")),
     }
 }
 
@@ -141,59 +169,42 @@ impl TargetConfig {
             }
             Self::Search { endpoint, .. } => endpoint.resolve_paths(folder),
             Self::Sql(shards) => {
-                shards.servers.iter_mut().for_each(|server| resolve_ca(server, folder))
+                for server in &mut shards.servers {
+                    resolve_ca_path(server, folder);
+                }
             }
         }
     }
 
-    /// Whether it holds what the source does, and so can be compared with it.
-    pub(crate) fn holds_rows(&self) -> bool {
+    /// Returns true if the target keeps a copy of each row, and so can be compared with the origin.
+    pub(crate) fn stores_rows(&self) -> bool {
         !matches!(self, Self::Invalidate { .. })
     }
 
-    /// The columns that decide where in it a row belongs.
-    pub(crate) fn columns(&self) -> Vec<&String> {
+    /// Returns the columns that decide a row's shard or cache keys.
+    pub(crate) fn location_columns(&self) -> Vec<&String> {
         match self {
-            Self::Invalidate { keys, .. } => keys.iter().flat_map(Template::columns).collect(),
+            Self::Invalidate { keys, .. } => keys.iter().flat_map(KeyTemplate::columns).collect(),
             Self::Sql(shards) => shards.column().into_iter().collect(),
             _ => Vec::new(),
         }
     }
 
-    /// Where in it `row` belongs. With `is_lenient`, a key that needs another table's column is left out.
-    pub(crate) fn places(&self, row: &Row, is_lenient: bool) -> Result<Vec<Place>, String> {
+    /// Returns how many batches may be in flight, given the route's `concurrency` setting.
+    pub(super) fn concurrency(&self, configured: Option<usize>) -> usize {
         match self {
-            Self::Invalidate { keys, .. } => keys
-                .iter()
-                .filter_map(|key| key.render(row).transpose())
-                .filter(|key| key.is_ok() || !is_lenient)
-                .collect(),
-            // A row that has no shard was never put in one.
-            Self::Sql(shards) => {
-                Ok(shards.of(row).into_iter().map(|shard| shard.to_string().into()).collect())
-            }
-            _ => Ok(Vec::new()),
-        }
-    }
-
-    /// Every place where a row may be.
-    pub(crate) fn all_places(&self) -> Vec<Place> {
-        let shards = if let Self::Sql(shards) = self { shards.count } else { 0 };
-        (0..shards).map(|shard| shard.to_string().into()).collect()
-    }
-
-    /// How many deliveries may be under way, given what the config file asks for.
-    pub(super) fn concurrency(&self, asked: Option<usize>) -> usize {
-        match self {
-            // Versions come one after another.
+            // Each batch is a version, and versions are published one after another.
             Self::Dataset(..) => 1,
-            // Rows that trade a unique value must be written in order.
-            Self::Sql(_) => asked.unwrap_or(1),
-            _ => asked.unwrap_or(4),
+            // If a unique value passes from one row to another, the rows must be written in order.
+            Self::Sql(_) => configured.unwrap_or(1),
+            _ => configured.unwrap_or(DEFAULT_CONCURRENCY),
         }
     }
 
-    /// Which data it is, without the logins, which may change without a resync.
+    /// Returns a text that identifies the target. It is part of a route's identity, so it must not
+    /// change.
+    ///
+    /// Credentials are left out, so that they can change without causing a resync.
     pub(super) fn identity(&self) -> String {
         match self {
             Self::Dataset(name, _) => format!("dataset {name}"),
@@ -202,58 +213,5 @@ impl TargetConfig {
             Self::Search { endpoint, index } => format!("search {endpoint} {index}"),
             Self::Sql(shards) => format!("sql {}", shards.identity()),
         }
-    }
-}
-
-/// An HTTP service, and how to log in to it.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Endpoint {
-    /// reqwest turns its credentials into basic authentication.
-    pub(crate) url: Secret<Url>,
-    headers: Secret<HeaderMap>,
-    ca: Option<PathBuf>,
-}
-
-impl Endpoint {
-    pub(super) fn new(
-        url: &str,
-        headers: Option<BTreeMap<String, String>>,
-        ca: Option<PathBuf>,
-    ) -> Result<Self, String> {
-        let header = |(name, value): (String, String)| {
-            let pair = HeaderName::try_from(&name).ok().zip(HeaderValue::try_from(value).ok());
-            pair.ok_or(format!("the header {name:?} has a character that HTTP does not allow"))
-        };
-        let headers =
-            headers.unwrap_or_default().into_iter().map(header).collect::<Result<_, _>>()?;
-        Ok(Self { url: Secret(parse_url(url)?), headers: Secret(headers), ca })
-    }
-
-    pub(super) fn resolve_paths(&mut self, folder: &Path) {
-        self.ca = self.ca.as_ref().map(|ca| folder.join(ca));
-    }
-
-    /// It follows no redirect, which could take the headers to another host.
-    pub(crate) fn client(&self) -> Result<Client, Error> {
-        init_tls();
-        let mut builder = Client::builder()
-            .default_headers(self.headers.0.clone())
-            .redirect(Policy::none())
-            .connect_timeout(Duration::from_secs(5))
-            .timeout(Duration::from_secs(30));
-        if let Some(path) = &self.ca {
-            let pem = std::fs::read(path)
-                .map_err(|error| Error::Setup(error.to_string()).about(path.display()))?;
-            let certificates = Certificate::from_pem_bundle(&pem)
-                .map_err(|error| Error::Setup(describe(error)))?;
-            builder = builder.tls_certs_only(certificates);
-        }
-        builder.build().map_err(|error| Error::Setup(describe(error)).about(self))
-    }
-}
-
-impl std::fmt::Display for Endpoint {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&redacted(&self.url.0))
     }
 }

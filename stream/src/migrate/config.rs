@@ -1,116 +1,147 @@
-//! The `[migrations.NAME]` sections, and the streams that follow from one.
+//! The `[migrations.NAME]` sections, and the streams that are derived from each of them.
 
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
+use snapsync_collector::sql::Server;
 use snapsync_common::migration::Switch;
 
-use super::copier::LOCKED;
+use super::copier::MAX_LOCKED_ROWS;
 use crate::{
     Error,
     config::{
-        Flow, Name, RouteConfig, StreamConfig, Streams, TableConfig, TargetConfig, Transport,
-        find_route,
+        Name, RouteConfig, ShardHash, Shards, StreamConfig, Streams, TableConfig, TargetConfig,
+        Transport, find_route,
     },
     error::Result,
-    targets::{Hash, Shards},
 };
 
 /// The migrations of a config file.
 pub type Migrations = BTreeMap<Name, MigrationConfig>;
 
-/// The move of one table.
+/// The settings of a migration, which moves one table.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct MigrationConfig {
-    /// A route from the old table to the new ones.
+    /// The name of a route from the old table to the new tables.
     route: String,
 }
 
-/// What a migration is made of.
-pub(super) struct Parts {
+/// The tables and the streams of a migration, as derived from its route.
+pub(super) struct MigrationPlan {
     pub(super) route: Name,
     pub(super) old: Shards,
     pub(super) new: Shards,
+    /// The stream from the old table to the new tables.
     pub(super) forward: StreamConfig,
-    /// One for each new server.
+    /// The streams from the new tables to the old table, one for each new server.
     pub(super) backward: Vec<StreamConfig>,
 }
 
 impl MigrationConfig {
-    /// Checks that its route suits a migration, and takes that out of `streams`: only the migration may run it.
-    pub fn claim(&self, name: &Name, streams: &mut Streams) -> Result<()> {
-        Switch::dataset(name).map_err(|error| Error::Setup(error.to_string()))?;
-        let route = self
-            .parts(streams)
-            .map_err(|error| error.about(format!("the migration {name}")))?
-            .route;
-        let stream = find_route(streams, &self.route)?.0.clone();
-        streams.entry(stream).and_modify(|stream| _ = stream.routes.remove(&route));
+    /// Checks that the route is suitable for a migration, and removes it from `streams`, because
+    /// only the migration may run it.
+    pub fn take_route(&self, name: &Name, streams: &mut Streams) -> Result<()> {
+        switch_dataset(name)?;
+        let plan =
+            self.plan(streams).map_err(|error| error.context(format!("the migration {name}")))?;
+        let (stream_name, _) = find_route(streams, &self.route)?;
+        let stream_name = stream_name.clone();
+        if let Some(stream) = streams.get_mut(&stream_name) {
+            stream.routes.remove(&plan.route);
+        }
         streams.retain(|_, stream| !stream.routes.is_empty());
         Ok(())
     }
 
-    pub(super) fn parts(&self, streams: &Streams) -> Result<Parts> {
-        let ((stream, name), unfit) = (find_route(streams, &self.route)?, |need: &str| {
-            Error::Setup(format!("its route needs {need}"))
-        });
-        let (stream, route) = (&streams[stream], &streams[stream].routes[name]);
+    /// Derives the migration's tables and streams. It fails if the route is not suitable.
+    pub(super) fn plan(&self, streams: &Streams) -> Result<MigrationPlan> {
+        let (stream_name, route_name) = find_route(streams, &self.route)?;
+        let stream = &streams[stream_name];
+        let route = &stream.routes[route_name];
         let (Transport::Binlog { .. }, Some(origin), TargetConfig::Sql(new)) =
             (&stream.source.transport, &stream.source.origin, &route.target)
         else {
-            return Err(unfit("a `mysql` source and an `sql` target"));
+            let message = "its route needs a `mysql` source and an `sql` target";
+            return Err(Error::Setup(message.into()));
         };
-        let table = &route.tables[0];
-        if route.fetch.is_some()
-            || table.table.is_glob()
-            || !table.columns.is_empty()
-            || !route.flow.gate.is_open()
-        {
-            return Err(unfit(
-                "one whole table, with no glob, `columns`, `fetch`, `allow` or `deny`",
-            ));
+        let old_table = whole_table_of(route)?;
+        let not_sharded = (None, None, ShardHash::Modulo);
+        let old = Shards::new(vec![origin.clone()], &old_table.table.to_string(), not_sharded, 0)
+            .map_err(Error::Setup)?;
+
+        let mut forward_route = route.clone();
+        // The copier locks all rows of a batch at once.
+        forward_route.flow.batch_size = route.flow.batch_size.min(MAX_LOCKED_ROWS);
+        forward_route.verify = route.verify.without_schedule();
+
+        let mut backward = Vec::new();
+        for (server_index, server) in new.servers.iter().enumerate() {
+            let backward_route = RouteConfig {
+                tables: tables_on_server(new, server_index, old_table)?,
+                target: TargetConfig::Sql(old.clone()),
+                ..forward_route.clone()
+            };
+            backward.push(single_route_stream(stream, server, route_name, backward_route));
         }
-        let old = Shards::new(
-            vec![origin.clone()],
-            &table.table.to_string(),
-            (None, None, Hash::Modulo),
-            0,
-        )
-        .map_err(Error::Setup)?;
-        let route = RouteConfig {
-            flow: Flow { batch: route.flow.batch.min(LOCKED), ..route.flow.clone() },
-            verify: route.verify.unscheduled(),
-            ..route.clone()
-        };
-        let alone = |origin, route| {
-            let mut stream =
-                StreamConfig { routes: [(name.clone(), route)].into(), ..stream.clone() };
-            // The rest of the stream may run beside it, under the configured id.
-            (stream.source.transport, stream.source.origin) =
-                (Transport::Binlog { server_id: None }, Some(origin));
-            stream
-        };
-        let backward = new.servers.iter().enumerate().map(|(index, server)| {
-            let names = (0..new.count)
-                .filter(|shard| new.server(*shard) == index)
-                .map(|shard| new.name(shard));
-            let tables = names.map(|(database, name)| {
-                Ok(TableConfig { table: format!("{database}.{name}").try_into()?, ..table.clone() })
-            });
-            let tables = tables.collect::<Result<_, String>>().map_err(Error::Setup)?;
-            Ok(alone(
-                server.clone(),
-                RouteConfig { tables, target: TargetConfig::Sql(old.clone()), ..route.clone() },
-            ))
-        });
-        let backward = backward.collect::<Result<_>>()?;
-        Ok(Parts {
-            route: name.clone(),
-            forward: alone(origin.clone(), route),
-            backward,
+        Ok(MigrationPlan {
+            route: route_name.clone(),
             old,
             new: new.clone(),
+            forward: single_route_stream(stream, origin, route_name, forward_route),
+            backward,
         })
     }
+}
+
+/// Returns the name of the dataset in which the switch of `migration` is published.
+pub(super) fn switch_dataset(migration: &Name) -> Result<Name> {
+    Switch::dataset(migration).map_err(|error| Error::Setup(error.to_string()))
+}
+
+/// Returns the table that `route` reads. It fails unless the route takes all its rows and columns.
+fn whole_table_of(route: &RouteConfig) -> Result<&TableConfig> {
+    let table = &route.tables[0];
+    let is_whole_table = route.fetch.is_none()
+        && !table.table.is_glob()
+        && table.columns.is_empty()
+        && route.flow.tenant_filter.allows_all();
+    if !is_whole_table {
+        let message =
+            "its route needs one whole table, with no glob, `columns`, `fetch`, `allow` or `deny`";
+        return Err(Error::Setup(message.into()));
+    }
+    Ok(table)
+}
+
+/// Returns a copy of `template` for each shard that is on one server, with that shard's table name.
+fn tables_on_server(
+    shards: &Shards,
+    server_index: usize,
+    template: &TableConfig,
+) -> Result<Vec<TableConfig>> {
+    let mut tables = Vec::new();
+    for shard in 0..shards.count {
+        if shards.server_index(shard) == server_index {
+            let (database, name) = shards.table_name(shard);
+            let table = format!("{database}.{name}").try_into().map_err(Error::Setup)?;
+            tables.push(TableConfig { table, ..template.clone() });
+        }
+    }
+    Ok(tables)
+}
+
+/// Returns a copy of `template` that reads the binlog of `origin`, and has only one route.
+fn single_route_stream(
+    template: &StreamConfig,
+    origin: &Server,
+    route_name: &Name,
+    route: RouteConfig,
+) -> StreamConfig {
+    let mut stream = template.clone();
+    stream.routes = [(route_name.clone(), route)].into();
+    // The stream's other routes may run at the same time, and they use the configured server id.
+    stream.source.transport = Transport::Binlog { server_id: None };
+    stream.source.origin = Some(origin.clone());
+    stream
 }

@@ -1,170 +1,221 @@
-//! Moves a live table to new ones, with no stop of its writes and with a way back.
+//! Moves a live table to new tables. Writes never stop, and all steps but the last can be undone.
 //!
-//! `phases` decides, the `record` keeps what was decided, and `publish` tells the applications.
-//! `jobs` runs the streams and the verify, all of which write through the `copier`. `operate` has
-//! what an operator does.
+//! - `config` derives the streams of a migration from its route.
+//! - `phases` has the state, and the pure rules for changing it. `simulation` tests those rules.
+//! - `state_row` stores the state in the new database, and `publish` copies the switch from there
+//!   to Redis, where the applications read it.
+//! - `runner` runs the streams of the current phase, and `verification` compares the two sides.
+//!   Both write rows only through the `copier`.
+//! - `commands` has the commands of an operator.
+//!
+//! A *side* is either the old table or the set of new tables. In each phase, one side is the source
+//! of truth, and rows are copied from it to the other side.
 
+mod commands;
 mod config;
 mod copier;
-mod jobs;
-mod operate;
 mod phases;
 mod publish;
-mod record;
+mod runner;
 #[cfg(test)]
 mod simulation;
+mod state_row;
+mod verification;
 
 use std::sync::Arc;
 
 use futures_util::TryStreamExt;
-use snapsync_common::migration::{
-    Switch, {self},
-};
+use snapsync_common::migration::ApplicationRegistry;
 
-use self::{
-    config::Parts,
-    phases::{Roster, State},
-    record::{Record, not_begun},
-};
 pub use self::{
+    commands::MigrationStatus,
     config::{MigrationConfig, Migrations},
-    operate::MigrationStatus,
-    phases::{Step, Verified},
+    phases::{MigrationStep, VerifySummary},
+};
+use self::{
+    config::{MigrationPlan, switch_dataset},
+    phases::{ApplicationStatuses, MigrationState},
+    state_row::{LockedState, StateRow, not_started_error},
 };
 use crate::{
-    Error, Finding, Host,
-    check::source_findings,
+    Error,
+    check::check_source,
     config::{Name, StreamConfig, Streams},
+    context::StreamContext,
     error::Result,
-    targets::{Tables, Target},
+    model::Finding,
+    targets::{ScanContent, SqlTarget, Target},
 };
 
-/// One migration, for an operator's commands and for its jobs.
+/// A handle on one migration. It runs the migration's jobs, and an operator's commands.
 pub struct Migration {
-    host: Host,
+    context: StreamContext,
     name: Name,
-    /// The dataset of its switch.
+    /// The dataset in which the switch is published.
     dataset: Name,
     route: Name,
+    /// The stream from the old table to the new tables.
     forward: StreamConfig,
+    /// The streams from the new tables to the old table, one for each new server.
     backward: Vec<StreamConfig>,
-    sides: Arc<Sides>,
+    sides: Arc<MigrationTables>,
 }
 
-struct Sides {
-    old: Tables,
-    new: Tables,
-    record: Record,
+/// The tables on both sides, and the state row that says in which direction rows may be copied.
+struct MigrationTables {
+    old: SqlTarget,
+    new: SqlTarget,
+    state_row: StateRow,
 }
 
-impl Sides {
-    fn forget(&self) {
-        self.old.forget();
-        self.new.forget();
+impl MigrationTables {
+    /// Forgets the cached table schemas, because someone may have changed the tables.
+    fn invalidate_cache(&self) {
+        self.old.invalidate_cache();
+        self.new.invalidate_cache();
     }
 }
 
+/// The state of a migration, with the application statuses that it already takes into account.
+struct ObservedState {
+    state: MigrationState,
+    applications: ApplicationStatuses,
+}
+
 impl Migration {
-    /// It connects when it is first used.
+    /// Creates the handle. It connects to the databases when it is first used.
     pub fn new(
-        host: &Host,
+        context: &StreamContext,
         name: &Name,
         config: &MigrationConfig,
         streams: &Streams,
     ) -> Result<Self> {
-        let Parts { route, old, new, forward, backward } = config.parts(streams)?;
-        let key = forward.routes[&route].key();
-        let record = Record::new(name.clone(), &old, &new, key)?;
-        let sides =
-            Sides { old: Tables::new(old, key)?, new: Tables::new(new, key)?, record }.into();
-        let dataset = Switch::dataset(name).map_err(|error| Error::Setup(error.to_string()))?;
+        let MigrationPlan { route, old, new, forward, backward } = config.plan(streams)?;
+        let key_columns = forward.routes[&route].key_columns();
+        let state_row = StateRow::new(name.clone(), &old, &new, key_columns)?;
+        let old = SqlTarget::new(old, key_columns)?;
+        let new = SqlTarget::new(new, key_columns)?;
         Ok(Self {
-            host: host.clone(),
+            context: context.clone(),
             name: name.clone(),
-            dataset,
+            dataset: switch_dataset(name)?,
             route,
             forward,
             backward,
-            sides,
+            sides: Arc::new(MigrationTables { old, new, state_row }),
         })
     }
 
-    fn roster(&self) -> migration::ApplicationRegistry<'_> {
-        migration::ApplicationRegistry { store: &*self.host.store, migration: &self.name }
-    }
-
-    /// What would keep the way back from working. [`check`](crate::check) covers the way there.
+    /// Returns the problems that would stop rows from being copied back to the old table.
+    ///
+    /// [`check`](crate::check) covers the forward direction.
     pub async fn check(&self) -> Result<Vec<Finding>> {
+        // The read fails if the migration was started with other tables than the config names.
+        self.sides.state_row.read().await?;
         let mut findings = Vec::new();
-        self.sides.record.read().await?;
         for (config, database) in self.backward.iter().zip(&self.sides.new.databases) {
-            let about = |found: Finding| Finding {
-                message: format!("for the way back, {database}: {}", found.message),
-                ..found
-            };
-            findings.extend(source_findings(database, config).await?.into_iter().map(about));
+            for finding in check_source(&self.context, &self.name, config).await? {
+                let message = format!("for the way back, {database}: {}", finding.message);
+                findings.push(Finding { message, ..finding });
+            }
         }
         Ok(findings)
     }
 
-    /// Makes the record, unless there is one.
-    async fn begin(&self, may_overwrite: bool) -> Result<()> {
-        if self.sides.record.read().await?.is_some() {
+    fn registry(&self) -> ApplicationRegistry<'_> {
+        ApplicationRegistry { store: &*self.context.store, migration: &self.name }
+    }
+
+    /// Checks both sides and creates the state row. It does nothing if the row already exists.
+    async fn initialize(&self, may_overwrite: bool) -> Result<()> {
+        if self.sides.state_row.read().await?.is_some() {
             return Ok(());
         }
-        self.sides.old.probe().await?;
-        self.sides.new.probe().await?;
-        if let Some(fatal) = self.check().await?.into_iter().find(|finding| finding.is_fatal) {
+        self.sides.old.check().await?;
+        self.sides.new.check().await?;
+        let findings = self.check().await?;
+        if let Some(fatal) = findings.into_iter().find(|finding| finding.is_fatal) {
             return Err(Error::Setup(fatal.message));
         }
-        self.is_published(&State::first().switch, self.published().await?)?;
-        let mut rows =
-            self.sides.new.scan(false).try_filter(|rows| std::future::ready(!rows.is_empty()));
-        if !may_overwrite && rows.try_next().await?.is_some() {
-            return Err(Error::Setup("the new tables have rows, which the copy would replace with those of the old table: if that is meant, pass --overwrite".into()));
+        let published = self.read_published_switch().await?;
+        self.check_published_is_not_ahead(published.as_ref(), &MigrationState::initial().switch)?;
+        if !may_overwrite && self.new_tables_have_rows().await? {
+            let message = "the new tables have rows, which the copy would replace with those of \
+                the old table: if that is meant, pass --overwrite";
+            return Err(Error::Setup(message.into()));
         }
-        // An earlier migration of this name may have left some.
-        for name in self.roster().read().await?.keys() {
-            self.roster().write(name, None).await?;
+        // An earlier migration with this name may have left application statuses behind.
+        for application in self.registry().read().await?.keys() {
+            self.registry().write(application, None).await?;
         }
-        self.sides.record.create().await
+        self.sides.state_row.create().await
     }
 
-    /// Brings the record up to date with the applications, and the switch with the record.
-    async fn keep_up(&self) -> Result<(State, Roster)> {
-        let (state, roster) = (self.state().await?, self.roster().read().await?);
-        let mut observed = state.clone();
-        observed.observe(&roster);
-        let has_leavers = roster.values().any(|presence| presence.confirmed.is_none());
-        if has_leavers || observed != state || state.since.is_none() {
-            return self.change(|_, _| ()).await.map(|((), state, roster)| (state, roster));
+    async fn new_tables_have_rows(&self) -> Result<bool> {
+        let mut chunks = self.sides.new.scan(ScanContent::Keys);
+        while let Some(rows) = chunks.try_next().await? {
+            if !rows.is_empty() {
+                return Ok(true);
+            }
         }
-        self.publish().await.map(|()| (state, roster))
+        Ok(false)
     }
 
-    async fn state(&self) -> Result<State> {
-        Ok(self.sides.record.read().await?.ok_or_else(not_begun)?.0)
+    /// Updates the state from the application statuses, and the published switch from the state.
+    ///
+    /// It locks the state row only if there is something to change.
+    async fn reconcile(&self) -> Result<ObservedState> {
+        let state = self.read_state().await?;
+        let applications = self.registry().read().await?;
+        let mut updated = state.clone();
+        updated.observe(&applications);
+        let has_departures = applications.values().any(|status| status.confirmed.is_none());
+        if has_departures || updated != state || state.published_at.is_none() {
+            let ((), observed) = self.update_state(|_, _| ()).await?;
+            return Ok(observed);
+        }
+        self.publish_switch().await?;
+        Ok(ObservedState { state, applications })
     }
 
-    /// Changes the state under its lock, and then publishes the switch.
-    async fn change<T>(
+    /// Reads the state without a lock. It fails if the migration has not started.
+    async fn read_state(&self) -> Result<MigrationState> {
+        self.sides.state_row.read().await?.ok_or_else(not_started_error)
+    }
+
+    /// Calls `edit` while the state row is locked, saves the state, and publishes the switch.
+    ///
+    /// Returns the result of `edit`, and the saved state. The state is saved even if `edit` changes
+    /// nothing, because this function also records which applications have joined or left.
+    async fn update_state<T>(
         &self,
-        edit: impl FnOnce(&mut record::Locked<'_>, &Roster) -> T,
-    ) -> Result<(T, State, Roster)> {
-        self.publish().await?;
-        let mut locked = self.sides.record.lock().await?;
-        let (roster, published) = (self.roster().read().await?, self.published().await?);
-        // An application that joins goes by what is published, so the time in a phase counts from then.
+        edit: impl FnOnce(&mut LockedState<'_>, &ApplicationStatuses) -> T,
+    ) -> Result<(T, ObservedState)> {
+        self.publish_switch().await?;
+        let mut locked = self.sides.state_row.lock().await?;
+        let applications = self.registry().read().await?;
+        let published = self.read_published_switch().await?;
+
+        // An application that joins follows the published switch. Therefore, the time in a phase
+        // counts from when the phase was published.
         let is_published =
             published.is_some_and(|switch| switch.epoch == locked.state.switch.epoch);
-        locked.state.since = is_published.then(|| locked.state.since.unwrap_or(locked.now));
-        locked.state.observe(&roster);
-        let edited = edit(&mut locked, &roster);
-        let state = locked.save().await?;
-        self.publish().await?;
-        for (name, _) in roster.iter().filter(|(_, presence)| presence.confirmed.is_none()) {
-            self.roster().write(name, None).await?;
+        if !is_published {
+            locked.state.published_at = None;
+        } else if locked.state.published_at.is_none() {
+            locked.state.published_at = Some(locked.now);
         }
-        Ok((edited, state, roster))
+        locked.state.observe(&applications);
+        let output = edit(&mut locked, &applications);
+        let state = locked.save().await?;
+        self.publish_switch().await?;
+
+        // The saved state no longer lists applications that have left, so delete their statuses.
+        for (application, status) in &applications {
+            if status.confirmed.is_none() {
+                self.registry().write(application, None).await?;
+            }
+        }
+        Ok((output, ObservedState { state, applications }))
     }
 }

@@ -1,4 +1,4 @@
-//! When a migration may change its phase, and what follows. All of it is pure.
+//! The state of a migration, and the rules for changing its phase. This file does no I/O.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -6,178 +6,250 @@ use serde::{Deserialize, Serialize};
 use snapsync_common::{
     Timestamp,
     format::Document,
-    migration::{ApplicationStatus, Phase, SWITCH_TTL, Side, Switch},
+    migration::{ApplicationStatus, Phase, Reads, SWITCH_TTL, Side, Switch},
 };
 
 use crate::config::Name;
 
-/// The least time in a phase.
-pub(super) const DWELL: Duration = SWITCH_TTL.saturating_add(Duration::from_secs(1));
-const ORDER: [Phase; 5] = [Phase::Copy, Phase::Dual, Phase::Flipped, Phase::New, Phase::Done];
+/// The shortest time that a phase lasts.
+///
+/// An application that the state does not list yet may use its switch for [`SWITCH_TTL`]. A phase
+/// lasts longer than that, so that no application is ever two phases behind.
+pub(super) const MIN_PHASE_DURATION: Duration = SWITCH_TTL.saturating_add(Duration::from_secs(1));
+/// An application that has not reported for this long is described as silent.
+const APPLICATION_SILENCE_TIMEOUT: Duration = Duration::from_secs(5);
+/// All phases, in the order in which [`Phase`] declares them.
+const PHASES: [Phase; 5] = [Phase::Copy, Phase::Dual, Phase::Flipped, Phase::New, Phase::Done];
 
-pub(super) type Roster = BTreeMap<Name, ApplicationStatus>;
+/// What each application last reported, by its name.
+pub(super) type ApplicationStatuses = BTreeMap<Name, ApplicationStatus>;
 
 /// A change of phase.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
-    /// To the next one.
+pub enum MigrationStep {
+    /// A change to the next phase.
     Advance,
-    /// To the one before.
+    /// A change to the previous phase.
     Back,
 }
 
-impl Step {
-    /// The phase that it leads to from `phase`.
-    pub fn from(self, phase: Phase) -> Option<Phase> {
-        let index = phase as usize;
-        let index = if self == Self::Advance { Some(index + 1) } else { index.checked_sub(1) };
-        ORDER.get(index?).copied().filter(|_| phase != Phase::Done)
+impl MigrationStep {
+    /// Returns the phase that this step leads to from `phase`, or `None` if there is no such step.
+    pub fn next_phase(self, phase: Phase) -> Option<Phase> {
+        if phase == Phase::Done {
+            return None;
+        }
+        let index = match self {
+            Self::Advance => phase as usize + 1,
+            Self::Back => (phase as usize).checked_sub(1)?,
+        };
+        PHASES.get(index).copied()
     }
 }
 
-/// All that is known of a migration. It is kept in the new database, and the switch is a copy of a part.
+/// The whole state of a migration, which is stored in the new database.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct State {
+pub(super) struct MigrationState {
+    /// The part of the state that is published for the applications.
     pub(super) switch: Switch,
-    /// Since when the phase is known to be published.
-    pub(super) since: Option<Timestamp>,
-    /// The side that rows may be copied from. Each copy checks it, so a flip stops them all at once.
+    /// The time since which this phase is known to be published.
+    #[serde(rename = "since")]
+    pub(super) published_at: Option<Timestamp>,
+    /// The side that rows may be copied from. Every copy checks this field, so a change of the
+    /// source of truth stops all copies at once.
     pub(super) copy_from: Option<Side>,
-    /// The last comparison that began after every application had confirmed the phase.
-    pub(super) verified: Option<Verified>,
-    /// Counts the comparisons that were asked for. One that began before the last request does not count.
-    #[serde(default)]
-    pub(super) requests: u64,
-    /// Rows that had to be copied in this phase, although every application writes both sides.
-    #[serde(default)]
-    pub(super) one_sided: u64,
+    /// The last verify that started after every application had confirmed this phase.
+    #[serde(rename = "verified")]
+    pub(super) last_verify: Option<VerifySummary>,
+    /// How many times a fresh verify was requested. A verify that started before the last request
+    /// is ignored.
+    #[serde(default, rename = "requests")]
+    pub(super) verify_requests: u64,
+    /// How many rows had to be copied in this phase, although every application writes both sides.
+    #[serde(default, rename = "one_sided")]
+    pub(super) one_sided_rows: u64,
 }
 
-impl Document for State {
+impl Document for MigrationState {
     const NAME: &str = "migration";
 }
 
-/// How a comparison of the two sides ended.
+/// The result of a comparison of the two sides.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Verified {
-    /// When.
+pub struct VerifySummary {
+    /// When the comparison ended.
     pub time: Timestamp,
-    /// The rows that the old table had.
+    /// How many rows the old table had.
     pub checked: u64,
-    /// The rows that were copied again.
+    /// How many rows were copied again.
     pub repaired: u64,
-    /// The rows that could not be made equal.
-    pub left: u64,
-    /// Why the first of those could not.
+    /// How many rows could not be made equal.
+    #[serde(rename = "left")]
+    pub remaining: u64,
+    /// Why the first remaining row could not be made equal.
     pub cause: Option<String>,
 }
 
-impl State {
-    pub(super) fn first() -> Self {
+impl MigrationState {
+    /// Returns the state in which a migration starts.
+    pub(super) fn initial() -> Self {
         let mut switch = Switch::default();
         switch.epoch = 1;
         Self {
             switch,
-            since: None,
+            published_at: None,
             copy_from: Some(Side::Old),
-            verified: None,
-            requests: 0,
-            one_sided: 0,
+            last_verify: None,
+            verify_requests: 0,
+            one_sided_rows: 0,
         }
     }
 
-    /// Records who has come and gone, and lets copying begin once all go by the same truth.
-    pub(super) fn observe(&mut self, roster: &Roster) {
-        for (name, presence) in roster {
-            match presence.confirmed {
-                Some(_) => self.switch.applications.insert(name.clone()),
-                None => self.switch.applications.remove(name),
-            };
+    /// Records which applications have joined or left. Once they have all confirmed the phase, they
+    /// agree on the source of truth, so copying from that side may start.
+    pub(super) fn observe(&mut self, applications: &ApplicationStatuses) {
+        for (name, status) in applications {
+            if status.confirmed.is_some() {
+                self.switch.applications.insert(name.clone());
+            } else {
+                self.switch.applications.remove(name);
+            }
         }
-        if self.switch.phase != Phase::Done && self.laggards(roster).next().is_none() {
+        if self.switch.phase != Phase::Done && self.confirmed_epoch(applications).is_some() {
             self.copy_from = Some(self.switch.phase.truth());
         }
     }
 
-    /// The applications that have not confirmed the phase.
-    pub(super) fn laggards<'a>(&'a self, roster: &'a Roster) -> impl Iterator<Item = &'a Name> {
-        let has_confirmed = |name| {
-            roster.get(name).is_some_and(|presence| presence.confirmed == Some(self.switch.epoch))
-        };
-        self.switch.applications.iter().filter(move |&name| !has_confirmed(name))
+    /// Returns true if the application `name` has confirmed the current phase.
+    pub(super) fn has_confirmed(&self, name: &Name, applications: &ApplicationStatuses) -> bool {
+        applications.get(name).is_some_and(|status| status.confirmed == Some(self.switch.epoch))
     }
 
-    /// Whether `step` lets the side that is now copied to overwrite the other, or ends the copying.
-    pub(super) fn stakes_the_copy(&self, step: Step) -> bool {
-        step.from(self.switch.phase)
-            .is_some_and(|next| next == Phase::Done || next.truth() != self.switch.phase.truth())
+    /// Returns the applications that have not confirmed the current phase.
+    fn unconfirmed(&self, applications: &ApplicationStatuses) -> impl Iterator<Item = &Name> {
+        self.switch.applications.iter().filter(|name| !self.has_confirmed(name, applications))
     }
 
-    pub(super) fn ask_for_verify(&mut self) {
-        self.verified = None;
-        self.requests += 1;
+    /// Returns the current epoch if every application has confirmed it.
+    pub(super) fn confirmed_epoch(&self, applications: &ApplicationStatuses) -> Option<u64> {
+        let is_confirmed = self.unconfirmed(applications).next().is_none();
+        is_confirmed.then_some(self.switch.epoch)
     }
 
-    /// What stands in the way of `step`. `roster` must have been observed.
-    pub(super) fn blockers(&self, step: Step, roster: &Roster, now: Timestamp) -> Vec<String> {
+    /// Returns how long the current phase has been published.
+    pub(super) fn time_in_phase(&self, now: Timestamp) -> Duration {
+        self.published_at.map_or(Duration::ZERO, |published_at| now.since(published_at))
+    }
+
+    /// Returns true if `step` ends the copying, or reverses its direction. After such a step, a row
+    /// that the copy has missed can no longer be repaired.
+    pub(super) fn needs_fresh_verify(&self, step: MigrationStep) -> bool {
         let phase = self.switch.phase;
-        let Some(next) = step.from(self.switch.phase) else {
-            return vec![
-                if phase == Phase::Done {
-                    "the migration is done"
-                } else {
-                    "copy is the first phase"
-                }
-                .into(),
-            ];
+        step.next_phase(phase)
+            .is_some_and(|next| next == Phase::Done || next.truth() != phase.truth())
+    }
+
+    /// Discards the result of the last verify, and of any verify that is in progress.
+    pub(super) fn request_verify(&mut self) {
+        self.last_verify = None;
+        self.verify_requests += 1;
+    }
+
+    /// Returns the reasons why `step` is not allowed. Call [`Self::observe`] with the same
+    /// `applications` first.
+    pub(super) fn blockers(
+        &self,
+        step: MigrationStep,
+        applications: &ApplicationStatuses,
+        now: Timestamp,
+    ) -> Vec<String> {
+        let phase = self.switch.phase;
+        let Some(next) = step.next_phase(phase) else {
+            let reason = match phase {
+                Phase::Done => "the migration is done",
+                _ => "copy is the first phase",
+            };
+            return vec![reason.into()];
         };
-        let unconfirmed = |name| match roster.get(name) {
-            Some(presence) if presence.confirmed > Some(self.switch.epoch) => format!(
-                "the application {name} confirms an epoch that this migration has not reached: mend it, or `forget` it"
-            ),
-            Some(presence) if now.since(presence.time) < Duration::from_secs(5) => {
-                format!("the application {name} has not confirmed {phase}")
-            }
-            _ => format!(
-                "the application {name} has not confirmed {phase}, and is silent: if it is gone for good, `forget` it"
-            ),
-        };
-        let mut blockers: Vec<_> = self.laggards(roster).map(unconfirmed).collect();
-        // A step back that keeps the truth relies on nothing that a verify shows.
-        if step == Step::Advance || next.truth() != phase.truth() {
-            blockers.extend(match &self.verified {
-                None => Some(format!("there is no clean verify in {phase} yet: `run` makes one when all have confirmed")),
-                Some(Verified { left: 0, .. }) => None,
-                Some(Verified { left, cause, .. }) => Some(format!("the last verify left {left} differing: {}", cause.as_deref().unwrap_or(""))),
-            });
+        let mut blockers = Vec::new();
+        for name in self.unconfirmed(applications) {
+            blockers.push(self.application_blocker(name, applications.get(name), now));
+        }
+        // A step back that keeps the source of truth does not depend on the sides being equal.
+        if step == MigrationStep::Advance || next.truth() != phase.truth() {
+            blockers.extend(self.verify_blocker());
         }
         blockers
     }
 
-    /// Takes a step that nothing blocks.
-    pub(super) fn take(&mut self, step: Step) {
-        let Some(next) = step.from(self.switch.phase) else { return };
-        match next {
-            Phase::Copy => self.switch.reads = Default::default(),
-            Phase::Dual if step == Step::Back => self.switch.reads = Default::default(),
-            Phase::Dual => {}
-            _ => self.switch.reads.percent = 100.0,
+    /// Describes an application that has not confirmed the phase.
+    fn application_blocker(
+        &self,
+        name: &Name,
+        status: Option<&ApplicationStatus>,
+        now: Timestamp,
+    ) -> String {
+        let phase = self.switch.phase;
+        match status {
+            Some(status) if status.confirmed > Some(self.switch.epoch) => format!(
+                "the application {name} confirms an epoch that this migration has not reached: \
+                 fix it, or `forget` it"
+            ),
+            Some(status) if now.since(status.time) < APPLICATION_SILENCE_TIMEOUT => {
+                format!("the application {name} has not confirmed {phase}")
+            }
+            _ => format!(
+                "the application {name} has not confirmed {phase}, and is silent: if it is gone \
+                 for good, `forget` it"
+            ),
         }
-        self.copy_from.take_if(|side| *side != next.truth() || next == Phase::Done);
-        (self.switch.phase, self.since, self.verified) = (next, None, None);
-        self.one_sided = 0;
+    }
+
+    /// Returns a blocker unless a verify in this phase has left the two sides equal.
+    fn verify_blocker(&self) -> Option<String> {
+        let phase = self.switch.phase;
+        match &self.last_verify {
+            None => Some(format!(
+                "there is no clean verify in {phase} yet: `run` makes one when all have confirmed"
+            )),
+            Some(VerifySummary { remaining: 0, .. }) => None,
+            Some(VerifySummary { remaining, cause, .. }) => {
+                let cause = cause.as_deref().unwrap_or("");
+                Some(format!("the last verify left {remaining} differing: {cause}"))
+            }
+        }
+    }
+
+    /// Changes the phase. The caller must have checked that `step` has no blockers.
+    pub(super) fn apply_step(&mut self, step: MigrationStep) {
+        let Some(next) = step.next_phase(self.switch.phase) else { return };
+        match (next, step) {
+            (Phase::Dual, MigrationStep::Advance) => {}
+            (Phase::Copy | Phase::Dual, _) => self.switch.reads = Reads::default(),
+            (Phase::Flipped | Phase::New | Phase::Done, _) => self.switch.reads.percent = 100.0,
+        }
+        // If the source of truth changes, copying stops until every application has confirmed that.
+        if next == Phase::Done || self.copy_from != Some(next.truth()) {
+            self.copy_from = None;
+        }
+        self.switch.phase = next;
         self.switch.epoch += 1;
+        self.published_at = None;
+        self.last_verify = None;
+        self.one_sided_rows = 0;
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::golden::decode_golden_file;
 
     #[test]
-    fn a_record_in_format_1_opens() {
-        let state = crate::golden::opened::<State>("migration").remove(0);
-        assert_eq!((state.switch.phase, state.copy_from), (Phase::Dual, Some(Side::Old)));
+    fn a_state_stored_in_format_1_can_be_decoded() {
+        let state = decode_golden_file::<MigrationState>("migration").remove(0);
+        assert_eq!(state.switch.phase, Phase::Dual);
+        assert_eq!(state.copy_from, Some(Side::Old));
     }
 }

@@ -1,4 +1,6 @@
-//! The switch's dataset, which any of a migration's commands may have to bring up to date.
+//! Publishes a migration's switch as a dataset, which the applications read through nodes.
+//!
+//! The state row is authoritative. Both `run` and an operator's command may have to publish it.
 
 use std::time::Duration;
 
@@ -14,79 +16,88 @@ use tokio::time::{Instant, sleep};
 use super::Migration;
 use crate::{Error, error::Result};
 
+/// How long to wait while another process holds the lease of the switch's dataset.
+const LEASE_WAIT_TIMEOUT: Duration = Lease::TTL.saturating_mul(2);
+const LEASE_RETRY_INTERVAL: Duration = Duration::from_millis(20);
+
 impl Migration {
-    /// The switch that Redis has.
-    pub(super) async fn published(&self) -> Result<Option<Switch>> {
-        Ok(Switch::read(&*self.host.store, &self.dataset, Version(0))
-            .await?
-            .map(|(switch, _)| switch))
+    /// Returns the switch that Redis has.
+    pub(super) async fn read_published_switch(&self) -> Result<Option<Switch>> {
+        let published = Switch::read(&*self.context.store, &self.dataset, Version(0)).await?;
+        Ok(published.map(|(switch, _version)| switch))
     }
 
-    /// It is an error if `published`, which must have been read first, is further than `recorded`.
-    pub(super) fn is_published(
+    /// Fails if the `published` switch has a later epoch than the `stored` one from the state row.
+    ///
+    /// Read `published` first. Otherwise, a step between the two reads would cause a false error.
+    pub(super) fn check_published_is_not_ahead(
         &self,
-        recorded: &Switch,
-        published: Option<Switch>,
-    ) -> Result<bool> {
+        published: Option<&Switch>,
+        stored: &Switch,
+    ) -> Result<()> {
         match published {
-            Some(Switch { epoch, phase, .. }) if epoch > recorded.epoch => {
-                Err(Error::Setup(format!(
-                    "{} is in the phase {phase}, which the table snapsync_migrations knows nothing of: is the route's `sql` still the same database?",
-                    self.dataset
-                )))
-            }
-            _ => Ok(published.as_ref() == Some(recorded)),
+            Some(published) if published.epoch > stored.epoch => Err(Error::Setup(format!(
+                "{} is in the phase {}, which the table snapsync_migrations knows nothing of: is \
+                 the route's `sql` still the same database?",
+                self.dataset, published.phase
+            ))),
+            _ => Ok(()),
         }
     }
 
-    /// Publishes the record's switch, unless Redis has it.
-    pub(super) async fn publish(&self) -> Result<()> {
-        let deadline = Instant::now() + Lease::TTL * 2;
+    /// Publishes the switch from the state row, unless Redis already has it.
+    pub(super) async fn publish_switch(&self) -> Result<()> {
+        let deadline = Instant::now() + LEASE_WAIT_TIMEOUT;
         loop {
-            let published = self.published().await?;
-            if self.is_published(&self.state().await?.switch, published)? {
+            let published = self.read_published_switch().await?;
+            let stored = self.read_state().await?.switch;
+            self.check_published_is_not_ahead(published.as_ref(), &stored)?;
+            if published == Some(stored) {
                 return Ok(());
             }
-            let owner = format!("the migration {}", self.name);
-            let mut feed = IncrementalPublisher::new(
-                self.host.publishing.clone(),
-                self.dataset.clone(),
-                owner,
-                Settings::default(),
-            )
-            .without_takeover();
-            // The record is read under the lease, so an older switch cannot overtake a newer one.
-            match feed.open().await {
+            let mut publisher = self.new_publisher();
+            match publisher.open().await {
+                Ok(_) => {
+                    let result = self.publish_under_lease(&mut publisher).await;
+                    publisher.close().await;
+                    return result;
+                }
                 Err(PublishError::Busy) if Instant::now() < deadline => {
-                    sleep(Duration::from_millis(20)).await
+                    sleep(LEASE_RETRY_INTERVAL).await;
                 }
                 Err(error) => return Err(error.into()),
-                Ok(_) => {
-                    let published = self.publish_through(&mut feed).await;
-                    feed.close().await;
-                    return published;
-                }
             }
         }
     }
 
-    async fn publish_through(&self, feed: &mut IncrementalPublisher) -> Result<()> {
-        let (json, mut record) = (self.state().await?.switch.encode(), Delta::default());
-        record.push(Switch::KEY.as_bytes(), Some(json.as_bytes()));
-        Ok(feed.apply(record, json).await?)
+    fn new_publisher(&self) -> IncrementalPublisher {
+        let context = self.context.publish_context.clone();
+        let owner = format!("the migration {}", self.name);
+        IncrementalPublisher::new(context, self.dataset.clone(), owner, Settings::default())
+            .without_takeover()
     }
 
-    /// Says that the switch is current, which is what its dataset's age counts from.
-    pub(super) async fn renew(&self) -> Result<()> {
-        let history = History::read(&*self.host.store, &self.dataset, Version(0)).await?;
+    /// Reads the state again and publishes its switch. The read happens while `publisher` holds the
+    /// lease, so that an older switch can never be published after a newer one.
+    async fn publish_under_lease(&self, publisher: &mut IncrementalPublisher) -> Result<()> {
+        let json = self.read_state().await?.switch.encode();
+        let mut delta = Delta::default();
+        delta.push(Switch::KEY.as_bytes(), Some(json.as_bytes()));
+        publisher.apply(delta, json).await?;
+        Ok(())
+    }
+
+    /// Records that the published switch is still current, which resets the age of its dataset.
+    pub(super) async fn mark_switch_current(&self) -> Result<()> {
+        let history = History::read(&*self.context.store, &self.dataset, Version(0)).await?;
         if let Some(head) = history.head()? {
-            let check = CatalogEntry {
+            let entry = CatalogEntry {
                 id: head.id(),
-                time: self.host.clock.now(),
+                time: self.context.clock.now(),
                 attempted: None,
                 collector: None,
             };
-            self.host.store.put_catalog_entry(&self.dataset, &check).await?;
+            self.context.store.put_catalog_entry(&self.dataset, &entry).await?;
         }
         Ok(())
     }

@@ -1,6 +1,8 @@
-//! One row, written by applications that learn of each phase at their own pace, and are killed at random.
+//! A randomized test that a migration loses no acknowledged write.
 //!
-//! The real phase logic decides. A row is the set of the writes that it reflects.
+//! Several applications write one row. Each learns of a new phase at its own speed, and is killed
+//! at random. The real rules from `phases` decide when the phase may change. The applications, the
+//! copier and the databases are models.
 
 use std::collections::BTreeSet;
 
@@ -9,202 +11,318 @@ use snapsync_common::{
     migration::{ApplicationStatus, Phase, Side, Switch},
 };
 
-use super::phases::{Roster, State, Step, Verified};
+use super::phases::{ApplicationStatuses, MigrationState, MigrationStep, VerifySummary};
 
-type Value = BTreeSet<u32>;
-const COPIER: usize = usize::MAX;
+const APPLICATION_COUNT: usize = 3;
+const EVENTS_PER_RUN: usize = 1500;
+/// The order in which the copier locks the row.
+const LOCK_ORDER: [Side; 2] = [Side::Old, Side::New];
 
-/// A rule to break, to show that the simulation would notice.
+/// A set of writes, by their ids. The value of a row is the set of the writes that it contains.
+type WriteIds = BTreeSet<u32>;
+
+/// A rule that a run breaks on purpose, to show that the simulation notices the lost writes.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Flaw {
-    None,
+enum BrokenRule {
+    /// The phase changes although applications have not confirmed it.
     StepsUnconfirmed,
+    /// The phase changes without a verify.
     StepsUnverified,
+    /// An application acknowledges a write before it has committed both sides.
     AcknowledgesEarly,
+    /// The copier takes no row locks.
     CopiesUnlocked,
+    /// The copier does not check that its side is still the source of truth.
     CopiesAfterTheFlip,
 }
 
-#[derive(Default)]
-struct Table {
-    value: Value,
-    holder: Option<usize>,
+#[derive(Clone, Copy, PartialEq)]
+enum LockOwner {
+    Application(usize),
+    Copier,
 }
 
-/// A transaction: how many of its steps are done, and what it writes.
+/// The row on one side.
 #[derive(Default)]
-struct Progress(usize, Value);
+struct RowModel {
+    value: WriteIds,
+    locked_by: Option<LockOwner>,
+}
 
-/// The switch that it pinned, its number, and how far it is.
-type Write = (Switch, u32, Progress);
+struct Application {
+    /// The latest switch that the application has received.
+    switch: Switch,
+    transaction: Option<WriteTransaction>,
+}
 
-struct World {
+/// An application's write that is in progress.
+struct WriteTransaction {
+    id: u32,
+    /// The switch that the application had when the transaction started.
+    switch: Switch,
+    steps_done: usize,
+    /// The value that was committed to the source of truth.
+    value: WriteIds,
+}
+
+/// A copy that is in progress.
+struct CopyTransaction {
+    from: Side,
+    /// The epoch for which this copy counts as a verify, if any.
+    verifies_epoch: Option<u64>,
+    steps_done: usize,
+    /// The value that was read from the side `from`.
+    value: WriteIds,
+}
+
+impl CopyTransaction {
+    fn new(from: Side, verifies_epoch: Option<u64>) -> Self {
+        Self { from, verifies_epoch, steps_done: 0, value: WriteIds::new() }
+    }
+}
+
+struct Simulation {
     random: fastrand::Rng,
-    flaw: Flaw,
-    tables: [Table; 2],
-    state: State,
-    roster: Roster,
-    /// Each application's switch, and its transaction.
-    applications: Vec<(Switch, Option<Write>)>,
-    /// The copy under way: from which side, and the epoch that it verifies, if it does.
-    copy: Option<(Side, Option<u64>, Progress)>,
-    acknowledged: Value,
-    writes: u32,
+    broken_rule: Option<BrokenRule>,
+    /// The row on the old side and on the new side.
+    rows: [RowModel; 2],
+    state: MigrationState,
+    /// The application statuses that Redis has.
+    statuses: ApplicationStatuses,
+    applications: Vec<Application>,
+    copy: Option<CopyTransaction>,
+    /// The writes that applications have reported as successful.
+    acknowledged: WriteIds,
+    last_write_id: u32,
 }
 
-impl World {
-    fn lock(&mut self, side: Side, who: usize) -> bool {
-        *self.tables[side as usize].holder.get_or_insert(who) == who
+impl Simulation {
+    fn new(seed: u64, broken_rule: Option<BrokenRule>) -> Self {
+        let state = MigrationState::initial();
+        let applications = (0..APPLICATION_COUNT)
+            .map(|_| Application { switch: state.switch.clone(), transaction: None })
+            .collect();
+        Self {
+            random: fastrand::Rng::with_seed(seed),
+            broken_rule,
+            rows: Default::default(),
+            state,
+            statuses: ApplicationStatuses::new(),
+            applications,
+            copy: None,
+            acknowledged: WriteIds::new(),
+            last_write_id: 0,
+        }
     }
 
-    fn release(&mut self, who: usize) {
-        self.tables.iter_mut().for_each(|table| _ = table.holder.take_if(|holder| *holder == who));
+    fn breaks(&self, rule: BrokenRule) -> bool {
+        self.broken_rule == Some(rule)
     }
 
-    fn check_in(&mut self, who: usize) {
-        let (known, transaction) = &mut self.applications[who];
-        let confirmed = Some(transaction.as_ref().map_or(known.epoch, |(pinned, ..)| pinned.epoch));
-        self.roster.insert(
-            who.to_string().parse().unwrap(),
-            ApplicationStatus { confirmed, time: Timestamp(0) },
-        );
-        known.clone_from(&self.state.switch);
+    fn row(&mut self, side: Side) -> &mut RowModel {
+        &mut self.rows[side as usize]
     }
 
-    /// Locks each side, commits the truth, commits the other side, and acknowledges.
-    fn write(&mut self, who: usize) {
-        let (known, transaction) = &mut self.applications[who];
-        self.writes += 1;
-        let (pinned, id, Progress(done, mut value)) =
-            transaction.take().unwrap_or((known.clone(), self.writes, Progress::default()));
-        let (sides, truth) = (pinned.phase.writes(), pinned.phase.truth());
-        let is_done = match done.checked_sub(sides.len()) {
-            None => self.lock(sides[done], who),
-            Some(0) => {
-                value = &self.tables[truth as usize].value | &Value::from([id]);
-                self.tables[truth as usize] = Table { value: value.clone(), holder: None };
-                self.acknowledged.extend((self.flaw == Flaw::AcknowledgesEarly).then_some(id));
-                true
+    /// Locks the row on one side. Returns false if another owner holds the lock.
+    fn try_lock(&mut self, side: Side, owner: LockOwner) -> bool {
+        let holder = self.row(side).locked_by.get_or_insert(owner);
+        *holder == owner
+    }
+
+    fn release_locks(&mut self, owner: LockOwner) {
+        for row in &mut self.rows {
+            if row.locked_by == Some(owner) {
+                row.locked_by = None;
             }
-            Some(_) => {
-                sides.iter().filter(|side| **side != truth).for_each(|side| {
-                    self.tables[*side as usize] = Table { value: value.clone(), holder: None }
-                });
-                self.acknowledged.insert(id);
-                return;
-            }
+        }
+    }
+
+    /// Commits an application's write on one side, which releases the lock there.
+    fn commit(&mut self, side: Side, value: &WriteIds) {
+        *self.row(side) = RowModel { value: value.clone(), locked_by: None };
+    }
+
+    /// Lets an application confirm the oldest epoch that it uses, and receive the current switch.
+    fn confirm(&mut self, index: usize) {
+        let application = &mut self.applications[index];
+        let epoch = match &application.transaction {
+            Some(transaction) => transaction.switch.epoch,
+            None => application.switch.epoch,
         };
-        self.applications[who].1 = Some((pinned, id, Progress(done + usize::from(is_done), value)));
+        let status = ApplicationStatus { confirmed: Some(epoch), time: Timestamp(0) };
+        self.statuses.insert(index.to_string().parse().unwrap(), status);
+        application.switch.clone_from(&self.state.switch);
     }
 
-    /// Locks both sides, reads the one, and writes the other.
-    fn copy(&mut self) {
-        self.state.observe(&self.roster);
-        let epoch =
-            self.state.laggards(&self.roster).next().is_none().then_some(self.state.switch.epoch);
-        let fresh = self.state.copy_from.map(|from| (from, epoch, Progress::default()));
-        let Some((from, epoch, Progress(done, mut value))) = self.copy.take().or(fresh) else {
-            return;
-        };
-        let is_done = match done {
-            0 | 1 => {
-                self.flaw == Flaw::CopiesUnlocked || self.lock([Side::Old, Side::New][done], COPIER)
+    /// Takes the next step of an application's write. A write locks each side, commits the source
+    /// of truth, and finally commits the other side and acknowledges.
+    fn continue_write(&mut self, index: usize) {
+        self.last_write_id += 1;
+        let application = &mut self.applications[index];
+        let mut write = application.transaction.take().unwrap_or_else(|| WriteTransaction {
+            id: self.last_write_id,
+            switch: application.switch.clone(),
+            steps_done: 0,
+            value: WriteIds::new(),
+        });
+        let sides = write.switch.phase.writes();
+        let truth = write.switch.phase.truth();
+        if let Some(&side) = sides.get(write.steps_done) {
+            if self.try_lock(side, LockOwner::Application(index)) {
+                write.steps_done += 1;
             }
-            2 => {
-                value.clone_from(&self.tables[from as usize].value);
-                true
+        } else if write.steps_done == sides.len() {
+            write.value = self.row(truth).value.clone();
+            write.value.insert(write.id);
+            self.commit(truth, &write.value);
+            if self.breaks(BrokenRule::AcknowledgesEarly) {
+                self.acknowledged.insert(write.id);
             }
-            _ => {
-                if self.state.copy_from == Some(from) || self.flaw == Flaw::CopiesAfterTheFlip {
-                    self.tables[1 - from as usize].value = value;
-                    if epoch == Some(self.state.switch.epoch) {
-                        self.state.verified = Some(Verified::default());
-                    }
-                }
-                // A forerunner that is not fenced off never learns that it should stop.
-                self.copy = (self.flaw == Flaw::CopiesAfterTheFlip && self.random.bool())
-                    .then(|| (from, Some(self.state.switch.epoch), Progress::default()));
-                return self.release(COPIER);
-            }
-        };
-        self.copy = Some((from, epoch, Progress(done + usize::from(is_done), value)));
-    }
-
-    fn step(&mut self) {
-        let step = if self.random.u8(..5) < 3
-            && (self.state.switch.phase < Phase::New || self.random.u8(..4) == 0)
-        {
-            Step::Advance
+            write.steps_done += 1;
         } else {
-            Step::Back
+            if sides.contains(&opposite(truth)) {
+                self.commit(opposite(truth), &write.value);
+            }
+            self.acknowledged.insert(write.id);
+            return;
+        }
+        self.applications[index].transaction = Some(write);
+    }
+
+    /// Takes the next step of a copy. A copy locks both sides, reads one, and writes the other.
+    fn continue_copy(&mut self) {
+        self.state.observe(&self.statuses);
+        let mut copy = match (self.copy.take(), self.state.copy_from) {
+            (Some(copy), _) => copy,
+            (None, Some(from)) => {
+                CopyTransaction::new(from, self.state.confirmed_epoch(&self.statuses))
+            }
+            (None, None) => return,
         };
-        self.state.observe(&self.roster);
-        let counts = |blocker: &String| match self.flaw {
-            Flaw::StepsUnconfirmed => blocker.contains("verify left"),
-            Flaw::StepsUnverified => !blocker.contains("verify"),
+        if let Some(&side) = LOCK_ORDER.get(copy.steps_done) {
+            if self.breaks(BrokenRule::CopiesUnlocked) || self.try_lock(side, LockOwner::Copier) {
+                copy.steps_done += 1;
+            }
+        } else if copy.steps_done == LOCK_ORDER.len() {
+            copy.value = self.row(copy.from).value.clone();
+            copy.steps_done += 1;
+        } else {
+            self.finish_copy(copy);
+            return;
+        }
+        self.copy = Some(copy);
+    }
+
+    fn finish_copy(&mut self, copy: CopyTransaction) {
+        let epoch = self.state.switch.epoch;
+        let ignores_flip = self.breaks(BrokenRule::CopiesAfterTheFlip);
+        if self.state.copy_from == Some(copy.from) || ignores_flip {
+            self.row(opposite(copy.from)).value = copy.value;
+            if copy.verifies_epoch == Some(epoch) {
+                self.state.last_verify = Some(VerifySummary::default());
+            }
+        }
+        // A copier from an earlier phase that does not check the state never learns that it should
+        // stop, so it may start another copy in the same direction.
+        if ignores_flip && self.random.bool() {
+            self.copy = Some(CopyTransaction::new(copy.from, Some(epoch)));
+        }
+        self.release_locks(LockOwner::Copier);
+    }
+
+    /// Lets the operator try a random change of phase.
+    fn try_step(&mut self) {
+        // The last step is chosen less often, because no further step can follow it.
+        let advances = self.random.u8(..5) < 3
+            && (self.state.switch.phase < Phase::New || self.random.u8(..4) == 0);
+        let step = if advances { MigrationStep::Advance } else { MigrationStep::Back };
+        self.state.observe(&self.statuses);
+        let is_respected = |blocker: &String| match self.broken_rule {
+            Some(BrokenRule::StepsUnconfirmed) => blocker.contains("verify left"),
+            Some(BrokenRule::StepsUnverified) => !blocker.contains("verify"),
             _ => true,
         };
-        if !self.state.blockers(step, &self.roster, Timestamp(0)).iter().any(counts) {
-            self.state.take(step);
+        let blockers = self.state.blockers(step, &self.statuses, Timestamp(0));
+        if !blockers.iter().any(is_respected) {
+            self.state.apply_step(step);
         }
+    }
+
+    fn kill_application(&mut self, index: usize) {
+        self.applications[index].transaction = None;
+        self.release_locks(LockOwner::Application(index));
+    }
+
+    fn kill_copier(&mut self) {
+        self.copy = None;
+        self.release_locks(LockOwner::Copier);
+    }
+
+    /// Loses the application statuses, after the migration has recorded which applications exist.
+    fn flush_redis(&mut self) {
+        self.state.observe(&self.statuses);
+        self.statuses.clear();
+    }
+
+    fn has_lost_a_write(&self) -> bool {
+        let truth = self.state.switch.phase.truth();
+        !self.acknowledged.is_subset(&self.rows[truth as usize].value)
     }
 }
 
-/// The number of steps that were taken, or `None` if an acknowledged write was lost.
-fn run(seed: u64, flaw: Flaw) -> Option<u64> {
-    let state = State::first();
-    let (applications, random) =
-        ((0..3).map(|_| (state.switch.clone(), None)).collect(), fastrand::Rng::with_seed(seed));
-    let (tables, roster, copy, acknowledged, writes) = Default::default();
-    let mut world =
-        World { random, flaw, tables, state, roster, applications, copy, acknowledged, writes };
-    (0..3).for_each(|who| world.check_in(who));
-    // In some runs the copier is slow, and in others the writers.
-    let copies = world.random.u8(45..85);
-    for _ in 0..1500 {
-        let who = world.random.usize(..3);
-        match world.random.u8(..100) {
-            0..2 => {
-                world.applications[who].1 = None;
-                world.release(who);
-            }
-            2 => {
-                world.copy = None;
-                world.release(COPIER);
-            }
-            3 => {
-                world.state.observe(&world.roster);
-                world.roster.clear();
-            }
-            4..14 => world.step(),
-            14..40 => world.check_in(who),
-            roll if roll < copies => world.copy(),
-            _ => world.write(who),
-        }
-        world
-            .acknowledged
-            .is_subset(&world.tables[world.state.switch.phase.truth() as usize].value)
-            .then_some(())?;
+fn opposite(side: Side) -> Side {
+    match side {
+        Side::Old => Side::New,
+        Side::New => Side::Old,
     }
-    Some(world.state.switch.epoch - 1)
+}
+
+/// Returns the number of phase changes in one run, or `None` if an acknowledged write was lost.
+fn simulate(seed: u64, broken_rule: Option<BrokenRule>) -> Option<u64> {
+    let mut simulation = Simulation::new(seed, broken_rule);
+    for index in 0..APPLICATION_COUNT {
+        simulation.confirm(index);
+    }
+    // This threshold makes the copier slow in some runs, and the applications slow in others.
+    let copy_threshold = simulation.random.u8(45..85);
+    for _ in 0..EVENTS_PER_RUN {
+        let application = simulation.random.usize(..APPLICATION_COUNT);
+        match simulation.random.u8(..100) {
+            0..2 => simulation.kill_application(application),
+            2 => simulation.kill_copier(),
+            3 => simulation.flush_redis(),
+            4..14 => simulation.try_step(),
+            14..40 => simulation.confirm(application),
+            number if number < copy_threshold => simulation.continue_copy(),
+            _ => simulation.continue_write(application),
+        }
+        if simulation.has_lost_a_write() {
+            return None;
+        }
+    }
+    Some(simulation.state.switch.epoch - 1)
 }
 
 #[test]
 fn no_acknowledged_write_is_lost() {
-    let steps: u64 =
-        (0..300).map(|seed| run(seed, Flaw::None).unwrap_or_else(|| panic!("seed {seed}"))).sum();
-    assert!(steps > 300 * 6, "only {steps} changes of phase");
+    const RUNS: u64 = 300;
+    let mut phase_changes = 0;
+    for seed in 0..RUNS {
+        phase_changes += simulate(seed, None).unwrap_or_else(|| panic!("seed {seed} lost a write"));
+    }
+    assert!(phase_changes > RUNS * 6, "only {phase_changes} changes of phase");
 }
 
 #[test]
-fn each_rule_is_needed() {
-    for flaw in [
-        Flaw::StepsUnconfirmed,
-        Flaw::StepsUnverified,
-        Flaw::AcknowledgesEarly,
-        Flaw::CopiesUnlocked,
-        Flaw::CopiesAfterTheFlip,
+fn breaking_any_rule_loses_a_write() {
+    for rule in [
+        BrokenRule::StepsUnconfirmed,
+        BrokenRule::StepsUnverified,
+        BrokenRule::AcknowledgesEarly,
+        BrokenRule::CopiesUnlocked,
+        BrokenRule::CopiesAfterTheFlip,
     ] {
-        assert!((0..2000).any(|seed| run(seed, flaw).is_none()), "{flaw:?} loses nothing");
+        let loses_a_write = (0..2000).any(|seed| simulate(seed, Some(rule)).is_none());
+        assert!(loses_a_write, "{rule:?} loses nothing");
     }
 }

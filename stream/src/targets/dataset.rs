@@ -1,252 +1,343 @@
-//! A dataset, which nodes serve. Each delivery is one version, whose manifest holds the checkpoint.
+//! A target that publishes a dataset, which nodes serve.
+//!
+//! Each batch becomes one version, and that version's manifest contains the route's checkpoint.
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use foldhash::HashSet;
 use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
-use snapsync_collector::{IncrementalPublisher, PublishError};
+use snapsync_collector::{IncrementalPublisher, Limits, PublishError};
 use snapsync_common::{
-    DatasetName, Digest, History, LoadPath, LoadedVersion, NoCache, PageCache, PageTable, Version,
+    DatasetName, Digest, History, LoadPath, LoadedVersion, PageTable, Version,
     format::{Document, Entry, Settings, delta::Delta},
-    load::load,
-    store::Store,
+    load::load_uncached,
+    store::VersionSource,
 };
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, MutexGuard};
 
-use super::{Delivery, Held, Opening, Order, Setback, Stage, Target};
+use super::{
+    KeyError, ScanContent, StartMode, SyncPhase, Target, TargetCapabilities, TargetRow,
+    TargetWrite, WriteBatch, remove_invalid,
+};
 use crate::{
-    Error, Host,
-    checkpoint::{Checkpoint, Debts},
+    Error,
+    context::StreamContext,
     error::Result,
-    row::Key,
+    model::{Key, Position},
+    state::{Checkpoint, ResyncScope},
 };
 
-/// The longest key and the largest record, in bytes.
-const LIMITS: (usize, usize) = (1 << 10, 8 << 20);
+/// The most rows in one chunk of a scan.
+const SCAN_CHUNK_ROWS: usize = 1000;
 
-/// A head's digest and checkpoint.
-type Seal = (Digest, Option<String>);
-
-pub(super) struct Dataset {
-    store: Arc<dyn Store>,
+pub(super) struct DatasetTarget {
+    store: Arc<dyn VersionSource>,
     name: DatasetName,
-    state: Mutex<State>,
-    anchor: parking_lot::Mutex<Option<String>>,
+    capabilities: TargetCapabilities,
+    limits: Limits,
+    state: Mutex<PublishState>,
+    /// The digest of the head. It has its own lock, so that it can be read during a publish.
+    state_token: parking_lot::Mutex<Option<String>>,
 }
 
-struct State {
-    feed: IncrementalPublisher,
+/// The publisher, and what the route knows about the dataset.
+struct PublishState {
+    publisher: IncrementalPublisher,
+    /// True once a leader has opened the target. Until then, the target takes no lease to read.
     is_leader: bool,
-    /// The head as it was last seen.
+    /// The head version, as it was last read or published.
     head: Option<LoadedVersion>,
-    /// The checkpoint of a publish that failed, and yet may have landed.
-    attempted: Option<String>,
-    /// The changes of a resync, and their keys. Nodes get them in one version, when it is complete.
-    gathered: (Delta, HashSet<Key>),
+    /// The checkpoint of a publish that failed, but may still have been committed.
+    unconfirmed_checkpoint: Option<String>,
+    pending: PendingChanges,
 }
 
-impl Dataset {
-    pub(super) fn new(host: &Host, name: DatasetName, owner: String, settings: Settings) -> Self {
-        let feed = IncrementalPublisher::new(
-            host.publishing.clone(),
+/// Changes that are not yet published.
+///
+/// The changes of a resync stay here until it is complete, so that nodes get them in one version.
+#[derive(Default)]
+struct PendingChanges {
+    delta: Delta,
+    /// The keys that an unfinished resync has changed.
+    resynced_keys: HashSet<Key>,
+}
+
+/// Identifies a head version by its records and its checkpoint.
+#[derive(PartialEq)]
+struct HeadId {
+    digest: Digest,
+    checkpoint: Option<String>,
+}
+
+impl HeadId {
+    fn of(head: &LoadedVersion) -> Self {
+        Self { digest: head.id().digest, checkpoint: head.manifest().checkpoint.clone() }
+    }
+}
+
+impl DatasetTarget {
+    pub(super) fn new(
+        context: &StreamContext,
+        name: DatasetName,
+        owner: String,
+        settings: Settings,
+    ) -> Self {
+        let publisher = IncrementalPublisher::new(
+            context.publish_context.clone(),
             name.clone(),
             format!("the route {owner}"),
             settings,
         );
-        let state = State {
-            feed,
+        let state = PublishState {
+            publisher,
             is_leader: false,
             head: None,
-            attempted: None,
-            gathered: Default::default(),
+            unconfirmed_checkpoint: None,
+            pending: PendingChanges::default(),
         };
-        Self { store: host.store.clone(), name, state: state.into(), anchor: None.into() }
+        Self {
+            store: context.store.clone(),
+            name,
+            capabilities: TargetCapabilities {
+                atomic_batches: true,
+                ..TargetCapabilities::KEY_VALUE
+            },
+            limits: Limits::default(),
+            state: Mutex::new(state),
+            state_token: parking_lot::Mutex::new(None),
+        }
     }
 
-    /// The records that nodes serve, and the keys that are about to differ.
-    async fn records(&self) -> Result<(Option<PageTable>, tokio::sync::MutexGuard<'_, State>)> {
+    /// Locks the state, and updates its head to the version that nodes serve.
+    async fn lock_latest(&self) -> Result<MutexGuard<'_, PublishState>> {
         let mut state = self.state.lock().await;
         if state.is_leader {
-            state.resume().await?;
-        } else {
-            let history = History::read(&*self.store, &self.name, Version(0)).await?;
-            if let Some(head) = history.head()? {
-                let (known, cache): (_, Arc<dyn PageCache>) =
-                    (state.head.as_ref(), Arc::new(NoCache));
-                let route = LoadPath::to(head, known.map(|known| known.id().digest), &history)?;
-                state.head = Some(
-                    load(&*self.store, &self.name, &route, known.map(LoadedVersion::table), &cache)
-                        .await?
-                        .content,
-                );
-            }
+            state.ensure_open().await?;
+            return Ok(state);
         }
-        Ok((state.head.as_ref().map(|head| head.table().clone()), state))
+        let history = History::read(&*self.store, &self.name, Version(0)).await?;
+        if let Some(manifest) = history.head()? {
+            let current_digest = state.head.as_ref().map(|current| current.id().digest);
+            let path = LoadPath::to(manifest, current_digest, &history)?;
+            let head = load_uncached(&*self.store, &self.name, &path, state.records()).await?;
+            state.head = Some(head);
+        }
+        Ok(state)
     }
 
-    fn note(&self, state: &State) {
-        *self.anchor.lock() = state.head.as_ref().map(|head| head.id().digest.to_string());
+    fn update_state_token(&self, state: &PublishState) {
+        *self.state_token.lock() = state.head.as_ref().map(|head| head.id().digest.to_string());
+    }
+
+    /// Returns true if a dataset can store the mutation's key and record.
+    fn is_within_limits(&self, mutation: &TargetWrite<'_>) -> bool {
+        let key_bytes = mutation.key.len() as u64;
+        let record_bytes = mutation.json.as_deref().map_or(0, str::len) as u64;
+        (1..=self.limits.key.as_u64()).contains(&key_bytes)
+            && record_bytes <= self.limits.record.as_u64()
     }
 }
 
-fn seal(head: Option<&LoadedVersion>) -> Option<Seal> {
-    head.map(|head| (head.id().digest, head.manifest().checkpoint.clone()))
-}
+impl PublishState {
+    /// Returns the records of the head version.
+    fn records(&self) -> Option<&PageTable> {
+        self.head.as_ref().map(LoadedVersion::table)
+    }
 
-impl State {
-    /// Opens the feed, and makes sure that the head is still the one that the route left.
-    async fn resume(&mut self) -> Result<()> {
-        let head = self.feed.open().await?.cloned();
-        let (before, found) = (seal(self.head.as_ref()), seal(head.as_ref()));
-        let has_landed = self
-            .attempted
-            .take()
-            .is_some_and(|ours| found.as_ref().is_some_and(|seal| seal.1 == Some(ours)));
+    /// Opens the publisher if necessary. Fails if the head is not the one that the route published.
+    async fn ensure_open(&mut self) -> Result<()> {
+        let head = self.publisher.open().await?.cloned();
+        let expected = self.head.as_ref().map(HeadId::of);
+        let found = head.as_ref().map(HeadId::of);
+        let unconfirmed = self.unconfirmed_checkpoint.take();
+        let was_committed = unconfirmed.is_some()
+            && found.as_ref().is_some_and(|found| found.checkpoint == unconfirmed);
         self.head = head;
-        if before == found || has_landed {
+        if found == expected || was_committed {
             return Ok(());
         }
-        self.gathered = Default::default();
+        self.pending = PendingChanges::default();
         Err(Error::Diverged("the dataset's head is not the one that the route published".into()))
     }
 
-    fn gather(&mut self, orders: &[Order<'_>], stage: Stage) {
-        let (table, (changes, keys)) =
-            (self.head.as_ref().map(LoadedVersion::table), &mut self.gathered);
-        for Order { key, json, .. } in orders {
-            let (name, value) = (key.as_bytes(), json.as_deref().map(str::as_bytes));
-            let is_held = || {
-                table.and_then(|table| table.get(name)).map(|entry| entry.value()).as_deref()
-                    == value
-            };
-            if stage == Stage::Live || keys.contains(*key) || !is_held() {
-                changes.push(name, value);
-                if stage == Stage::Filling {
-                    keys.insert((*key).clone());
-                }
+    /// Adds `mutations` to the pending changes.
+    ///
+    /// A resync sends every row, so a row that equals the head's record is left out, unless it
+    /// must override an earlier pending change to its key.
+    fn add_pending(&mut self, mutations: &[TargetWrite<'_>], phase: SyncPhase) {
+        for &TargetWrite { key, ref json, .. } in mutations {
+            let value = json.as_deref().map(str::as_bytes);
+            let is_needed = phase == SyncPhase::Live
+                || self.pending.resynced_keys.contains(key)
+                || self.published_value(key).as_deref() != value;
+            if !is_needed {
+                continue;
+            }
+            self.pending.delta.push(key.as_bytes(), value);
+            if phase == SyncPhase::Resyncing {
+                self.pending.resynced_keys.insert(key.clone());
             }
         }
     }
 
+    /// Returns the record that the head version has under `key`.
+    fn published_value(&self, key: &str) -> Option<Vec<u8>> {
+        let entry = self.records()?.get(key.as_bytes())?;
+        Some(entry.value())
+    }
+
+    /// Publishes the pending changes as one version.
     async fn publish(&mut self, checkpoint: String) -> Result<(), PublishError> {
-        self.attempted = Some(checkpoint.clone());
-        self.feed.apply(std::mem::take(&mut self.gathered).0, checkpoint).await?;
-        self.head = self.feed.open().await?.cloned();
-        self.attempted = None;
+        self.unconfirmed_checkpoint = Some(checkpoint.clone());
+        let pending = std::mem::take(&mut self.pending);
+        self.publisher.apply(pending.delta, checkpoint).await?;
+        self.head = self.publisher.open().await?.cloned();
+        self.unconfirmed_checkpoint = None;
         Ok(())
     }
 }
 
 #[async_trait]
-impl Target for Dataset {
-    async fn open(&self, saved: Option<Checkpoint>) -> Result<Opening> {
+impl Target for DatasetTarget {
+    fn capabilities(&self) -> &TargetCapabilities {
+        &self.capabilities
+    }
+
+    async fn open(&self, saved: Option<Checkpoint>) -> Result<StartMode> {
         let mut state = self.state.lock().await;
         state.is_leader = true;
-        state.head = match state.feed.open().await {
+        state.head = match state.publisher.open().await {
+            Ok(head) => head.cloned(),
+            // The dataset is paused, or has another owner. Later writes report that error.
             Err(PublishError::Refused(_)) => None,
-            head => head?.cloned(),
+            Err(error) => return Err(error.into()),
         };
-        self.note(&state);
-        let Some((_, Some(own))) = seal(state.head.as_ref()) else { return Ok(Opening::Fill) };
-        let own = Checkpoint::decode(own.as_bytes())?;
-        // The ledger moves on while nothing changes. It is right as long as the records are the same.
-        let is_later =
-            |saved: &Checkpoint| saved.position.iter().zip(&own.position).all(|(a, b)| a.covers(b));
+        self.update_state_token(&state);
+        let Some(json) = state.head.as_ref().and_then(|head| head.manifest().checkpoint.as_ref())
+        else {
+            return Ok(StartMode::Backfill);
+        };
+        let published = Checkpoint::decode(json.as_bytes())?;
         Ok(match saved {
-            Some(saved) if saved.anchor == self.anchor() && is_later(&saved) => {
-                Opening::Resume(saved.into())
+            // The saved checkpoint advances even while no record changes, and so no version is
+            // published. It is valid as long as the head still has the same records.
+            Some(saved)
+                if saved.state_token == self.state_token() && has_reached(&saved, &published) =>
+            {
+                StartMode::Resume(saved.into())
             }
-            // A broker will not send again what a head that was restored from a node may lack.
-            None if own.position.is_none() => Opening::Fill,
-            _ => Opening::Resume(own.into()),
+            // The saved checkpoint is lost, so the head may have been restored from a node, and may
+            // lack the latest changes. A broker will not send those again.
+            None if published.position.is_none() => StartMode::Backfill,
+            _ => StartMode::Resume(published.into()),
         })
     }
 
-    async fn deliver(
-        &self,
-        Delivery { mut orders, stage, checkpoint, reached }: Delivery<'_>,
-    ) -> Result<Vec<Setback>> {
-        let is_unfit = |order: &mut Order<'_>| {
-            order.key.is_empty()
-                || order.key.len() > LIMITS.0
-                || order.json.as_ref().is_some_and(|json| json.len() > LIMITS.1)
-        };
-        let refuse = |order: Order<'_>| {
-            order.json.map(|_| {
-                Setback::refusal(
-                    order.key,
-                    "a key must have 1 to 1024 bytes, and a record at most 8 MiB",
-                )
-            })
-        };
-        let refused: Vec<_> = orders.extract_if(.., is_unfit).filter_map(refuse).collect();
+    async fn write(&self, batch: WriteBatch<'_>) -> Result<Vec<KeyError>> {
+        let WriteBatch { mut mutations, phase, checkpoint, position_after } = batch;
+        let key_errors = remove_invalid(
+            &mut mutations,
+            |mutation| self.is_within_limits(mutation),
+            "a key must have 1 to 1024 bytes, and a record at most 8 MiB",
+        );
         let mut state = self.state.lock().await;
-        state.resume().await?;
-        state.gather(&orders, stage);
-        if stage == Stage::Filling {
-            return Ok(refused);
+        state.ensure_open().await?;
+        state.add_pending(&mutations, phase);
+        if phase == SyncPhase::Resyncing {
+            return Ok(key_errors);
         }
-        // What is refused is not yet parked, so the checkpoint must not pass it.
-        let position =
-            reached.filter(|_| refused.is_empty()).or(checkpoint.position.as_ref()).cloned();
-        let debts = Debts { all: false, ..checkpoint.debts.clone() };
-        match state
-            .publish(Checkpoint { position, debts, anchor: None, ..checkpoint.clone() }.encode())
-            .await
-        {
-            Err(error) if stage == Stage::Filled => {
+
+        // A rejected change is not yet saved as a dead letter, so the checkpoint must not pass it.
+        let new_position = if key_errors.is_empty() { position_after } else { None };
+        let checkpoint = manifest_checkpoint(checkpoint, new_position);
+        if let Err(error) = state.publish(checkpoint.encode()).await {
+            // The failed publish has discarded the pending changes, so the resync must start again.
+            if phase == SyncPhase::ResyncComplete {
                 return Err(Error::Diverged(format!("the resync was not published: {error}")));
             }
-            published => published?,
+            return Err(error.into());
         }
-        self.note(&state);
-        Ok(refused)
+        self.update_state_token(&state);
+        Ok(key_errors)
     }
 
-    async fn read(&self, keys: &[Key]) -> Result<Vec<Held>> {
-        let (table, state) = self.records().await?;
-        let held = |key: &Key| {
-            let value = table.as_ref()?.get(key.as_bytes())?.value();
-            Some(Held::new(key.clone(), String::from_utf8_lossy(&value)))
-        };
-        Ok(keys.iter().filter(|key| !state.gathered.1.contains(*key)).filter_map(held).collect())
+    /// Leaves out the keys that an unfinished resync has changed, as their records are outdated.
+    async fn get(&self, keys: &[Key]) -> Result<Vec<TargetRow>> {
+        let state = self.lock_latest().await?;
+        let mut rows = Vec::new();
+        for key in keys {
+            if state.pending.resynced_keys.contains(key) {
+                continue;
+            }
+            if let Some(value) = state.published_value(key) {
+                rows.push(TargetRow::new(key.clone(), String::from_utf8_lossy(&value)));
+            }
+        }
+        Ok(rows)
     }
 
-    fn scan(&self, values: bool) -> BoxStream<'_, Result<Vec<Held>>> {
-        let chunks = async move {
-            let (table, state) = self.records().await?;
-            let pages: Vec<_> =
-                table.iter().flat_map(PageTable::pages).map(|(_, page)| page.clone()).collect();
-            let gathered: Vec<_> =
-                state.gathered.1.iter().map(|key| Held::new(key.clone(), "")).collect();
-            let held = pages.into_iter().flat_map(move |page| {
-                let held = |entry: Entry<'_>| {
-                    let json = if values { entry.value() } else { Vec::new() };
-                    Held::new(String::from_utf8_lossy(entry.key), String::from_utf8_lossy(&json))
-                };
-                page.entries().map(held).collect::<Vec<_>>()
+    /// Also returns the keys that an unfinished resync has changed, without their JSON.
+    fn scan(&self, content: ScanContent) -> BoxStream<'_, Result<Vec<TargetRow>>> {
+        let start_scan = async move {
+            let state = self.lock_latest().await?;
+            let pages = state.records().into_iter().flat_map(PageTable::pages);
+            let pages: Vec<_> = pages.map(|(_, page)| page.clone()).collect();
+            let published_rows = pages.into_iter().flat_map(move |page| {
+                page.entries().map(|entry| to_target_row(entry, content)).collect::<Vec<_>>()
             });
-            Ok::<_, Error>(stream::iter(held.chain(gathered)).chunks(1000).map(Ok))
+            let pending_keys = state.pending.resynced_keys.iter();
+            let pending_rows: Vec<_> =
+                pending_keys.map(|key| TargetRow::new(key.clone(), "")).collect();
+            let rows = stream::iter(published_rows.chain(pending_rows));
+            Ok::<_, Error>(rows.chunks(SCAN_CHUNK_ROWS).map(Ok))
         };
-        stream::once(chunks).try_flatten().boxed()
+        stream::once(start_scan).try_flatten().boxed()
     }
 
-    async fn probe(&self) -> Result<()> {
-        Ok(self.store.catalog().await.map(drop)?)
+    async fn check(&self) -> Result<()> {
+        self.store.catalog().await?;
+        Ok(())
     }
 
-    async fn maintain(&self, is_current: bool) -> Result<()> {
+    async fn heartbeat(&self, is_current: bool) -> Result<()> {
         let mut state = self.state.lock().await;
-        state.resume().await?;
-        Ok(state.feed.heartbeat(is_current).await?)
+        state.ensure_open().await?;
+        Ok(state.publisher.heartbeat(is_current).await?)
     }
 
-    fn anchor(&self) -> Option<String> {
-        self.anchor.lock().clone()
+    fn state_token(&self) -> Option<String> {
+        self.state_token.lock().clone()
     }
 
     async fn close(&self) {
-        self.state.lock().await.feed.close().await;
+        self.state.lock().await.publisher.close().await;
     }
+}
+
+/// Returns true if the position of `saved` includes that of `published`, or if either has none.
+fn has_reached(saved: &Checkpoint, published: &Checkpoint) -> bool {
+    match (&saved.position, &published.position) {
+        (Some(saved), Some(published)) => saved.includes(published),
+        _ => true,
+    }
+}
+
+/// Returns the checkpoint for a new version's manifest, advanced to `new_position` if there is one.
+fn manifest_checkpoint(checkpoint: &Checkpoint, new_position: Option<&Position>) -> Checkpoint {
+    Checkpoint {
+        position: new_position.or(checkpoint.position.as_ref()).cloned(),
+        // No version is published in the middle of a full resync, so `all` is never set here.
+        pending_resync: ResyncScope { all: false, ..checkpoint.pending_resync.clone() },
+        state_token: None,
+        ..checkpoint.clone()
+    }
+}
+
+fn to_target_row(entry: Entry<'_>, content: ScanContent) -> TargetRow {
+    let json = match content {
+        ScanContent::Rows => entry.value(),
+        ScanContent::Keys => Vec::new(),
+    };
+    TargetRow::new(String::from_utf8_lossy(entry.key), String::from_utf8_lossy(&json))
 }

@@ -1,134 +1,204 @@
-//! A Redis cache, whose keys are deleted when their rows change.
+//! A target that deletes the keys of a Redis cache when their rows change.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use futures_util::{StreamExt, stream, stream::BoxStream};
-use redis::cmd;
+use redis::{Cmd, cmd};
 use snapsync_common::store::{RedisClient, RedisUrl};
 
-use super::{Delivery, Held, Opening, Order, Setback, Target, Template};
+use super::{
+    KeyError, MissingColumn, ScanContent, StartMode, Target, TargetCapabilities, TargetRow,
+    TargetWrite, WriteBatch,
+};
 use crate::{
-    Host,
-    checkpoint::Checkpoint,
-    config::RouteConfig,
+    config::{KeyTemplate, RouteConfig},
+    context::StreamContext,
     error::Result,
-    row::{Key, Row, splits},
-    work::Place,
+    model::{Key, Location, Row, split_key},
+    state::Checkpoint,
 };
 
-pub(super) struct Cache {
-    link: RedisClient,
-    templates: Vec<Template>,
+pub(super) struct InvalidateTarget {
+    client: RedisClient,
+    capabilities: TargetCapabilities,
+    templates: Vec<KeyTemplate>,
     route: Arc<RouteConfig>,
-    /// What snapsync's own keys start with, in case the cache shares their Redis.
-    own: String,
-    /// A key that says that the route has run. It tells a lost checkpoint from a first start.
-    marker: String,
+    /// The prefix of snapsync's own keys. The cache may share their Redis, and a resync must not
+    /// delete them.
+    namespace_prefix: String,
+    /// A key in the cache that exists once the route has run. It distinguishes a lost checkpoint
+    /// from a first start.
+    marker_key: String,
 }
 
-impl Cache {
+impl InvalidateTarget {
     pub(super) fn new(
-        host: &Host,
+        context: &StreamContext,
         owner: &str,
         url: RedisUrl,
-        templates: Vec<Template>,
+        templates: Vec<KeyTemplate>,
+        repeat_delete_after: Option<Duration>,
         route: &Arc<RouteConfig>,
     ) -> Self {
-        let own = format!("{}:", host.store.namespace());
+        let namespace_prefix = format!("{}:", context.store.namespace());
+        let marker_key = format!("{namespace_prefix}invalidates:{owner}");
+        let capabilities = TargetCapabilities {
+            stores_rows: false,
+            repeat_delete_after,
+            location_columns: templates.iter().flat_map(KeyTemplate::columns).cloned().collect(),
+            ..TargetCapabilities::KEY_VALUE
+        };
         Self {
-            link: RedisClient::new(url),
+            client: RedisClient::new(url),
+            capabilities,
             templates,
             route: route.clone(),
-            marker: format!("{own}invalidates:{owner}"),
-            own,
+            namespace_prefix,
+            marker_key,
         }
     }
 
-    /// The keys of a row that is refreshed. Of one that is gone, only the row's own key is known.
-    fn keys_of(&self, order: &Order<'_>) -> Vec<Place> {
-        let of_key = |parts: Vec<&str>| {
-            let values: Vec<_> =
-                parts.into_iter().map(|part| serde_json::Value::from(part).to_string()).collect();
-            Row::of(
-                self.route.key().iter().map(String::as_str).zip(values.iter().map(String::as_str)),
-            )
-        };
-        let rows: Vec<_> = match &order.json {
+    /// Returns the cache keys of a row that is being refreshed, and so has no list of locations.
+    ///
+    /// If the row no longer exists, only its key is known. A template that needs another column is
+    /// then skipped.
+    fn cache_keys(&self, mutation: &TargetWrite<'_>) -> Vec<Location> {
+        let rows: Vec<Row> = match &mutation.json {
             Some(json) => Row::parse(json).into_iter().collect(),
-            None => splits(order.key, self.route.key().len()).into_iter().map(of_key).collect(),
+            None => {
+                let splits = split_key(mutation.key, self.route.key_columns().len());
+                splits.iter().map(|values| self.row_from_key_values(values)).collect()
+            }
         };
-        rows.iter()
-            .flat_map(|row| {
-                self.templates.iter().filter_map(|template| template.render(row).ok()?)
-            })
+        let mut cache_keys = Vec::new();
+        for row in &rows {
+            for template in &self.templates {
+                if let Ok(Some(cache_key)) = template.render(row) {
+                    cache_keys.push(cache_key);
+                }
+            }
+        }
+        cache_keys
+    }
+
+    /// Builds a row that has only the key columns.
+    fn row_from_key_values(&self, values: &[&str]) -> Row {
+        let json_values: Vec<_> =
+            values.iter().map(|&value| serde_json::Value::from(value).to_string()).collect();
+        let columns = self.route.key_columns().iter().map(String::as_str);
+        Row::from_fields(columns.zip(json_values.iter().map(String::as_str)))
+    }
+
+    /// Returns the SCAN patterns for the cache keys of `tenants`, or of all rows if it is empty.
+    fn scan_patterns(&self, tenants: &[String]) -> BTreeSet<String> {
+        let mut patterns = BTreeSet::new();
+        for template in &self.templates {
+            match &self.route.tenant_column {
+                Some(column) if !tenants.is_empty() => {
+                    for tenant in tenants {
+                        patterns.insert(template.scan_pattern(Some((column, tenant))));
+                    }
+                }
+                _ => {
+                    patterns.insert(template.scan_pattern(None));
+                }
+            }
+        }
+        patterns
+    }
+
+    /// Converts the keys that SCAN found. Skips snapsync's own keys, and those that are not UTF-8.
+    fn to_target_rows(&self, keys: Vec<Vec<u8>>) -> Vec<TargetRow> {
+        keys.into_iter()
+            .filter_map(|key| String::from_utf8(key).ok())
+            .filter(|key| !key.starts_with(&self.namespace_prefix))
+            .map(|key| TargetRow::new(key, ""))
             .collect()
+    }
+
+    /// Returns the command that creates the marker key. Its reply is true if the key is new.
+    fn create_marker_command(&self) -> Cmd {
+        let mut command = cmd("SETNX");
+        command.arg(&self.marker_key).arg(1);
+        command
     }
 }
 
 #[async_trait]
-impl Target for Cache {
-    async fn open(&self, saved: Option<Checkpoint>) -> Result<Opening> {
-        Ok(match saved {
-            Some(saved) => Opening::Resume(saved.into()),
-            None if self.link.query(cmd("SETNX").arg((&self.marker, 1))).await == Ok(true) => {
-                Opening::Fresh
-            }
-            None => Opening::Fill,
-        })
+impl Target for InvalidateTarget {
+    fn capabilities(&self) -> &TargetCapabilities {
+        &self.capabilities
     }
 
-    async fn deliver(&self, delivery: Delivery<'_>) -> Result<Vec<Setback>> {
+    fn locations(&self, row: &Row, missing: MissingColumn) -> Result<Vec<Location>, String> {
+        let mut cache_keys = Vec::new();
+        for template in &self.templates {
+            match template.render(row) {
+                Ok(Some(cache_key)) => cache_keys.push(cache_key),
+                Err(cause) if missing == MissingColumn::Fail => return Err(cause),
+                Ok(None) | Err(_) => {}
+            }
+        }
+        Ok(cache_keys)
+    }
+
+    async fn open(&self, saved: Option<Checkpoint>) -> Result<StartMode> {
+        if let Some(saved) = saved {
+            return Ok(StartMode::Resume(saved.into()));
+        }
+        let is_first_start = self.client.query(&self.create_marker_command()).await == Ok(true);
+        Ok(if is_first_start { StartMode::FromNow } else { StartMode::Backfill })
+    }
+
+    async fn write(&self, batch: WriteBatch<'_>) -> Result<Vec<KeyError>> {
         let mut unlink = cmd("UNLINK");
-        for order in &delivery.orders {
-            match order.former {
-                Some(keys) => keys.iter().for_each(|key| _ = unlink.arg(&**key)),
-                None => self.keys_of(order).iter().for_each(|key| _ = unlink.arg(&**key)),
+        for mutation in &batch.mutations {
+            let cache_keys = match mutation.old_locations {
+                Some(cache_keys) => cache_keys,
+                None => &self.cache_keys(mutation),
+            };
+            for cache_key in cache_keys {
+                unlink.arg(&**cache_key);
             }
         }
-        if unlink.args_iter().len() > 1 {
-            self.link.query::<()>(&unlink).await?;
+        // The first argument is the name of the command.
+        let has_keys = unlink.args_iter().len() > 1;
+        if has_keys {
+            self.client.query::<()>(&unlink).await?;
         }
         Ok(Vec::new())
     }
 
-    async fn read(&self, _: &[Key]) -> Result<Vec<Held>> {
+    async fn get(&self, _: &[Key]) -> Result<Vec<TargetRow>> {
         Ok(Vec::new())
     }
 
-    fn scan(&self, _: bool) -> BoxStream<'_, Result<Vec<Held>>> {
-        self.suspects(&[])
+    fn scan(&self, _: ScanContent) -> BoxStream<'_, Result<Vec<TargetRow>>> {
+        self.resync_candidates(&[])
     }
 
-    /// The cache's own keys, since rows that were deleted meanwhile can no longer say what theirs were.
-    fn suspects<'a>(&'a self, tenants: &'a [String]) -> BoxStream<'a, Result<Vec<Held>>> {
-        let column = self.route.tenant_column.as_deref();
-        let known = tenants
-            .iter()
-            .map(|tenant| column.zip(Some(tenant.as_str())))
-            .chain(tenants.is_empty().then_some(None));
-        let patterns: BTreeSet<_> = known
-            .flat_map(|known| self.templates.iter().map(move |key| key.pattern(known)))
-            .collect();
-        let held = |keys: Vec<Vec<u8>>| {
-            let keys = keys.into_iter().filter_map(|key| String::from_utf8(key).ok());
-            keys.filter(|key| !key.starts_with(&self.own)).map(|key| Held::new(key, "")).collect()
-        };
-        stream::iter(patterns)
-            .flat_map(|pattern| self.link.scan(pattern))
-            .map(move |keys| Ok(held(keys?)))
+    /// Returns the matching keys that are in the cache. They cannot be computed from the origin's
+    /// rows, because some rows may have been deleted while changes were missed.
+    fn resync_candidates<'a>(
+        &'a self,
+        tenants: &'a [String],
+    ) -> BoxStream<'a, Result<Vec<TargetRow>>> {
+        stream::iter(self.scan_patterns(tenants))
+            .flat_map(|pattern| self.client.scan(pattern))
+            .map(|keys| Ok(self.to_target_rows(keys?)))
             .boxed()
     }
 
-    async fn probe(&self) -> Result<()> {
-        Ok(self.link.query(cmd("EXISTS").arg(&self.marker)).await?)
+    async fn check(&self) -> Result<()> {
+        Ok(self.client.query(cmd("EXISTS").arg(&self.marker_key)).await?)
     }
 
-    async fn maintain(&self, _: bool) -> Result<()> {
-        match self.link.query(cmd("SETNX").arg((&self.marker, 1))).await {
-            // A full Redis still deletes.
-            Err(snapsync_common::Error::OutOfMemory) => Ok(()),
-            other => Ok(other?),
+    async fn heartbeat(&self, _: bool) -> Result<()> {
+        match self.client.query(&self.create_marker_command()).await {
+            // A Redis that is out of memory can still delete keys, so the route can continue.
+            Ok(()) | Err(snapsync_common::Error::OutOfMemory) => Ok(()),
+            Err(error) => Err(error.into()),
         }
     }
 }

@@ -1,7 +1,7 @@
--- Writes to a mirror: ARGV holds fields and values, and an empty value deletes.
--- Returns how many writes it has had, or 0 if the hash has vanished since the last.
+-- Writes a batch to a mirror. ARGV has pairs of a field and a value. An empty value deletes.
+-- Returns the number of writes so far, or 0 if the hash was lost since the last write.
 local hash, marker = KEYS[1], KEYS[2]
-local has_vanished = redis.call('HGET', marker, 'filled') == '1' and redis.call('HLEN', hash) == 0
+local was_lost = redis.call('HGET', marker, 'filled') == '1' and redis.call('HLEN', hash) == 0
 
 for index = 1, #ARGV, 2 do
   if ARGV[index + 1] == '' then
@@ -11,5 +11,7 @@ for index = 1, #ARGV, 2 do
   end
 end
 redis.call('HSET', marker, 'filled', redis.call('EXISTS', hash))
-if has_vanished then redis.call('HSET', marker, 'writes', -1) end
+if was_lost then
+  redis.call('HSET', marker, 'writes', -1)
+end
 return redis.call('HINCRBY', marker, 'writes', 1)

@@ -1,161 +1,256 @@
-//! Where routes deliver: one file for each kind, behind [`Target`].
+//! The places that routes deliver to. The engine sees them only through [`Target`].
+//!
+//! - `dataset`: a dataset that nodes serve.
+//! - `invalidate`: a Redis cache whose keys are deleted.
+//! - `mirror`: a Redis hash with a field for each row.
+//! - `search`: an index in Elasticsearch or OpenSearch.
+//! - `sql`: MySQL or MariaDB tables, which may be sharded.
 
 mod dataset;
 mod invalidate;
 mod mirror;
 mod search;
 mod sql;
-mod template;
 
-use std::{borrow::Cow, sync::Arc};
+use std::{borrow::Cow, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use futures_util::stream::BoxStream;
 
-pub(crate) use self::{
-    sql::{Hash, MIGRATIONS, Shards, Tables, Writer},
-    template::Template,
-};
+pub(crate) use self::sql::{MIGRATIONS_TABLE, SqlTarget, SqlWriter};
 use crate::{
-    Host,
-    checkpoint::Checkpoint,
     config::{RouteConfig, TargetConfig},
+    context::StreamContext,
     error::Result,
-    position::Position,
-    row::Key,
-    work::Place,
+    model::{Key, Location, Position, Row},
+    state::Checkpoint,
 };
 
-/// Something that is kept equal to a source. Every write is safe to repeat.
+/// A system that a route keeps equal to the origin. Every write is safe to repeat.
 #[async_trait]
 pub(crate) trait Target: Send + Sync {
-    /// Tells where its route goes on, given the checkpoint in the ledger. A leader calls it once.
-    async fn open(&self, saved: Option<Checkpoint>) -> Result<Opening> {
+    /// Describes how this kind of target behaves. The answer never changes.
+    fn capabilities(&self) -> &TargetCapabilities;
+
+    /// Returns the shards or the cache keys that `row` belongs in. It does no I/O.
+    ///
+    /// The list is empty for a target in which the key alone says where a row is.
+    fn locations(&self, _row: &Row, _missing: MissingColumn) -> Result<Vec<Location>, String> {
+        Ok(Vec::new())
+    }
+
+    /// Decides where the route starts, given its saved checkpoint. Each leader calls this once.
+    async fn open(&self, saved: Option<Checkpoint>) -> Result<StartMode> {
         Ok(saved.into())
     }
 
-    /// Carries out the orders, and gives those that it could not. An error means that any may be undone.
-    async fn deliver(&self, delivery: Delivery<'_>) -> Result<Vec<Setback>>;
+    /// Applies the batch, and returns an error for each key that could not be written.
+    ///
+    /// If the whole call fails, each mutation may or may not have been applied.
+    async fn write(&self, batch: WriteBatch<'_>) -> Result<Vec<KeyError>>;
 
-    /// What it holds for `keys`.
-    async fn read(&self, keys: &[Key]) -> Result<Vec<Held>>;
+    /// Returns the rows that the target has under `keys`.
+    async fn get(&self, keys: &[Key]) -> Result<Vec<TargetRow>>;
 
-    /// All that it holds, in any order. Without `values` the JSON may be empty.
-    fn scan(&self, values: bool) -> BoxStream<'_, Result<Vec<Held>>>;
+    /// Returns all rows of the target, in chunks and in any order.
+    fn scan(&self, content: ScanContent) -> BoxStream<'_, Result<Vec<TargetRow>>>;
 
-    /// The keys that may be out of date if changes of `tenants`, or of anyone, were missed.
-    fn suspects<'a>(&'a self, _tenants: &'a [String]) -> BoxStream<'a, Result<Vec<Held>>> {
-        self.scan(false)
+    /// Returns the keys that may be outdated if changes of `tenants` were missed.
+    ///
+    /// An empty list of tenants stands for all of them.
+    fn resync_candidates<'a>(
+        &'a self,
+        _tenants: &'a [String],
+    ) -> BoxStream<'a, Result<Vec<TargetRow>>> {
+        self.scan(ScanContent::Keys)
     }
 
-    /// Checks that it can be reached and is fit for the route. Writes nothing.
-    async fn probe(&self) -> Result<()>;
+    /// Checks that the target can be reached and suits the route. It writes nothing.
+    async fn check(&self) -> Result<()>;
 
-    /// Called about once a second. `is_current` says that the source has nothing newer.
-    async fn maintain(&self, _is_current: bool) -> Result<()> {
+    /// Does periodic work, about once a second. `is_current` is true if the change source has no
+    /// newer changes.
+    async fn heartbeat(&self, _is_current: bool) -> Result<()> {
         Ok(())
     }
 
-    /// What to keep in the checkpoint, so that a loss of data is noticed after a restart.
-    fn anchor(&self) -> Option<String> {
+    /// Returns a value that describes the target's current state. The checkpoint stores it, so that
+    /// the target can detect a loss of data after a restart.
+    fn state_token(&self) -> Option<String> {
         None
     }
 
+    /// Releases what the target has acquired, such as a lease.
     async fn close(&self) {}
 }
 
-pub(crate) enum Opening {
-    Resume(Box<Checkpoint>),
-    /// What it holds is unknown, so it must be filled from the source.
-    Fill,
-    /// It needs only the changes from now on.
-    Fresh,
+/// What the engine and `verify` must know about a target, without knowing its kind.
+#[derive(Clone, Debug)]
+pub(crate) struct TargetCapabilities {
+    /// The target keeps a copy of each row. A cache that is only invalidated does not.
+    pub(crate) stores_rows: bool,
+    /// Readers see each batch whole or not at all, so a batch should have whole transactions.
+    pub(crate) atomic_batches: bool,
+    /// The target has columns and types of its own, so it may return a value in another form.
+    pub(crate) converts_types: bool,
+    /// If this is set, each delete is sent a second time after this delay.
+    pub(crate) repeat_delete_after: Option<Duration>,
+    /// These columns decide a row's locations.
+    pub(crate) location_columns: Vec<String>,
+    /// Every location in which a row may be, if the locations can be listed.
+    pub(crate) all_locations: Vec<Location>,
 }
 
-impl From<Option<Checkpoint>> for Opening {
+impl TargetCapabilities {
+    /// Describes a target that stores each row under its key, exactly as it was written.
+    pub(crate) const KEY_VALUE: Self = Self {
+        stores_rows: true,
+        atomic_batches: false,
+        converts_types: false,
+        repeat_delete_after: None,
+        location_columns: Vec::new(),
+        all_locations: Vec::new(),
+    };
+}
+
+/// Says what [`Target::locations`] does if a location needs a column that the row lacks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum MissingColumn {
+    /// It returns an error.
+    Fail,
+    /// It leaves that location out, because the column may belong to another table of the route.
+    Skip,
+}
+
+/// Says how much of each row [`Target::scan`] must return.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ScanContent {
+    /// Only the keys are needed, so the JSON may be empty or incomplete.
+    Keys,
+    /// The keys and the whole rows are needed.
+    Rows,
+}
+
+/// Says where a route starts when a leader opens its target.
+pub(crate) enum StartMode {
+    /// The route continues from this checkpoint.
+    Resume(Box<Checkpoint>),
+    /// The target's contents are unknown, so it must be filled from the origin.
+    Backfill,
+    /// The target needs only the changes from now on.
+    FromNow,
+}
+
+impl From<Option<Checkpoint>> for StartMode {
     fn from(saved: Option<Checkpoint>) -> Self {
-        saved.map_or(Self::Fill, |saved| Self::Resume(saved.into()))
+        match saved {
+            Some(saved) => Self::Resume(saved.into()),
+            None => Self::Backfill,
+        }
     }
 }
 
-pub(crate) struct Delivery<'a> {
-    /// No key is among them twice.
-    pub(crate) orders: Vec<Order<'a>>,
-    pub(crate) stage: Stage,
-    /// The route's checkpoint without this delivery.
+/// The input of one call to [`Target::write`].
+pub(crate) struct WriteBatch<'a> {
+    /// The changes to apply. Each key occurs at most once.
+    pub(crate) mutations: Vec<TargetWrite<'a>>,
+    pub(crate) phase: SyncPhase,
+    /// The route's checkpoint before this batch.
     pub(crate) checkpoint: &'a Checkpoint,
-    /// Its position once all the orders are carried out.
-    pub(crate) reached: Option<&'a Position>,
+    /// The position that the checkpoint reaches if all mutations are applied.
+    pub(crate) position_after: Option<&'a Position>,
 }
 
+/// Says whether a batch is part of a full resync.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Stage {
+pub(crate) enum SyncPhase {
+    /// No full resync is running.
     Live,
-    /// The target is being filled, and is not yet equal to the source at any one time.
-    Filling,
-    /// With this delivery it is.
-    Filled,
+    /// The target is being filled, and does not yet match any single state of the origin.
+    Resyncing,
+    /// This batch is the last of a full resync, and makes the target match the origin.
+    ResyncComplete,
 }
 
-/// Hold this under a key, or nothing.
-pub(crate) struct Order<'a> {
+/// A write or a delete of one key.
+pub(crate) struct TargetWrite<'a> {
     pub(crate) key: &'a Key,
+    /// The row to store, or `None` to delete the key.
     pub(crate) json: Option<Cow<'a, str>>,
-    /// Where the key has been; `None` if it may have been anywhere.
-    pub(crate) former: Option<&'a [Place]>,
+    /// The locations that the row has had, or `None` if it may have been in any location.
+    pub(crate) old_locations: Option<&'a [Location]>,
 }
 
-/// Why one order was not carried out.
+/// The reason why one mutation was not applied.
 #[derive(Debug)]
-pub(crate) struct Setback {
+pub(crate) struct KeyError {
     pub(crate) key: Key,
     pub(crate) cause: String,
-    /// Whether it would be refused again, and so is to be parked.
-    pub(crate) is_final: bool,
+    /// True if a retry would fail again, so that the change must become a dead letter.
+    pub(crate) is_permanent: bool,
 }
 
-impl Setback {
-    pub(crate) fn refusal(key: &Key, cause: impl Into<String>) -> Self {
-        Self { key: key.clone(), cause: cause.into(), is_final: true }
+impl KeyError {
+    pub(crate) fn permanent(key: &Key, cause: impl Into<String>) -> Self {
+        Self { key: key.clone(), cause: cause.into(), is_permanent: true }
     }
 
-    pub(crate) fn delay(key: &Key, cause: impl Into<String>) -> Self {
-        Self { is_final: false, ..Self::refusal(key, cause) }
+    pub(crate) fn retryable(key: &Key, cause: impl Into<String>) -> Self {
+        Self { key: key.clone(), cause: cause.into(), is_permanent: false }
     }
 }
 
-/// What a target has under a key.
+/// Removes the mutations that a target cannot store, and returns a permanent error for each write.
+///
+/// An invalid delete is not an error, because the target cannot have that key.
+fn remove_invalid(
+    mutations: &mut Vec<TargetWrite<'_>>,
+    is_valid: impl Fn(&TargetWrite<'_>) -> bool,
+    cause: &str,
+) -> Vec<KeyError> {
+    let mut key_errors = Vec::new();
+    for invalid in mutations.extract_if(.., |mutation| !is_valid(mutation)) {
+        if invalid.json.is_some() {
+            key_errors.push(KeyError::permanent(invalid.key, cause));
+        }
+    }
+    key_errors
+}
+
+/// A row that exists in a target.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Held {
+pub(crate) struct TargetRow {
     pub(crate) key: Key,
     pub(crate) json: String,
-    /// Whether it is in another shard than it belongs in.
+    /// True if the row is not in the shard that it belongs in.
     pub(crate) is_misplaced: bool,
 }
 
-impl Held {
+impl TargetRow {
     fn new(key: impl Into<Key>, json: impl Into<String>) -> Self {
         Self { key: key.into(), json: json.into(), is_misplaced: false }
     }
 }
 
-/// The target of `route`, which `owner` names as `STREAM.ROUTE`. It connects when first used.
+/// Creates the target of `route`, which connects when it is first used.
+///
+/// `owner` is the route's full name, as `STREAM.ROUTE`.
 pub(crate) fn build(
-    host: &Host,
+    context: &StreamContext,
     owner: String,
     route: &Arc<RouteConfig>,
 ) -> Result<Arc<dyn Target>> {
     Ok(match route.target.clone() {
         TargetConfig::Dataset(name, settings) => {
-            Arc::new(dataset::Dataset::new(host, name, owner, settings))
+            Arc::new(dataset::DatasetTarget::new(context, name, owner, settings))
         }
-        TargetConfig::Invalidate { redis, keys, .. } => {
-            Arc::new(invalidate::Cache::new(host, &owner, redis, keys, route))
-        }
-        TargetConfig::Mirror { redis, hash } => Arc::new(mirror::Mirror::new(redis, hash)),
+        TargetConfig::Invalidate { redis, keys, again_after } => Arc::new(
+            invalidate::InvalidateTarget::new(context, &owner, redis, keys, again_after, route),
+        ),
+        TargetConfig::Mirror { redis, hash } => Arc::new(mirror::MirrorTarget::new(redis, hash)),
         TargetConfig::Search { endpoint, index } => {
-            Arc::new(search::Index::new(host, endpoint, index)?)
+            Arc::new(search::SearchTarget::new(context, endpoint, index)?)
         }
-        TargetConfig::Sql(shards) => Arc::new(Tables::new(shards, route.key())?),
+        TargetConfig::Sql(shards) => Arc::new(SqlTarget::new(shards, route.key_columns())?),
     })
 }

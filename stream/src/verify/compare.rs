@@ -1,4 +1,6 @@
-//! Whether two documents say the same, whatever the order of their fields and the form of their numbers.
+//! Compares two JSON documents by their meaning.
+//!
+//! The order of fields and the notation of numbers do not matter, so `1.0` equals `1`.
 
 use std::{collections::BTreeMap, fmt};
 
@@ -6,9 +8,16 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 
 use crate::{
-    row::{Row, text},
-    targets::Held,
+    model::{Row, json_to_text},
+    targets::TargetRow,
 };
+
+/// Values that are nested deeper than this are compared as text, which limits the recursion.
+const MAX_DEPTH: usize = 128;
+/// A printed difference shows at most this many characters of each value.
+const MAX_DISPLAYED_CHARS: usize = 80;
+/// The length of the shortest text that has both a date and a time with seconds.
+const MIN_DATETIME_LEN: usize = "2026-01-01T10:00:00".len();
 
 /// A key on which a target and its source disagree.
 #[derive(Clone, Debug, Serialize)]
@@ -16,166 +25,258 @@ use crate::{
 pub struct Difference {
     /// The key.
     pub key: String,
-    /// How they disagree.
-    pub fault: Fault,
+    /// How the target differs from the source.
+    #[serde(rename = "fault")]
+    pub kind: DifferenceKind,
     /// The fields that differ, each with its value in the source and in the target.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub fields: BTreeMap<String, Values>,
+    pub fields: BTreeMap<String, FieldValues>,
 }
 
-/// How a target is wrong about a key.
+/// How a target differs from its source for one key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
-pub enum Fault {
-    /// It lacks the key.
+pub enum DifferenceKind {
+    /// The target lacks the key.
     Missing,
-    /// It has a key that the source lacks, or has it in the wrong shard.
+    /// The target has a key that the source lacks, or has the key in the wrong shard.
     Extra,
-    /// It has other values.
+    /// The target has different values.
     Different,
 }
 
-/// A field's JSON on each side that has it.
+/// The JSON value of one field on each side.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
-pub struct Values {
-    /// In the source.
+pub struct FieldValues {
+    /// The value in the source, if the source has the field.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<Box<RawValue>>,
-    /// In the target.
+    /// The value in the target, if the target has the field.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub target: Option<Box<RawValue>>,
 }
 
 impl fmt::Display for Difference {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:<9} {}", format!("{:?}", self.fault).to_lowercase(), self.key)?;
-        for (index, (name, Values { source, target })) in self.fields.iter().enumerate() {
-            let [source, target] =
-                [source, target].map(|value| value.as_ref().map_or("absent", |json| json.get()));
-            write!(
-                f,
-                "{} {name} is {target:.80}, and {source:.80} in the source",
-                if index == 0 { ':' } else { ';' }
-            )?;
+        let kind = match self.kind {
+            DifferenceKind::Missing => "missing",
+            DifferenceKind::Extra => "extra",
+            DifferenceKind::Different => "different",
+        };
+        write!(f, "{kind:<9} {}", self.key)?;
+        for (index, (name, values)) in self.fields.iter().enumerate() {
+            let separator = if index == 0 { ':' } else { ';' };
+            let source = values.source.as_deref().map_or("absent", RawValue::get);
+            let target = values.target.as_deref().map_or("absent", RawValue::get);
+            write!(f, "{separator} {name} is {target:.MAX_DISPLAYED_CHARS$}")?;
+            write!(f, ", and {source:.MAX_DISPLAYED_CHARS$} in the source")?;
         }
         Ok(())
     }
 }
 
-/// A table may have further columns, and its own types for the values.
+/// Compares the source's `document` for `key` with the rows that the target has for it. Returns
+/// `None` if they agree.
+///
+/// `converts_types` is true for a target that is an SQL table. Such a target may have additional
+/// columns, and may store a value in another type.
 pub(crate) fn compare(
     key: &str,
     document: Option<&str>,
-    held: &[Held],
-    is_table: bool,
+    existing: &[TargetRow],
+    converts_types: bool,
 ) -> Option<Difference> {
-    let (fault, fields) = match (document, held) {
+    let mut fields = BTreeMap::new();
+    let kind = match (document, existing) {
         (None, []) => return None,
-        (Some(_), []) => (Fault::Missing, BTreeMap::new()),
-        (Some(document), [Held { json, is_misplaced, .. }]) => {
-            match fields(document, json, is_table) {
-                fields if !fields.is_empty() => (Fault::Different, fields),
-                _ if *is_misplaced => (Fault::Extra, BTreeMap::new()),
-                _ => return None,
-            }
-        }
-        _ => (Fault::Extra, BTreeMap::new()),
-    };
-    Some(Difference { key: key.into(), fault, fields })
-}
-
-fn fields(source: &str, target: &str, is_table: bool) -> BTreeMap<String, Values> {
-    if source == target {
-        return BTreeMap::new();
-    }
-    let [source, target] =
-        [source, target].map(|json| Row::parse(json).unwrap_or_else(|_| Row::of([])));
-    let names = source.fields().chain(target.fields().filter(|_| !is_table)).map(|(name, _)| name);
-    let differing = names.filter_map(|name| {
-        let [ours, theirs] = [&source, &target].map(|row| {
-            if is_table {
-                row.get(name)
+        (Some(_), []) => DifferenceKind::Missing,
+        (Some(document), [row]) => {
+            fields = differing_fields(document, &row.json, converts_types);
+            if !fields.is_empty() {
+                DifferenceKind::Different
+            } else if row.is_misplaced {
+                DifferenceKind::Extra
             } else {
-                row.fields().find(|field| field.0 == name).map(|(_, json)| json)
+                return None;
             }
-        });
-        let raw = |json: Option<&str>| RawValue::from_string(json?.into()).ok();
-        let is_same =
-            ours.zip(theirs).is_some_and(|(ours, theirs)| is_same(ours, theirs, is_table, 0));
-        (!is_same).then(|| (name.to_owned(), Values { source: raw(ours), target: raw(theirs) }))
-    });
-    differing.collect()
+        }
+        // The source lacks the key, or the target has it in several shards.
+        _ => DifferenceKind::Extra,
+    };
+    Some(Difference { key: key.into(), kind, fields })
 }
 
-fn is_same(a: &str, b: &str, is_table: bool, depth: usize) -> bool {
-    let within = |a: &RawValue, b: &RawValue| is_same(a.get(), b.get(), false, depth + 1);
-    match (a.as_bytes()[0], b.as_bytes()[0]) {
-        _ if a == b || depth > 128 => a == b,
-        (b'{', b'{') => {
-            let [a, b] = [a, b].map(|json| {
-                serde_json::from_str::<BTreeMap<String, &RawValue>>(json).unwrap_or_default()
-            });
-            a.keys().eq(b.keys()) && a.values().zip(b.values()).all(|(a, b)| within(a, b))
+/// Returns the top-level fields in which two documents differ.
+fn differing_fields(
+    source: &str,
+    target: &str,
+    converts_types: bool,
+) -> BTreeMap<String, FieldValues> {
+    let mut differing = BTreeMap::new();
+    if source == target {
+        return differing;
+    }
+    let parse_or_empty = |json| Row::parse(json).unwrap_or_else(|_| Row::from_fields([]));
+    let source = parse_or_empty(source);
+    let target = parse_or_empty(target);
+    // An SQL table may have additional columns, so only the source's fields are compared with it.
+    let target_fields = target.fields().filter(|_| !converts_types);
+    for (name, _) in source.fields().chain(target_fields) {
+        let source_value = field_value(&source, name, converts_types);
+        let target_value = field_value(&target, name, converts_types);
+        let is_equal = match (source_value, target_value) {
+            (Some(source), Some(target)) => values_equal(source, target, converts_types, 0),
+            _ => false,
+        };
+        if !is_equal {
+            let values = FieldValues {
+                source: source_value.and_then(parse_json),
+                target: target_value.and_then(parse_json),
+            };
+            differing.insert(name.to_owned(), values);
         }
-        (b'[', b'[') => {
-            let [a, b] =
-                [a, b].map(|json| serde_json::from_str::<Vec<&RawValue>>(json).unwrap_or_default());
-            a.len() == b.len() && a.iter().zip(&b).all(|(a, b)| within(a, b))
-        }
-        (b'"', b'"') if is_table => text(a)
-            .zip(text(b))
-            .is_some_and(|(a, b)| a == b || instant(&a).is_some_and(|a| Some(a) == instant(&b))),
-        (b'"', b'"') => text(a) == text(b),
-        // MariaDB keeps JSON as text, and a boolean is a number in any table.
-        (b'"', _) | (_, b'"') if is_table => text(a).zip(text(b)).is_some_and(|(a, b)| {
-            let [a, b] = [a, b].map(|text| RawValue::from_string(text.into()).ok());
-            a.zip(b).is_some_and(|(a, b)| within(&a, &b))
-        }),
-        _ if is_table && matches!([a, b], ["true", "1"] | ["false", "0"]) => true,
-        _ => number(a).is_some_and(|a| Some(a) == number(b)),
+    }
+    differing
+}
+
+/// Returns the JSON of a field. The names of SQL columns are compared without regard to case.
+fn field_value<'a>(row: &'a Row, name: &str, ignore_case: bool) -> Option<&'a str> {
+    if ignore_case {
+        return row.get(name);
+    }
+    row.fields().find(|(field, _)| *field == name).map(|(_, json)| json)
+}
+
+/// Returns `text` as a JSON value, or `None` if it is not valid JSON.
+fn parse_json(text: impl Into<String>) -> Option<Box<RawValue>> {
+    RawValue::from_string(text.into()).ok()
+}
+
+/// Returns true if two JSON values have the same meaning.
+fn values_equal(source: &str, target: &str, converts_types: bool, depth: usize) -> bool {
+    if source == target {
+        return true;
+    }
+    if depth > MAX_DEPTH {
+        return false;
+    }
+    // The first byte of a JSON value shows its type.
+    match (source.as_bytes()[0], target.as_bytes()[0]) {
+        (b'{', b'{') => objects_equal(source, target, depth),
+        (b'[', b'[') => arrays_equal(source, target, depth),
+        (b'"', b'"') if converts_types => strings_or_datetimes_equal(source, target),
+        (b'"', b'"') => json_to_text(source) == json_to_text(target),
+        // MariaDB stores JSON as text, so a string may contain the other value.
+        (b'"', _) | (_, b'"') if converts_types => equal_without_quotes(source, target, depth),
+        // Every SQL table stores a boolean as a number.
+        _ if converts_types && matches!((source, target), ("true", "1") | ("false", "0")) => true,
+        _ => numbers_equal(source, target),
     }
 }
 
-/// A time without the zeros and the zone that only its column's type decides.
-fn instant(text: &str) -> Option<jiff::civil::DateTime> {
-    text.trim_end_matches('Z').parse().ok().filter(|_| text.len() >= 19)
+/// Compares values inside a field. A table converts only whole columns, so the types must match.
+fn nested_values_equal(source: &RawValue, target: &RawValue, parent_depth: usize) -> bool {
+    values_equal(source.get(), target.get(), false, parent_depth + 1)
 }
 
-/// The sign, the digits and the power of ten of a number, with no needless zeros.
-fn number(json: &str) -> Option<(bool, String, i64)> {
-    let (mantissa, exponent) = json.split_once(['e', 'E']).unwrap_or((json, "0"));
-    let (whole, fraction) = mantissa
-        .trim_start_matches('-')
-        .split_once('.')
-        .unwrap_or((mantissa.trim_start_matches('-'), ""));
-    let digits = Some(format!("{whole}{fraction}"))
-        .filter(|digits| digits.bytes().all(|byte| byte.is_ascii_digit()))?;
-    let zeros = digits.len() - digits.trim_end_matches('0').len();
-    let power = i64::from(exponent.parse::<i32>().ok()?) + zeros as i64 - fraction.len() as i64;
-    Some(match digits.trim_matches('0') {
-        "" => (false, String::new(), 0),
-        digits => (json.starts_with('-'), digits.into(), power),
-    })
+fn objects_equal(source: &str, target: &str, depth: usize) -> bool {
+    let source: BTreeMap<String, &RawValue> = serde_json::from_str(source).unwrap_or_default();
+    let target: BTreeMap<String, &RawValue> = serde_json::from_str(target).unwrap_or_default();
+    let mut pairs = source.values().zip(target.values());
+    source.keys().eq(target.keys())
+        && pairs.all(|(source, target)| nested_values_equal(source, target, depth))
+}
+
+fn arrays_equal(source: &str, target: &str, depth: usize) -> bool {
+    let source: Vec<&RawValue> = serde_json::from_str(source).unwrap_or_default();
+    let target: Vec<&RawValue> = serde_json::from_str(target).unwrap_or_default();
+    let mut pairs = source.iter().zip(&target);
+    source.len() == target.len()
+        && pairs.all(|(source, target)| nested_values_equal(source, target, depth))
+}
+
+/// Returns true if two JSON strings have the same text, or name the same date and time.
+fn strings_or_datetimes_equal(source: &str, target: &str) -> bool {
+    let Some(source) = json_to_text(source) else { return false };
+    let Some(target) = json_to_text(target) else { return false };
+    source == target
+        || parse_datetime(&source).is_some_and(|source| parse_datetime(&target) == Some(source))
+}
+
+/// Compares a string with a value of another type, by parsing the string's text as JSON.
+fn equal_without_quotes(source: &str, target: &str, depth: usize) -> bool {
+    let Some(source) = json_to_text(source).and_then(parse_json) else { return false };
+    let Some(target) = json_to_text(target).and_then(parse_json) else { return false };
+    nested_values_equal(&source, &target, depth)
+}
+
+/// Parses a date and time. Trailing zeros and the zone `Z` are ignored, because they depend only on
+/// the type of the column.
+fn parse_datetime(text: &str) -> Option<jiff::civil::DateTime> {
+    if text.len() < MIN_DATETIME_LEN {
+        return None;
+    }
+    text.trim_end_matches('Z').parse().ok()
+}
+
+/// Returns true if both values are numbers, and exactly equal.
+fn numbers_equal(source: &str, target: &str) -> bool {
+    NormalizedNumber::parse(source)
+        .is_some_and(|source| NormalizedNumber::parse(target) == Some(source))
+}
+
+/// A number of any precision, in a form that is the same for all its notations. Its magnitude is
+/// `digits` times ten to the power of `exponent`. The default value is zero.
+#[derive(Default, PartialEq)]
+struct NormalizedNumber {
+    is_negative: bool,
+    /// The digits, without leading or trailing zeros.
+    digits: String,
+    exponent: i64,
+}
+
+impl NormalizedNumber {
+    /// Parses a JSON value. Returns `None` if it is not a number.
+    fn parse(json: &str) -> Option<Self> {
+        let (mantissa, exponent) = json.split_once(['e', 'E']).unwrap_or((json, "0"));
+        let unsigned = mantissa.trim_start_matches('-');
+        let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
+        let digits = format!("{whole}{fraction}");
+        if !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+            return None;
+        }
+        let exponent: i32 = exponent.parse().ok()?;
+        let significant_digits = digits.trim_matches('0');
+        if significant_digits.is_empty() {
+            return Some(Self::default());
+        }
+        let trailing_zeros = digits.len() - digits.trim_end_matches('0').len();
+        Some(Self {
+            is_negative: json.starts_with('-'),
+            digits: significant_digits.into(),
+            exponent: i64::from(exponent) + trailing_zeros as i64 - fraction.len() as i64,
+        })
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn differing(source: &str, target: &str, is_table: bool) -> Vec<String> {
-        fields(source, target, is_table).into_keys().collect()
+    fn differing_names(source: &str, target: &str, converts_types: bool) -> Vec<String> {
+        differing_fields(source, target, converts_types).into_keys().collect()
     }
 
     #[test]
-    fn form_is_no_difference_and_every_digit_is() {
+    fn notation_and_field_order_are_ignored_but_every_digit_counts() {
         let source = r#"{"a":1.50,"b":{"x":[1,"é"],"y":0},"c":12345678901234567890.1,"d":"1"}"#;
         let same =
             r#"{"d":"1","c":123456789012345678901e-1,"b":{"y":-0.0,"x":[1.0,"\u00e9"]},"a":1.5}"#;
-        assert_eq!(differing(source, same, false), [""; 0]);
+        assert_eq!(differing_names(source, same, false), [""; 0]);
         let other = r#"{"a":15,"b":{"x":["é",1],"y":0},"c":12345678901234567890.2,"d":1,"e":null}"#;
-        assert_eq!(differing(source, other, false), ["a", "b", "c", "d", "e"]);
+        assert_eq!(differing_names(source, other, false), ["a", "b", "c", "d", "e"]);
     }
 
     #[test]
@@ -183,6 +284,6 @@ mod tests {
         let source = r#"{"a":true,"b":{"x":1},"c":"2026-01-01T10:00:00","d":"007","e":"x"}"#;
         let target =
             r#"{"A":1,"b":"{\"x\": 1}","c":"2026-01-01T10:00:00.000Z","d":7,"e":"X","f":1}"#;
-        assert_eq!(differing(source, target, true), ["d", "e"]);
+        assert_eq!(differing_names(source, target, true), ["d", "e"]);
     }
 }

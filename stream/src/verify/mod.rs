@@ -1,11 +1,18 @@
-//! Compares a target with its source, while both change.
+//! Compares a target with its origin, while both keep changing.
 //!
-//! `survey` reads each side once and names the keys that seem to differ. Those get further `looks`,
-//! which `compare` their fields, and only a difference that stays put is reported.
+//! In this module, the *source* is the side that has the correct data: the origin's rows or, if the
+//! route has `fetch`, their documents. It is not the stream's change source.
+//!
+//! - `scan` reads each side once, and finds the *candidates*: the keys that seem to differ.
+//! - `recheck` reads the candidates several more times. It reports only the differences that stay
+//!   the same, because any other may be a change that is still being delivered.
+//! - `compare` decides whether two documents are equal, and which of their fields are not.
+//! - `schedule` runs the verifications that routes have on a schedule.
 
 mod compare;
-mod looks;
-mod survey;
+mod recheck;
+mod scan;
+mod schedule;
 
 use std::{
     sync::{
@@ -16,221 +23,159 @@ use std::{
 };
 
 use futures_util::{StreamExt, TryStreamExt};
-use parking_lot::Mutex;
 use serde::Serialize;
-use tokio::{
-    sync::{mpsc, watch},
-    task::JoinSet,
-    time::{Instant, sleep},
-};
-use tracing::Instrument;
 
-pub(crate) use self::compare::compare;
-pub use self::compare::{Difference, Fault, Values};
+pub use self::compare::{Difference, DifferenceKind, FieldValues};
+pub(crate) use self::{compare::compare, schedule::run_schedules};
 use crate::{
-    Error, Host, Request, Scope,
-    config::{Name, Rate, StreamConfig},
-    engine::{Assignment, Role},
+    Error,
+    config::{Name, StreamConfig},
+    context::StreamContext,
     error::Result,
-    fetch::Fetcher,
-    origin::Database,
-    row::Key,
-    scheduler::Pace,
-    targets::{
-        Target, {self},
-    },
+    model::Key,
+    origin::{self, Fetcher},
+    state::{AdminRequest, RefreshScope},
+    targets::{self, Target},
 };
 
-/// How many batches of suspects settle at a time.
-const AT_ONCE: usize = 32;
+/// How many batches of candidates are rechecked at the same time.
+const MAX_CONCURRENT_RECHECKS: usize = 32;
+/// How many keys one refresh request repairs.
+const REPAIR_BATCH_SIZE: usize = 1000;
 
 /// What to compare, and what to do about a difference.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
-pub struct Comparison {
-    /// Whether to have the keys that differ delivered afresh.
+pub struct VerifyOptions {
+    /// Whether to deliver the keys that differ again.
     pub repair: bool,
-    /// Only the rows whose `time_column` lies within this time. Extra rows are then not found.
+    /// If this is set, only the rows whose `time_column` is at most this old are compared. Extra
+    /// rows in the target are then not found.
     pub since: Option<Duration>,
-    /// Counts the rows that are read, on both sides.
+    /// A counter of the rows that have been read from both sides.
     pub progress: Arc<AtomicU64>,
 }
 
-/// What a comparison found.
+/// The result of a verification.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
-pub struct Verdict {
-    /// The rows that the source had.
+pub struct VerifyReport {
+    /// How many rows were read from the source.
     pub checked: u64,
-    /// Keys that only the source has.
+    /// How many keys only the source has.
     pub missing: u64,
-    /// Keys that only the target has.
+    /// How many keys only the target has.
     pub extra: u64,
-    /// Keys that have other values in the two.
+    /// How many keys have different values in the source and the target.
     pub different: u64,
-    /// How many of those three are now mended.
+    /// How many of the missing, extra and different keys were repaired.
     pub repaired: u64,
-    /// Keys that kept changing, and were never seen equal.
+    /// How many keys kept changing, and were never seen equal.
     pub unsettled: u64,
 }
 
-impl Verdict {
-    /// The differences that remain.
-    pub fn left(&self) -> u64 {
+impl VerifyReport {
+    /// Returns the number of differences that were not repaired.
+    pub fn remaining(&self) -> u64 {
         self.missing + self.extra + self.different - self.repaired
     }
 }
 
-/// Compares the target of `route` with its source, and tells `report` of each difference.
+/// Compares the target of `route` with its origin, and calls `on_difference` for each difference.
 pub async fn verify(
-    host: &Host,
+    context: &StreamContext,
     (stream, route): (&Name, &Name),
     config: &StreamConfig,
-    comparison: &Comparison,
-    report: impl FnMut(Difference),
-) -> Result<Verdict> {
-    Inquiry::new(host, (stream, route), config, comparison)?.run(report).await
+    options: &VerifyOptions,
+    on_difference: impl FnMut(Difference),
+) -> Result<VerifyReport> {
+    Verifier::new(context, (stream, route), config, options)?.run(on_difference).await
 }
 
-pub(crate) struct Inquiry {
-    host: Host,
+/// One verification of one route.
+pub(crate) struct Verifier {
+    context: StreamContext,
     stream: Name,
     config: StreamConfig,
     route: Name,
     fetcher: Fetcher,
     target: Arc<dyn Target>,
-    comparison: Comparison,
-    checked: AtomicU64,
+    options: VerifyOptions,
+    checked_rows: AtomicU64,
 }
 
-impl Inquiry {
+impl Verifier {
+    /// Creates a verifier. It fails unless the stream has an origin and the target stores rows.
     pub(crate) fn new(
-        host: &Host,
+        context: &StreamContext,
         (stream, route): (&Name, &Name),
         config: &StreamConfig,
-        comparison: &Comparison,
+        options: &VerifyOptions,
     ) -> Result<Self> {
-        let own = config
-            .routes
-            .get(route)
-            .filter(|route| route.target.holds_rows())
-            .cloned()
-            .map(Arc::new);
-        let own = own.ok_or(Error::Setup("a cache holds no rows to compare".into()))?;
-        let origin = config.source.origin.as_ref().map(Database::new).transpose()?.map(Arc::new);
-        let (target, fetcher) =
-            (targets::build(host, format!("{stream}.{route}"), &own)?, Fetcher::new(own, origin)?);
+        let no_rows_error = || Error::Setup("a cache holds no rows to compare".into());
+        let route_config = Arc::new(config.routes.get(route).ok_or_else(no_rows_error)?.clone());
+        let target = targets::build(context, format!("{stream}.{route}"), &route_config)?;
+        if !target.capabilities().stores_rows {
+            return Err(no_rows_error());
+        }
+        let fetcher = Fetcher::new(route_config, origin::build(&config.source)?)?;
+        // The scan needs an origin, so fail now if there is none.
         fetcher.origin()?;
-        let (host, stream, route, config) =
-            (host.clone(), stream.clone(), route.clone(), config.clone());
         Ok(Self {
-            host,
-            stream,
-            config,
-            route,
+            context: context.clone(),
+            stream: stream.clone(),
+            config: config.clone(),
+            route: route.clone(),
             fetcher,
             target,
-            comparison: comparison.clone(),
-            checked: 0.into(),
+            options: options.clone(),
+            checked_rows: AtomicU64::new(0),
         })
     }
 
-    pub(crate) async fn run(&self, mut report: impl FnMut(Difference)) -> Result<Verdict> {
-        let (mut verdict, suspects) = (Verdict::default(), self.suspects().await?);
-        let mut settled =
-            suspects.map_ok(|keys| self.settle(keys)).try_buffer_unordered(AT_ONCE).boxed();
-        // Repairs take turns, since each may have to stand in for the leader.
-        let mut faulty = Vec::new();
-        while let Some((differences, unsettled)) = settled.try_next().await? {
-            verdict.unsettled += unsettled;
-            for difference in differences {
-                *match difference.fault {
-                    Fault::Missing => &mut verdict.missing,
-                    Fault::Extra => &mut verdict.extra,
-                    Fault::Different => &mut verdict.different,
-                } += 1;
-                if self.comparison.repair {
-                    faulty.push(Key::from(&*difference.key));
+    /// Finds and reports the differences, and then repairs them if the options say so.
+    async fn run(&self, mut on_difference: impl FnMut(Difference)) -> Result<VerifyReport> {
+        let candidates = self.candidate_keys().await?;
+        let rechecks = candidates.map_ok(|keys| self.recheck(keys));
+        let mut results = rechecks.try_buffer_unordered(MAX_CONCURRENT_RECHECKS).boxed();
+        let mut report = VerifyReport::default();
+        let mut keys_to_repair = Vec::new();
+        while let Some(result) = results.try_next().await? {
+            report.unsettled += result.unsettled;
+            for difference in result.differences {
+                match difference.kind {
+                    DifferenceKind::Missing => report.missing += 1,
+                    DifferenceKind::Extra => report.extra += 1,
+                    DifferenceKind::Different => report.different += 1,
                 }
-                report(difference);
+                if self.options.repair {
+                    keys_to_repair.push(Key::from(difference.key.as_str()));
+                }
+                on_difference(difference);
             }
         }
-        for keys in faulty.chunks(1000) {
-            verdict.repaired += self.repair(keys.to_vec()).await?;
+        // Repairs run one after another, because each may have to act as the stream's leader.
+        for keys in keys_to_repair.chunks(REPAIR_BATCH_SIZE) {
+            report.repaired += self.repair(keys.to_vec()).await?;
         }
-        Ok(Verdict { checked: self.checked(), ..verdict })
+        report.checked = self.checked_rows();
+        Ok(report)
     }
 
-    /// How many rows of the source it has read.
-    pub(crate) fn checked(&self) -> u64 {
-        self.checked.load(Relaxed)
+    /// Returns the number of rows that have been read from the source so far.
+    pub(crate) fn checked_rows(&self) -> u64 {
+        self.checked_rows.load(Relaxed)
     }
 
-    /// Has `keys` delivered afresh, and counts those that then agree.
+    /// Asks the stream to deliver `keys` again. Returns how many of them no longer differ.
     async fn repair(&self, keys: Vec<Key>) -> Result<u64> {
-        let (route, scope) =
-            (self.route.clone(), Scope::Keys(keys.iter().map(|key| key.to_string()).collect()));
-        Box::pin(Request::Refresh { route, scope }.carry_out(
-            &self.host,
-            &self.stream,
-            &self.config,
-        ))
-        .await?;
-        Ok(keys.len() as u64 - self.settle(keys).await?.0.len() as u64)
-    }
-
-    /// Counts rows that were read, and waits for as long as the rate asks.
-    async fn pace(&self, rows: usize, pace: &Mutex<Pace>) {
-        self.comparison.progress.fetch_add(rows as u64, Relaxed);
-        if let Some(rate @ Rate(_)) = self.fetcher.route.verify.rate {
-            pace.lock().spend(rows, rate, Instant::now());
-            let debt = pace.lock().debt(Instant::now());
-            sleep(debt).await;
-        }
-    }
-}
-
-/// Runs the comparisons that routes have on a schedule, and sends each route's index and what is left.
-pub(crate) fn keep_verifying(
-    leader: &Assignment,
-    config: &StreamConfig,
-    configs: &watch::Receiver<StreamConfig>,
-    verdicts: mpsc::UnboundedSender<(usize, u64)>,
-) -> JoinSet<()> {
-    let mut tasks = JoinSet::new();
-    for (index, (name, route)) in
-        config.routes.iter().enumerate().filter(|_| leader.role == Role::Leader)
-    {
-        let Some(timetable) = route.verify.timetable.clone() else { continue };
-        let (host, stream, name) = (leader.host.clone(), leader.name.clone(), name.clone());
-        let (configs, verdicts) = (configs.clone(), verdicts.clone());
-        let comparison = Comparison { repair: route.verify.repair, ..Comparison::default() };
-        let on_schedule = async move {
-            loop {
-                let (now, mut shown) = (host.clock.now(), 0..20);
-                sleep(timetable.wait(now, now)).await;
-                let log = |found: Difference| {
-                    if shown.next().is_some() {
-                        tracing::warn!(route = %name, "{found}");
-                    }
-                };
-                let config = configs.borrow().clone();
-                match async {
-                    Inquiry::new(&host, (&stream, &name), &config, &comparison)?.run(log).await
-                }
-                .await
-                {
-                    Ok(verdict @ Verdict { checked, repaired, .. }) => {
-                        tracing::info!(route = %name, checked, repaired, left = verdict.left(), "verified");
-                        let _the_term_is_over = verdicts.send((index, verdict.left()));
-                    }
-                    Err(error) => {
-                        tracing::error!(route = %name, "the scheduled verify failed: {error}")
-                    }
-                }
-            }
+        let request = AdminRequest::Refresh {
+            route: self.route.clone(),
+            scope: RefreshScope::Keys(keys.iter().map(|key| key.to_string()).collect()),
         };
-        tasks.spawn(on_schedule.in_current_span());
+        Box::pin(request.submit_and_wait(&self.context, &self.stream, &self.config)).await?;
+        let key_count = keys.len();
+        let still_differing = self.recheck(keys).await?.differences.len();
+        Ok((key_count - still_differing) as u64)
     }
-    tasks
 }

@@ -1,11 +1,14 @@
 //! Reading a binlog: its values, its schema changes, its gaps and its settings.
 
-use snapsync_tests::harness::{Database, Engine, Node, Proxy, Signal, until};
+use snapsync_tests::harness::{Database, DatabaseKind, Proxy, Signal, wait_until};
 
-use super::{ITEMS, Shop, becomes, export, kill, route_status};
+use super::support::{
+    ITEMS_ROUTE, Shop, kill_stream, route_config, wait_for_backfill, wait_for_route,
+    wait_until_route_is_idle,
+};
 
-/// Each column, and two awkward values for it.
-const AWKWARD: [(&str, &str, &str); 31] = [
+/// Column types, each with two values that are easy to decode wrongly.
+const EDGE_CASES: [(&str, &str, &str); 31] = [
     ("TINYINT UNSIGNED", "255", "0"),
     ("TINYINT(1)", "-128", "1"),
     ("SMALLINT UNSIGNED", "65535", "NULL"),
@@ -43,276 +46,217 @@ const AWKWARD: [(&str, &str, &str); 31] = [
     ("POINT", "POINT(1, 2)", "NULL"),
 ];
 
-async fn reads_what_a_query_gives(engine: Engine) {
-    let shop = Shop::open(engine, "--default-time-zone=+08:00 --sql-mode=").await;
-    let columns: String =
-        AWKWARD.iter().enumerate().map(|(at, (kind, ..))| format!(", c{at} {kind}")).collect();
-    shop.run(&format!(
-        "CREATE TABLE odd (id INT PRIMARY KEY{columns}); CREATE TABLE copy LIKE odd"
-    ))
-    .await;
+async fn check_values(engine: DatabaseKind) {
+    let shop = Shop::start_with(engine, "--default-time-zone=+08:00 --sql-mode=").await;
+    let env = &shop.env;
     let url = shop.database.url();
-    shop.configure(&format!(
-        "{}[streams.shop.routes.copy]\ntable = 'shop.odd'\nkey = 'id'\ntarget = {{ sql = '{url}', table = 'copy' }}\n\
-         [datasets.queried]\nkey = 'id'\nsource = {{ sql = '{url}', query = 'SELECT * FROM odd' }}",
-        ITEMS.replace("shop.item", "shop.odd")
-    ));
-    let _stream = shop.stream().await;
-    for route in ["items", "copy"] {
-        route_status(&shop.env, route, |route| route["resyncs"] == 1).await;
+    let mut columns = String::from("id INT PRIMARY KEY");
+    for (index, (column_type, ..)) in EDGE_CASES.iter().enumerate() {
+        columns += &format!(", c{index} {column_type}");
     }
+    shop.execute(&format!("CREATE TABLE odd ({columns}); CREATE TABLE copy LIKE odd")).await;
 
-    let [first, second] = [AWKWARD.map(|column| column.1), AWKWARD.map(|column| column.2)]
-        .map(|values| values.join(","));
-    shop.run(&format!("SET NAMES utf8mb4; INSERT INTO odd VALUES (1, {first}), (2, {second})"))
+    let dataset_route = ITEMS_ROUTE.replace("shop.item", "shop.odd");
+    let table_route = route_config(
+        "copy",
+        &format!("table = 'shop.odd'\nkey = 'id'\ntarget = {{ sql = '{url}', table = 'copy' }}"),
+    );
+    let queried_dataset = format!(
+        "[datasets.queried]\nkey = 'id'\nsource = {{ sql = '{url}', query = 'SELECT * FROM odd' }}"
+    );
+    shop.configure(&format!("{dataset_route}{table_route}{queried_dataset}"));
+    let _stream = shop.start_stream().await;
+    wait_for_backfill(env, "items").await;
+    wait_for_backfill(env, "copy").await;
+
+    let first = EDGE_CASES.map(|(_, value, _)| value).join(",");
+    let second = EDGE_CASES.map(|(_, _, value)| value).join(",");
+    shop.execute(&format!("SET NAMES utf8mb4; INSERT INTO odd VALUES (1, {first}), (2, {second})"))
         .await;
-    shop.env.run("collector -c s.toml --once").await.ok();
-    let status = route_status(&shop.env, "items", |route| route["delivered"] == 2).await;
+    env.run("collector -c s.toml --once").await.succeeds();
+    let status = wait_for_route(env, "items", |route| route["delivered"] == 2).await;
     assert_eq!(status["resyncs"], 1, "the rows came from the binlog");
-    assert_eq!(
-        shop.env.run("export items").await.stdout,
-        shop.env.run("export queried").await.stdout
-    );
+    assert_eq!(env.run("export items").await.stdout, env.run("export queried").await.stdout);
 
-    // The way back into a table loses nothing either, but for the one value that is no value.
-    route_status(&shop.env, "copy", |route| route["delivered"] == 1 && route["parked"] == 1).await;
-    shop.run("UPDATE odd SET c20 = 'a' WHERE id = 2").await;
-    route_status(&shop.env, "copy", |route| route["delivered"] == 2 && route["parked"] == 0).await;
-    assert_eq!(shop.env.json("verify -c s.toml copy").await["checked"], 2);
+    // Writing the values to a table loses nothing either. Only the invalid ENUM value is refused.
+    wait_for_route(env, "copy", |route| route["delivered"] == 1 && route["parked"] == 1).await;
+    shop.execute("UPDATE odd SET c20 = 'a' WHERE id = 2").await;
+    wait_for_route(env, "copy", |route| route["delivered"] == 2 && route["parked"] == 0).await;
+    assert_eq!(env.json("verify -c s.toml copy").await["checked"], 2);
 }
 
 #[tokio::test]
-async fn s1_mariadb_values() {
-    reads_what_a_query_gives(Engine::Mariadb).await;
+async fn mariadb_binlog_values_equal_queried_values() {
+    check_values(DatabaseKind::Mariadb).await;
 }
 
 #[tokio::test]
-async fn s1_mysql_values() {
-    reads_what_a_query_gives(Engine::Mysql).await;
+async fn mysql_binlog_values_equal_queried_values() {
+    check_values(DatabaseKind::Mysql).await;
 }
 
-async fn survives_schema_changes(engine: Engine) {
-    let shop = Shop::open(engine, "").await;
-    shop.stock(0..20).await;
-    shop.configure(ITEMS);
-    let mut stream = shop.stream().await;
-    for (round, change) in [
-        "ALTER TABLE item ADD note VARCHAR(9) DEFAULT 'new' AFTER id",
-        // The types stay in their order, so only the names tell.
-        "ALTER TABLE item MODIFY price INT AFTER note, MODIFY shop INT AFTER name",
-        "ALTER TABLE item DROP note",
-        "CREATE TABLE _item_gho LIKE item; INSERT INTO _item_gho SELECT * FROM item WHERE id > 5; \
-         RENAME TABLE item TO _item_del, _item_gho TO item",
-        "TRUNCATE item; INSERT INTO item (id, price) VALUES (99, 5)",
-    ]
-    .into_iter()
-    .enumerate()
-    {
-        shop.is_mirrored().await;
-        // It meets the change while it is behind, or after a restart.
+const SCHEMA_CHANGES: [&str; 5] = [
+    "ALTER TABLE item ADD note VARCHAR(9) DEFAULT 'new' AFTER id",
+    // The order of the types stays the same, so only the names reveal this change.
+    "ALTER TABLE item MODIFY price INT AFTER note, MODIFY shop INT AFTER name",
+    "ALTER TABLE item DROP note",
+    // This is how gh-ost replaces a table.
+    "CREATE TABLE _item_gho LIKE item; INSERT INTO _item_gho SELECT * FROM item WHERE id > 5; \
+     RENAME TABLE item TO _item_del, _item_gho TO item",
+    "TRUNCATE item; INSERT INTO item (id, price) VALUES (99, 5)",
+];
+
+async fn check_schema_changes(engine: DatabaseKind) {
+    let shop = Shop::start_with(engine, "").await;
+    shop.insert_items(0..20).await;
+    shop.configure(ITEMS_ROUTE);
+    let mut stream = shop.start_stream().await;
+    shop.wait_until_synced().await;
+
+    for (round, schema_change) in SCHEMA_CHANGES.into_iter().enumerate() {
+        // The stream reads the change while it is behind, or after a restart.
         stream.signal(Signal::STOP);
-        shop.run(&format!("UPDATE item SET price = price + 100; {change}; UPDATE item SET price = price + 7 WHERE id % 2")).await;
-        if round % 2 == 1 {
-            kill(&shop.env, stream).await;
-            stream = shop.stream().await;
+        shop.execute("UPDATE item SET price = price + 100").await;
+        shop.execute(schema_change).await;
+        shop.execute("UPDATE item SET price = price + 7 WHERE id % 2").await;
+        if round % 2 == 0 {
+            stream.signal(Signal::CONT);
+        } else {
+            kill_stream(&shop.env, stream).await;
+            stream = shop.start_stream().await;
         }
-        stream.signal(Signal::CONT);
+        shop.wait_until_synced().await;
     }
-    shop.is_mirrored().await;
-    shop.run("UPDATE item SET price = 6").await;
-    shop.is_mirrored().await;
+    shop.execute("UPDATE item SET price = 6").await;
+    shop.wait_until_synced().await;
 }
 
 #[tokio::test]
-async fn s3_mariadb_schema_changes() {
-    survives_schema_changes(Engine::Mariadb).await;
+async fn a_stream_follows_mariadb_schema_changes() {
+    check_schema_changes(DatabaseKind::Mariadb).await;
 }
 
 #[tokio::test]
-async fn s3_mysql_schema_changes() {
-    survives_schema_changes(Engine::Mysql).await;
+async fn a_stream_follows_mysql_schema_changes() {
+    check_schema_changes(DatabaseKind::Mysql).await;
 }
 
 #[tokio::test]
-async fn s4_a_purged_binlog_means_a_loud_resync() {
-    let shop = Shop::open(Engine::Mariadb, "").await;
-    shop.stock(0..20).await;
-    shop.configure(ITEMS);
-    let stream = shop.stream().await;
-    shop.is_mirrored().await;
-    kill(&shop.env, stream).await;
-    shop.run("DELETE FROM item WHERE id < 5; FLUSH LOGS; UPDATE item SET price = 2").await;
-    let purge = async || {
-        shop.run("PURGE BINARY LOGS TO 'binlog.000002'").await;
-        !shop.rows("SHOW BINARY LOGS").await.contains_key("binlog.000001")
-    };
-    until("the binlog is purged", purge).await;
-    let stream = shop.stream().await;
-    stream.says("it was purged").await;
-    shop.is_mirrored().await;
+async fn a_purged_binlog_causes_a_resync_and_a_warning() {
+    let shop = Shop::start().await;
+    shop.insert_items(0..20).await;
+    shop.configure(ITEMS_ROUTE);
+    let stream = shop.start_stream().await;
+    shop.wait_until_synced().await;
+    // Otherwise the next process would resync because the backfill was interrupted.
+    wait_for_backfill(&shop.env, "items").await;
+    kill_stream(&shop.env, stream).await;
+
+    shop.execute("DELETE FROM item WHERE id < 5; FLUSH LOGS; UPDATE item SET price = 2").await;
+    // The server keeps a file for as long as it is in use, and reports no error.
+    wait_until("the binlog is purged", async || {
+        shop.execute("PURGE BINARY LOGS TO 'binlog.000002'").await;
+        !shop.query("SHOW BINARY LOGS").await.contains_key("binlog.000001")
+    })
+    .await;
+
+    let stream = shop.start_stream().await;
+    stream.wait_for_log("it was purged").await;
+    shop.wait_until_synced().await;
 }
 
 #[tokio::test]
-async fn s4_a_new_primary_is_followed_by_gtid() {
-    let settings = "--gtid-mode=ON --enforce-gtid-consistency=ON";
+async fn a_stream_continues_on_a_new_primary_by_gtid_without_a_resync() {
+    let server_args = "--gtid-mode=ON --enforce-gtid-consistency=ON";
     let (mut shop, replica) = tokio::join!(
-        Shop::open(Engine::Mysql, settings),
-        Database::with_binlog(Engine::Mysql, settings)
+        Shop::start_with(DatabaseKind::Mysql, server_args),
+        Database::with_binlog(DatabaseKind::Mysql, server_args)
     );
-    let port = shop.database.port;
-    replica.run(&format!(
+    let primary_port = shop.database.port;
+    let replicate = format!(
         "DROP DATABASE shop; RESET BINARY LOGS AND GTIDS; FLUSH LOGS; \
-         CHANGE REPLICATION SOURCE TO SOURCE_HOST = '127.0.0.1', SOURCE_PORT = {port}, SOURCE_USER = 'root', SOURCE_AUTO_POSITION = 1; \
+         CHANGE REPLICATION SOURCE TO SOURCE_HOST = '127.0.0.1', SOURCE_PORT = {primary_port}, \
+         SOURCE_USER = 'root', SOURCE_AUTO_POSITION = 1; \
          START REPLICA"
-    )).await;
-    shop.stock(0..20).await;
-    let write = |url: String| {
-        shop.env.write("s.toml", format!("[streams.shop]\nsource.mysql = '{url}'\n{ITEMS}"))
-    };
-    let proxy = Proxy::to(port).await;
-    write(shop.database.url_at(proxy.port));
-    let stream = shop.stream().await;
-    shop.is_mirrored().await;
-    route_status(&shop.env, "items", |route| route["resyncs"] == 1).await;
+    );
+    replica.execute(&replicate).await;
+    shop.insert_items(0..20).await;
+    let proxy = Proxy::start(primary_port).await;
+    shop.configure_with_url(&shop.database.url_at(proxy.port), ITEMS_ROUTE);
+    let stream = shop.start_stream().await;
+    shop.wait_until_synced().await;
+    wait_for_backfill(&shop.env, "items").await;
 
-    proxy.cut();
-    shop.run("DELETE FROM item WHERE id < 5").await;
-    let executed = shop.rows("SELECT @@gtid_executed").await.pop_first().unwrap().0;
-    replica
-        .run(&format!(
-            "DO WAIT_FOR_EXECUTED_GTID_SET('{executed}'); STOP REPLICA; UPDATE item SET price = 2"
-        ))
-        .await;
-    write(replica.url());
+    // The stream misses one change on the old primary, and one on the new primary.
+    proxy.disconnect();
+    shop.execute("DELETE FROM item WHERE id < 5").await;
+    let (gtids, _) = shop.query("SELECT @@gtid_executed").await.pop_first().unwrap();
+    replica.execute(&format!("DO WAIT_FOR_EXECUTED_GTID_SET('{gtids}'); STOP REPLICA")).await;
+    replica.execute("UPDATE item SET price = 2").await;
+
+    shop.configure_with_url(&replica.url(), ITEMS_ROUTE);
     shop.database = replica;
-    shop.is_mirrored().await;
-    assert!(!stream.log().contains("resyncing"), "{}", stream.log());
+    shop.wait_until_synced().await;
+    assert_eq!(stream.log_count("resyncing"), 0);
 }
 
 #[tokio::test]
-async fn s5_mysql_events_are_decoded_or_named() {
-    let shop =
-        Shop::open(Engine::Mysql, "--binlog-transaction-compression=ON --binlog-row-metadata=FULL")
-            .await;
-    shop.configure(ITEMS);
-    let mut stream = shop.stream().await;
-    route_status(&shop.env, "items", |route| route["resyncs"] == 1).await;
-    shop.stock(0..3000).await;
-    shop.run(
-        "XA START 'a'; UPDATE item SET price = 9; XA END 'a'; XA PREPARE 'a'; XA ROLLBACK 'a'",
-    )
-    .await;
-    shop.run("XA START 'b'; UPDATE item SET price = 2 WHERE id = 1; XA END 'b'; XA PREPARE 'b'; XA COMMIT 'b'").await;
-    shop.is_mirrored().await;
-    assert!(!stream.log().contains("resyncing"), "{}", stream.log());
+async fn compressed_and_xa_transactions_are_decoded_and_incomplete_events_are_never_skipped() {
+    let server_args = "--binlog-transaction-compression=ON --binlog-row-metadata=FULL";
+    let shop = Shop::start_with(DatabaseKind::Mysql, server_args).await;
+    shop.configure(ITEMS_ROUTE);
+    let mut stream = shop.start_stream().await;
+    wait_for_backfill(&shop.env, "items").await;
 
-    // One session's setting is made up for; the server's is named.
+    shop.insert_items(0..3000).await;
+    for (id, statement, end) in [
+        ("a", "UPDATE item SET price = 9", "ROLLBACK"),
+        ("b", "UPDATE item SET price = 2 WHERE id = 1", "COMMIT"),
+    ] {
+        let prepare = format!("XA START '{id}'; {statement}; XA END '{id}'; XA PREPARE '{id}'");
+        shop.execute(&format!("{prepare}; XA {end} '{id}'")).await;
+    }
+    shop.wait_until_synced().await;
+    assert_eq!(stream.log_count("resyncing"), 0);
+
+    // A resync makes up for the wrong setting of one session.
     for setting in ["binlog_format = STATEMENT", "binlog_row_image = MINIMAL"] {
-        shop.run(&format!("SET {setting}; UPDATE item SET price = price + 1 WHERE id < 9")).await;
-        shop.is_mirrored().await;
+        shop.execute(&format!("SET {setting}; UPDATE item SET price = price + 1 WHERE id < 9"))
+            .await;
+        shop.wait_until_synced().await;
     }
-    shop.run("SET GLOBAL binlog_row_image = MINIMAL").await;
-    shop.run("UPDATE item SET price = 0 WHERE id = 1").await;
-    stream.says("SET PERSIST binlog_row_image = 'FULL';").await;
-    assert_eq!(stream.exit().await, Some(2));
-    shop.run("SET GLOBAL binlog_row_image = FULL").await;
-    let _stream = shop.stream().await;
-    shop.is_mirrored().await;
+    wait_until_route_is_idle(&shop.env, "items").await;
+
+    // A wrong setting of the whole server stops the stream, which says how to fix it.
+    shop.execute("SET GLOBAL binlog_row_image = MINIMAL").await;
+    shop.execute("UPDATE item SET price = 0 WHERE id = 1").await;
+    stream.wait_for_log("SET PERSIST binlog_row_image = 'FULL';").await;
+    assert_eq!(stream.wait_for_exit().await, Some(2));
+
+    shop.execute("SET GLOBAL binlog_row_image = FULL").await;
+    let _stream = shop.start_stream().await;
+    shop.wait_until_synced().await;
 }
 
 #[tokio::test]
-async fn s5_check_names_each_setting_and_grant() {
-    let shop = Shop::open(Engine::Mariadb, "").await;
-    shop.configure(ITEMS);
-    let mut stream = shop.stream().await;
-    route_status(&shop.env, "items", |route| route["resyncs"] == 1).await;
-    shop.run("SET GLOBAL log_bin_compress = ON, GLOBAL log_bin_compress_min_len = 10").await;
-    shop.stock(0..50).await;
-    stream.says("SET GLOBAL log_bin_compress = 'OFF';").await;
-    assert_eq!(stream.exit().await, Some(2));
+async fn rows_that_a_savepoint_undoes_or_an_alter_drops_do_not_stay_in_the_target() {
+    let shop = Shop::start().await;
+    shop.execute("CREATE TABLE log (id INT) ENGINE MyISAM").await;
+    shop.insert_items(0..8).await;
+    shop.configure(ITEMS_ROUTE);
+    let _stream = shop.start_stream().await;
+    shop.wait_until_synced().await;
 
-    shop.run(
-        "SET GLOBAL binlog_format = MIXED; CREATE USER canal@localhost IDENTIFIED BY 'hunter2'",
+    // The write to the MyISAM table makes the server log the row that is rolled back.
+    shop.execute(
+        "BEGIN; INSERT INTO item (id) VALUES (8); \
+         SAVEPOINT s; INSERT INTO item (id) VALUES (9); INSERT INTO log VALUES (1); ROLLBACK TO s; \
+         COMMIT",
     )
     .await;
-    let url = format!("mysql://canal:hunter2@127.0.0.1:{}", shop.database.port);
-    shop.env.write("s.toml", format!("[streams.shop]\nsource.mysql = '{url}'\n{ITEMS}"));
-    let said = shop.env.run("check -c s.toml").await.fails(2, "GRANT REPLICATION SLAVE").stderr;
-    assert!(!said.contains("hunter2"), "{said}");
-    for line in said.lines() {
-        shop.run(line.rsplit_once(" run ").unwrap().1).await;
-    }
-    assert!(shop.env.run("check -c s.toml").await.ok().stdout.contains("the stream is ready"));
-    let _stream = shop.stream().await;
-    shop.is_mirrored().await;
-}
+    shop.wait_until_synced().await;
 
-#[tokio::test]
-async fn up_serves_sharded_tables_in_whole_transactions() {
-    let shop = Shop::open(Engine::Mariadb, "").await;
-    shop.stock(0..2000).await;
-    shop.run("CREATE TABLE item_0 LIKE item; CREATE TABLE item_1 LIKE item; CREATE TABLE old_item_1 LIKE item").await;
-    shop.run("INSERT INTO item_0 SELECT * FROM item WHERE id % 2; INSERT INTO item_1 SELECT * FROM item WHERE id % 2 = 0").await;
-    shop.configure(&ITEMS.replace("shop.item", "shop.item_*"));
-    let mut up = shop.env.command("up -c s.toml --listen 127.0.0.1:0");
-    up.env_remove("SNAPSYNC_REDIS");
-    let node = Node::of(snapsync_tests::harness::Process::spawn(up)).await.ready().await;
-
-    let write = async {
-        shop.run("INSERT INTO old_item_1 VALUES (-1, 0, '', 0)").await;
-        for _ in 0..30 {
-            shop.run("BEGIN; UPDATE item_0 SET price = price + 1; UPDATE item_1 SET price = price + 1; COMMIT").await;
-        }
-    };
-    let watch = until("the last price is served", async || {
-        let Some((_, records)) = node.list("items", 10_000).await else { return false };
-        assert!(
-            records.len() == 2000
-                && records.values().all(|record| record["price"] == records["0"]["price"])
-        );
-        records["0"]["price"] == 31
-    });
-    tokio::join!(write, watch);
-    // It arrives in one table before it leaves the other.
-    shop.run("INSERT INTO item_0 VALUES (0, 0, 'moved', 1); DO SLEEP(0.1); DELETE FROM item_1 WHERE id < 3").await;
-    let both = shop.rows("SELECT * FROM item_0 UNION ALL SELECT * FROM item_1").await;
-    becomes(&both, async || node.list("items", 10_000).await.unwrap_or_default().1).await;
-}
-
-#[tokio::test]
-async fn a_route_owns_its_dataset_and_bounds_its_history() {
-    let shop = Shop::open(Engine::Mariadb, "").await;
-    shop.stock(0..50).await;
-    shop.configure(&format!("{ITEMS}target.keep = {{ versions = 1000, time = '30d' }}"));
-    let (env, _stream) = (&shop.env, shop.stream().await);
-    shop.is_mirrored().await;
-    env.write("one.jsonl", r#"{"id":1}"#);
-    env.run("publish items one.jsonl --key id").await.fails(2, "the route shop.items");
-
-    for (interference, left) in
-        [("publish items one.jsonl --key id --force", 1), ("rollback items", 50)]
-    {
-        shop.run("UPDATE item SET price = price + 1").await;
-        shop.is_mirrored().await;
-        env.run(interference).await.ok();
-        shop.run("UPDATE item SET name = CONCAT(name, '!')").await;
-        route_status(env, "items", |route| {
-            route["error"].as_str().is_some_and(|error| error.contains("paused"))
-        })
-        .await;
-        assert_eq!(export(env, "items").await.len(), left);
-        env.run("resume items").await.ok();
-        shop.is_mirrored().await;
-    }
-
-    let newest =
-        async || env.json("status").await["datasets"]["items"]["version"].as_u64().unwrap();
-    let first = newest().await;
-    let busy = "BEGIN NOT ATOMIC FOR i IN 1..200 DO UPDATE item SET price = price + 1 WHERE id = 1; DO SLEEP(0.002); END FOR; END";
-    while newest().await < first + 800 {
-        shop.run(busy).await;
-    }
-    shop.is_mirrored().await;
-    let kept: usize = env.redis.ask("ZCARD snapsync:{items}:versions").await.unwrap();
-    assert!((1..400).contains(&kept), "{kept} versions are kept");
+    shop.execute("ALTER IGNORE TABLE item ADD UNIQUE (shop)").await;
+    shop.wait_until_synced().await;
+    assert_eq!(shop.items().await.len(), 5);
 }

@@ -1,88 +1,78 @@
-//! How snapsync's own costs grow: with time, with indexes and with the number of records.
+//! Measures how snapsync's costs grow with time, with indexes and with the number of records.
 
 use super::{
     Bench,
-    life::{
-        FIRST_PUBLISH, MEMORY, ONE_RECORD, REPUBLISH, SERVED, START, {self},
-    },
-    publishing::{Collector, DATASET},
-    report::{
-        Amount::Bytes,
-        Side::{
-            Baseline, Snapsync, {self},
-        },
-    },
+    collector::{DATASET, TimedCollector},
+    lifecycle::{self, MAIN_ROWS, ONE_RECORD_SERVED, Recorder},
+    report::{Amount::Bytes, Side},
+    timing::wait_until_served,
     workload::{FILE, Shape, Workload},
 };
 
-pub(super) async fn memory(bench: &Bench) {
-    let (env, report) = (&bench.env, &bench.report);
+/// Measures a node's memory over time, and the cost of two indexes.
+pub(super) async fn measure_memory(bench: &Bench) {
+    measure_node_memory(bench).await;
+
+    for (side, flags) in [(Side::Baseline, ""), (Side::Snapsync, "--index category --unique id")] {
+        let recorder = Recorder {
+            report: &bench.report,
+            prefix: "No index, and two: ",
+            side,
+            rows: MAIN_ROWS,
+        };
+        let workload = Workload::write(&bench.env, &Shape::Catalog(bench.records));
+        lifecycle::measure_snapsync(bench, workload, flags, &recorder).await;
+    }
+}
+
+/// Compares snapsync with itself at ten times the records.
+pub(super) async fn measure_scale(bench: &Bench) {
+    let prefix = "The records, and ten times as many: ";
+    let rows = [MAIN_ROWS, &[ONE_RECORD_SERVED]].concat();
+    for (side, records) in [(Side::Baseline, bench.records), (Side::Snapsync, 10 * bench.records)] {
+        let recorder = Recorder { report: &bench.report, prefix, side, rows: &rows };
+        let workload = Workload::write(&bench.env, &Shape::Catalog(records));
+        lifecycle::measure_snapsync(bench, workload, "", &recorder).await;
+    }
+}
+
+/// Measures a node's memory after it starts, while it loads a snapshot, and after many deltas.
+async fn measure_node_memory(bench: &Bench) {
+    let Bench { env, report, .. } = bench;
     let mut workload = Workload::write(env, &Shape::Catalog(bench.records));
     bench.empty_redis().await;
-    let mut collector = Collector::new(env, &workload).await;
-    let node = env.node("--name one --advertise http://127.0.0.1:0").await.ready().await;
-    let raw = Bytes(workload.bytes());
-    report.pair("Raw size, and node memory", raw, Bytes(node.process.memory_at_rest().await));
+    let mut collector = TimedCollector::start(env, &workload).await;
+    let node =
+        env.start_node("--name one --advertise http://127.0.0.1:0").await.wait_until_ready().await;
+    let raw_size = Bytes(workload.bytes());
+    let memory = node.process.memory_when_idle().await;
+    report.add_pair("Raw size, and node memory", raw_size, Bytes(memory));
 
-    // With Redis empty and no way to the node, a fresh publisher can only write a snapshot.
-    workload.change_some();
-    let (steady, _since_the_start) =
-        (node.process.memory_at_rest().await, node.process.peak_memory());
+    workload.change_one_percent();
+    let steady_memory = node.process.memory_when_idle().await;
+    // Reading the peak resets it, so that the next reading covers only the load of the snapshot.
+    node.process.peak_memory();
+    // A new publisher must write a snapshot here. It cannot get the previous version, because Redis
+    // is empty and the node advertises an address that does not work.
     bench.empty_redis().await;
-    env.run(&format!("publish {DATASET} {FILE} --key id --wait")).await.ok();
-    report.pair(
+    env.run(&format!("publish {DATASET} {FILE} --key id --wait")).await.succeeds();
+    report.add_pair(
         "Node memory, and its peak as a snapshot with 1% changed loads",
-        Bytes(steady),
+        Bytes(steady_memory),
         Bytes(node.process.peak_memory()),
     );
-
     drop(node);
-    let node = env.node("--name one").await.ready().await;
-    for _ in 0..bench.scaled(100) {
-        workload.change_some();
-        life::served(&node.process, collector.publish().await.0).await;
+
+    let node = env.start_node("--name one").await.wait_until_ready().await;
+    let deltas = bench.scaled(100);
+    for _ in 0..deltas {
+        workload.change_one_percent();
+        let commit = collector.publish().await;
+        wait_until_served(&node.process, commit.version).await;
     }
-    report.pair(
-        &format!("Raw size, and node memory after {} deltas of 1%", bench.scaled(100)),
-        raw,
-        Bytes(node.process.memory_at_rest().await),
+    report.add_pair(
+        &format!("Raw size, and node memory after {deltas} deltas of 1%"),
+        raw_size,
+        Bytes(node.process.memory_when_idle().await),
     );
-    drop((node, collector));
-
-    for (side, flags) in [(Baseline, ""), (Snapsync, "--index category --unique id")] {
-        variant(
-            bench,
-            "No index, and two: ",
-            side,
-            bench.records,
-            flags,
-            &[FIRST_PUBLISH, START, MEMORY, REPUBLISH, SERVED],
-        )
-        .await;
-    }
-}
-
-pub(super) async fn scale(bench: &Bench) {
-    for (side, records) in [(Baseline, bench.records), (Snapsync, 10 * bench.records)] {
-        let measures = [FIRST_PUBLISH, START, MEMORY, REPUBLISH, SERVED, ONE_RECORD];
-        variant(bench, "The records, and ten times as many: ", side, records, "", &measures).await;
-    }
-}
-
-/// Puts snapsync itself on one side of the table.
-async fn variant(
-    bench: &Bench,
-    label: &str,
-    side: Side,
-    records: usize,
-    flags: &str,
-    measures: &[&str],
-) {
-    let note = |measure: &str, amount| {
-        if measures.contains(&measure) {
-            bench.report.add(&format!("{label}{measure}"), side, amount);
-        }
-    };
-    life::snapsync(bench, Workload::write(&bench.env, &Shape::Catalog(records)), flags, &note)
-        .await;
 }

@@ -1,17 +1,34 @@
-//! snapsync beside the plain method, in one run on one Redis. `docs/performance.md` has the method.
+//! The benchmark. It measures snapsync and a baseline in one run, against one Redis.
+//!
+//! `docs/performance.md` describes the method. These files hold the parts that `--only` selects:
+//!
+//! - `lifecycle`: the parts `catalog` and `shapes`.
+//! - `growth`: the parts `memory` and `scale`.
+//! - `reads`, `fleet`, `sql`, `streams`, `tenants` and `verify`: the part of the same name.
+//!
+//! The other files support them:
+//!
+//! - `workload`: generates the records, and changes them.
+//! - `plain`: the plain method, which is the main baseline.
+//! - `baseline`: the subcommands that run a baseline as a separate process.
+//! - `collector`: a collector that runs inside the benchmark.
+//! - `stream_support`: the table and the stream that `streams`, `tenants` and `verify` use.
+//! - `timing`: ways to measure a time.
+//! - `report`: collects the samples, and prints them.
 
-mod changes;
+mod baseline;
+mod collector;
 mod fleet;
 mod growth;
-mod life;
+mod lifecycle;
 mod plain;
-mod publishing;
 mod reads;
 mod report;
-mod rival;
 mod sql;
+mod stream_support;
 mod streams;
 mod tenants;
+mod timing;
 mod verify;
 mod workload;
 
@@ -19,26 +36,36 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
 
-pub use self::rival::Rival;
+pub use self::baseline::Baseline;
 use self::{report::Report, workload::Shape};
-use crate::harness::TestEnv;
+use crate::harness::{TestEnv, wait_until};
+
+const DEFAULT_RECORDS: u32 = 1_000_000;
+/// A publisher waits for nodes to report until Redis has been up for this long.
+const MIN_REDIS_UPTIME_SECONDS: u64 = 3;
+/// One huge record is about as large as this many catalog records.
+const CATALOG_RECORDS_PER_HUGE_RECORD: usize = 500;
 
 /// What to measure, and how to print it.
 #[derive(Args, Debug)]
 pub struct Options {
     /// Records in the workload. The other sizes, and the length of timed runs, follow from it
-    #[arg(long, default_value_t = 1_000_000, value_parser = clap::value_parser!(u32).range(1000..))]
+    #[arg(
+        long,
+        default_value_t = DEFAULT_RECORDS,
+        value_parser = clap::value_parser!(u32).range(1000..)
+    )]
     records: u32,
-    /// How often to take each measure
+    /// How many times to repeat each measurement
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
     /// Only these parts [default: all]
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
-    /// A file of your own, as one more shape
+    /// A file of your own, which the part `shapes` also measures
     #[arg(long, requires = "key")]
     file: Option<PathBuf>,
-    /// Its key field
+    /// The key field of --file
     #[arg(long, requires = "file")]
     key: Option<String>,
     /// Print every sample as JSON
@@ -46,6 +73,7 @@ pub struct Options {
     json: bool,
 }
 
+/// A group of measurements that can run alone.
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 enum Part {
     /// Publishing, starting and following
@@ -62,15 +90,15 @@ enum Part {
     Shapes,
     /// Collecting a MariaDB table
     Sql,
-    /// Draining a binlog, and from a commit to a node
+    /// Draining a binlog, and the delay from a commit to a node
     Streams,
-    /// A small tenant behind a large one
+    /// A small tenant's delay behind a large tenant's backlog
     Tenants,
     /// Comparing a table with its shards
     Verify,
 }
 
-/// What every part gets.
+/// The environment, the sizes and the report that all parts share.
 struct Bench {
     env: TestEnv,
     records: usize,
@@ -79,47 +107,61 @@ struct Bench {
 }
 
 impl Bench {
-    /// `full` at the default size, and less in proportion at a smaller one.
+    /// Scales `full` down in proportion to `--records`, if that is below the default.
+    /// The result is at least 1.
     fn scaled(&self, full: usize) -> usize {
-        (full * self.records / 1_000_000).clamp(1, full)
+        (full * self.records / DEFAULT_RECORDS as usize).clamp(1, full)
     }
 
-    /// Empties Redis, and gives the memory that it still uses.
+    /// Empties Redis, and returns the bytes of memory that it still uses.
     async fn empty_redis(&self) -> u64 {
-        // A publisher waits for the nodes of a Redis that has just started, which is no part of this.
-        crate::harness::until("Redis has settled", async || {
-            self.env.redis.info("uptime_in_seconds").await >= 3
+        // If Redis has just started, a publisher waits for nodes to report. That wait must not be
+        // part of a measurement.
+        wait_until("Redis has been up for a few seconds", async || {
+            self.env.redis.info("uptime_in_seconds").await >= MIN_REDIS_UPTIME_SECONDS
         })
         .await;
-        self.env.redis.tell("FLUSHALL").await;
+        self.env.redis.execute("FLUSHALL").await;
         self.env.redis.info("used_memory").await
     }
 }
 
-/// Takes the measures and prints the table. `program` is the `lab` binary.
+/// Runs the selected parts, and prints the report. `program` is the `lab` binary.
 pub async fn run(program: &Path, options: &Options) {
-    let (records, runs) = (options.records as usize, options.runs as usize);
-    let bench = Bench { env: TestEnv::start(program).await, records, runs, report: Report::new() };
-    for part in if options.only.is_empty() { Part::value_variants() } else { &options.only } {
+    let bench = Bench {
+        env: TestEnv::start(program).await,
+        records: options.records as usize,
+        runs: options.runs as usize,
+        report: Report::new(),
+    };
+    let parts = if options.only.is_empty() { Part::value_variants() } else { &options.only };
+    for part in parts {
         match part {
-            Part::Catalog => life::compare(&bench, "", &Shape::Catalog(records)).await,
-            Part::Memory => growth::memory(&bench).await,
+            Part::Catalog => lifecycle::compare(&bench, "", &Shape::Catalog(bench.records)).await,
+            Part::Memory => growth::measure_memory(&bench).await,
             Part::Reads => reads::measure(&bench).await,
-            Part::Scale => growth::scale(&bench).await,
+            Part::Scale => growth::measure_scale(&bench).await,
             Part::Fleet => fleet::measure(&bench).await,
+            Part::Shapes => measure_shapes(&bench, options).await,
             Part::Sql => sql::measure(&bench).await,
             Part::Streams => streams::measure(&bench).await,
             Part::Tenants => tenants::measure(&bench).await,
             Part::Verify => verify::measure(&bench).await,
-            Part::Shapes => {
-                life::compare(&bench, "20 B records: ", &Shape::Tiny(records)).await;
-                life::compare(&bench, "100 KB records: ", &Shape::Huge(records / 500)).await;
-                if let Some((file, key)) = options.file.as_ref().zip(options.key.as_ref()) {
-                    let label = format!("{}: ", file.file_name().unwrap().display());
-                    life::compare(&bench, &label, &Shape::read(&bench.env, file, key).await).await;
-                }
-            }
         }
     }
     bench.report.print(options.json);
+}
+
+/// Repeats the part `catalog` with tiny records, huge records, and the records of `--file`.
+async fn measure_shapes(bench: &Bench, options: &Options) {
+    lifecycle::compare(bench, "20 B records: ", &Shape::Tiny(bench.records)).await;
+
+    let huge = Shape::Huge(bench.records / CATALOG_RECORDS_PER_HUGE_RECORD);
+    lifecycle::compare(bench, "100 KB records: ", &huge).await;
+
+    if let (Some(file), Some(key)) = (&options.file, &options.key) {
+        let prefix = format!("{}: ", file.file_name().unwrap().display());
+        let shape = Shape::from_file(&bench.env, file, key).await;
+        lifecycle::compare(bench, &prefix, &shape).await;
+    }
 }

@@ -1,6 +1,7 @@
-//! The plain method: one ZSET member per record, scored by version, and one moka entry per record.
+//! The plain method, which is the simple design that snapsync is compared with.
 //!
-//! Its publisher does not even parse the file, which favours it.
+//! Redis has one ZSET member for each record, with the version as its score. A node has one moka
+//! entry for each record. The publisher does not parse the file, which favours this method.
 
 use std::{path::Path, sync::Arc, time::Instant};
 
@@ -9,61 +10,78 @@ use moka::sync::Cache;
 use redis::{AsyncConnectionConfig, Client, aio::MultiplexedConnection, cmd};
 use serde::Deserialize;
 
-const RECORDS: &str = "plain:records";
-const VERSION: &str = "plain:version";
+pub(super) const RECORDS_KEY: &str = "plain:records";
+/// The key that has the newest version's number. The channel for notices has the same name.
+const VERSION_KEY: &str = "plain:version";
 const MEMBERS_PER_COMMAND: usize = 1000;
 const COMMANDS_IN_FLIGHT: usize = 16;
 
-pub(super) type Records = Cache<Box<str>, Arc<[u8]>>;
+/// A plain node's records, by key.
+pub(super) type RecordCache = Cache<Box<str>, Arc<[u8]>>;
 
 async fn connect(url: &str) -> MultiplexedConnection {
     let config = AsyncConnectionConfig::new().set_response_timeout(None);
-    Client::open(url).unwrap().get_multiplexed_async_connection_with_config(&config).await.unwrap()
+    let client = Client::open(url).unwrap();
+    client.get_multiplexed_async_connection_with_config(&config).await.unwrap()
 }
 
-/// Scores every line of `file` with `version`, and gives the moment at which it committed.
+/// Adds every line of `file` to the ZSET with the score `version`, and then commits that version.
+/// Returns when the commit was sent.
 pub(super) async fn publish(url: &str, file: &Path, version: u64) -> Instant {
-    let (mut redis, text) = (connect(url).await, std::fs::read_to_string(file).unwrap());
-    let (lines, score): (Vec<_>, _) = (text.lines().collect(), version.to_string());
-    let add = |members: &[&str]| {
-        let (mut redis, mut command) = (redis.clone(), cmd("ZADD"));
-        members
-            .iter()
-            .fold(command.arg(RECORDS), |command, member| command.arg(&score).arg(member));
+    let mut redis = connect(url).await;
+    let text = std::fs::read_to_string(file).unwrap();
+    let lines: Vec<_> = text.lines().collect();
+    let score = version.to_string();
+
+    let add_members = |members: &[&str]| {
+        let mut redis = redis.clone();
+        let mut command = cmd("ZADD");
+        command.arg(RECORDS_KEY);
+        for member in members {
+            command.arg(&score).arg(member);
+        }
         async move { command.exec_async(&mut redis).await.unwrap() }
     };
-    let commands = stream::iter(lines.chunks(MEMBERS_PER_COMMAND)).map(add);
-    commands.buffered(COMMANDS_IN_FLIGHT).count().await;
-    let committed = Instant::now();
+    let commands = stream::iter(lines.chunks(MEMBERS_PER_COMMAND)).map(add_members);
+    commands.buffered(COMMANDS_IN_FLIGHT).collect::<()>().await;
+
+    let committed_at = Instant::now();
     let mut commit = redis::pipe();
-    commit.set(VERSION, version).publish(VERSION, version).exec_async(&mut redis).await.unwrap();
-    committed
+    commit.set(VERSION_KEY, version).publish(VERSION_KEY, version);
+    commit.exec_async(&mut redis).await.unwrap();
+    committed_at
 }
 
-/// Pulls the newest version into `records`, and gives its number.
-pub(super) async fn pull(url: &str, records: &Records) -> u64 {
+/// Loads the newest version into `records`, and returns its number.
+pub(super) async fn load(url: &str, records: &RecordCache) -> u64 {
     #[derive(Deserialize)]
-    struct Keyed<'a> {
+    struct RecordKey<'a> {
         id: &'a str,
     }
+
     let mut redis = connect(url).await;
-    let version: u64 = cmd("GET").arg(VERSION).query_async(&mut redis).await.unwrap();
+    let version: u64 = cmd("GET").arg(VERSION_KEY).query_async(&mut redis).await.unwrap();
     let mut range = cmd("ZRANGEBYSCORE");
-    range.arg(RECORDS).arg(version).arg(version);
-    for member in range.query_async::<Vec<Vec<u8>>>(&mut redis).await.unwrap() {
-        let key = serde_json::from_slice::<Keyed<'_>>(&member).unwrap().id.into();
+    range.arg(RECORDS_KEY).arg(version).arg(version);
+    let members: Vec<Vec<u8>> = range.query_async(&mut redis).await.unwrap();
+    for member in members {
+        let key = serde_json::from_slice::<RecordKey<'_>>(&member).unwrap().id.into();
         records.insert(key, member.into());
     }
     version
 }
 
-/// Pulls at the start, and after every notice.
+/// Runs a plain node, which loads the newest version when it starts and after every notice.
 pub(super) async fn follow(url: &str) {
-    let mut notices = Client::open(url).unwrap().get_async_pubsub().await.unwrap();
-    notices.subscribe(VERSION).await.unwrap();
-    let (records, mut notices) = (Records::builder().build(), notices.into_on_message());
+    let mut pubsub = Client::open(url).unwrap().get_async_pubsub().await.unwrap();
+    pubsub.subscribe(VERSION_KEY).await.unwrap();
+    let records = RecordCache::builder().build();
+    let mut notices = pubsub.into_on_message();
     loop {
-        println!("serving version={} ", pull(url, &records).await);
+        let version = load(url, &records).await;
+        // The benchmark searches for the same words as in a snapsync node's log, including the
+        // space at the end.
+        println!("serving version={version} ");
         if notices.next().await.is_none() {
             return;
         }

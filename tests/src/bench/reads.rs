@@ -1,4 +1,6 @@
-//! Reads: in the process, and over HTTP with the server on one core and the client on another.
+//! Measures reads inside a process, and reads over HTTP.
+//!
+//! For HTTP, the server runs on one core and the client on another.
 
 use std::{
     hint::black_box,
@@ -6,206 +8,303 @@ use std::{
     time::{Duration, Instant},
 };
 
-use redis::AsyncCommands;
+use redis::{AsyncCommands, aio::MultiplexedConnection};
 use tokio::time::sleep;
 
 use super::{
-    Bench, life, plain,
-    publishing::{Collector, DATASET},
-    report::{
-        Amount::{Count, Time},
-        Side::{Baseline, Snapsync},
-    },
-    workload::{Shape, Workload, key},
+    Bench,
+    baseline::CONSTANT_RECORD,
+    collector::{DATASET, TimedCollector},
+    plain,
+    report::Amount::{self, Count, Time},
+    timing::wait_until_served,
+    workload::{Shape, Workload, product_key},
 };
-use crate::harness::{Node, Process, Redis, Run, TestEnv};
+use crate::harness::{CommandOutput, Node, Process, Redis, TestEnv};
 
 const CONNECTIONS: usize = 64;
-const BATCH: usize = 100;
+const KEYS_PER_BATCH: usize = 100;
+const KEYS_PER_MSET: usize = 1000;
+const SERVER_CORE: u8 = 0;
+const CLIENT_CORE: u8 = 1;
+/// The length of one wrk run, before it is scaled by `--records`.
+const WRK_SECONDS: usize = 5;
 
-pub(super) async fn measure(bench: &Bench) {
-    let (env, mut workload) =
-        (&bench.env, Workload::write(&bench.env, &Shape::Catalog(bench.records)));
-    bench.empty_redis().await;
-    let collector = Collector::new(env, &workload).await;
-    in_process(bench, &workload).await;
-
-    env.write("reads.lua", include_str!("reads.lua"));
-    let pinned = |command| Node::of(Process::spawn(on_core(0, &command)));
-    let (node, bare) = (
-        pinned(env.command("node --listen 127.0.0.1:0")).await.ready().await,
-        pinned(env.lab("rival axum")).await,
-    );
-    let (redis, mut rate) = (filled_redis(bench).await, 0.0);
-    for _ in 0..bench.runs {
-        let per_second = |rate| Count(rate, "a second");
-        rate = wrk(bench, &node, CONNECTIONS, "single").await.0;
-        let (constant, batches) = (
-            wrk(bench, &bare, CONNECTIONS, "single").await.0,
-            wrk(bench, &node, CONNECTIONS, "batch").await.0,
-        );
-        bench.report.pair(
-            "Reads on one core: bare axum, and HTTP",
-            per_second(constant),
-            per_second(rate),
-        );
-        bench.report.pair(
-            "Reads on one core: Redis GET, and HTTP",
-            per_second(redis_rate(bench, &redis, 1).await),
-            per_second(rate),
-        );
-        let routed = wrk(bench, &node, CONNECTIONS, "routed").await.0;
-        bench.report.pair(
-            "Reads on one core: bare axum, and HTTP with `min_version`",
-            per_second(constant),
-            per_second(routed),
-        );
-        let measure = format!("Reads of {BATCH} keys: Redis MGET, and HTTP");
-        bench.report.pair(
-            &measure,
-            per_second(redis_rate(bench, &redis, BATCH).await),
-            per_second(batches),
-        );
-    }
-    drop((redis, bare, collector));
-    under_changes(bench, &mut workload, &node, rate).await;
+/// The kind of request that wrk sends.
+#[derive(Clone, Copy)]
+enum RequestMode {
+    /// One key. A node answers this before its router.
+    Single,
+    /// One key with `min_version`, which makes the request go through the node's router.
+    Routed,
+    /// One key, with a pause of 1 ms after each request.
+    Paced,
+    /// `KEYS_PER_BATCH` keys.
+    Batch,
 }
 
-async fn in_process(bench: &Bench, workload: &Workload) {
-    let (url, records) = (&bench.env.url, plain::Records::builder().build());
+impl RequestMode {
+    /// Returns the name that `reads.lua` expects.
+    fn name(self) -> &'static str {
+        match self {
+            Self::Single => "single",
+            Self::Routed => "routed",
+            Self::Paced => "paced",
+            Self::Batch => "batch",
+        }
+    }
+}
+
+struct WrkResult {
+    /// Requests a second.
+    rate: f64,
+    p99: Duration,
+}
+
+pub(super) async fn measure(bench: &Bench) {
+    let Bench { env, report, .. } = bench;
+    let mut workload = Workload::write(env, &Shape::Catalog(bench.records));
+    bench.empty_redis().await;
+    let collector = TimedCollector::start(env, &workload).await;
+    measure_in_process(bench, &workload).await;
+
+    env.write("reads.lua", include_str!("reads.lua"));
+    let node =
+        start_server(env.command("node --listen 127.0.0.1:0")).await.wait_until_ready().await;
+    let axum = start_server(env.lab_command("baseline axum")).await;
+    let redis = start_filled_redis(bench).await;
+    let mut single_rate = 0.0;
+    for _ in 0..bench.runs {
+        single_rate = run_wrk(bench, &node, CONNECTIONS, RequestMode::Single).await.rate;
+        let axum_rate = run_wrk(bench, &axum, CONNECTIONS, RequestMode::Single).await.rate;
+        let batch_rate = run_wrk(bench, &node, CONNECTIONS, RequestMode::Batch).await.rate;
+        let get_rate = run_redis_benchmark(bench, &redis, 1).await;
+        let routed_rate = run_wrk(bench, &node, CONNECTIONS, RequestMode::Routed).await.rate;
+        let mget_rate = run_redis_benchmark(bench, &redis, KEYS_PER_BATCH).await;
+
+        report.add_pair(
+            "Reads on one core: bare axum, and HTTP",
+            per_second(axum_rate),
+            per_second(single_rate),
+        );
+        report.add_pair(
+            "Reads on one core: Redis GET, and HTTP",
+            per_second(get_rate),
+            per_second(single_rate),
+        );
+        report.add_pair(
+            "Reads on one core: bare axum, and HTTP with `min_version`",
+            per_second(axum_rate),
+            per_second(routed_rate),
+        );
+        report.add_pair(
+            &format!("Reads of {KEYS_PER_BATCH} keys: Redis MGET, and HTTP"),
+            per_second(mget_rate),
+            per_second(batch_rate),
+        );
+    }
+    drop(redis);
+    drop(axum);
+    drop(collector);
+    measure_latency_during_changes(bench, &mut workload, &node, single_rate).await;
+}
+
+fn per_second(rate: f64) -> Amount {
+    Count(rate, "a second")
+}
+
+/// Compares a read from the plain method's cache with a read from an embedded node.
+async fn measure_in_process(bench: &Bench, workload: &Workload) {
+    let url = &bench.env.url;
+    let cache = plain::RecordCache::builder().build();
     plain::publish(url, &workload.path, 1).await;
-    plain::pull(url, &records).await;
-    records.run_pending_tasks();
+    plain::load(url, &cache).await;
+    cache.run_pending_tasks();
     let node = snapsync_node::Node::connect(url).unwrap();
     node.ready().await;
-    let keys: Vec<_> = (0..bench.records).map(|_| key(fastrand::usize(..bench.records))).collect();
-    // Each read looks at its record's last byte, so that neither side gets by on a pointer.
-    let time = |read: &dyn Fn(&str) -> u8| {
+
+    let keys: Vec<_> =
+        (0..bench.records).map(|_| product_key(fastrand::usize(..bench.records))).collect();
+    // Each read returns its record's last byte. This makes both sides access the record, instead
+    // of only finding a pointer to it.
+    let time_per_read = |read_last_byte: &dyn Fn(&str) -> u8| {
         let started = Instant::now();
-        assert!(keys.iter().all(|key| black_box(read(key)) == b'}'));
+        assert!(keys.iter().all(|key| black_box(read_last_byte(key)) == b'}'));
         Count(started.elapsed().as_nanos() as f64 / keys.len() as f64, "ns")
     };
     for _ in 0..bench.runs {
-        let plain = time(&|key| *records.get(key).unwrap().last().unwrap());
-        let ours = time(&|key| {
-            *node.snapshot(DATASET).unwrap().get(key).unwrap().to_vec().last().unwrap()
+        let plain_time = time_per_read(&|key| *cache.get(key).unwrap().last().unwrap());
+        let snapsync_time = time_per_read(&|key| {
+            let snapshot = node.snapshot(DATASET).unwrap();
+            *snapshot.get(key).unwrap().to_vec().last().unwrap()
         });
-        bench.report.pair("In-process read, random key", plain, ours);
+        bench.report.add_pair("In-process read, random key", plain_time, snapsync_time);
     }
     node.stop().await;
-    bench.env.redis.tell("DEL plain:records").await;
+    bench.env.redis.execute(&format!("DEL {}", plain::RECORDS_KEY)).await;
 }
 
-/// The changes are published ahead, in another Redis, so that collecting takes no core from the reads.
-async fn under_changes(bench: &Bench, workload: &mut Workload, node: &Node, full_rate: f64) {
-    const MEASURE: &str = "HTTP p99 at half load: no changes, and 1% each second";
-    let (stage, seconds) = (bench.env.beside(Redis::start("").await), bench.scaled(5));
-    let (mut from, mut to) =
-        (stage.redis.connect().await.unwrap(), bench.env.redis.connect().await.unwrap());
-    let mut collector = Collector::new(&stage, workload).await;
-    let mut relay = async |version: u64| {
-        for part in ["snapshots", "deltas", "versions"] {
-            let key = format!("snapsync:{{{DATASET}}}:{part}");
-            for member in
-                from.zrangebyscore::<_, _, _, Vec<Vec<u8>>>(&key, version, version).await.unwrap()
-            {
-                let () = to.zadd(&key, member, version).await.unwrap();
-            }
-        }
-        let () = to.publish("snapsync:notices:0", format!("published {DATASET}")).await.unwrap();
-        life::served(&node.process, version).await;
-    };
-    relay(stage.json("status").await["datasets"][DATASET]["version"].as_u64().unwrap()).await;
+/// Measures the p99 of reads at half of `full_rate`, without changes and with one each second.
+///
+/// The changes are published in advance to a staging Redis, and only copied during the
+/// measurement. Otherwise the collector would take a core from the reads.
+async fn measure_latency_during_changes(
+    bench: &Bench,
+    workload: &mut Workload,
+    node: &Node,
+    full_rate: f64,
+) {
+    const HALF_SECOND: Duration = Duration::from_millis(500);
 
-    // wrk has no rate, only a pause after each request, so the number of connections sets the load.
-    let per_connection = wrk(bench, node, CONNECTIONS, "paced").await.0 / CONNECTIONS as f64;
-    let connections = (full_rate / 2.0 / per_connection).ceil() as usize;
+    let staging = bench.env.with_other_redis(Redis::start("").await);
+    let mut copier = VersionCopier {
+        from: staging.redis.connect().await.unwrap(),
+        to: bench.env.redis.connect().await.unwrap(),
+        node,
+    };
+    let mut collector = TimedCollector::start(&staging, workload).await;
+    let status = staging.json("status").await;
+    copier.copy(status["datasets"][DATASET]["version"].as_u64().unwrap()).await;
+
+    // wrk cannot send at a given rate. It can only pause after each request, so the number of
+    // connections sets the load.
+    let paced = run_wrk(bench, node, CONNECTIONS, RequestMode::Paced).await;
+    let rate_per_connection = paced.rate / CONNECTIONS as f64;
+    let connections = (full_rate / 2.0 / rate_per_connection).ceil() as usize;
+
     for _ in 0..bench.runs {
         let mut versions = Vec::new();
-        for _ in 0..seconds {
-            workload.change_some();
-            versions.push(collector.publish().await.0);
+        for _ in 0..bench.scaled(WRK_SECONDS) {
+            workload.change_one_percent();
+            versions.push(collector.publish().await.version);
         }
-        let (rate, quiet) = wrk(bench, node, connections, "paced").await;
-        let changes = async {
+        let without_changes = run_wrk(bench, node, connections, RequestMode::Paced).await;
+        let copy_one_each_second = async {
             for version in versions {
-                sleep(Duration::from_millis(500)).await;
-                tokio::join!(relay(version), sleep(Duration::from_millis(500)));
+                sleep(HALF_SECOND).await;
+                tokio::join!(copier.copy(version), sleep(HALF_SECOND));
             }
         };
-        let ((_, busy), ()) = tokio::join!(wrk(bench, node, connections, "paced"), changes);
-        bench.report.add(MEASURE, Baseline, Time(quiet));
-        bench.report.add(MEASURE, Snapsync, Time(busy));
-        bench.report.pair(
+        let reads = run_wrk(bench, node, connections, RequestMode::Paced);
+        let (with_changes, ()) = tokio::join!(reads, copy_one_each_second);
+
+        bench.report.add_pair(
+            "HTTP p99 at half load: no changes, and 1% each second",
+            Time(without_changes.p99),
+            Time(with_changes.p99),
+        );
+        bench.report.add_pair(
             "Full load, and that half load",
-            Count(full_rate, "a second"),
-            Count(rate, "a second"),
+            per_second(full_rate),
+            per_second(without_changes.rate),
         );
     }
 }
 
-/// Requests a second, and their p99.
-async fn wrk(bench: &Bench, node: &Node, connections: usize, mode: &str) -> (f64, Duration) {
-    let mut wrk = Command::new("wrk");
-    let args = format!(
-        "-t1 -c{connections} -d{} -s reads.lua {} -- {mode} {} {BATCH}",
-        bench.scaled(5),
-        node.url,
-        bench.records
-    );
-    wrk.args(args.split(' ')).current_dir(bench.env.path(""));
-    let output = Run::of(on_core(1, &wrk)).await.ok().stdout;
-    let [rate, micros, errors] = serde_json::from_str(output.lines().last().unwrap()).unwrap();
-    assert_eq!(errors, 0.0, "{output}");
-    (rate, Duration::from_secs_f64(micros / 1e6))
+/// Copies versions from the staging Redis to the Redis that `node` follows.
+struct VersionCopier<'a> {
+    from: MultiplexedConnection,
+    to: MultiplexedConnection,
+    node: &'a Node,
 }
 
-/// A Redis on the server's core, with one string per record.
-async fn filled_redis(bench: &Bench) -> Redis {
+impl VersionCopier<'_> {
+    /// Copies `version`, notifies the node, and waits until the node serves it.
+    async fn copy(&mut self, version: u64) {
+        for suffix in ["snapshots", "deltas", "versions"] {
+            let key = format!("snapsync:{{{DATASET}}}:{suffix}");
+            let members: Vec<Vec<u8>> =
+                self.from.zrangebyscore(&key, version, version).await.unwrap();
+            for member in members {
+                let () = self.to.zadd(&key, member, version).await.unwrap();
+            }
+        }
+        let notice = format!("published {DATASET}");
+        let () = self.to.publish("snapsync:notices:0", notice).await.unwrap();
+        wait_until_served(&self.node.process, version).await;
+    }
+}
+
+/// Starts an HTTP server on the server's core.
+async fn start_server(command: Command) -> Node {
+    Node::from_process(Process::spawn(pin_to_core(SERVER_CORE, &command))).await
+}
+
+/// Runs wrk against `server`, on the client's core. Panics if a request fails.
+async fn run_wrk(bench: &Bench, server: &Node, connections: usize, mode: RequestMode) -> WrkResult {
+    let args = format!(
+        "-t1 -c{connections} -d{} -s reads.lua {} -- {} {} {KEYS_PER_BATCH}",
+        bench.scaled(WRK_SECONDS),
+        server.url,
+        mode.name(),
+        bench.records
+    );
+    let mut wrk = Command::new("wrk");
+    wrk.args(args.split(' ')).current_dir(bench.env.path(""));
+    let output = CommandOutput::capture(pin_to_core(CLIENT_CORE, &wrk)).await.succeeds().stdout;
+
+    let summary = output.lines().last().unwrap();
+    let [rate, p99_micros, errors]: [f64; 3] = serde_json::from_str(summary).unwrap();
+    assert_eq!(errors, 0.0, "{output}");
+    WrkResult { rate, p99: Duration::from_secs_f64(p99_micros / 1e6) }
+}
+
+/// Starts a Redis on the server's core, with one string for each record.
+async fn start_filled_redis(bench: &Bench) -> Redis {
     let redis = Redis::start("").await;
-    let (mut connection, numbers) =
-        (redis.connect().await.unwrap(), (0..bench.records).collect::<Vec<_>>());
-    for chunk in numbers.chunks(1000) {
+    let mut connection = redis.connect().await.unwrap();
+    let numbers: Vec<_> = (0..bench.records).collect();
+    for chunk in numbers.chunks(KEYS_PER_MSET) {
+        // These are the keys that `redis-benchmark` makes from `key:__rand_int__`.
         let pairs: Vec<_> =
-            chunk.iter().map(|number| (format!("key:{number:012}"), &[b'0'; 192][..])).collect();
+            chunk.iter().map(|number| (format!("key:{number:012}"), CONSTANT_RECORD)).collect();
         let () = connection.mset(&pairs).await.unwrap();
     }
-    let mut pin = Command::new("taskset");
-    pin.args(["-apc", "0", &redis.info("process_id").await.to_string()]);
-    Run::of(pin).await.ok();
+
+    let process_id = redis.info("process_id").await;
+    let mut taskset = Command::new("taskset");
+    taskset.args(["-apc", &SERVER_CORE.to_string(), &process_id.to_string()]);
+    CommandOutput::capture(taskset).await.succeeds();
     redis
 }
 
-async fn redis_rate(bench: &Bench, redis: &Redis, keys: usize) -> f64 {
-    let (mut client, requests) =
-        (Command::new("redis-benchmark"), bench.scaled(400_000) / keys.isqrt());
+/// Runs `redis-benchmark` on the client's core, and returns the requests a second.
+async fn run_redis_benchmark(bench: &Bench, redis: &Redis, keys_per_request: usize) -> f64 {
+    let requests = bench.scaled(400_000) / keys_per_request.isqrt();
     let args = format!(
         "-h 127.0.0.1 -p {} -c {CONNECTIONS} -n {requests} -r {} --csv",
         redis.port, bench.records
     );
+    let mut client = Command::new("redis-benchmark");
     client
         .args(args.split(' '))
-        .arg(if keys == 1 { "GET" } else { "MGET" })
-        .args(vec!["key:__rand_int__"; keys]);
-    let output = Run::of(on_core(1, &client)).await.ok().stdout;
-    output.lines().last().unwrap().split('"').nth(3).unwrap().parse().unwrap()
+        .arg(if keys_per_request == 1 { "GET" } else { "MGET" })
+        .args(vec!["key:__rand_int__"; keys_per_request]);
+    let output = CommandOutput::capture(pin_to_core(CLIENT_CORE, &client)).await.succeeds().stdout;
+
+    // The last line has the form `"COMMAND","RATE",...`.
+    let summary = output.lines().last().unwrap();
+    let rate = summary.split('"').nth(3).unwrap();
+    rate.parse().unwrap()
 }
 
-/// The same command, confined to one core from its start, so that it sizes its threads for one.
-fn on_core(core: u8, command: &Command) -> Command {
-    let mut pinned = Command::new("taskset");
+/// Returns a command that runs `command` on one core.
+///
+/// The limit applies from the start of the process, so that it sizes its thread pools for one core.
+fn pin_to_core(core: u8, command: &Command) -> Command {
+    // The `lab` binary acts as snapsync only under that name. `taskset` cannot set a program's
+    // name, so `exec -a` does.
     let name = if TestEnv::is_snapsync(command) { "snapsync" } else { "$0" };
-    pinned.args([
-        "-c",
-        &core.to_string(),
-        "bash",
-        "-c",
-        &format!("exec -a \"{name}\" \"$0\" \"$@\""),
-    ]);
-    pinned
-        .arg(command.get_program())
-        .args(command.get_args())
-        .current_dir(command.get_current_dir().unwrap_or(".".as_ref()));
-    pinned.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    let script = format!("exec -a \"{name}\" \"$0\" \"$@\"");
+
+    let mut pinned = Command::new("taskset");
+    pinned.args(["-c", &core.to_string(), "bash", "-c", &script]);
+    pinned.arg(command.get_program()).args(command.get_args());
+    pinned.current_dir(command.get_current_dir().unwrap_or(".".as_ref()));
+    for (variable, value) in command.get_envs() {
+        if let Some(value) = value {
+            pinned.env(variable, value);
+        }
+    }
     pinned
 }

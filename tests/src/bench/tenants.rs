@@ -1,4 +1,4 @@
-//! A small tenant's delay on an idle stream, and behind another's backlog.
+//! Measures a small tenant's delay on an idle stream, and behind a hot tenant's backlog.
 
 use std::time::{Duration, Instant};
 
@@ -7,130 +7,185 @@ use serde_json::Value;
 
 use super::{
     Bench,
-    changes::{
-        delay, percentile, status, stream, {self},
-    },
     report::Amount::{Bytes, Count, Time},
+    stream_support::{
+        STREAM_MEMORY_LIMIT, route_status, start_database, start_stream, wait_for_route,
+    },
+    timing::{percentile, time_until},
 };
-use crate::harness::{Database, Process, Redis, Search, Signal};
+use crate::harness::{Database, OpenSearch, Process, Redis, Signal};
 
-/// A stream with tenants, and a row of a small one.
-struct Scene<'a> {
-    bench: &'a Bench,
-    database: &'a Database,
-    label: &'a str,
-    /// Sets that row's price to the parameter.
-    change: &'a str,
-    /// Changes as many rows of another tenant as the workload has, in one transaction.
-    flood: &'a str,
-}
+const SEARCH_EXAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../example/search");
+/// The rows at the start of the table `product` that belong to the small tenant.
+const SMALL_TENANT_ROWS: usize = 100;
+/// Each tenant's `rate` in keys a second. The search example sets the same rate.
+const TENANT_RATE: f64 = 500.0;
+/// The pause before each change of the small tenant.
+const CHANGE_PAUSE: Duration = Duration::from_millis(5);
+/// A backlog counts as drained when it has at most this many keys.
+const MAX_DRAINED_BACKLOG: u64 = 100;
 
 pub(super) async fn measure(bench: &Bench) {
-    let (database, mirror) =
-        (&changes::database(bench.records + 100).await, Redis::start("").await);
+    let database = start_database(bench.records + SMALL_TENANT_ROWS).await;
+    let mirror = Redis::start("").await;
+    measure_mirror(bench, &database, &mirror).await;
+    measure_search_example(bench, &database).await;
+}
+
+/// Measures a route to a Redis hash, first without and then with a rate limit for the whole route.
+async fn measure_mirror(bench: &Bench, database: &Database, mirror: &Redis) {
     let route = format!(
-        "target = {{ mirror = '{}', hash = 'product' }}\ntenant = {{ column = 'tenant', rate = '500/s' }}\n",
+        "target = {{ mirror = '{}', hash = 'product' }}\n\
+         tenant = {{ column = 'tenant', rate = '{TENANT_RATE}/s' }}\n",
         mirror.url()
-    );
-    let (change, flood) = (
-        "UPDATE product SET price = ? WHERE id = 1",
-        "UPDATE product SET price = price + 1 WHERE id > 100",
     );
     let mut connection = mirror.connect().await.unwrap();
     bench.empty_redis().await;
-    for (label, rate) in [("A mirror", ""), ("A mirror at 5,000 keys a second", "rate = '5000/s'")]
-    {
-        let mut stream = stream(bench, database, &format!("{route}{rate}")).await;
-        let price = async || {
+
+    let variants = [("A mirror", ""), ("A mirror at 5,000 keys a second", "rate = '5000/s'")];
+    for (label, route_rate) in variants {
+        let mut stream = start_stream(bench, database, &format!("{route}{route_rate}")).await;
+        let scenario = TenantScenario {
+            bench,
+            database,
+            label,
+            small_change: "UPDATE product SET price = ? WHERE id = 1",
+            bulk_change: "UPDATE product SET price = price + 1 WHERE id > 100",
+        };
+        let read_price = async || {
             let json: String =
                 redis::cmd("HGET").arg(("product", 1)).query_async(&mut connection).await.unwrap();
-            serde_json::from_str::<Value>(&json).unwrap()["price"].as_f64()
+            let row: Value = serde_json::from_str(&json).unwrap();
+            row["price"].as_f64()
         };
-        Scene { bench, database, label, change, flood }.play(&stream, price).await;
-        if rate.is_empty() {
-            status(bench, |route| route["backlog"] == 0 && route["resyncing"] == false).await;
+        scenario.measure(&stream, read_price).await;
+
+        // The second variant resumes the same route, and it must start without a backlog.
+        if route_rate.is_empty() {
+            let is_idle = |route: &Value| route["backlog"] == 0 && route["resyncing"] == false;
+            wait_for_route(bench, is_idle).await;
         }
         stream.stop_with(Signal::TERM);
     }
+}
 
+/// Measures the route to a search index that is in `example/search`.
+async fn measure_search_example(bench: &Bench, database: &Database) {
     bench.empty_redis().await;
-    let (search, example) =
-        (Search::start().await, concat!(env!("CARGO_MANIFEST_DIR"), "/../example/search"));
-    database.run(&std::fs::read_to_string(format!("{example}/shop.sql")).unwrap()).await;
-    let mut command = bench.env.command(&format!("stream -c {example}/snapsync.toml"));
+    let search = OpenSearch::start().await;
+    let tables = std::fs::read_to_string(format!("{SEARCH_EXAMPLE}/shop.sql")).unwrap();
+    database.execute(&tables).await;
+    let mut command = bench.env.command(&format!("stream -c {SEARCH_EXAMPLE}/snapsync.toml"));
     command.env("DATABASE", database.url()).env("SEARCH", search.url());
     let stream = Process::spawn(command);
-    stream.says("in sync").await;
-    let flood = &format!(
-        "INSERT INTO mall.goods (id, merchant_id, title) SELECT seq + 100, 9, MD5(seq) FROM seq_1_to_{}",
+    stream.wait_for_log("in sync").await;
+
+    let bulk_change = format!(
+        "INSERT INTO mall.goods (id, merchant_id, title) \
+         SELECT seq + 100, 9, MD5(seq) FROM seq_1_to_{}",
         bench.records
     );
-    let scene = Scene {
+    let scenario = TenantScenario {
         bench,
         database,
         label: "The search example",
-        change: "UPDATE mall.price SET price = ? WHERE goods_id = 1",
-        flood,
+        small_change: "UPDATE mall.price SET price = ? WHERE goods_id = 1",
+        bulk_change: &bulk_change,
     };
-    scene
-        .play(&stream, async || {
-            search.ask("GET /goods/_doc/1", Value::Null).await["_source"]["price"].as_f64()
-        })
-        .await;
+    let read_price = async || {
+        let document = search.request("GET /goods/_doc/1", Value::Null).await;
+        document["_source"]["price"].as_f64()
+    };
+    scenario.measure(&stream, read_price).await;
 }
 
-impl Scene<'_> {
-    async fn play(&self, stream: &Process, mut read_price: impl AsyncFnMut() -> Option<f64>) {
-        let (Self { bench, label, .. }, mut writer) =
-            (self, self.database.connect().await.unwrap());
-        let (count, mut price) = (bench.scaled(500).max(5), fastrand::u32(..1 << 20));
-        let mut sample = async |count: usize| {
+/// The writes of a small tenant and a hot tenant that share one route.
+struct TenantScenario<'a> {
+    bench: &'a Bench,
+    database: &'a Database,
+    /// The start of each row's label in the report.
+    label: &'a str,
+    /// A statement that sets the price of one row of the small tenant to its parameter.
+    small_change: &'a str,
+    /// A statement that changes `--records` rows of the hot tenant, in one transaction.
+    bulk_change: &'a str,
+}
+
+impl TenantScenario<'_> {
+    /// Times the small tenant's changes before and after the bulk change. `read_price` returns the
+    /// price that the target has for the small tenant's row.
+    async fn measure(&self, stream: &Process, mut read_price: impl AsyncFnMut() -> Option<f64>) {
+        let Self { bench, label, .. } = self;
+        let mut writer = self.database.connect().await.unwrap();
+        let samples = bench.scaled(500).max(5);
+        let mut price = fastrand::u32(..1 << 20);
+        let mut time_changes = async |count: usize| {
             let mut delays = Vec::new();
             for _ in 0..count {
-                tokio::time::sleep(Duration::from_millis(5)).await;
-                let sent = Instant::now();
+                tokio::time::sleep(CHANGE_PAUSE).await;
+                let sent_at = Instant::now();
                 price += 1;
-                writer.exec_drop(self.change, (price,)).await.unwrap();
-                delays.push(delay(sent, async || read_price().await == Some(price.into())).await);
+                writer.exec_drop(self.small_change, (price,)).await.unwrap();
+                let has_arrived = async || read_price().await == Some(price.into());
+                delays.push(time_until(sent_at, has_arrived).await);
             }
             delays
         };
-        // The first round warms the target up.
-        sample(count).await;
-        let mut idle = sample(count).await;
+
+        // The first round only warms up the target.
+        time_changes(samples).await;
+        let mut idle_delays = time_changes(samples).await;
+
+        // Reading the peak resets it, so that the next reading covers only the bulk change.
         stream.peak_memory();
-        self.database.run(self.flood).await;
-        let first = sample(1).await[0];
-        let (before, began, mut behind) =
-            (status(bench, |_| true).await, Instant::now(), Vec::new());
-        let mut last = before.clone();
-        while behind.is_empty()
-            || behind.len() < 4 * count
-                && (last["resyncing"] == true || last["backlog"].as_u64() > Some(100))
-        {
-            behind.extend(sample(count / 5).await);
-            last = status(bench, |_| true).await;
-        }
-        let pace = (last["delivered"].as_f64().unwrap() - before["delivered"].as_f64().unwrap())
-            / began.elapsed().as_secs_f64();
-        let p99 = percentile(&mut idle, 99);
-        let measure =
-            format!("{label}: a small tenant's p99 when idle, and behind another's backlog");
-        bench.report.pair(&measure, Time(p99), Time(percentile(&mut behind, 99)));
-        bench.report.pair(
+        self.database.execute(self.bulk_change).await;
+        // The next change waits until the stream has read the whole bulk transaction, so its delay
+        // is reported separately.
+        let first_delay = time_changes(1).await[0];
+
+        let status_before = route_status(bench).await;
+        let started = Instant::now();
+        let mut busy_delays = Vec::new();
+        let status_after = loop {
+            busy_delays.extend(time_changes(samples / 5).await);
+            let status = route_status(bench).await;
+            if busy_delays.len() >= 4 * samples || !has_backlog(&status) {
+                break status;
+            }
+        };
+        let delivered = delivered_keys(&status_after) - delivered_keys(&status_before);
+        let delivery_rate = delivered / started.elapsed().as_secs_f64();
+
+        let idle_p99 = percentile(&mut idle_delays, 99);
+        bench.report.add_pair(
+            &format!("{label}: a small tenant's p99 when idle, and behind another's backlog"),
+            Time(idle_p99),
+            Time(percentile(&mut busy_delays, 99)),
+        );
+        bench.report.add_pair(
             &format!("{label}: the same, and its wait while that transaction is read"),
-            Time(p99),
-            Time(first),
+            Time(idle_p99),
+            Time(first_delay),
         );
-        bench.report.pair(
+        bench.report.add_pair(
             &format!("{label}: the hot tenant's `rate`, and what it gets"),
-            Count(500.0, "keys/s"),
-            Count(pace, "keys/s"),
+            Count(TENANT_RATE, "keys/s"),
+            Count(delivery_rate, "keys/s"),
         );
-        bench.report.pair(
+        bench.report.add_pair(
             &format!("{label}: `memory`, and the peak"),
-            Bytes(256_000_000),
+            Bytes(STREAM_MEMORY_LIMIT),
             Bytes(stream.peak_memory()),
         );
     }
+}
+
+/// Returns true if a route still has a backlog, or has replaced it with a resync that still runs.
+fn has_backlog(status: &Value) -> bool {
+    status["resyncing"] == true
+        || status["backlog"].as_u64().is_some_and(|keys| keys > MAX_DRAINED_BACKLOG)
+}
+
+fn delivered_keys(status: &Value) -> f64 {
+    status["delivered"].as_f64().unwrap()
 }

@@ -1,5 +1,8 @@
-use std::{path::PathBuf, process::Command, sync::Arc};
+//! Creates TLS certificates with `openssl`, and serves TLS with them.
 
+use std::{path::Path, process::Command, sync::Arc};
+
+use snapsync_common::net::http::init_tls;
 use tempfile::TempDir;
 use tokio::{
     io::copy_bidirectional,
@@ -12,77 +15,80 @@ use tokio_rustls::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Run;
+use super::{CommandOutput, world_readable_folder};
 
 /// A certificate authority, and a certificate from it for 127.0.0.1 and localhost.
 #[derive(Debug)]
 pub struct Certificates {
-    /// The authority's certificate.
+    /// The path of the authority's certificate.
     pub ca: String,
-    /// The server's certificate.
+    /// The path of the server's certificate.
     pub cert: String,
-    /// The server's key.
+    /// The path of the server's key.
     pub key: String,
     _folder: TempDir,
 }
 
 impl Certificates {
-    /// Makes new ones.
+    /// Creates a new authority and a server certificate.
     pub async fn new() -> Self {
-        let folder = super::open_folder();
-        let new = "req -x509 -newkey rsa:2048 -nodes -days 2";
-        for args in [
-            format!("{new} -subj /CN=authority -keyout ca.key -out ca.pem"),
-            format!(
-                "{new} -subj /CN=localhost -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca.key \
-                 -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1,DNS:localhost"
-            ),
-        ] {
-            let mut openssl = Command::new("openssl");
-            openssl.args(args.split_whitespace()).current_dir(&folder);
-            Run::of(openssl).await.ok();
-        }
-        let path = |name| PathBuf::from(folder.path()).join(name).display().to_string();
+        let folder = world_readable_folder();
+        create_certificate(folder.path(), "-subj /CN=authority -keyout ca.key -out ca.pem").await;
+        let server = "-subj /CN=localhost -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca.key \
+                      -addext basicConstraints=CA:FALSE \
+                      -addext subjectAltName=IP:127.0.0.1,DNS:localhost";
+        create_certificate(folder.path(), server).await;
+
+        let path = |name| folder.path().join(name).display().to_string();
         Self { ca: path("ca.pem"), cert: path("cert.pem"), key: path("key.pem"), _folder: folder }
     }
 
-    /// Serves TLS on a port of its own, and passes each connection on to the port `plain`.
-    pub async fn terminate(&self, plain: u16) -> (u16, AbortOnDropHandle<()>) {
-        let builder = ServerConfig::builder_with_provider(snapsync_common::net::http::init_tls());
-        let (cert, key) = (
-            PemObject::from_pem_file(&self.cert).unwrap(),
-            PemObject::from_pem_file(&self.key).unwrap(),
-        );
-        let config = builder
+    /// Starts a TLS proxy in front of `plain_port`. Returns the proxy's port and its task.
+    pub async fn start_tls_proxy(&self, plain_port: u16) -> (u16, AbortOnDropHandle<()>) {
+        let acceptor = TlsAcceptor::from(Arc::new(self.server_config()));
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let port = listener.local_addr().unwrap().port();
+        let task = tokio::spawn(async move {
+            let mut connections = JoinSet::new();
+            while let Ok((client, _)) = listener.accept().await {
+                let handshake = acceptor.accept(client);
+                connections.spawn(async move {
+                    let mut client = handshake.await?;
+                    let mut server = TcpStream::connect(("127.0.0.1", plain_port)).await?;
+                    copy_bidirectional(&mut client, &mut server).await
+                });
+            }
+        });
+        (port, AbortOnDropHandle::new(task))
+    }
+
+    /// Returns the config lines that make Redis serve TLS on `port`.
+    pub fn redis_config(&self, port: u16) -> String {
+        let Self { ca, cert, key, .. } = self;
+        format!(
+            "tls-port {port}\n\
+             tls-cert-file {cert}\n\
+             tls-key-file {key}\n\
+             tls-ca-cert-file {ca}\n\
+             tls-auth-clients no\n"
+        )
+    }
+
+    fn server_config(&self) -> ServerConfig {
+        let cert = PemObject::from_pem_file(&self.cert).unwrap();
+        let key = PemObject::from_pem_file(&self.key).unwrap();
+        ServerConfig::builder_with_provider(init_tls())
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_no_client_auth()
             .with_single_cert(vec![cert], key)
-            .unwrap();
-        let (acceptor, listener) =
-            (TlsAcceptor::from(Arc::new(config)), TcpListener::bind("127.0.0.1:0").await.unwrap());
-        let port = listener.local_addr().unwrap().port();
-        let serve = async move {
-            let mut relays = JoinSet::new();
-            while let Ok((client, _)) = listener.accept().await {
-                let handshake = acceptor.accept(client);
-                relays.spawn(async move {
-                    copy_bidirectional(
-                        &mut handshake.await?,
-                        &mut TcpStream::connect(("127.0.0.1", plain)).await?,
-                    )
-                    .await
-                });
-            }
-        };
-        (port, AbortOnDropHandle::new(tokio::spawn(serve)))
+            .unwrap()
     }
+}
 
-    /// The lines that make Redis serve TLS on `port`.
-    pub fn for_redis(&self, port: u16) -> String {
-        let Self { ca, cert, key, .. } = self;
-        format!(
-            "tls-port {port}\ntls-cert-file {cert}\ntls-key-file {key}\ntls-ca-cert-file {ca}\ntls-auth-clients no\n"
-        )
-    }
+async fn create_certificate(folder: &Path, args: &str) {
+    let mut openssl = Command::new("openssl");
+    openssl.args("req -x509 -newkey rsa:2048 -nodes -days 2".split_whitespace());
+    openssl.args(args.split_whitespace()).current_dir(folder);
+    CommandOutput::capture(openssl).await.succeeds();
 }

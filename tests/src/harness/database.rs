@@ -1,5 +1,9 @@
+//! Runs a MariaDB, MySQL or PostgreSQL server.
+
 use std::{
-    env, fs,
+    env,
+    error::Error,
+    fs,
     os::unix::{fs::chown, process::CommandExt},
     path::{Path, PathBuf},
     process::Command,
@@ -8,11 +12,14 @@ use std::{
 use mysql_async::prelude::Queryable;
 use tempfile::TempDir;
 
-use super::{Certificates, NOBODY, Process, Run, Signal, free_port, is_root, open_folder, until};
+use super::{
+    Certificates, CommandOutput, NOBODY, Process, Signal, free_port, is_root, wait_until,
+    world_readable_folder,
+};
 
-/// Which server.
+/// The kind of database server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Engine {
+pub enum DatabaseKind {
     /// MariaDB.
     Mariadb,
     /// MySQL 8.4. `MYSQLD` names the program, if it is not where `scripts/install` puts it.
@@ -21,161 +28,195 @@ pub enum Engine {
     Postgres,
 }
 
-/// A database server with an empty database, which also speaks TLS.
+/// A database server with the empty database `shop`. It accepts plain and TLS connections.
 #[derive(Debug)]
 pub struct Database {
     /// The running server.
     pub process: Process,
-    /// Its port on 127.0.0.1.
+    /// The server's port on 127.0.0.1.
     pub port: u16,
-    /// What it proves itself with.
+    /// The server's TLS certificates.
     pub certificates: Certificates,
-    engine: Engine,
-    settings: String,
+    engine: DatabaseKind,
+    server_args: String,
     folder: TempDir,
 }
 
 impl Database {
-    /// Starts a server, with `settings` as further arguments.
-    pub async fn start(engine: Engine, settings: &str) -> Self {
-        let (folder, port, certificates) = (open_folder(), free_port(), Certificates::new().await);
-        let Certificates { ca, cert, key, .. } = &certificates;
+    /// Starts a server, and adds `extra_args` to its command line.
+    pub async fn start(engine: DatabaseKind, extra_args: &str) -> Self {
+        let folder = world_readable_folder();
+        let port = free_port();
+        let certificates = Certificates::new().await;
         if is_root() {
-            for path in [folder.path(), key.as_ref()] {
-                chown(path, Some(NOBODY), None).unwrap();
-            }
+            chown(folder.path(), Some(NOBODY), None).unwrap();
+            chown(&certificates.key, Some(NOBODY), None).unwrap();
         }
-        let data = folder.path().display();
-        let common = format!(
-            "--no-defaults --datadir={data}/data --tmpdir={data} --innodb-flush-log-at-trx-commit=0 --innodb-doublewrite=0"
-        );
-        let (setup, serve) = match engine {
-            Engine::Postgres => (
-                format!("-D {data}/data -U root -A trust -E UTF8 --no-locale --no-sync"),
-                format!(
-                    "-D {data}/data -h 127.0.0.1 -p {port} -k {data} -F -c ssl=on -c ssl_cert_file={cert} -c ssl_key_file={key}"
-                ),
-            ),
-            _ => (
-                format!(
-                    "{common} {}",
-                    if engine == Engine::Mysql {
-                        "--initialize-insecure"
-                    } else {
-                        "--auth-root-authentication-method=normal --skip-test-db"
-                    }
-                ),
-                format!(
-                    "{common} --bind-address=127.0.0.1 --port={port} --socket={data}/socket --loose-mysqlx=0 \
-                     --performance-schema=0 --ssl-ca={ca} --ssl-cert={cert} --ssl-key={key}"
-                ),
-            ),
-        };
-        Run::of(engine.command(engine.programs().0, &setup)).await.ok();
-        let settings = format!("{serve} {settings}");
-        let process = Process::spawn(engine.command(engine.programs().1, &settings));
-        let database = Self { process, port, certificates, engine, settings, folder };
-        database.answers("CREATE DATABASE shop").await;
+        CommandOutput::capture(engine.init_command(folder.path())).await.succeeds();
+
+        let default_args = engine.server_args(folder.path(), port, &certificates);
+        let server_args = format!("{default_args} {extra_args}");
+        let process = engine.spawn_server(&server_args);
+        let database = Self { process, port, certificates, engine, server_args, folder };
+        database.execute_when_started("CREATE DATABASE shop").await;
         database
     }
 
-    /// Starts MySQL or MariaDB with a binlog of rows, in which no commit is lost when it is killed.
-    pub async fn with_binlog(engine: Engine, settings: &str) -> Self {
-        let binlog = "--log-bin=binlog --binlog-format=ROW --sync-binlog=0 --innodb-flush-log-at-trx-commit=2";
-        Self::start(engine, &format!("{binlog} --server-id={} {settings}", free_port())).await
+    /// Starts MySQL or MariaDB with a row-based binlog. Killing the server loses no commit.
+    pub async fn with_binlog(engine: DatabaseKind, extra_args: &str) -> Self {
+        // A replica needs another id than its primary, and no port is handed out twice.
+        let server_id = free_port();
+        let args = format!(
+            "--log-bin=binlog --binlog-format=ROW --sync-binlog=0 \
+             --innodb-flush-log-at-trx-commit=2 --server-id={server_id} {extra_args}"
+        );
+        Self::start(engine, &args).await
     }
 
-    /// Kills it and starts it again.
+    /// Kills the server and starts it again.
     pub async fn restart(&mut self) {
         self.process.kill();
-        self.process =
-            Process::spawn(self.engine.command(self.engine.programs().1, &self.settings));
-        self.answers("SELECT 1").await;
+        self.process = self.engine.spawn_server(&self.server_args);
+        self.execute_when_started("SELECT 1").await;
     }
 
-    /// The address of its database `shop`.
+    /// Returns the URL of the database `shop`.
     pub fn url(&self) -> String {
         self.url_at(self.port)
     }
 
-    /// The same by way of another port, such as a proxy's.
+    /// Returns the URL of the database `shop` through another port, such as a proxy's.
     pub fn url_at(&self, port: u16) -> String {
-        let scheme = if self.engine == Engine::Postgres { "postgres" } else { "mysql" };
+        let scheme = if self.engine == DatabaseKind::Postgres { "postgres" } else { "mysql" };
         format!("{scheme}://root@127.0.0.1:{port}/shop")
     }
 
     /// Runs statements, which must succeed.
-    pub async fn run(&self, sql: &str) {
-        self.run_at(&self.url(), sql).await.unwrap();
+    pub async fn execute(&self, sql: &str) {
+        self.execute_at(&self.url(), sql).await.unwrap();
     }
 
-    /// A connection to MySQL or MariaDB.
+    /// Connects to MySQL or MariaDB.
     pub async fn connect(&self) -> mysql_async::Result<mysql_async::Conn> {
-        mysql_async::Conn::from_url(self.url() + "?prefer_socket=false").await
+        connect_to_mysql(&self.url()).await
     }
 
-    /// A folder that the server can write to.
+    /// Returns a folder that the server can write to.
     pub fn folder(&self) -> &Path {
         self.folder.path()
     }
 
-    async fn answers(&self, sql: &str) {
-        let other = if self.engine == Engine::Postgres { "/postgres" } else { "/mysql" };
-        let url = self.url().replace("/shop", other);
-        until("the database answers", async || self.run_at(&url, sql).await.is_ok()).await;
+    /// Waits until the server accepts `sql`. It runs in the system database, which always exists.
+    async fn execute_when_started(&self, sql: &str) {
+        let system_database =
+            if self.engine == DatabaseKind::Postgres { "/postgres" } else { "/mysql" };
+        let url = self.url().replace("/shop", system_database);
+        wait_until("the database answers", async || self.execute_at(&url, sql).await.is_ok()).await;
     }
 
-    async fn run_at(&self, url: &str, sql: &str) -> Result<(), Box<dyn std::error::Error>> {
-        if self.engine == Engine::Postgres {
+    async fn execute_at(&self, url: &str, sql: &str) -> Result<(), Box<dyn Error>> {
+        if self.engine == DatabaseKind::Postgres {
             let (client, connection) = tokio_postgres::connect(url, tokio_postgres::NoTls).await?;
-            let (done, _) =
-                tokio::join!(async move { client.batch_execute(sql).await }, connection);
-            return Ok(done?);
+            // The connection ends when this block drops the client.
+            let execute = async move { client.batch_execute(sql).await };
+            let (result, _) = tokio::join!(execute, connection);
+            return Ok(result?);
         }
-        let mut connection =
-            mysql_async::Conn::from_url(format!("{url}?prefer_socket=false")).await?;
+        let mut connection = connect_to_mysql(url).await?;
         connection.query_drop(sql).await?;
         Ok(connection.disconnect().await?)
     }
 }
 
 impl Drop for Database {
-    /// A killed PostgreSQL would leave its shared memory behind.
+    /// Asks PostgreSQL to quit, because it leaves its shared memory behind if it is killed.
     fn drop(&mut self) {
-        if self.engine == Engine::Postgres {
+        if self.engine == DatabaseKind::Postgres {
             self.process.stop_with(Signal::QUIT);
         }
     }
 }
 
-impl Engine {
-    /// The program that makes a data folder, and the server.
-    fn programs(self) -> (PathBuf, PathBuf) {
-        match self {
-            Self::Mariadb => ("mariadb-install-db".into(), "/usr/sbin/mariadbd".into()),
-            Self::Mysql => {
-                let installed =
-                    concat!(env!("CARGO_MANIFEST_DIR"), "/../target/servers/mysql/bin/mysqld");
-                let program = PathBuf::from(env::var_os("MYSQLD").unwrap_or(installed.into()));
-                (program.clone(), program)
-            }
+impl DatabaseKind {
+    /// Returns the command that creates the server's data files in `folder`.
+    fn init_command(self, folder: &Path) -> Command {
+        let storage = self.storage_args(folder);
+        let (program, args) = match self {
+            Self::Mariadb => (
+                PathBuf::from("mariadb-install-db"),
+                "--auth-root-authentication-method=normal --skip-test-db",
+            ),
+            Self::Mysql => (mysqld_path(), "--initialize-insecure"),
             Self::Postgres => {
-                let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
-                let bin =
-                    versions.map(|version| version.path().join("bin")).max().unwrap_or_default();
-                (bin.join("initdb"), bin.join("postgres"))
+                (postgres_bin().join("initdb"), "-U root -A trust -E UTF8 --no-locale --no-sync")
             }
+        };
+        self.command(&program, &format!("{storage} {args}"))
+    }
+
+    fn spawn_server(self, args: &str) -> Process {
+        let program = match self {
+            Self::Mariadb => PathBuf::from("/usr/sbin/mariadbd"),
+            Self::Mysql => mysqld_path(),
+            Self::Postgres => postgres_bin().join("postgres"),
+        };
+        Process::spawn(self.command(&program, args))
+    }
+
+    /// Returns the arguments that both the initialization and the server need.
+    fn storage_args(self, folder: &Path) -> String {
+        let folder = folder.display();
+        match self {
+            Self::Postgres => format!("-D {folder}/data"),
+            Self::Mariadb | Self::Mysql => format!(
+                "--no-defaults --datadir={folder}/data --tmpdir={folder} \
+                 --innodb-flush-log-at-trx-commit=0 --innodb-doublewrite=0"
+            ),
         }
     }
 
-    fn command(self, program: PathBuf, args: &str) -> Command {
+    fn server_args(self, folder: &Path, port: u16, certificates: &Certificates) -> String {
+        let storage = self.storage_args(folder);
+        let folder = folder.display();
+        let Certificates { ca, cert, key, .. } = certificates;
+        match self {
+            Self::Postgres => format!(
+                "{storage} -h 127.0.0.1 -p {port} -k {folder} -F \
+                 -c ssl=on -c ssl_cert_file={cert} -c ssl_key_file={key}"
+            ),
+            Self::Mariadb | Self::Mysql => format!(
+                "{storage} --bind-address=127.0.0.1 --port={port} --socket={folder}/socket \
+                 --loose-mysqlx=0 --performance-schema=0 \
+                 --ssl-ca={ca} --ssl-cert={cert} --ssl-key={key}"
+            ),
+        }
+    }
+
+    fn command(self, program: &Path, args: &str) -> Command {
         let mut command = Command::new(program);
         command.args(args.split_whitespace()).current_dir("/");
-        match (is_root(), self) {
-            (true, Self::Postgres) => command.uid(NOBODY).gid(NOBODY),
-            (true, _) => command.arg("--user=root"),
-            (false, _) => &mut command,
-        };
+        if is_root() {
+            match self {
+                Self::Postgres => command.uid(NOBODY).gid(NOBODY),
+                Self::Mariadb | Self::Mysql => command.arg("--user=root"),
+            };
+        }
         command
     }
+}
+
+async fn connect_to_mysql(url: &str) -> mysql_async::Result<mysql_async::Conn> {
+    mysql_async::Conn::from_url(format!("{url}?prefer_socket=false")).await
+}
+
+fn mysqld_path() -> PathBuf {
+    let installed = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/servers/mysql/bin/mysqld");
+    env::var_os("MYSQLD").unwrap_or(installed.into()).into()
+}
+
+/// Returns the `bin` folder of the newest installed PostgreSQL. Without one, the path is empty, so
+/// that the programs are looked up in `PATH`.
+fn postgres_bin() -> PathBuf {
+    let Ok(versions) = fs::read_dir("/usr/lib/postgresql") else { return PathBuf::new() };
+    versions.flatten().map(|version| version.path().join("bin")).max().unwrap_or_default()
 }

@@ -1,3 +1,5 @@
+//! Wraps a store, so that a test can observe its calls or make them fail.
+
 use std::{fmt::Debug, ops::RangeInclusive, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
@@ -12,32 +14,32 @@ use snapsync_common::{
     },
 };
 
-/// What a interceptor is told of a call.
+/// The kind of store call that an interceptor sees.
 #[derive(Clone, Copy, Debug)]
-pub enum Call<'a> {
-    /// A version is committed.
+pub enum StoreCall<'a> {
+    /// Commits a version.
     Commit(&'a Manifest),
-    /// A notice is sent.
+    /// Sends a notice.
     Notify,
-    /// Notices are asked for.
+    /// Subscribes to notices.
     Subscribe,
-    /// The lease is asked for.
+    /// Acquires a lease.
     Acquire,
-    /// Anything else.
+    /// Any other call.
     Other,
 }
 
-/// Stands between a process and its store, to watch calls or to spoil them.
+/// Observes the calls to a store, and may delay them or make them fail.
 pub trait Interceptor: Debug + Send + Sync {
-    /// Runs `call`, or does not.
+    /// Returns the result that the caller sees. It decides whether and when `call` runs.
     fn around<T: Send>(
         &self,
-        kind: Call<'_>,
+        kind: StoreCall<'_>,
         call: impl Future<Output = Result<T>> + Send,
     ) -> impl Future<Output = Result<T>> + Send;
 }
 
-/// A store whose every call goes through a interceptor.
+/// A store that passes every call through an interceptor.
 #[derive(Debug)]
 pub struct InterceptedStore<T> {
     /// The real store.
@@ -46,9 +48,14 @@ pub struct InterceptedStore<T> {
     pub interceptor: T,
 }
 
-/// Implements a store trait by passing each call through the interceptor. `[…]` holds methods to add as they are.
+/// Implements a store trait by passing each call through the interceptor.
+///
+/// The methods in `[…]` are added unchanged.
 macro_rules! forward {
-    ($trait:ident [$($extra:item)*] $($name:ident($($arg:ident: $type:ty),*) -> $output:ty = $kind:expr;)*) => {
+    (
+        $trait:ident [$($extra:item)*]
+        $($name:ident($($arg:ident: $type:ty),*) -> $output:ty = $kind:expr;)*
+    ) => {
         #[async_trait]
         impl<T: Interceptor> $trait for InterceptedStore<T> {
             $($extra)*
@@ -66,44 +73,48 @@ forward! {
             self.store.namespace()
         }
     ]
-    catalog() -> Catalog = Call::Other;
-    manifests(dataset: &DatasetName, since: Version) -> Vec<(Version, Bytes)> = Call::Other;
-    segment(dataset: &DatasetName, kind: SegmentKind, version: Version, at: u32) -> Option<Bytes> = Call::Other;
-    held_segment(dataset: &DatasetName, index: u32) -> Option<Bytes> = Call::Other;
-    subscribe() -> BoxStream<'static, Notice> = Call::Subscribe;
+    catalog() -> Catalog = StoreCall::Other;
+    manifests(dataset: &DatasetName, since: Version) -> Vec<(Version, Bytes)> = StoreCall::Other;
+    segment(dataset: &DatasetName, kind: SegmentKind, version: Version, position: u32)
+        -> Option<Bytes> = StoreCall::Other;
+    held_segment(dataset: &DatasetName, index: u32) -> Option<Bytes> = StoreCall::Other;
+    subscribe() -> BoxStream<'static, Notice> = StoreCall::Subscribe;
 }
 
 forward! {
     LeaseStore []
-    acquire(lease: &Lease) -> bool = Call::Acquire;
-    force_acquire(lease: &Lease) -> () = Call::Other;
-    renew(lease: &Lease) -> () = Call::Other;
-    release(lease: &Lease) -> () = Call::Other;
+    acquire(lease: &Lease) -> bool = StoreCall::Acquire;
+    force_acquire(lease: &Lease) -> () = StoreCall::Other;
+    renew(lease: &Lease) -> () = StoreCall::Other;
+    release(lease: &Lease) -> () = StoreCall::Other;
 }
 
 forward! {
     VersionStore []
-    put_segment(lease: &Lease, segment: &Segment) -> () = Call::Other;
-    commit(lease: &Lease, head: Option<Version>, manifest: &Manifest) -> () = Call::Commit(manifest);
-    trim(lease: &Lease, retained: TrimBounds) -> () = Call::Other;
-    count_segments(dataset: &DatasetName, kind: SegmentKind, range: RangeInclusive<Version>) -> u64 = Call::Other;
-    put_held(lease: &Lease, index: u32, segment: &Segment) -> () = Call::Other;
-    delete_held(lease: &Lease) -> () = Call::Other;
-    write_mirror(mirror: &Mirror, content: &LoadedVersion) -> () = Call::Other;
-    put_catalog_entry(dataset: &DatasetName, check: &CatalogEntry) -> () = Call::Other;
-    notify(notice: &Notice) -> usize = Call::Notify;
+    put_segment(lease: &Lease, segment: &Segment) -> () = StoreCall::Other;
+    commit(lease: &Lease, head: Option<Version>, manifest: &Manifest)
+        -> () = StoreCall::Commit(manifest);
+    trim(lease: &Lease, bounds: TrimBounds) -> () = StoreCall::Other;
+    count_segments(dataset: &DatasetName, kind: SegmentKind, range: RangeInclusive<Version>)
+        -> u64 = StoreCall::Other;
+    put_held(lease: &Lease, index: u32, segment: &Segment) -> () = StoreCall::Other;
+    delete_held(lease: &Lease) -> () = StoreCall::Other;
+    write_mirror(mirror: &Mirror, version: &LoadedVersion) -> () = StoreCall::Other;
+    put_catalog_entry(dataset: &DatasetName, entry: &CatalogEntry) -> () = StoreCall::Other;
+    notify(notice: &Notice) -> usize = StoreCall::Notify;
 }
 
 forward! {
     NodeRegistry []
-    put_report(report: &Report) -> () = Call::Other;
-    delete_report(node: &str) -> () = Call::Other;
-    reports() -> Vec<ReceivedReport> = Call::Other;
-    uptime() -> Duration = Call::Other;
+    put_report(report: &Report) -> () = StoreCall::Other;
+    delete_report(node: &str) -> () = StoreCall::Other;
+    reports() -> Vec<ReceivedReport> = StoreCall::Other;
+    uptime() -> Duration = StoreCall::Other;
 }
 
 forward! {
     StateStore []
-    entries(ledger: &DatasetName, part: &str) -> Entries = Call::Other;
-    write_entries(ledger: &DatasetName, part: &str, lease: Option<&Lease>, edits: &[EntryUpdate]) -> () = Call::Other;
+    entries(owner: &DatasetName, table: &str) -> Entries = StoreCall::Other;
+    write_entries(owner: &DatasetName, table: &str, lease: Option<&Lease>, updates: &[EntryUpdate])
+        -> () = StoreCall::Other;
 }

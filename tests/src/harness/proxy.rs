@@ -1,151 +1,209 @@
-use std::{future::pending, io, net::Ipv4Addr, sync::Arc, time::Duration};
+//! A TCP proxy that injects network faults.
 
+use std::{future::pending, io, mem, net::Ipv4Addr, sync::Arc, time::Duration};
+
+use memchr::memmem;
 use parking_lot::Mutex;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::{TcpListener, TcpStream},
+    net::{
+        TcpListener, TcpStream,
+        tcp::{ReadHalf, WriteHalf},
+    },
     task::JoinSet,
     time::sleep,
 };
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use super::until;
+use super::wait_until;
 
-/// A link to a server on loopback, which can be measured, slowed, cut and silenced.
+const REQUEST_BUFFER_BYTES: usize = 64 << 10;
+const REPLY_BUFFER_BYTES: usize = 16 << 10;
+
+/// A proxy for a server on loopback. It can count, slow down, close and drop the traffic.
 #[derive(Debug)]
 pub struct Proxy {
-    /// Where clients connect.
+    /// The port that clients connect to.
     pub port: u16,
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<ProxyState>>,
     _task: AbortOnDropHandle<()>,
 }
 
-/// What happens to the request that springs a trap.
+/// A fault for one request. After it, the connection stays open but forwards nothing.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ProxyFault {
-    /// It never arrives, and its connection goes silent.
-    Swallow,
-    /// It arrives, and then its connection goes silent.
+    /// The server never gets the request.
+    LoseRequest,
+    /// The server gets the request, but the client never gets the reply.
     LoseReply,
 }
 
 #[derive(Debug, Default)]
-struct State {
-    refusing: bool,
-    /// These two belong to the connections made since they last fired.
-    closed: CancellationToken,
-    silenced: CancellationToken,
-    trap: Option<(&'static str, ProxyFault)>,
+struct ProxyState {
+    refuses_connections: bool,
+    /// Closes the connections that were accepted since this token was last replaced.
+    close: CancellationToken,
+    /// Stops forwarding on the connections that were accepted since this token was last replaced.
+    stop_forwarding: CancellationToken,
+    pending_fault: Option<PendingFault>,
     bytes_per_second: Option<u32>,
-    pulled: usize,
+    reply_bytes: usize,
+}
+
+#[derive(Debug)]
+struct PendingFault {
+    /// The fault hits the first request that contains this text.
+    trigger: &'static str,
+    fault: ProxyFault,
+}
+
+impl ProxyState {
+    /// Removes and returns the pending fault, if `request` triggers it.
+    fn take_fault(&mut self, request: &[u8]) -> Option<ProxyFault> {
+        let PendingFault { trigger, fault } = *self.pending_fault.as_ref()?;
+        memmem::find(request, trigger.as_bytes())?;
+        self.pending_fault = None;
+        Some(fault)
+    }
 }
 
 impl Proxy {
-    /// Forwards to the port `upstream`.
-    pub async fn to(upstream: u16) -> Self {
+    /// Starts a proxy that forwards to `server_port`.
+    pub async fn start(server_port: u16) -> Self {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
-        let (port, state) = (listener.local_addr().unwrap().port(), Arc::<Mutex<State>>::default());
-        let shared = state.clone();
-        let task = tokio::spawn(async move {
-            let mut connections = JoinSet::new();
-            while let Ok((client, _)) = listener.accept().await {
-                if !shared.lock().refusing {
-                    connections.spawn(relay(client, upstream, shared.clone()));
-                }
-            }
-        });
+        let port = listener.local_addr().unwrap().port();
+        let state = Arc::new(Mutex::new(ProxyState::default()));
+        let task = tokio::spawn(accept_connections(listener, server_port, state.clone()));
         Self { port, state, _task: AbortOnDropHandle::new(task) }
     }
 
-    /// The flag that makes a command use this link.
-    pub fn flag(&self) -> String {
+    /// Returns the flag that makes a command reach Redis through this proxy.
+    pub fn redis_flag(&self) -> String {
         format!("--redis redis://127.0.0.1:{}", self.port)
     }
 
-    /// Closes every connection, and new ones too until it is [mended](Self::mend).
-    pub fn cut(&self) {
+    /// Closes every connection, and refuses new ones until the proxy is [restored](Self::restore).
+    pub fn disconnect(&self) {
         let mut state = self.state.lock();
-        state.refusing = true;
-        std::mem::take(&mut state.closed).cancel();
+        state.refuses_connections = true;
+        mem::take(&mut state.close).cancel();
     }
 
     /// Accepts connections again.
-    pub fn mend(&self) {
-        self.state.lock().refusing = false;
+    pub fn restore(&self) {
+        self.state.lock().refuses_connections = false;
     }
 
-    /// Keeps today's connections open but carries nothing more on them, as a firewall may.
-    pub fn silence(&self) {
-        std::mem::take(&mut self.state.lock().silenced).cancel();
+    /// Keeps the current connections open but forwards nothing more on them, as a firewall may.
+    /// New connections work.
+    pub fn stop_forwarding(&self) {
+        mem::take(&mut self.state.lock().stop_forwarding).cancel();
     }
 
-    /// Limits what the server can send on each connection.
+    /// Limits how fast the server can send on each connection.
     pub fn throttle(&self, bytes_per_second: u32) {
         self.state.lock().bytes_per_second = Some(bytes_per_second);
     }
 
-    /// Sets a trap for the next request that holds `text`.
-    pub fn trap(&self, text: &'static str, trap: ProxyFault) {
-        self.state.lock().trap = Some((text, trap));
+    /// Injects `fault` into the next request that contains `trigger`.
+    pub fn inject_fault(&self, trigger: &'static str, fault: ProxyFault) {
+        self.state.lock().pending_fault = Some(PendingFault { trigger, fault });
     }
 
-    /// Waits until the trap has sprung.
-    pub async fn sprung(&self) {
-        until("the trap springs", async || self.state.lock().trap.is_none()).await;
+    /// Waits until a request has triggered the injected fault.
+    pub async fn wait_for_fault(&self) {
+        wait_until("the fault is triggered", async || self.state.lock().pending_fault.is_none())
+            .await;
     }
 
-    /// The bytes that the server has sent since this was last called.
-    pub fn pulled(&self) -> usize {
-        std::mem::take(&mut self.state.lock().pulled)
+    /// Returns how many bytes the server has sent since the last call.
+    pub fn take_reply_bytes(&self) -> usize {
+        mem::take(&mut self.state.lock().reply_bytes)
     }
 }
 
-async fn relay(mut client: TcpStream, upstream: u16, state: Arc<Mutex<State>>) -> io::Result<()> {
-    let (closed, silenced) = {
-        let state = state.lock();
-        (state.closed.clone(), state.silenced.child_token())
-    };
-    let mut server = TcpStream::connect((Ipv4Addr::LOCALHOST, upstream)).await?;
-    client.set_nodelay(true).and(server.set_nodelay(true))?;
-    let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
-        (client.split(), server.split());
-
-    let requests = async {
-        let mut buffer = vec![0; 64 << 10];
-        while let size @ 1.. = from_client.read(&mut buffer).await? {
-            let springs = |(text, _): &mut (&str, _)| {
-                memchr::memmem::find(&buffer[..size], text.as_bytes()).is_some()
+async fn accept_connections(
+    listener: TcpListener,
+    server_port: u16,
+    state: Arc<Mutex<ProxyState>>,
+) {
+    let mut connections = JoinSet::new();
+    while let Ok((client, _)) = listener.accept().await {
+        // The tokens are taken under the same lock as the check. Otherwise a connection that is
+        // accepted just before a disconnect could get the next token, and stay open.
+        let locked = state.lock();
+        if !locked.refuses_connections {
+            let connection = Connection {
+                state: state.clone(),
+                close: locked.close.clone(),
+                stop_forwarding: locked.stop_forwarding.child_token(),
             };
-            let trap = state.lock().trap.take_if(springs).map(|(_, trap)| trap);
-            if trap != Some(ProxyFault::Swallow) {
-                to_server.write_all(&buffer[..size]).await?;
+            connections.spawn(connection.run(client, server_port));
+        }
+    }
+}
+
+/// One client's connection through the proxy.
+struct Connection {
+    state: Arc<Mutex<ProxyState>>,
+    close: CancellationToken,
+    stop_forwarding: CancellationToken,
+}
+
+impl Connection {
+    async fn run(self, mut client: TcpStream, server_port: u16) -> io::Result<()> {
+        let mut server = TcpStream::connect((Ipv4Addr::LOCALHOST, server_port)).await?;
+        client.set_nodelay(true)?;
+        server.set_nodelay(true)?;
+        let (from_client, to_client) = client.split();
+        let (from_server, to_server) = server.split();
+        tokio::select! {
+            biased;
+            () = self.close.cancelled() => return Ok(()),
+            () = self.stop_forwarding.cancelled() => {}
+            result = self.forward_requests(from_client, to_server) => return result,
+            result = self.forward_replies(from_server, to_client) => return result,
+        }
+        // Both sockets stay open, so that neither side can tell that nothing is forwarded.
+        self.close.cancelled().await;
+        Ok(())
+    }
+
+    async fn forward_requests(
+        &self,
+        mut client: ReadHalf<'_>,
+        mut server: WriteHalf<'_>,
+    ) -> io::Result<()> {
+        let mut buffer = vec![0; REQUEST_BUFFER_BYTES];
+        while let size @ 1.. = client.read(&mut buffer).await? {
+            let request = &buffer[..size];
+            let fault = self.state.lock().take_fault(request);
+            if fault != Some(ProxyFault::LoseRequest) {
+                server.write_all(request).await?;
             }
-            if trap.is_some() {
-                silenced.cancel();
+            if fault.is_some() {
+                self.stop_forwarding.cancel();
+                // Returning would close the connection.
                 pending::<()>().await;
             }
         }
         Ok(())
-    };
-    let replies = async {
-        let mut buffer = vec![0; 16 << 10];
-        while let size @ 1.. = from_server.read(&mut buffer).await? {
-            state.lock().pulled += size;
-            let rate = state.lock().bytes_per_second;
-            if let Some(rate) = rate {
-                sleep(Duration::from_secs(size as u64) / rate).await;
+    }
+
+    async fn forward_replies(
+        &self,
+        mut server: ReadHalf<'_>,
+        mut client: WriteHalf<'_>,
+    ) -> io::Result<()> {
+        let mut buffer = vec![0; REPLY_BUFFER_BYTES];
+        while let size @ 1.. = server.read(&mut buffer).await? {
+            self.state.lock().reply_bytes += size;
+            let bytes_per_second = self.state.lock().bytes_per_second;
+            if let Some(bytes_per_second) = bytes_per_second {
+                sleep(Duration::from_secs(size as u64) / bytes_per_second).await;
             }
-            to_client.write_all(&buffer[..size]).await?;
+            client.write_all(&buffer[..size]).await?;
         }
         Ok(())
-    };
-    tokio::select! {
-        biased;
-        () = closed.cancelled() => return Ok(()),
-        () = silenced.cancelled() => {}
-        ended = requests => return ended,
-        ended = replies => return ended,
     }
-    closed.cancelled().await;
-    Ok(())
 }

@@ -1,74 +1,85 @@
+//! Runs a Redis server or a Sentinel, and sends commands to it.
+
 use std::{env, fs, path::Path, process::Command};
 
 use redis::{AsyncConnectionConfig, FromRedisValue, RedisResult, aio::MultiplexedConnection};
 use tempfile::TempDir;
 
-use super::{Process, free_port, until};
+use super::{Process, free_port, wait_until};
 
 /// A Redis server. `REDIS_SERVER` names another program to use, such as `valkey-server`.
 #[derive(Debug)]
 pub struct Redis {
     /// The running server.
     pub process: Process,
-    /// Its port on 127.0.0.1.
+    /// The server's port on 127.0.0.1.
     pub port: u16,
     folder: TempDir,
 }
 
 impl Redis {
-    /// Starts a server that saves nothing unless told to, with `settings` added to its config.
-    pub async fn start(settings: &str) -> Self {
-        let (folder, port) = (TempDir::new().unwrap(), free_port());
-        let config = format!("bind 127.0.0.1\nport {port}\nsave \"\"\n{settings}\n");
+    /// Starts a server that saves only on `SAVE`, and adds `extra_config` to its config file.
+    ///
+    /// If that has a `sentinel monitor` line, the server runs as a Sentinel.
+    pub async fn start(extra_config: &str) -> Self {
+        let folder = TempDir::new().unwrap();
+        let port = free_port();
+        let config = format!("bind 127.0.0.1\nport {port}\nsave \"\"\n{extra_config}\n");
         fs::write(folder.path().join("redis.conf"), config).unwrap();
-        let redis = Self { process: spawn(folder.path()), port, folder };
-        redis.answers().await;
+        let redis = Self { process: spawn_server(folder.path()), port, folder };
+        redis.wait_until_started().await;
         redis
     }
 
-    /// Kills it and starts it again: empty, or from the last `SAVE`.
+    /// Kills the server and starts it again. It is then empty, or has the data of the last `SAVE`.
     pub async fn restart(&mut self) {
         self.process.kill();
-        self.process = spawn(self.folder.path());
-        self.answers().await;
+        self.process = spawn_server(self.folder.path());
+        self.wait_until_started().await;
     }
 
-    /// Its address.
+    /// Returns the server's URL.
     pub fn url(&self) -> String {
         format!("redis://127.0.0.1:{}", self.port)
     }
 
-    /// A connection with no time limit.
+    /// Opens a connection whose commands have no timeout.
     pub async fn connect(&self) -> RedisResult<MultiplexedConnection> {
-        let config = AsyncConnectionConfig::new().set_response_timeout(None);
-        redis::Client::open(self.url())?.get_multiplexed_async_connection_with_config(&config).await
+        // The default timeout for connecting is too short for a busy machine.
+        let config =
+            AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+        let client = redis::Client::open(self.url())?;
+        client.get_multiplexed_async_connection_with_config(&config).await
     }
 
-    /// Runs a command, given as words.
-    pub async fn ask<T: FromRedisValue>(&self, command: &str) -> RedisResult<T> {
+    /// Runs a command and returns its reply. `command` is split at spaces.
+    pub async fn query<T: FromRedisValue>(&self, command: &str) -> RedisResult<T> {
         let words: Vec<_> = command.split_whitespace().collect();
-        redis::Cmd::new().arg(words).query_async(&mut self.connect().await?).await
+        let mut connection = self.connect().await?;
+        redis::Cmd::new().arg(words).query_async(&mut connection).await
     }
 
     /// Runs a command that must succeed.
-    pub async fn tell(&self, command: &str) {
-        self.ask::<()>(command).await.unwrap();
+    pub async fn execute(&self, command: &str) {
+        self.query::<()>(command).await.unwrap();
     }
 
-    /// A number from `INFO`.
+    /// Returns a number from `INFO`.
     pub async fn info(&self, field: &str) -> u64 {
-        self.ask::<redis::InfoDict>("INFO").await.unwrap().get(field).unwrap()
+        self.query::<redis::InfoDict>("INFO").await.unwrap().get(field).unwrap()
     }
 
-    async fn answers(&self) {
-        until("Redis answers", async || self.ask::<()>("PING").await.is_ok()).await;
+    async fn wait_until_started(&self) {
+        wait_until("Redis answers", async || self.query::<()>("PING").await.is_ok()).await;
     }
 }
 
-fn spawn(folder: &Path) -> Process {
-    let mut command = Command::new(env::var_os("REDIS_SERVER").unwrap_or("redis-server".into()));
+fn spawn_server(folder: &Path) -> Process {
+    let program = env::var_os("REDIS_SERVER").unwrap_or("redis-server".into());
+    let mut command = Command::new(program);
     command.current_dir(folder).arg("./redis.conf");
-    if fs::read_to_string(folder.join("redis.conf")).unwrap().contains("sentinel monitor") {
+    let config = fs::read_to_string(folder.join("redis.conf")).unwrap();
+    if config.contains("sentinel monitor") {
         command.arg("--sentinel");
     }
     Process::spawn(command)

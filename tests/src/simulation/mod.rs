@@ -1,20 +1,28 @@
-//! The real collector and nodes on the embedded store, in simulated time, under random faults.
+//! Runs the real collector and nodes on the embedded store, in simulated time, under random faults.
 //!
-//! A seed fixes everything, so a failure can be played again. The `world` strikes the `cast` of
-//! processes, each `link` spoils calls, and the `referee` checks the promises after every call.
+//! The seed determines everything that happens, so a failure can be repeated. The invariants are
+//! the promises in `docs/architecture.md`.
+//!
+//! - `scenario`: injects the faults, and then waits for the nodes to converge.
+//! - `cluster`: starts the nodes, the collectors and the operators' commands.
+//! - `process`: the state of one of those processes that faults can change.
+//! - `network`: delays and loses the calls of a process.
+//! - `source`: the records that the collectors read.
+//! - `checker`: checks the invariants after every call to the store.
 
-mod cast;
-mod link;
-mod referee;
+mod checker;
+mod cluster;
+mod network;
+mod process;
+mod scenario;
 mod source;
-mod world;
 
 use clap::Args;
 use indicatif::{ProgressBar, ProgressIterator};
 
-use self::world::World;
+use self::scenario::Scenario;
 
-/// Which seeds to play.
+/// Which seeds to run.
 #[derive(Args, Debug)]
 pub struct Options {
     /// The first seed
@@ -25,29 +33,38 @@ pub struct Options {
     pub seeds: u64,
 }
 
-/// Plays the seeds, and gives the number of versions that were committed.
-///
-/// The first broken promise ends it, with its seed and all that led to it.
-pub fn run(options: &Options) -> Result<usize, String> {
-    let seeds = options.from..options.from + options.seeds;
-    seeds.progress_with(ProgressBar::new(options.seeds)).map(|seed| Ok(play(seed)?.versions)).sum()
-}
-
-/// What happened in one run.
+/// What happened in the run of one seed.
 #[derive(Debug, PartialEq)]
-pub struct Story {
-    /// How many versions were committed.
+pub struct Trace {
+    /// The number of versions that were committed.
     pub versions: usize,
     /// Every fault and commit, with its time.
-    pub journal: Vec<String>,
+    pub events: Vec<String>,
 }
 
-/// Plays one seed.
-pub fn play(seed: u64) -> Result<Story, String> {
+/// Runs the seeds, and returns the total number of versions that were committed.
+///
+/// It stops at the first violated invariant. The error names the seed, and lists the events that
+/// led to the violation.
+pub fn run(options: &Options) -> Result<usize, String> {
+    let seeds = options.from..options.from + options.seeds;
+    let mut versions = 0;
+    for seed in seeds.progress_with(ProgressBar::new(options.seeds)) {
+        versions += run_seed(seed)?.versions;
+    }
+    Ok(versions)
+}
+
+/// Runs the simulation for one seed.
+pub fn run_seed(seed: u64) -> Result<Trace, String> {
+    // The code under test also draws from this thread's generator, so the runtime has one thread.
     fastrand::seed(seed);
-    let mut runtime = tokio::runtime::Builder::new_current_thread();
-    let played = runtime.enable_time().start_paused(true).build().unwrap().block_on(World::play());
-    played.map_err(|breach| {
-        format!("{breach}\nPlay it again: cargo lab simulate --from {seed} --seeds 1")
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build()
+        .unwrap();
+    runtime.block_on(Scenario::run()).map_err(|failure| {
+        format!("{failure}\nRun it again: cargo lab simulate --from {seed} --seeds 1")
     })
 }

@@ -1,109 +1,140 @@
-//! A dataset behind an HTTP API, on one page or many.
+//! Reads a dataset from an HTTP API, which may split it into pages.
+//!
+//! - `fetch`: downloads one page.
+//! - `paging`: finds the URL of the next page.
 
 mod fetch;
 mod paging;
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{HashMap, HashSet},
     fmt,
     path::{Path, PathBuf},
 };
 
-use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
+use reqwest::header::{CONTENT_TYPE, HeaderMap};
 use snapsync_common::KeyHash;
 use url::Url;
 
 use self::fetch::{Fetcher, Page};
 pub(super) use self::paging::{CursorPaging, NumberPaging, Paging};
-use super::{Collected, reading::Reading};
-use crate::{CollectError, Format, FormatOptions, error::Quoted};
+use super::{CollectResult, context::ReadContext};
+use crate::{CollectError, Format, FormatOptions, formats::CollectionBuilder};
 
 const MAX_PAGES: usize = 100_000;
 
+/// An HTTP API that returns a dataset.
 #[derive(Clone, PartialEq)]
 pub(super) struct HttpSource {
     pub(super) url: Url,
-    /// Sent to the origin of `url`, and nowhere else.
+    /// Extra request headers. They are sent only to the origin of `url`.
     pub(super) headers: HeaderMap,
     pub(super) paging: Paging,
-    /// Certificates to trust instead of the system's.
+    /// A file of certificates to trust instead of the system's.
     pub(super) ca: Option<PathBuf>,
-    pub(super) syntax: FormatOptions,
+    pub(super) options: FormatOptions,
 }
 
-/// The pages of the last read that the server can answer for with 304.
+/// The pages of the last read for which the server can answer 304 Not Modified.
 #[derive(Default)]
-pub(super) struct PageCache(HashMap<Url, Page>);
+pub(super) struct ResponseCache {
+    pages: HashMap<Url, Page>,
+}
 
 impl HttpSource {
-    /// The origin alone, because some APIs take their key in the path.
+    /// Returns the name for messages. It is only the URL's origin, because some APIs take a secret
+    /// key in the path.
     pub(super) fn name(&self) -> String {
         self.url.origin().ascii_serialization()
     }
 
-    pub(super) async fn collect(&self, reading: &Reading, cache: &mut PageCache) -> Collected {
-        let failed = |origin: &str, cause| CollectError::Source(format!("{origin}: {cause}"));
-        let name = self.name();
-        let fetcher = Fetcher::new(self, reading).map_err(|c| failed(&name, c))?;
-        let (mut intake, mut kept) = (reading.intake(), HashMap::new());
-        let (mut urls, mut bodies) = (HashSet::new(), HashSet::new());
-        let mut next = Some(self.paging.first(&self.url));
+    pub(super) async fn collect(
+        &self,
+        context: &ReadContext,
+        cache: &mut ResponseCache,
+    ) -> CollectResult {
+        let fetcher = Fetcher::new(self, context)
+            .map_err(|cause| CollectError::Source(format!("{}: {cause}", self.name())))?;
+        let mut builder = context.collection_builder();
+        let mut cacheable_pages = HashMap::new();
+        let mut seen_urls = HashSet::new();
+        let mut seen_bodies = HashSet::new();
+        let mut next_url = Some(self.paging.first_url(&self.url));
 
-        while let Some(url) = next {
-            let number = urls.len() + 1;
-            let origin = if number == 1 { name.clone() } else { format!("{name}, page {number}") };
-            if !urls.insert(url.clone()) || number > MAX_PAGES {
+        while let Some(url) = next_url {
+            let page_number = seen_urls.len() + 1;
+            let page_name = self.page_name(page_number);
+            let page_error = |cause: String| CollectError::Source(format!("{page_name}: {cause}"));
+            let is_new_url = seen_urls.insert(url.clone());
+            if !is_new_url || page_number > MAX_PAGES {
                 let cause = format!("the pages run in a loop, or past the limit of {MAX_PAGES}");
-                return Err(failed(&origin, cause));
+                return Err(page_error(cause));
             }
-            let page =
-                fetcher.get(&url, cache.0.get(&url)).await.map_err(|c| failed(&origin, c))?;
-            let (body, format) = (reading.watcher().watch(page.reader()), self.format(&page));
-            let (syntax, shown) = (self.syntax.clone(), origin.clone());
-            let read = move || intake.read(&shown, body, format, &syntax).map(|n| (intake, n));
-            let records;
-            (intake, records) = reading.blocking(read).await?;
-            if records > 0 && !bodies.insert(KeyHash::of(&page.body)) {
-                return Err(failed(
-                    &origin,
-                    "the pages run in a loop: this one came before".into(),
-                ));
+
+            let page = fetcher.fetch(&url, cache.pages.get(&url)).await.map_err(page_error)?;
+            let record_count;
+            (builder, record_count) = self.parse_page(context, builder, &page, &page_name).await?;
+            if record_count > 0 && !seen_bodies.insert(KeyHash::of(&page.body)) {
+                return Err(page_error("the pages run in a loop: this one came before".into()));
             }
-            next = self
-                .paging
-                .next(&self.url, &page, number, records)
-                .map_err(|c| failed(&origin, c))?;
-            // Some APIs end with an empty page that points at itself.
-            next.take_if(|next| records == 0 && *next == url);
-            if page.validator().is_some() {
-                kept.insert(url, page);
+
+            let found = self.paging.next_url(&self.url, &page, page_number, record_count);
+            next_url = found.map_err(page_error)?;
+            // Some APIs end with an empty page that names itself as the next page.
+            if record_count == 0 && next_url.as_ref() == Some(&url) {
+                next_url = None;
+            }
+            if page.conditional_header().is_some() {
+                cacheable_pages.insert(url, page);
             }
         }
-        cache.0 = kept;
-        reading.blocking(move || intake.finish()).await
+        cache.pages = cacheable_pages;
+        context.run_blocking(move || builder.finish()).await
     }
 
-    /// By the settings, the path's extension or the media type; or else JSON.
-    fn format(&self, page: &Page) -> Format {
-        let media = page.header(&CONTENT_TYPE).unwrap_or_default().to_ascii_lowercase();
-        let by_media = match media.split([';', '/']).nth(1).unwrap_or_default().trim() {
+    /// Returns the name that messages use for a page.
+    fn page_name(&self, page_number: usize) -> String {
+        if page_number == 1 { self.name() } else { format!("{}, page {page_number}", self.name()) }
+    }
+
+    /// Adds the records of `page` to `builder`, which moves to another thread for this.
+    ///
+    /// Returns the builder, and the number of records in the page.
+    async fn parse_page(
+        &self,
+        context: &ReadContext,
+        mut builder: CollectionBuilder,
+        page: &Page,
+        page_name: &str,
+    ) -> Result<(CollectionBuilder, usize), CollectError> {
+        let body = context.monitor().wrap(page.body_reader());
+        let format = self.format_of(page);
+        let options = self.options.clone();
+        let page_name = page_name.to_owned();
+        let parse = move || {
+            let record_count = builder.add_input(&page_name, body, format, &options)?;
+            Ok((builder, record_count))
+        };
+        context.run_blocking(parse).await
+    }
+
+    /// Returns the format of a page.
+    ///
+    /// The settings decide first, then the URL's extension, then the media type. The default is
+    /// JSON.
+    fn format_of(&self, page: &Page) -> Format {
+        let url_path = Path::new(self.url.path());
+        if let Some(format) = self.options.format.or_else(|| Format::from_extension(url_path)) {
+            return format;
+        }
+        let content_type = page.header(&CONTENT_TYPE).unwrap_or_default().to_ascii_lowercase();
+        let subtype = content_type.split([';', '/']).nth(1).unwrap_or_default();
+        match subtype.trim() {
             "csv" | "tab-separated-values" => Format::Csv,
             "x-ndjson" | "ndjson" | "jsonl" | "x-jsonlines" => Format::Jsonl,
             _ => Format::Json,
-        };
-        self.syntax.format.or_else(|| Format::of(Path::new(self.url.path()))).unwrap_or(by_media)
+        }
     }
-}
-
-/// Checks headers without repeating a value, which may be a secret.
-pub(super) fn header_map(headers: BTreeMap<String, String>) -> Result<HeaderMap, String> {
-    let header = |(name, value): (String, String)| {
-        let invalid = || format!("the header {} has a character that no header may", Quoted(&name));
-        let mut value = HeaderValue::try_from(value.trim()).map_err(|_| invalid())?;
-        value.set_sensitive(true);
-        Ok((HeaderName::try_from(&name).map_err(|_| invalid())?, value))
-    };
-    headers.into_iter().map(header).collect()
 }
 
 impl fmt::Debug for HttpSource {
@@ -112,8 +143,8 @@ impl fmt::Debug for HttpSource {
     }
 }
 
-impl fmt::Debug for PageCache {
+impl fmt::Debug for ResponseCache {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("PageCache").field(&self.0.len()).finish()
+        f.debug_tuple("ResponseCache").field(&self.pages.len()).finish()
     }
 }

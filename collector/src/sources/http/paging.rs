@@ -1,4 +1,4 @@
-//! Finding the next page. All of it is pure.
+//! Finds the URL of the next page. This file does no I/O.
 
 use reqwest::header::LINK;
 use serde::Deserialize;
@@ -6,27 +6,32 @@ use serde_json::value::RawValue;
 use url::Url;
 
 use super::fetch::Page;
-use crate::{error::Quoted, formats::follow};
+use crate::{formats::resolve_pointer, quoting::Quoted};
 
+const BYTE_ORDER_MARK: &[u8] = "\u{FEFF}".as_bytes();
+
+/// How an API leads from one page to the next.
 #[derive(Clone, Debug, PartialEq)]
 pub(in crate::sources) enum Paging {
-    /// A `Link` header with `rel="next"`. It is the default, or such an API would seem to end early.
-    Link,
-    /// A JSON Pointer to the next page's URL.
-    Next(String),
+    /// A `Link` header with `rel="next"`. This is the default, because otherwise such an API would
+    /// seem to have only one page.
+    LinkHeader,
+    /// The page contains the next page's URL, at this JSON Pointer.
+    NextUrl(String),
     Cursor(CursorPaging),
     Number(NumberPaging),
 }
 
-/// A value in each page that is sent back as a query parameter.
+/// Paging by a value in each page, which the next request sends back as a query parameter.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table such as { at = \"/next\", param = \"cursor\" }")]
 pub(in crate::sources) struct CursorPaging {
+    /// The JSON Pointer to the value.
     at: String,
     param: String,
 }
 
-/// A query parameter that counts up until a page is empty.
+/// Paging by a query parameter that counts up until a page is empty.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table such as { param = \"page\", start = 1 }")]
 pub(in crate::sources) struct NumberPaging {
@@ -36,65 +41,79 @@ pub(in crate::sources) struct NumberPaging {
 }
 
 impl Paging {
+    /// Returns `self`, or an error if it has an invalid JSON Pointer.
     pub(in crate::sources) fn validated(self) -> Result<Self, &'static str> {
-        match &self {
-            Self::Next(at) | Self::Cursor(CursorPaging { at, .. }) if !at.starts_with('/') => {
-                Err("a JSON Pointer starts with /")
-            }
-            _ => Ok(self),
+        if let Self::NextUrl(pointer) | Self::Cursor(CursorPaging { at: pointer, .. }) = &self
+            && !pointer.starts_with('/')
+        {
+            return Err("a JSON Pointer starts with /");
         }
+        Ok(self)
     }
 
-    pub(super) fn first(&self, base: &Url) -> Url {
+    pub(super) fn first_url(&self, source_url: &Url) -> Url {
         match self {
-            Self::Number(paging) => paging.url(base, 0),
-            _ => base.clone(),
+            Self::Number(paging) => paging.url(source_url, 0),
+            _ => source_url.clone(),
         }
     }
 
-    /// What follows `page`, which was the `number`th and had `records` records.
-    pub(super) fn next(
+    /// Returns the URL of the page after `page`, or `None` if that was the last page.
+    ///
+    /// `page_number` counts from 1, and `record_count` is the number of records in `page`.
+    pub(super) fn next_url(
         &self,
-        base: &Url,
+        source_url: &Url,
         page: &Page,
-        number: usize,
-        records: usize,
+        page_number: usize,
+        record_count: usize,
     ) -> Result<Option<Url>, String> {
-        let join = |target: &str| {
-            page.url.join(target).map_err(|_| "the next page has no valid URL".into())
+        let to_absolute = |link: &str| {
+            page.url.join(link).map_err(|_| String::from("the next page has no valid URL"))
         };
         match self {
-            Self::Link => {
-                let mut headers = page
-                    .headers
-                    .get_all(LINK)
-                    .iter()
-                    .map(|h| String::from_utf8_lossy(h.as_bytes()));
-                headers.find_map(|header| next_link(&header).map(join)).transpose()
+            Self::LinkHeader => {
+                for header in page.headers.get_all(LINK) {
+                    let header = String::from_utf8_lossy(header.as_bytes());
+                    if let Some(link) = next_link(&header) {
+                        return to_absolute(link).map(Some);
+                    }
+                }
+                Ok(None)
             }
-            Self::Next(at) => marker(page, at)?.as_deref().map(join).transpose(),
-            Self::Cursor(CursorPaging { at, param }) => {
-                Ok(marker(page, at)?.map(|cursor| with_param(base, param, &cursor)))
+            Self::NextUrl(pointer) => match paging_value(page, pointer)? {
+                Some(link) => to_absolute(&link).map(Some),
+                None => Ok(None),
+            },
+            Self::Cursor(paging) => {
+                let cursor = paging_value(page, &paging.at)?;
+                Ok(cursor.map(|cursor| with_param(source_url, &paging.param, &cursor)))
             }
-            Self::Number(paging) => Ok((records > 0).then(|| paging.url(base, number))),
+            Self::Number(_) if record_count == 0 => Ok(None),
+            Self::Number(paging) => Ok(Some(paging.url(source_url, page_number))),
         }
     }
 }
 
 impl NumberPaging {
-    fn url(&self, base: &Url, index: usize) -> Url {
-        let (start, step) = (self.start.unwrap_or(1) as usize, self.step.unwrap_or(1) as usize);
-        with_param(base, &self.param, &(start + index * step).to_string())
+    /// Returns the URL of the page that has `earlier_pages` pages before it.
+    fn url(&self, source_url: &Url, earlier_pages: usize) -> Url {
+        let start = self.start.unwrap_or(1) as usize;
+        let step = self.step.unwrap_or(1) as usize;
+        let value = start + earlier_pages * step;
+        with_param(source_url, &self.param, &value.to_string())
     }
 }
 
-/// The string or number at `pointer`. Absent, null, false and empty all mean the last page.
-fn marker(page: &Page, pointer: &str) -> Result<Option<String>, String> {
-    let body = page.body.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&page.body);
+/// Returns the string or number at `pointer` in the page.
+///
+/// Returns `None` if the value is absent, `null`, `false` or empty. All of these mark a last page.
+fn paging_value(page: &Page, pointer: &str) -> Result<Option<String>, String> {
+    let body = page.body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&page.body);
     let document: &RawValue = serde_json::from_slice(body).map_err(|_| {
         format!("the page is not one JSON document, so it has no {}", Quoted(pointer))
     })?;
-    match follow(document, pointer).map(RawValue::get) {
+    match resolve_pointer(document, pointer).map(RawValue::get) {
         Err(_) | Ok("null" | "false" | "\"\"") => Ok(None),
         Ok(json) if json.starts_with(|first: char| first.is_ascii_digit()) => Ok(Some(json.into())),
         Ok(json) => serde_json::from_str(json)
@@ -102,22 +121,32 @@ fn marker(page: &Page, pointer: &str) -> Result<Option<String>, String> {
     }
 }
 
+/// Returns `base` with the query parameter `name` set to `value`, in place of any earlier value.
 fn with_param(base: &Url, name: &str, value: &str) -> Url {
     let mut url = base.clone();
-    let others = base.query_pairs().filter(|(other, _)| other != name);
-    url.query_pairs_mut().clear().extend_pairs(others).append_pair(name, value);
+    let other_params = base.query_pairs().filter(|(other_name, _)| other_name != name);
+    url.query_pairs_mut().clear().extend_pairs(other_params).append_pair(name, value);
     url
 }
 
-/// The target of the link whose `rel` includes `next`, in `<a>; rel="prev", <b>; rel="next last"`.
+/// Returns the target of the link whose `rel` includes `next`.
+///
+/// A `Link` header looks like `<a>; rel="prev", <b>; rel="next last"`.
 fn next_link(header: &str) -> Option<&str> {
-    let is_next = |parameter: &str| {
-        let (name, value) = parameter.split_once('=').unwrap_or_default();
-        name.trim().eq_ignore_ascii_case("rel")
-            && value.split([' ', '"', ',']).any(|relation| relation.eq_ignore_ascii_case("next"))
-    };
-    let mut links = header.split('<').filter_map(|link| link.split_once('>'));
-    links.find(|(_, parameters)| parameters.split(';').any(is_next)).map(|(target, _)| target)
+    for link in header.split('<') {
+        if let Some((target, parameters)) = link.split_once('>')
+            && parameters.split(';').any(is_rel_next)
+        {
+            return Some(target);
+        }
+    }
+    None
+}
+
+fn is_rel_next(parameter: &str) -> bool {
+    let Some((name, value)) = parameter.split_once('=') else { return false };
+    name.trim().eq_ignore_ascii_case("rel")
+        && value.split([' ', '"', ',']).any(|relation| relation.eq_ignore_ascii_case("next"))
 }
 
 #[cfg(test)]

@@ -1,37 +1,79 @@
-//! The result of one query. A single statement is a consistent read on every one of these servers.
+//! Reads a dataset from the result of one SQL query.
 //!
-//! Each driver turns rows into JSON Lines, which are parsed on other threads as they come.
+//! A single statement is a consistent read on every supported database. Each driver writes the
+//! rows as JSON Lines, and other threads parse those lines as they arrive.
+//!
+//! `mysql`, `postgres` and `sqlite` each run the query on one kind of database. The connection
+//! settings and the conversion of values are in [`crate::sql`].
 
-pub mod mysql;
+mod mysql;
 mod postgres;
-pub mod row_writer;
 mod sqlite;
 
 use std::{
-    fmt, io,
+    fmt, io, mem,
     path::{Path, PathBuf},
 };
 
 use bytes::Bytes;
 use futures_util::stream;
-use snapsync_common::net::http::redacted;
 use tokio::sync::mpsc;
 use tokio_util::io::{StreamReader, SyncIoBridge};
-use url::{Position, Url};
 
-use super::{Collected, reading::Reading};
-use crate::{CollectError, Format, FormatOptions};
+use super::{CollectResult, context::ReadContext};
+use crate::{
+    CollectError, Format, FormatOptions,
+    sql::{Server, root_cause},
+};
 
-/// How many bytes of rows are handed over at a time.
-const CHUNK: usize = 256 << 10;
+/// How many bytes of rows a driver sends to the parser at a time.
+const CHUNK_SIZE: usize = 256 * 1024;
+/// The size of a chunk's buffer. It has extra room for the row that makes the chunk full.
+const CHUNK_CAPACITY: usize = CHUNK_SIZE + CHUNK_SIZE / 8;
+/// How many chunks may wait for the parser.
+const MAX_QUEUED_CHUNKS: usize = 4;
 
+/// A query whose result is a dataset.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct SqlSource {
     pub(super) database: Database,
     pub(super) query: String,
 }
 
-/// Where a database is, and how to log in. It prints without credentials.
+impl SqlSource {
+    pub(super) async fn collect(&self, context: &ReadContext) -> CollectResult {
+        let (sender, mut receiver) = mpsc::channel(MAX_QUEUED_CHUNKS);
+        let chunks = stream::poll_fn(move |task| receiver.poll_recv(task));
+        let lines = context.monitor().wrap(SyncIoBridge::new(StreamReader::new(chunks)));
+        let mut builder = context.collection_builder().with_row_numbers();
+        let input_name = self.database.to_string();
+        let parse = context.run_blocking(move || {
+            builder.add_input(&input_name, lines, Format::Jsonl, &FormatOptions::default())?;
+            builder.finish()
+        });
+        let query = self.run_query(context, RowSink { sender, lines: Vec::new() });
+
+        // The parser's input ends in the same way whether the query succeeds or fails. Therefore,
+        // the collection is complete only if the query succeeded too.
+        let ((), collection) = tokio::try_join!(biased; query, parse)?;
+        Ok(collection)
+    }
+
+    async fn run_query(&self, context: &ReadContext, sink: RowSink) -> Result<(), CollectError> {
+        let Self { database, query } = self;
+        let result = match database {
+            Database::Mysql(server) => mysql::run_query(server, query, context, sink).await,
+            Database::Postgres(server) => postgres::run_query(server, query, context, sink).await,
+            Database::Sqlite(path) => sqlite::run_query(path, query, context, sink).await,
+        };
+        result.map_err(|error| match error {
+            QueryError::Driver(cause) => CollectError::Source(format!("{database}: {cause}")),
+            QueryError::InvalidResult(cause) => CollectError::Input(format!("{database}: {cause}")),
+        })
+    }
+}
+
+/// Where a database is, and how to log in. `Display` and `Debug` leave out the credentials.
 #[derive(Clone, PartialEq)]
 pub(super) enum Database {
     Mysql(Server),
@@ -39,45 +81,20 @@ pub(super) enum Database {
     Sqlite(PathBuf),
 }
 
-/// A database server.
-#[derive(Clone, PartialEq)]
-pub struct Server {
-    /// Its address, with the credentials.
-    pub url: Url,
-    /// Certificates to trust. Naming them selects TLS.
-    pub ca: Option<PathBuf>,
-}
-
-impl Server {
-    /// The MySQL or MariaDB server at `url`. An error never repeats the URL.
-    pub fn mysql(url: &str, ca: Option<PathBuf>) -> Result<Self, &'static str> {
-        match Database::new(url, ca) {
-            Ok(Database::Mysql(server)) => Ok(server),
-            _ => Err(
-                "this must be a URL like mysql://USER:PASSWORD@HOST; percent-encode any / ? # @ in the password",
-            ),
-        }
-    }
-}
-
 impl Database {
-    pub(super) fn new(url: &str, ca: Option<PathBuf>) -> Result<Self, &'static str> {
-        let server = || match Url::parse(url) {
-            // A bare / or # in a password ends the host early, and the rest would be shown as a path.
-            Ok(url) if !url[Position::BeforePath..].contains('@') => {
-                Ok(Server { url, ca: ca.clone() })
-            }
-            _ => Err("`sql` is no valid URL; percent-encode any / ? # @ in its password"),
+    /// Parses the `sql` setting. The error never repeats the URL, which may contain a password.
+    pub(super) fn parse(url: &str, ca: Option<PathBuf>) -> Result<Self, &'static str> {
+        let database = match url.split_once("://") {
+            Some(("mysql" | "mariadb", _)) => Server::parse(url, ca).map(Self::Mysql),
+            Some(("postgres" | "postgresql", _)) => Server::parse(url, ca).map(Self::Postgres),
+            Some(("sqlite", path)) if ca.is_none() => Some(Self::Sqlite(path.into())),
+            Some(("sqlite", _)) => return Err("`ca` does not go with SQLite"),
+            _ => return Err("`sql` must start with mysql://, postgres:// or sqlite://"),
         };
-        match url.split_once("://") {
-            Some(("mysql" | "mariadb", _)) => server().map(Self::Mysql),
-            Some(("postgres" | "postgresql", _)) => server().map(Self::Postgres),
-            Some(("sqlite", path)) if ca.is_none() => Ok(Self::Sqlite(path.into())),
-            Some(("sqlite", _)) => Err("`ca` does not go with SQLite"),
-            _ => Err("`sql` must start with mysql://, postgres:// or sqlite://"),
-        }
+        database.ok_or("`sql` is no valid URL; percent-encode any / ? # @ in its password")
     }
 
+    /// Makes relative paths start at `folder`.
     pub(super) fn resolve_paths(&mut self, folder: &Path) {
         match self {
             Self::Mysql(server) | Self::Postgres(server) => {
@@ -89,89 +106,6 @@ impl Database {
 
     pub(super) fn is_postgres(&self) -> bool {
         matches!(self, Self::Postgres(_))
-    }
-}
-
-impl SqlSource {
-    pub(super) async fn collect(&self, reading: &Reading) -> Collected {
-        let (sender, mut receiver) = mpsc::channel(4);
-        let rows = stream::poll_fn(move |task| receiver.poll_recv(task));
-        let rows = reading.watcher().watch(SyncIoBridge::new(StreamReader::new(rows)));
-        let (mut intake, origin) = (reading.intake().counting_rows(), self.database.to_string());
-        let parse = reading.blocking(move || {
-            intake.read(&origin, rows, Format::Jsonl, &FormatOptions::default())?;
-            intake.finish()
-        });
-        let query = async {
-            let (sink, query) = (Sink { sender, lines: Vec::new() }, &self.query);
-            let done = match &self.database {
-                Database::Mysql(server) => mysql::read(server, query, reading, sink).await,
-                Database::Postgres(server) => postgres::read(server, query, reading, sink).await,
-                Database::Sqlite(path) => sqlite::read(path, query, reading, sink).await,
-            };
-            done.map_err(|error| error.about(&self.database))
-        };
-        // The rows end when the query does, well or badly, so only its success makes them whole.
-        tokio::try_join!(biased; query, parse).map(|((), collection)| collection)
-    }
-}
-
-/// Where a driver puts its rows.
-struct Sink {
-    sender: mpsc::Sender<io::Result<Bytes>>,
-    lines: Vec<u8>,
-}
-
-impl Sink {
-    fn is_full(&self) -> bool {
-        self.lines.len() >= CHUNK
-    }
-
-    /// Hands the rows over. If the parser has stopped, its error ends the read.
-    async fn flush(&mut self) {
-        let lines = std::mem::replace(&mut self.lines, Vec::with_capacity(CHUNK + CHUNK / 8));
-        if self.sender.send(Ok(lines.into())).await.is_err() {
-            std::future::pending().await
-        }
-    }
-}
-
-/// A driver's error, or one in the rows that it gave.
-enum QueryError {
-    Failed(String),
-    Unusable(String),
-}
-
-impl<E: std::error::Error> From<E> for QueryError {
-    fn from(error: E) -> Self {
-        Self::Failed(root_cause(&error))
-    }
-}
-
-impl QueryError {
-    fn about(self, database: &Database) -> CollectError {
-        match self {
-            Self::Failed(cause) => CollectError::Source(format!("{database}: {cause}")),
-            Self::Unusable(cause) => CollectError::Input(format!("{database}: {cause}")),
-        }
-    }
-}
-
-/// Drivers wrap the message that matters in several that do not.
-pub fn root_cause(error: &dyn std::error::Error) -> String {
-    let root = std::iter::successors(Some(error), |error| error.source()).last();
-    root.unwrap_or(error).to_string()
-}
-
-impl fmt::Display for Server {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&redacted(&self.url))
-    }
-}
-
-impl fmt::Debug for Server {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
     }
 }
 
@@ -187,5 +121,50 @@ impl fmt::Display for Database {
 impl fmt::Debug for Database {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
+    }
+}
+
+/// Buffers the rows that a driver writes, and sends them to the parser in chunks.
+struct RowSink {
+    sender: mpsc::Sender<io::Result<Bytes>>,
+    /// The JSON Lines that have not been sent yet.
+    lines: Vec<u8>,
+}
+
+impl RowSink {
+    fn is_full(&self) -> bool {
+        self.lines.len() >= CHUNK_SIZE
+    }
+
+    /// Sends the buffered rows to the parser.
+    ///
+    /// If the parser has stopped, this never returns, so the read ends with the parser's error.
+    async fn flush(&mut self) {
+        let lines = mem::replace(&mut self.lines, Vec::with_capacity(CHUNK_CAPACITY));
+        if self.sender.send(Ok(lines.into())).await.is_err() {
+            std::future::pending().await
+        }
+    }
+
+    /// Sends the buffered rows to the parser from a blocking thread.
+    ///
+    /// Returns false if the parser has stopped, which it does only with an error of its own.
+    fn flush_blocking(&mut self) -> bool {
+        let lines = mem::take(&mut self.lines);
+        self.sender.blocking_send(Ok(lines.into())).is_ok()
+    }
+}
+
+/// Why a query gave no usable rows.
+enum QueryError {
+    /// The connection or the query failed.
+    Driver(String),
+    /// The query ran, but its columns or values cannot become records.
+    InvalidResult(String),
+}
+
+impl<E: std::error::Error> From<E> for QueryError {
+    fn from(error: E) -> Self {
+        Self::Driver(root_cause(&error))
     }
 }

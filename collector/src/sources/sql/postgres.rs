@@ -1,60 +1,68 @@
-//! PostgreSQL. The server writes each row's JSON, since only it knows every type that it has.
+//! Runs a source's query on PostgreSQL.
+//!
+//! The server converts each row to JSON, because only the server knows all of its types.
 
 use std::{collections::BTreeMap, pin::pin};
 
 use futures_util::TryStreamExt;
-use rustls::{
-    ClientConfig, RootCertStore,
-    pki_types::{CertificateDer, pem::PemObject},
-};
-use snapsync_common::net::http::init_tls;
-use tokio_postgres::{Client, Config, config::SslMode};
-use tokio_postgres_rustls::MakeRustlsConnect;
+use tokio_postgres::Client;
 
-use super::{QueryError, Reading, Server, Sink, row_writer::RowWriter};
+use super::{QueryError, ReadContext, RowSink};
+use crate::sql::{Server, postgres::connection_settings, row_writer::RowWriter};
 
-const SESSION: &str = "SET TimeZone = 'UTC'; SET extra_float_digits = 1; SET bytea_output = 'hex'; \
-                       SET default_transaction_read_only = on";
+/// Makes values independent of the server's configuration, and makes the session read-only.
+const SESSION_SETUP: &str = "SET TimeZone = 'UTC'; SET extra_float_digits = 1; \
+                             SET bytea_output = 'hex'; SET default_transaction_read_only = on";
 
-pub(super) async fn read(
+/// Runs `query` in a read-only session, and writes its rows to `sink`.
+pub(super) async fn run_query(
     server: &Server,
     query: &str,
-    reading: &Reading,
-    sink: Sink,
+    context: &ReadContext,
+    sink: RowSink,
 ) -> Result<(), QueryError> {
-    let (config, tls) = configure(server)?;
+    let (config, tls) = connection_settings(server).map_err(QueryError::Driver)?;
     let (client, connection) = config.connect(tls).await?;
-    let mut rows = pin!(read_rows(client, query, reading, sink));
-    tokio::select! {
+    let mut read = pin!(read_rows(client, query, context, sink));
+    let connection_result = tokio::select! {
         biased;
-        result = &mut rows => result,
-        // Rows that had arrived may be whole. If not, the connection knows better why.
-        ended = connection => rows.await.map_err(|error| ended.err().map_or(error, Into::into)),
+        result = &mut read => return result,
+        result = connection => result,
+    };
+    // The connection has ended, but all rows may have arrived before that. If they did not, the
+    // connection's error explains the failure better than the client's.
+    match (read.await, connection_result) {
+        (Err(_), Err(connection_error)) => Err(connection_error.into()),
+        (read_result, _) => read_result,
     }
 }
 
 async fn read_rows(
     client: Client,
     query: &str,
-    reading: &Reading,
-    mut sink: Sink,
+    context: &ReadContext,
+    mut sink: RowSink,
 ) -> Result<(), QueryError> {
-    client
-        .batch_execute(&format!("{SESSION}; SET statement_timeout = {}", reading.server_timeout()))
-        .await?;
+    let timeout = context.server_timeout_millis();
+    client.batch_execute(&format!("{SESSION_SETUP}; SET statement_timeout = {timeout}")).await?;
+
+    // The writer is created only because that checks the column names.
     let statement = client.prepare(query).await?;
     let names = statement.columns().iter().map(|column| column.name().into()).collect();
-    RowWriter::new(names, &BTreeMap::new()).map_err(QueryError::Unusable)?;
+    RowWriter::new(names, &BTreeMap::new()).map_err(QueryError::InvalidResult)?;
 
-    // The line break ends a comment, if the query ends in one.
+    // The query may end with a `--` comment, so a line break comes before the closing parenthesis.
     let query = query.trim_end().trim_end_matches(';');
-    let as_json = format!("SELECT row_to_json(result.*)::text FROM ({query}\n) result");
-    let mut rows = pin!(client.query_raw(&as_json, std::iter::empty::<&str>()).await?);
+    let json_query = format!("SELECT row_to_json(result.*)::text FROM ({query}\n) result");
+    let no_params = std::iter::empty::<&str>();
+    let mut rows = pin!(client.query_raw(&json_query, no_params).await?);
     while let Some(row) = rows.try_next().await? {
-        // A `json` column keeps its line breaks, which can only be between tokens.
-        let line = row.try_get::<_, &str>(0)?.bytes();
-        sink.lines
-            .extend(line.map(|byte| if byte == b'\n' || byte == b'\r' { b' ' } else { byte }));
+        // A `json` column keeps its line breaks. They can only be between tokens, so spaces can
+        // replace them.
+        let json: &str = row.try_get(0)?;
+        let one_line =
+            json.bytes().map(|byte| if byte == b'\n' || byte == b'\r' { b' ' } else { byte });
+        sink.lines.extend(one_line);
         sink.lines.push(b'\n');
         if sink.is_full() {
             sink.flush().await;
@@ -62,28 +70,4 @@ async fn read_rows(
     }
     sink.flush().await;
     Ok(())
-}
-
-/// TLS is used when it is asked for, and the certificate is then always checked.
-fn configure(server: &Server) -> Result<(Config, MakeRustlsConnect), QueryError> {
-    let url = ["sslmode=verify-full", "sslmode=verify-ca"]
-        .iter()
-        .fold(server.url.to_string(), |url, mode| url.replace(mode, "sslmode=require"));
-    let mut config: Config = url.parse()?;
-    let mut roots = RootCertStore::empty();
-    if let Some(ca) = &server.ca {
-        let unreadable = |error| QueryError::Failed(format!("{}: {error}", ca.display()));
-        roots.add_parsable_certificates(
-            CertificateDer::pem_file_iter(ca).map_err(unreadable)?.flatten(),
-        );
-        config.ssl_mode(SslMode::Require);
-    } else if config.get_ssl_mode() == SslMode::Require {
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    } else {
-        config.ssl_mode(SslMode::Disable);
-    }
-    let tls =
-        ClientConfig::builder_with_provider(init_tls()).with_safe_default_protocol_versions()?;
-    let tls = tls.with_root_certificates(roots).with_no_client_auth();
-    Ok((config, MakeRustlsConnect::new(tls)))
 }

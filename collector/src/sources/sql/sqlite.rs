@@ -1,25 +1,28 @@
-//! SQLite, opened read-only.
+//! Runs a source's query on a SQLite file.
 
 use std::path::Path;
 
 use rusqlite::{Connection, InterruptHandle, OpenFlags, types::ValueRef};
 use tokio::task::spawn_blocking;
 
-use super::{
-    QueryError, Reading, Sink,
-    row_writer::{RowWriter, write_binary, write_json, write_text},
+use super::{QueryError, ReadContext, RowSink};
+use crate::{
+    RecordRules,
+    sql::row_writer::{RowWriter, write_binary, write_json, write_text},
 };
-use crate::RecordRules;
 
-pub(super) async fn read(
+/// Opens the file read-only, runs `query`, and writes its rows to `sink`.
+pub(super) async fn run_query(
     path: &Path,
     query: &str,
-    reading: &Reading,
-    sink: Sink,
+    context: &ReadContext,
+    sink: RowSink,
 ) -> Result<(), QueryError> {
     let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
-    let _at_a_timeout = Interrupt(connection.get_interrupt_handle());
-    let (query, rules) = (query.to_owned(), reading.rules.clone());
+    // A timeout drops this future, and the guard then stops the query on the other thread.
+    let _guard = InterruptOnDrop(connection.get_interrupt_handle());
+    let query = query.to_owned();
+    let rules = context.rules.clone();
     spawn_blocking(move || read_rows(&connection, &query, &rules, sink)).await?
 }
 
@@ -27,31 +30,30 @@ fn read_rows(
     connection: &Connection,
     query: &str,
     rules: &RecordRules,
-    mut sink: Sink,
+    mut sink: RowSink,
 ) -> Result<(), QueryError> {
-    // rusqlite's own message says more than the code that it wraps.
-    let failed = |error: rusqlite::Error| QueryError::Failed(error.to_string());
-    let mut statement = connection.prepare(query).map_err(failed)?;
+    // rusqlite's own message says more than its root cause, which is only an error code.
+    let driver_error = |error: rusqlite::Error| QueryError::Driver(error.to_string());
+    let mut statement = connection.prepare(query).map_err(driver_error)?;
     let names = statement.column_names().map(String::from).collect();
-    let writer = RowWriter::new(names, &rules.types).map_err(QueryError::Unusable)?;
-    let mut rows = statement.query([]).map_err(failed)?;
-    while let Some(row) = rows.next().map_err(failed)? {
-        let value = |index, out: &mut _| write(row.get_ref_unwrap(index), out);
-        writer.write(&mut sink.lines, value).map_err(QueryError::Unusable)?;
-        if sink.is_full() && !hand_over(&mut sink) {
-            break;
+    let writer = RowWriter::new(names, &rules.types).map_err(QueryError::InvalidResult)?;
+    let mut rows = statement.query([]).map_err(driver_error)?;
+    while let Some(row) = rows.next().map_err(driver_error)? {
+        let write_column = |index, out: &mut _| write_value(row.get_ref_unwrap(index), out);
+        writer.write(&mut sink.lines, write_column).map_err(QueryError::InvalidResult)?;
+        if sink.is_full() {
+            let parser_is_running = sink.flush_blocking();
+            if !parser_is_running {
+                break;
+            }
         }
     }
-    hand_over(&mut sink);
+    sink.flush_blocking();
     Ok(())
 }
 
-/// Returns false if the parser has stopped, which it does only with an error.
-fn hand_over(sink: &mut Sink) -> bool {
-    sink.sender.blocking_send(Ok(std::mem::take(&mut sink.lines).into())).is_ok()
-}
-
-fn write(value: ValueRef<'_>, out: &mut Vec<u8>) -> Result<(), String> {
+/// Appends `value` to `out` as JSON.
+fn write_value(value: ValueRef<'_>, out: &mut Vec<u8>) -> Result<(), String> {
     match value {
         ValueRef::Null => out.extend_from_slice(b"null"),
         ValueRef::Integer(number) => write_json(&number, out),
@@ -62,10 +64,10 @@ fn write(value: ValueRef<'_>, out: &mut Vec<u8>) -> Result<(), String> {
     Ok(())
 }
 
-/// Stops a running query when it is dropped.
-struct Interrupt(InterruptHandle);
+/// Stops the connection's running query when it is dropped.
+struct InterruptOnDrop(InterruptHandle);
 
-impl Drop for Interrupt {
+impl Drop for InterruptOnDrop {
     fn drop(&mut self) {
         self.0.interrupt();
     }

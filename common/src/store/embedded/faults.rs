@@ -1,52 +1,64 @@
-//! What can befall Redis, done to the embedded store.
+//! Makes the embedded store fail in the ways that Redis can, for tests.
 
 use fastrand::Rng;
-use tokio::{sync::broadcast, time::Instant};
+use tokio::time::Instant;
 
-use super::{EmbeddedStore, State};
+use super::{EmbeddedStore, Server, State};
+use crate::format::SegmentKind;
 
-/// Everything that a store held at one moment. The default is empty.
+/// All data of a store at one moment, like a Redis dump file. The default is empty.
 #[derive(Clone, Debug, Default)]
 pub struct Dump(State);
 
 impl EmbeddedStore {
-    /// Saves the store.
+    /// Returns a copy of the store's data.
     pub fn dump(&self) -> Dump {
         Dump(self.state.lock().clone())
     }
 
-    /// Starts again from `dump`, which ends every subscription.
+    /// Restarts the store with the data in `dump`. This ends every subscription.
     pub fn restart(&self, dump: Dump) {
         *self.state.lock() = dump.0;
-        *self.server.lock() = (Instant::now(), broadcast::Sender::new(1024));
+        *self.server.lock() = Server::started_at(Instant::now());
     }
 
-    /// Loses everything but the connections, as `FLUSHALL` does.
+    /// Deletes all data but keeps the subscriptions, as `FLUSHALL` does.
     pub fn flush(&self) {
         *self.state.lock() = State::default();
     }
 
-    /// Loses what would be one key in Redis.
+    /// Deletes the data that would be one random key in Redis.
     pub fn evict(&self, rng: &mut Rng) {
         let state = &mut *self.state.lock();
-        match (rng.u8(..6), rng.choice(state.datasets.values_mut())) {
+        let key_kind = rng.u8(..6);
+        let dataset = rng.choice(state.datasets.values_mut());
+        match (key_kind, dataset) {
             (0, Some(dataset)) => dataset.manifests.clear(),
             (1, Some(dataset)) => dataset.lease = None,
-            (kind @ (2 | 3), Some(dataset)) => {
-                dataset.segments.retain(|(own, _), _| *own as u8 != kind - 1);
+            (2, Some(dataset)) => {
+                dataset.segments.retain(|(kind, _), _| *kind != SegmentKind::Snapshot);
+            }
+            (3, Some(dataset)) => {
+                dataset.segments.retain(|(kind, _), _| *kind != SegmentKind::Delta);
             }
             (4, _) => state.catalog.clear(),
             _ => state.reports.clear(),
         }
     }
 
-    /// Flips a bit in one segment, if there is any.
+    /// Flips one bit in a random segment. Returns `None` if it found no segment to corrupt.
     pub fn corrupt(&self, rng: &mut Rng) -> Option<()> {
         let mut state = self.state.lock();
         let dataset = rng.choice(state.datasets.values_mut())?;
-        let run = rng.choice(dataset.segments.values_mut())?;
-        let mut bytes = run.take(&rng.choice(run.iter())?.clone())?.to_vec();
-        *rng.choice(bytes.iter_mut())? ^= 1 << rng.u8(..8);
-        run.insert(bytes.into()).then_some(())
+        let segments = rng.choice(dataset.segments.values_mut())?;
+        let original = rng.choice(segments.iter())?.clone();
+        segments.remove(&original);
+
+        let mut bytes = original.to_vec();
+        let bit = 1_u8 << rng.u8(..8);
+        let byte = rng.choice(bytes.iter_mut())?;
+        *byte ^= bit;
+        let is_new = segments.insert(bytes.into());
+        is_new.then_some(())
     }
 }

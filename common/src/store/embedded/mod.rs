@@ -1,3 +1,7 @@
+//! A store in this process's memory that behaves like the one in Redis.
+//!
+//! `faults` makes it fail in the ways that Redis can, for tests.
+
 #[cfg(feature = "testing")]
 pub(super) mod faults;
 
@@ -22,61 +26,96 @@ use crate::{
     format::{CatalogEntry, Document, Manifest, Mirror, Report, Segment, SegmentKind},
 };
 
+/// How many notices a subscriber may fall behind before its subscription ends.
+const NOTICE_CAPACITY: usize = 1024;
+
 /// A store in this process's memory, for a collector and a node that run together.
 #[derive(Debug)]
 pub struct EmbeddedStore {
     state: Mutex<State>,
-    /// When it started, and its channel for notices.
-    server: Mutex<(Instant, broadcast::Sender<Notice>)>,
+    server: Mutex<Server>,
 }
 
+/// The part of the store that corresponds to the Redis process, and not to its data.
+#[derive(Debug)]
+struct Server {
+    started: Instant,
+    notices: broadcast::Sender<Notice>,
+}
+
+impl Server {
+    fn started_at(started: Instant) -> Self {
+        Self { started, notices: broadcast::Sender::new(NOTICE_CAPACITY) }
+    }
+}
+
+/// The part of the store that corresponds to the keys in Redis.
 #[derive(Clone, Debug, Default)]
 struct State {
     datasets: BTreeMap<DatasetName, Dataset>,
     catalog: Catalog,
-    reports: BTreeMap<String, (Instant, Report)>,
+    reports: BTreeMap<String, StoredReport>,
 }
 
+#[derive(Clone, Debug)]
+struct StoredReport {
+    received: Instant,
+    report: Report,
+}
+
+/// Everything that is stored under one dataset's name, or under one reserved name.
 #[derive(Clone, Debug, Default)]
 struct Dataset {
     manifests: BTreeMap<Version, Bytes>,
-    /// Sorted by their bytes within a run, as in a ZSET.
+    /// The segments of one kind and version are sorted by their bytes, as in a ZSET.
     segments: BTreeMap<(SegmentKind, Version), BTreeSet<Bytes>>,
     held: BTreeMap<u32, Bytes>,
-    ledger: BTreeMap<String, Entries>,
-    /// The holder's token, and when it expires.
-    lease: Option<(String, Instant)>,
+    state_tables: BTreeMap<String, Entries>,
+    lease: Option<GrantedLease>,
+}
+
+#[derive(Clone, Debug)]
+struct GrantedLease {
+    token: String,
+    expires: Instant,
 }
 
 impl Dataset {
-    fn holder(&self) -> Option<&str> {
-        let lease = self.lease.as_ref().filter(|(_, expiry)| Instant::now() < *expiry);
-        lease.map(|(token, _)| token.as_str())
+    /// Returns the token of the lease, unless it has expired.
+    fn lease_holder(&self) -> Option<&str> {
+        let lease = self.lease.as_ref()?;
+        (Instant::now() < lease.expires).then_some(&lease.token)
     }
 
-    fn extend(&mut self, lease: &Lease) {
-        self.lease = Some((lease.token.clone(), Instant::now() + Lease::TTL));
+    fn is_leased_to(&self, lease: &Lease) -> bool {
+        self.lease_holder() == Some(&lease.token)
     }
 
-    fn count(&self, kind: SegmentKind, range: RangeInclusive<Version>) -> u64 {
-        let runs =
-            self.segments.iter().filter(|((k, version), _)| *k == kind && range.contains(version));
-        runs.map(|(_, run)| run.len() as u64).sum()
+    fn grant(&mut self, lease: &Lease) {
+        let expires = Instant::now() + Lease::TTL;
+        self.lease = Some(GrantedLease { token: lease.token.clone(), expires });
+    }
+
+    fn count_segments(&self, kind: SegmentKind, range: RangeInclusive<Version>) -> u64 {
+        self.segments
+            .iter()
+            .filter(|((stored_kind, version), _)| *stored_kind == kind && range.contains(version))
+            .map(|(_, segments)| segments.len() as u64)
+            .sum()
     }
 }
 
 impl Default for EmbeddedStore {
     fn default() -> Self {
-        // No node can have known a store that lives in one process, so it counts as long running.
+        // A publisher gives nodes time to reconnect to a store that has just started. No node can
+        // have used this store before, so it claims to have been running for a while.
         let started = Instant::now().checked_sub(Lease::TTL).unwrap_or_else(Instant::now);
-        Self {
-            state: Mutex::default(),
-            server: Mutex::new((started, broadcast::Sender::new(1024))),
-        }
+        Self { state: Mutex::default(), server: Mutex::new(Server::started_at(started)) }
     }
 }
 
 impl EmbeddedStore {
+    /// Calls `read` on a dataset. Returns the default value if there is no such dataset.
     fn read<T: Default>(
         &self,
         dataset: &DatasetName,
@@ -85,10 +124,12 @@ impl EmbeddedStore {
         Ok(self.state.lock().datasets.get(dataset).map(read).unwrap_or_default())
     }
 
+    /// Calls `write` on the dataset of `lease`, unless the lease has been lost.
     fn write(&self, lease: &Lease, write: impl FnOnce(&mut Dataset) -> Result<()>) -> Result<()> {
-        let mut state = self.state.lock();
-        let dataset = state.datasets.get_mut(&lease.dataset);
-        write(dataset.filter(|d| d.holder() == Some(&lease.token)).ok_or(Error::Fenced)?)
+        match self.state.lock().datasets.get_mut(&lease.dataset) {
+            Some(dataset) if dataset.is_leased_to(lease) => write(dataset),
+            _ => Err(Error::Fenced),
+        }
     }
 }
 
@@ -107,7 +148,10 @@ impl VersionSource for EmbeddedStore {
         dataset: &DatasetName,
         since: Version,
     ) -> Result<Vec<(Version, Bytes)>> {
-        self.read(dataset, |d| d.manifests.range(since..).map(|(v, m)| (*v, m.clone())).collect())
+        self.read(dataset, |dataset| {
+            let manifests = dataset.manifests.range(since..);
+            manifests.map(|(version, bytes)| (*version, bytes.clone())).collect()
+        })
     }
 
     async fn segment(
@@ -117,8 +161,9 @@ impl VersionSource for EmbeddedStore {
         version: Version,
         position: u32,
     ) -> Result<Option<Bytes>> {
-        self.read(dataset, |d| {
-            d.segments.get(&(kind, version))?.iter().nth(position as usize).cloned()
+        self.read(dataset, |dataset| {
+            let segments = dataset.segments.get(&(kind, version))?;
+            segments.iter().nth(position as usize).cloned()
         })
     }
 
@@ -127,9 +172,12 @@ impl VersionSource for EmbeddedStore {
     }
 
     async fn subscribe(&self) -> Result<BoxStream<'static, Notice>> {
-        let next =
-            async |mut notices: broadcast::Receiver<_>| Some((notices.recv().await.ok()?, notices));
-        Ok(stream::unfold(self.server.lock().1.subscribe(), next).boxed())
+        let receiver = self.server.lock().notices.subscribe();
+        let notices = stream::unfold(receiver, async |mut receiver| {
+            let notice = receiver.recv().await.ok()?;
+            Some((notice, receiver))
+        });
+        Ok(notices.boxed())
     }
 }
 
@@ -138,27 +186,28 @@ impl LeaseStore for EmbeddedStore {
     async fn acquire(&self, lease: &Lease) -> Result<bool> {
         let mut state = self.state.lock();
         let dataset = state.datasets.entry(lease.dataset.clone()).or_default();
-        let free = dataset.holder().is_none_or(|token| token == lease.token);
-        if free {
-            dataset.extend(lease);
+        let is_available = dataset.lease_holder().is_none_or(|token| token == lease.token);
+        if is_available {
+            dataset.grant(lease);
         }
-        Ok(free)
+        Ok(is_available)
     }
 
     async fn force_acquire(&self, lease: &Lease) -> Result<()> {
-        self.state.lock().datasets.entry(lease.dataset.clone()).or_default().extend(lease);
+        self.state.lock().datasets.entry(lease.dataset.clone()).or_default().grant(lease);
         Ok(())
     }
 
     async fn renew(&self, lease: &Lease) -> Result<()> {
         self.write(lease, |dataset| {
-            dataset.extend(lease);
+            dataset.grant(lease);
             Ok(())
         })
     }
 
     async fn release(&self, lease: &Lease) -> Result<()> {
-        let _lost_already = self.write(lease, |dataset| {
+        // This fails only if the lease is already lost, and then there is nothing to release.
+        let _ = self.write(lease, |dataset| {
             dataset.lease = None;
             Ok(())
         });
@@ -170,8 +219,8 @@ impl LeaseStore for EmbeddedStore {
 impl VersionStore for EmbeddedStore {
     async fn put_segment(&self, lease: &Lease, segment: &Segment) -> Result<()> {
         self.write(lease, |dataset| {
-            let run = dataset.segments.entry((segment.kind(), segment.version())).or_default();
-            run.insert(segment.bytes().clone());
+            let segments = dataset.segments.entry((segment.kind(), segment.version())).or_default();
+            segments.insert(segment.bytes().clone());
             Ok(())
         })
     }
@@ -188,27 +237,27 @@ impl VersionStore for EmbeddedStore {
             if current != head && current != Some(version) {
                 return Err(Error::Fenced);
             }
-            let whole = |kind| {
-                dataset.count(kind, version..=version)
+            let has_all_segments = |kind| {
+                dataset.count_segments(kind, version..=version)
                     == u64::from(manifest.segment_stats(kind).segments)
             };
-            if !whole(SegmentKind::Snapshot) || !whole(SegmentKind::Delta) {
-                return Err(super::segments_vanished());
+            if !has_all_segments(SegmentKind::Snapshot) || !has_all_segments(SegmentKind::Delta) {
+                return Err(super::missing_segments_error());
             }
             dataset.manifests.insert(version, manifest.encode().into());
             Ok(())
         })
     }
 
-    async fn trim(&self, lease: &Lease, retained: TrimBounds) -> Result<()> {
+    async fn trim(&self, lease: &Lease, bounds: TrimBounds) -> Result<()> {
         self.write(lease, |dataset| {
-            dataset.manifests.retain(|version, _| *version >= retained.oldest);
+            dataset.manifests.retain(|version, _| *version >= bounds.oldest);
             dataset.segments.retain(|(kind, version), _| {
                 let newest = match kind {
-                    SegmentKind::Snapshot => retained.newest_snapshot,
-                    _ => retained.newest_delta,
+                    SegmentKind::Snapshot => bounds.newest_snapshot,
+                    _ => bounds.newest_delta,
                 };
-                (retained.oldest..=newest).contains(version)
+                (bounds.oldest..=newest).contains(version)
             });
             Ok(())
         })
@@ -220,7 +269,7 @@ impl VersionStore for EmbeddedStore {
         kind: SegmentKind,
         range: RangeInclusive<Version>,
     ) -> Result<u64> {
-        self.read(dataset, |dataset| dataset.count(kind, range))
+        self.read(dataset, |dataset| dataset.count_segments(kind, range))
     }
 
     async fn put_held(&self, lease: &Lease, index: u32, segment: &Segment) -> Result<()> {
@@ -237,25 +286,27 @@ impl VersionStore for EmbeddedStore {
         })
     }
 
-    /// No other client can reach this store, so there is no one to copy for.
+    /// Does nothing, because no other client could read a mirror in this store.
     async fn write_mirror(&self, _: &Mirror, _: &LoadedVersion) -> Result<()> {
         Ok(())
     }
 
-    async fn put_catalog_entry(&self, dataset: &DatasetName, check: &CatalogEntry) -> Result<()> {
-        self.state.lock().catalog.insert(dataset.clone(), check.clone());
+    async fn put_catalog_entry(&self, dataset: &DatasetName, entry: &CatalogEntry) -> Result<()> {
+        self.state.lock().catalog.insert(dataset.clone(), entry.clone());
         Ok(())
     }
 
     async fn notify(&self, notice: &Notice) -> Result<usize> {
-        Ok(self.server.lock().1.send(notice.clone()).unwrap_or(0))
+        Ok(self.server.lock().notices.send(notice.clone()).unwrap_or(0))
     }
 }
 
 #[async_trait]
 impl NodeRegistry for EmbeddedStore {
     async fn put_report(&self, report: &Report) -> Result<()> {
-        self.state.lock().reports.insert(report.name.clone(), (Instant::now(), report.clone()));
+        let mut state = self.state.lock();
+        let stored = StoredReport { received: Instant::now(), report: report.clone() };
+        state.reports.insert(report.name.clone(), stored);
         Ok(())
     }
 
@@ -265,38 +316,38 @@ impl NodeRegistry for EmbeddedStore {
     }
 
     async fn reports(&self) -> Result<Vec<ReceivedReport>> {
-        let heard = |(sent, report): &(Instant, Report)| ReceivedReport {
-            age: sent.elapsed(),
-            report: report.clone(),
+        let with_age = |stored: &StoredReport| ReceivedReport {
+            age: stored.received.elapsed(),
+            report: stored.report.clone(),
         };
-        Ok(self.state.lock().reports.values().map(heard).collect())
+        Ok(self.state.lock().reports.values().map(with_age).collect())
     }
 
     async fn uptime(&self) -> Result<Duration> {
-        Ok(self.server.lock().0.elapsed())
+        Ok(self.server.lock().started.elapsed())
     }
 }
 
 #[async_trait]
 impl StateStore for EmbeddedStore {
-    async fn entries(&self, ledger: &DatasetName, part: &str) -> Result<Entries> {
-        self.read(ledger, |dataset| dataset.ledger.get(part).cloned().unwrap_or_default())
+    async fn entries(&self, owner: &DatasetName, table: &str) -> Result<Entries> {
+        self.read(owner, |dataset| dataset.state_tables.get(table).cloned().unwrap_or_default())
     }
 
     async fn write_entries(
         &self,
-        ledger: &DatasetName,
-        part: &str,
+        owner: &DatasetName,
+        table: &str,
         lease: Option<&Lease>,
-        edits: &[EntryUpdate],
+        updates: &[EntryUpdate],
     ) -> Result<()> {
         let mut state = self.state.lock();
-        let dataset = state.datasets.entry(ledger.clone()).or_default();
-        if lease.is_some_and(|lease| dataset.holder() != Some(&lease.token)) {
+        let dataset = state.datasets.entry(owner.clone()).or_default();
+        if lease.is_some_and(|lease| !dataset.is_leased_to(lease)) {
             return Err(Error::Fenced);
         }
-        let entries = dataset.ledger.entry(part.into()).or_default();
-        for (name, value) in edits {
+        let entries = dataset.state_tables.entry(table.into()).or_default();
+        for (name, value) in updates {
             match value {
                 Some(value) => entries.insert(name.clone(), value.clone()),
                 None => entries.remove(name),
@@ -308,8 +359,10 @@ impl StateStore for EmbeddedStore {
 
 #[cfg(test)]
 mod tests {
+    use crate::store::{EmbeddedStore, contract};
+
     #[tokio::test(start_paused = true)]
-    async fn keeps_the_contract() {
-        super::super::contract::run(&super::EmbeddedStore::default()).await;
+    async fn passes_the_contract_suite() {
+        contract::run(&EmbeddedStore::default()).await;
     }
 }

@@ -1,43 +1,58 @@
-//! How long a call may take. On a slow link, a large transfer looks just like silence.
+//! The timeout for Redis calls, which grows when large transfers time out.
+//!
+//! On a slow network, a large transfer cannot be told apart from a server that does not answer.
 
 use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// How long Redis may take over one call, or over connecting.
-pub(super) const DEADLINE: Duration = Duration::from_secs(4);
-/// The most that a transfer gets, which is enough for a link of about 50 KB/s.
-const LONGEST: Duration = Duration::from_secs(64);
-/// How long a link is remembered as slow.
-const MEMORY: Duration = Duration::from_secs(600);
+/// The normal timeout for one call, and for connecting.
+pub(super) const BASE_TIMEOUT: Duration = Duration::from_secs(4);
+/// The longest timeout that a transfer gets. It is enough for a network of about 50 KB/s.
+const MAX_TIMEOUT: Duration = Duration::from_secs(64);
+/// How long an extended timeout stays in effect.
+const EXTENSION_TTL: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub(super) struct AdaptiveTimeout {
-    /// Has one more owner for each transfer in flight.
+    /// Each transfer in flight owns a clone, so the reference count tells whether there is one.
     transfers: Arc<()>,
-    /// The deadline that transfers have been given, and when.
-    extended: Mutex<Option<(Duration, Instant)>>,
+    extension: Mutex<Option<ExtendedTimeout>>,
+}
+
+/// A longer timeout, which applies while any transfer is in flight.
+#[derive(Clone, Copy)]
+struct ExtendedTimeout {
+    timeout: Duration,
+    granted: Instant,
 }
 
 impl AdaptiveTimeout {
-    /// Marks a transfer as being in flight, until the result is dropped.
-    pub(super) fn transfer(&self) -> impl Sized + use<> {
+    /// Marks a large transfer as in flight, until the returned guard is dropped.
+    pub(super) fn start_transfer(&self) -> impl Sized + use<> {
         self.transfers.clone()
     }
 
-    /// The deadline for a call that starts now. A small one may be queued behind a transfer.
-    pub(super) fn deadline(&self) -> Duration {
-        let applies =
-            |(_, since): &(_, Instant)| self.is_transferring() && since.elapsed() < MEMORY;
-        self.extended.lock().filter(applies).map_or(DEADLINE, |(deadline, _)| deadline)
+    /// Returns the timeout for a call that starts now.
+    ///
+    /// A small call gets the extended timeout too, because it may be queued behind a transfer.
+    pub(super) fn current(&self) -> Duration {
+        match *self.extension.lock() {
+            Some(extension)
+                if self.is_transferring() && extension.granted.elapsed() < EXTENSION_TTL =>
+            {
+                extension.timeout
+            }
+            _ => BASE_TIMEOUT,
+        }
     }
 
-    /// Takes note of a timeout, so that a transfer which caused it gets twice as long next time.
-    pub(super) fn ran_out(&self) {
+    /// Records that a call timed out. If a transfer may have caused that, the timeout doubles.
+    pub(super) fn record_timeout(&self) {
         if self.is_transferring() {
-            let longer = LONGEST.min(2 * self.deadline());
-            *self.extended.lock() = Some((longer, Instant::now()));
+            let timeout = MAX_TIMEOUT.min(2 * self.current());
+            *self.extension.lock() = Some(ExtendedTimeout { timeout, granted: Instant::now() });
         }
     }
 

@@ -1,7 +1,7 @@
-//! A connection that notices silence and mends itself.
+//! A Redis client that detects dead connections and reconnects.
 //!
-//! The `redis` crate's own manager reconnects neither on a timeout nor on READONLY, its `PubSub`
-//! never does, and it asks Sentinel only once.
+//! The `redis` crate cannot do this for us. Its connection manager does not reconnect after a
+//! timeout or after `READONLY`, and asks Sentinel only once. Its `PubSub` never reconnects.
 
 use std::{fmt, io, time::Duration};
 
@@ -13,51 +13,80 @@ use tokio::{
 };
 
 use super::{
-    adaptive_timeout::{AdaptiveTimeout, DEADLINE},
+    adaptive_timeout::{AdaptiveTimeout, BASE_TIMEOUT},
     connect::Connection,
     url::{Address, RedisUrl},
 };
 use crate::{Error, Result, runtime::Backoff};
 
-/// How often a subscription is pinged, and Sentinel is asked whether the master has moved.
-const HEARTBEAT: Duration = Duration::from_secs(2);
+/// How often a subscription is pinged.
+const PING_INTERVAL: Duration = Duration::from_secs(2);
+/// How often Sentinel is asked whether the master has moved.
+const MASTER_CHECK_INTERVAL: Duration = Duration::from_secs(2);
+/// How long Sentinel may take to answer that. It is short, because all calls wait meanwhile.
+const MASTER_CHECK_TIMEOUT: Duration = Duration::from_millis(500);
 /// The longest wait between attempts to connect.
-const RECONNECT: Duration = Duration::from_secs(1);
+const MAX_RECONNECT_DELAY: Duration = Duration::from_secs(1);
+/// The `COUNT` argument of `SCAN`.
+const SCAN_COUNT: usize = 1000;
 
-/// A connection to Redis, which is made when first needed and again whenever it must be.
+/// A Redis client. It connects on first use, and reconnects whenever that is necessary.
 pub struct RedisClient {
     url: RedisUrl,
-    pub(super) patience: AdaptiveTimeout,
-    state: Mutex<State>,
-    /// Counts the connections that were given up. Subscriptions end with them.
+    pub(super) timeout: AdaptiveTimeout,
+    state: Mutex<ClientState>,
+    /// The number of connections that have been closed. Subscriptions end when it changes.
     generation: watch::Sender<u64>,
 }
 
-struct State {
-    open: Option<Open>,
-    /// Why the last attempt to connect failed, and when to try again.
-    refusal: Option<(Error, Instant)>,
+struct ClientState {
+    session: Option<OpenConnection>,
+    last_failure: Option<ConnectFailure>,
     backoff: Backoff,
-    /// Whether an outage has been logged, and its end has not.
-    down: bool,
+    /// Whether the start of an outage has been logged, and its end has not.
+    is_down: bool,
 }
 
+/// An open connection, and what is needed to decide whether to replace it.
 #[derive(Clone)]
-struct Open {
+struct OpenConnection {
     connection: Connection,
     generation: u64,
+    /// The master that Sentinel named, or `None` if Sentinel is not used.
     master: Option<Address>,
     master_checked: Instant,
 }
 
+/// Until `retry_at`, calls fail with `error` and do not try to connect.
+struct ConnectFailure {
+    error: Error,
+    retry_at: Instant,
+}
+
+/// A scan in progress.
+struct KeyScan {
+    pattern: String,
+    /// One cursor for each master that is not finished yet.
+    cursors: Vec<ScanCursor>,
+}
+
+struct ScanCursor {
+    master: Option<Address>,
+    position: u64,
+}
+
 impl RedisClient {
-    /// Prepares to connect.
+    /// Creates a client. It does not connect yet.
     pub fn new(url: RedisUrl) -> Self {
-        let state =
-            State { open: None, refusal: None, backoff: Backoff::up_to(RECONNECT), down: false };
+        let state = ClientState {
+            session: None,
+            last_failure: None,
+            backoff: Backoff::up_to(MAX_RECONNECT_DELAY),
+            is_down: false,
+        };
         Self {
             url,
-            patience: AdaptiveTimeout::default(),
+            timeout: AdaptiveTimeout::default(),
             state: Mutex::new(state),
             generation: watch::Sender::new(0),
         }
@@ -68,23 +97,30 @@ impl RedisClient {
         self.call(|mut connection| async move { command.query_async(&mut connection).await }).await
     }
 
-    /// The keys that match `pattern`, a few at a time, on every master.
+    /// Returns the keys that match `pattern` on all masters, in small batches.
     pub fn scan(&self, pattern: String) -> impl Stream<Item = Result<Vec<Vec<u8>>>> + '_ {
-        let step = move |(mut cursors, pattern): (Vec<(Option<Address>, u64)>, String)| async move {
-            let Some((master, cursor)) = cursors.pop() else { return Ok(None) };
-            let mut scan = redis::cmd("SCAN");
-            scan.arg((cursor, "MATCH", &pattern, "COUNT", 1000));
-            let (cursor, keys) = self.call(|on| on.query_at(master.clone(), scan.clone())).await?;
-            cursors.extend((cursor != 0).then_some((master, cursor)));
-            Ok(Some((keys, (cursors, pattern))))
+        let scan_masters = move |masters: Vec<Option<Address>>| {
+            let cursors = masters.into_iter().map(|master| ScanCursor { master, position: 0 });
+            let scan = KeyScan { pattern: pattern.clone(), cursors: cursors.collect() };
+            stream::try_unfold(scan, move |scan| self.continue_scan(scan))
         };
-        let from_the_start = move |masters: Vec<_>| {
-            let cursors = masters.into_iter().map(|master| (master, 0)).collect();
-            stream::try_unfold((cursors, pattern.clone()), step)
-        };
-        stream::once(self.call(Connection::masters)).map_ok(from_the_start).try_flatten()
+        stream::once(self.call(Connection::masters)).map_ok(scan_masters).try_flatten()
     }
 
+    /// Returns the next batch of keys and the rest of the scan, or `None` if the scan is finished.
+    async fn continue_scan(&self, mut scan: KeyScan) -> Result<Option<(Vec<Vec<u8>>, KeyScan)>> {
+        let Some(ScanCursor { master, position }) = scan.cursors.pop() else { return Ok(None) };
+        let mut command = redis::cmd("SCAN");
+        command.arg((position, "MATCH", &scan.pattern, "COUNT", SCAN_COUNT));
+        let (position, keys) =
+            self.call(|connection| connection.query_at(master.clone(), command.clone())).await?;
+        if position != 0 {
+            scan.cursors.push(ScanCursor { master, position });
+        }
+        Ok(Some((keys, scan)))
+    }
+
+    /// Runs a script, which must be safe to repeat.
     pub(super) async fn invoke<T: FromRedisValue>(
         &self,
         script: &ScriptInvocation<'_>,
@@ -92,127 +128,145 @@ impl RedisClient {
         self.call(|mut connection| async move { script.invoke_async(&mut connection).await }).await
     }
 
-    /// The messages on `channel`, until the connection closes, goes silent or is replaced.
+    /// Returns the messages on `channel`. The stream ends when the connection is closed, stops
+    /// answering, or is replaced.
     pub(super) async fn subscribe(
         &self,
         channel: &str,
     ) -> Result<impl Stream<Item = String> + use<>> {
-        let open = self.open().await?;
-        let subscribed = within(DEADLINE, async {
-            let mut pubsub = self.url.connect_pubsub(open.master.as_ref()).await?;
+        let session = self.session().await?;
+        let subscribed = with_timeout(BASE_TIMEOUT, async {
+            let mut pubsub = self.url.connect_pubsub(session.master.as_ref()).await?;
             pubsub.subscribe(channel).await?;
             Ok(pubsub.split())
         });
-        let (mut sink, messages) = subscribed.await.map_err(|error| self.explain(&error))?;
+        let (mut sink, messages) = subscribed.await.map_err(|error| self.convert_error(&error))?;
         let mut generation = self.generation.subscribe();
         let ended = async move {
-            let silent = async {
-                while within(DEADLINE, sink.ping::<redis::Value>()).await.is_ok() {
-                    sleep(HEARTBEAT).await;
+            let ping_failed = async {
+                while with_timeout(BASE_TIMEOUT, sink.ping::<redis::Value>()).await.is_ok() {
+                    sleep(PING_INTERVAL).await;
                 }
             };
             tokio::select! {
-                () = silent => {}
-                _ = generation.wait_for(|generation| *generation != open.generation) => {}
+                () = ping_failed => {}
+                _ = generation.wait_for(|generation| *generation != session.generation) => {}
             }
         };
-        let text =
+        let to_text =
             |message: redis::Msg| String::from_utf8_lossy(message.get_payload_bytes()).into_owned();
-        Ok(messages.map(text).take_until(ended))
+        Ok(messages.map(to_text).take_until(ended))
     }
 
-    async fn call<T, F>(&self, call: impl Fn(Connection) -> F) -> Result<T>
+    /// Runs `request` with a timeout, and closes the connection if it turns out to be unusable.
+    ///
+    /// Unless it timed out, the request is then tried once more. That is because a connection which
+    /// Redis closed while it was idle fails only when it is next used.
+    async fn call<T, F>(&self, request: impl Fn(Connection) -> F) -> Result<T>
     where
         F: Future<Output = RedisResult<T>>,
     {
-        // A connection that Redis closed while it was idle shows only when used, so try twice.
-        let mut may_repeat = true;
+        let mut is_retry = false;
         loop {
-            let open = self.open().await?;
-            match within(self.patience.deadline(), call(open.connection)).await {
-                Err(error) if needs_new_connection(&error) => {
-                    let repeat = std::mem::take(&mut may_repeat) && !error.is_timeout();
-                    let mut state = self.state.lock().await;
-                    if *self.generation.borrow() == open.generation {
-                        if error.is_timeout() {
-                            self.patience.ran_out();
-                        }
-                        self.close(&mut state);
-                    }
-                    if !repeat {
-                        return Err(self.note_outage(&mut state, &error));
-                    }
-                }
-                result => return result.map_err(|error| self.explain(&error)),
+            let session = self.session().await?;
+            let error =
+                match with_timeout(self.timeout.current(), request(session.connection)).await {
+                    Ok(reply) => return Ok(reply),
+                    Err(error) => error,
+                };
+            if !needs_new_connection(&error) {
+                return Err(self.convert_error(&error));
             }
+            let mut state = self.state.lock().await;
+            // Another call may have closed this connection already.
+            if *self.generation.borrow() == session.generation {
+                if error.is_timeout() {
+                    self.timeout.record_timeout();
+                }
+                self.close(&mut state);
+            }
+            if is_retry || error.is_timeout() {
+                return Err(self.record_outage(&mut state, &error));
+            }
+            is_retry = true;
         }
     }
 
-    /// The current connection, made anew if there is none or the master has moved.
-    async fn open(&self) -> Result<Open> {
+    /// Returns the current session. It connects first if there is none, or if the master has moved.
+    async fn session(&self) -> Result<OpenConnection> {
         let mut state = self.state.lock().await;
-        if let Some(open) = &mut state.open {
-            if !self.master_moved(open).await {
-                return Ok(open.clone());
+        if let Some(session) = &mut state.session {
+            if !self.has_master_moved(session).await {
+                return Ok(session.clone());
             }
             self.close(&mut state);
         }
-        if let Some((error, _)) =
-            state.refusal.as_ref().filter(|(_, until)| Instant::now() < *until)
+        if let Some(failure) = &state.last_failure
+            && Instant::now() < failure.retry_at
         {
-            return Err(error.clone());
+            return Err(failure.error.clone());
         }
-        match within(DEADLINE, self.connect()).await {
-            Ok(open) => {
-                if std::mem::take(&mut state.down) {
+        match with_timeout(BASE_TIMEOUT, self.connect()).await {
+            Ok(session) => {
+                if state.is_down {
+                    state.is_down = false;
                     tracing::info!(target: "snapsync::redis", "Redis at {} is back", self.url);
                 }
                 state.backoff.reset();
-                Ok(state.open.insert(open).clone())
+                state.session = Some(session.clone());
+                Ok(session)
             }
-            Err(error) => Err(self.note_outage(&mut state, &error)),
+            Err(error) => Err(self.record_outage(&mut state, &error)),
         }
     }
 
-    async fn connect(&self) -> RedisResult<Open> {
-        let master = self.url.master().await?;
+    async fn connect(&self) -> RedisResult<OpenConnection> {
+        let master = self.url.find_master().await?;
         let mut connection = self.url.connect(master.as_ref()).await?;
-        // A frozen Redis still accepts connections, and one that is loading refuses commands.
+        // Being connected is not enough. A frozen Redis still accepts connections, and one that is
+        // loading its data refuses commands.
         if let Connection::Single(connection) = &mut connection {
             redis::cmd("PING").exec_async(connection).await?;
         }
         let generation = *self.generation.borrow();
-        Ok(Open { connection, generation, master, master_checked: Instant::now() })
+        Ok(OpenConnection { connection, generation, master, master_checked: Instant::now() })
     }
 
-    /// A master that is cut off from its Sentinels goes on answering, so only they can tell.
-    async fn master_moved(&self, open: &mut Open) -> bool {
-        if open.master.is_none() || open.master_checked.elapsed() < HEARTBEAT {
+    /// Asks Sentinel whether the master has moved, unless it was asked recently.
+    ///
+    /// A master that is cut off from its Sentinels keeps answering after a failover, so only the
+    /// Sentinels can tell.
+    async fn has_master_moved(&self, session: &mut OpenConnection) -> bool {
+        if session.master.is_none() || session.master_checked.elapsed() < MASTER_CHECK_INTERVAL {
             return false;
         }
-        let current = within(HEARTBEAT / 4, self.url.master()).await;
-        open.master_checked = Instant::now();
-        current.is_ok_and(|current| current != open.master)
+        let current = with_timeout(MASTER_CHECK_TIMEOUT, self.url.find_master()).await;
+        session.master_checked = Instant::now();
+        current.is_ok_and(|current| current != session.master)
     }
 
-    fn close(&self, state: &mut State) {
-        state.open = None;
+    fn close(&self, state: &mut ClientState) {
+        state.session = None;
         self.generation.send_modify(|generation| *generation += 1);
     }
 
-    /// Backs off, and logs the outage once however long it lasts.
-    fn note_outage(&self, state: &mut State, cause: &RedisError) -> Error {
-        let error = self.explain(cause);
-        if state.open.is_none() {
-            state.refusal = Some((error.clone(), Instant::now() + state.backoff.next_wait()));
-            if !std::mem::replace(&mut state.down, true) {
+    /// Delays the next attempt to connect, and returns the error for the caller.
+    ///
+    /// An outage is logged only once, however long it lasts.
+    fn record_outage(&self, state: &mut ClientState, cause: &RedisError) -> Error {
+        let error = self.convert_error(cause);
+        if state.session.is_none() {
+            let retry_at = Instant::now() + state.backoff.next_wait();
+            state.last_failure = Some(ConnectFailure { error: error.clone(), retry_at });
+            if !state.is_down {
+                state.is_down = true;
                 tracing::warn!(target: "snapsync::redis", "{error}");
             }
         }
         error
     }
 
-    fn explain(&self, error: &RedisError) -> Error {
+    fn convert_error(&self, error: &RedisError) -> Error {
         match error.code() {
             Some("OOM") => Error::OutOfMemory,
             _ => Error::Unavailable(format!("Redis at {}: {error}", self.url)),
@@ -229,13 +283,16 @@ fn needs_new_connection(error: &RedisError) -> bool {
         )
 }
 
-async fn within<T>(limit: Duration, call: impl Future<Output = RedisResult<T>>) -> RedisResult<T> {
-    let silence = |_| io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {limit:?}"));
-    timeout(limit, call).await.map_err(silence)?
+async fn with_timeout<T>(
+    limit: Duration,
+    call: impl Future<Output = RedisResult<T>>,
+) -> RedisResult<T> {
+    let timed_out = |_| io::Error::new(io::ErrorKind::TimedOut, format!("no answer in {limit:?}"));
+    timeout(limit, call).await.map_err(timed_out)?
 }
 
 impl fmt::Debug for RedisClient {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Link").field(&self.url).finish()
+        f.debug_tuple("RedisClient").field(&self.url).finish()
     }
 }

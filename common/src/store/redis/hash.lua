@@ -1,10 +1,16 @@
--- The catalog and the reports: hashes whose values start with the time at which Redis took them.
-local hash, field, value = KEYS[1], ARGV[1], ARGV[2]
-local time = redis.call('TIME')
-local now = string.format('%d%03d', time[1], math.floor(time[2] / 1000))
+-- Reads or writes the catalog or the nodes' reports. Each value in these hashes starts with the
+-- time of its write, in milliseconds by the clock of Redis.
+--
+-- With a field and a value, it writes them. Without, it returns the time and the whole hash.
+local hash_key = KEYS[1]
+local field, value = unpack(ARGV)
 
-if not field then return { now, redis.call('HGETALL', hash) } end
+local seconds, microseconds = unpack(redis.call('TIME'))
+local now = string.format('%d%03d', seconds, math.floor(microseconds / 1000))
 
--- Deleting first takes no memory, so a full Redis still hears from its nodes.
-redis.call('HDEL', hash, field)
-redis.call('HSET', hash, field, now .. ' ' .. value)
+if not field then return { now, redis.call('HGETALL', hash_key) } end
+
+-- A full Redis lets a script continue if its first write needs no memory. Deleting first
+-- therefore lets nodes report even then.
+redis.call('HDEL', hash_key, field)
+redis.call('HSET', hash_key, field, now .. ' ' .. value)

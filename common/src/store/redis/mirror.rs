@@ -1,69 +1,78 @@
-//! A plain copy of a dataset. It is built under another name and renamed, so it is never half there.
+//! Writes a mirror, which is a plain copy of a dataset in one Redis key.
+//!
+//! The records are written to a draft key that is then renamed, so readers never see half a copy.
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use redis::{Script, cmd};
 
 use super::client::RedisClient;
-use crate::{
-    Error, LoadedVersion, Result,
-    format::{Entry, Mirror},
-};
+use crate::{Error, LoadedVersion, Result, format::Mirror};
 
-/// A batch ends at this many records or bytes, so that no script holds Redis up for long.
-const BATCH_RECORDS: usize = 1000;
-const BATCH_BYTES: usize = 1 << 20;
-const BATCHES_IN_FLIGHT: usize = 4;
+/// A batch ends at this many records, so that no script blocks Redis for long.
+const MAX_BATCH_RECORDS: usize = 1000;
+/// A batch also ends once its values have reached this size.
+const MAX_BATCH_BYTES: usize = 1 << 20;
+const MAX_BATCHES_IN_FLIGHT: usize = 4;
 
+/// Makes `mirror` contain `loaded`, unless it already contains that version or a later one.
 pub(super) async fn write(
-    link: &RedisClient,
+    client: &RedisClient,
     mirror: &Mirror,
-    content: &LoadedVersion,
+    loaded: &LoadedVersion,
 ) -> Result<()> {
-    let (key, version, table) = (mirror.key(), content.id().version.0, content.table());
-    let is_hash = matches!(mirror, Mirror::Hash(_));
-    let (kind, count) = if is_hash { ("hash", "HLEN") } else { ("zset", "ZCARD") };
-    let marker = format!("{}:snapsync", same_slot(key));
-    let draft = format!("{marker}:{:016x}", fastrand::u64(..));
+    let version = loaded.id().version.0;
+    let table = loaded.table();
+    let (key_type, count_command) = match mirror {
+        Mirror::Hash(_) => ("hash", "HLEN"),
+        Mirror::Zset(_) => ("zset", "ZCARD"),
+    };
+    let marker_key = format!("{}:snapsync", same_slot_prefix(mirror.key()));
+    let draft_key = format!("{marker_key}:{:016x}", fastrand::u64(..));
     let script = Script::new(include_str!("mirror.lua"));
-    let call = |operation: &str| {
+    let prepare = |operation: &str| {
         let mut call = script.prepare_invoke();
-        call.key(key).key(&marker).key(&draft).arg((
-            operation,
-            kind,
-            count,
-            version,
-            table.records(),
-        ));
+        call.key(mirror.key()).key(&marker_key).key(&draft_key);
+        call.arg((operation, key_type, count_command, version, table.records()));
         call
     };
-    if link.invoke(&call("is-current")).await? {
+    let is_current: bool = client.invoke(&prepare("is-current")).await?;
+    if is_current {
         return Ok(());
     }
 
     let mut entries = table.entries_after(None).peekable();
     let batches = std::iter::from_fn(|| {
         entries.peek()?;
-        let (mut add, mut bytes) = (call("add"), 0);
-        for entry @ Entry { key, .. } in entries.by_ref().take(BATCH_RECORDS) {
+        let mut call = prepare("add");
+        let mut batch_bytes = 0;
+        for entry in entries.by_ref().take(MAX_BATCH_RECORDS) {
             let value = entry.value();
-            bytes += value.len();
-            if is_hash { add.arg(key) } else { add.arg(version) }.arg(value);
-            if bytes >= BATCH_BYTES {
+            batch_bytes += value.len();
+            match mirror {
+                Mirror::Hash(_) => call.arg(entry.key).arg(value),
+                Mirror::Zset(_) => call.arg(version).arg(value),
+            };
+            if batch_bytes >= MAX_BATCH_BYTES {
                 break;
             }
         }
-        Some(async move { link.invoke::<()>(&add).await })
+        Some(async move { client.invoke::<()>(&call).await })
     });
-    let added = stream::iter(batches).buffered(BATCHES_IN_FLIGHT).boxed().try_collect::<()>().await;
-    if let Err(error) = added {
-        let _expires_anyway = link.query::<()>(cmd("UNLINK").arg(&draft)).await;
+    let results = stream::iter(batches).buffered(MAX_BATCHES_IN_FLIGHT).boxed();
+    if let Err(error) = results.try_collect::<()>().await {
+        // If this fails too, the draft expires by itself.
+        let _ = client.query::<()>(cmd("UNLINK").arg(&draft_key)).await;
         return Err(error);
     }
-    let swapped: bool = link.invoke(&call("swap")).await?;
-    swapped.then_some(()).ok_or_else(|| Error::corrupt("a part of the new mirror vanished"))
+
+    let is_swapped: bool = client.invoke(&prepare("swap")).await?;
+    if !is_swapped {
+        return Err(Error::corrupt("a part of the new mirror vanished"));
+    }
+    Ok(())
 }
 
-/// A prefix for keys that a Cluster keeps in the slot of `key`.
-fn same_slot(key: &str) -> String {
+/// Returns a prefix for keys that a Cluster keeps in the same slot as `key`.
+fn same_slot_prefix(key: &str) -> String {
     if key.contains('{') { key.into() } else { format!("{{{key}}}") }
 }

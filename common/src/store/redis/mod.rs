@@ -1,4 +1,13 @@
-//! The store in Redis: its keys and its scripts. [`client`] keeps the connection.
+//! The store in Redis. This file maps the store's traits to keys, commands and scripts.
+//!
+//! - `url`: parses a Redis URL.
+//! - `connect`: opens a connection to a single server, through Sentinel, or to a Cluster.
+//! - `client`: runs commands with a timeout, and reconnects.
+//! - `adaptive_timeout`: extends that timeout for large transfers.
+//! - `mirror` and `mirror.lua`: write a plain copy of a dataset.
+//! - `dataset.lua`: the lease, and every write that needs it.
+//! - `hash.lua`: the catalog and the nodes' reports.
+//! - `state.lua`: writes to state tables.
 
 mod adaptive_timeout;
 mod client;
@@ -26,12 +35,19 @@ use crate::{
     format::{CatalogEntry, Document, Manifest, Mirror, Report, Segment, SegmentKind},
 };
 
-const LEASE_MILLIS: u64 = Lease::TTL.as_millis() as u64;
+const LEASE_TTL_MILLIS: u64 = Lease::TTL.as_millis() as u64;
+const CATALOG_HASH: &str = "datasets";
+const REPORTS_HASH: &str = "nodes";
+/// The text of a [`Notice::ReportRequest`]. It must not change, because other releases read it.
+const REPORT_REQUEST_MESSAGE: &str = "roll-call";
+/// The value that `dataset.lua` uses for the head of a dataset that has no version.
+const NO_HEAD: &str = "-1";
+const NO_ARGS: Option<&str> = None;
 
-/// A namespace in Redis.
+/// A store that keeps one namespace in Redis.
 #[derive(Debug)]
 pub struct RedisStore {
-    link: RedisClient,
+    client: RedisClient,
     namespace: Namespace,
     channel: String,
     dataset_script: Script,
@@ -40,12 +56,12 @@ pub struct RedisStore {
 }
 
 impl RedisStore {
-    /// Prepares to use Redis. It connects when first needed, and again whenever it must.
+    /// Creates a store. It connects on first use, and reconnects whenever that is necessary.
     pub fn new(url: RedisUrl, namespace: Namespace) -> Self {
         Self {
-            // Pub/sub ignores the database number, so the channel names it.
+            // Pub/sub ignores the database number, so that is part of the channel's name.
             channel: format!("{namespace}:notices:{}", url.database()),
-            link: RedisClient::new(url),
+            client: RedisClient::new(url),
             namespace,
             dataset_script: Script::new(include_str!("dataset.lua")),
             hash_script: Script::new(include_str!("hash.lua")),
@@ -53,9 +69,11 @@ impl RedisStore {
         }
     }
 
-    /// The braces are a hash tag: they keep a dataset's keys in one Cluster slot.
-    fn key(&self, dataset: &DatasetName, part: &str) -> String {
-        format!("{}:{{{dataset}}}:{part}", self.namespace)
+    /// Returns one of a dataset's keys.
+    ///
+    /// The braces around the name are a hash tag, which keeps all these keys in one Cluster slot.
+    fn key(&self, dataset: &DatasetName, suffix: &str) -> String {
+        format!("{}:{{{dataset}}}:{suffix}", self.namespace)
     }
 
     fn segments_key(&self, dataset: &DatasetName, kind: SegmentKind) -> String {
@@ -67,52 +85,84 @@ impl RedisStore {
     }
 
     /// Runs one operation of `dataset.lua`.
-    async fn write(
+    async fn run_dataset_script(
         &self,
         operation: &str,
         lease: &Lease,
         args: impl ToRedisArgs + Send,
     ) -> Result<()> {
         let mut call = self.dataset_script.prepare_invoke();
-        for part in ["lease", "versions", "snapshots", "deltas", "held"] {
-            call.key(self.key(&lease.dataset, part));
+        for suffix in ["lease", "versions", "snapshots", "deltas", "held"] {
+            call.key(self.key(&lease.dataset, suffix));
         }
         call.arg(operation).arg(&lease.token).arg(args);
-        match self.link.invoke::<String>(&call).await?.as_str() {
+        match self.client.invoke::<String>(&call).await?.as_str() {
             "done" => Ok(()),
-            "incomplete" => Err(super::segments_vanished()),
+            "incomplete" => Err(super::missing_segments_error()),
             _ => Err(Error::Fenced),
         }
     }
 
+    /// Writes a field of the catalog or of the reports.
     async fn set_field(&self, hash: &str, field: &str, document: String) -> Result<()> {
-        self.link.invoke(self.hash_script.key(self.hash_key(hash)).arg(field).arg(document)).await
+        let mut call = self.hash_script.key(self.hash_key(hash));
+        call.arg(field).arg(document);
+        self.client.invoke(&call).await
     }
 
-    /// The fields of a hash in order, each with its age. Those that cannot be read are left out.
-    async fn fields<T: Document>(&self, hash: &str) -> Result<Vec<(String, Duration, T)>> {
-        let (now, mut fields): (u64, Vec<(Bytes, Bytes)>) =
-            self.link.invoke(&self.hash_script.key(self.hash_key(hash))).await?;
+    /// Reads the catalog or the reports, sorted by name. Unreadable fields are left out.
+    async fn read_fields<T: Document>(&self, hash: &str) -> Result<Vec<HashField<T>>> {
+        let call = self.hash_script.key(self.hash_key(hash));
+        let (now_millis, mut fields): (u64, Vec<(Bytes, Bytes)>) =
+            self.client.invoke(&call).await?;
         fields.sort();
-        let read = |(field, value): (Bytes, Bytes)| {
-            let (written, document) = str::from_utf8(&value).ok()?.split_once(' ')?;
-            let age = Duration::from_millis(now.saturating_sub(written.parse().ok()?));
-            Some((
-                str::from_utf8(&field).ok()?.to_owned(),
-                age,
-                T::decode(document.as_bytes()).ok()?,
-            ))
-        };
-        Ok(fields.into_iter().filter_map(read).collect())
+        let parsed =
+            fields.iter().filter_map(|(name, value)| HashField::parse(name, value, now_millis));
+        Ok(parsed.collect())
     }
 }
 
-/// Whether a write went through, where losing the lease is an answer and no error.
-fn accepted(result: Result<()>) -> Result<bool> {
-    match result {
-        Err(Error::Fenced) => Ok(false),
-        other => other.map(|()| true),
+/// A field of the catalog or of the reports.
+struct HashField<T> {
+    name: String,
+    /// The time since the field was written, by the clock of Redis.
+    age: Duration,
+    document: T,
+}
+
+impl<T: Document> HashField<T> {
+    /// Parses a field whose value is the time of the write, a space, and the document.
+    fn parse(name: &[u8], value: &[u8], now_millis: u64) -> Option<Self> {
+        let (written, json) = str::from_utf8(value).ok()?.split_once(' ')?;
+        let written_millis = written.parse().ok()?;
+        Some(Self {
+            name: str::from_utf8(name).ok()?.to_owned(),
+            age: Duration::from_millis(now_millis.saturating_sub(written_millis)),
+            document: T::decode(json.as_bytes()).ok()?,
+        })
     }
+}
+
+fn encode_notice(notice: &Notice) -> String {
+    match notice {
+        Notice::Published(dataset) => format!("published {dataset}"),
+        Notice::ReportRequest => REPORT_REQUEST_MESSAGE.into(),
+    }
+}
+
+/// Returns `None` for a message that this release does not know.
+fn decode_notice(message: &str) -> Option<Notice> {
+    if message == REPORT_REQUEST_MESSAGE {
+        return Some(Notice::ReportRequest);
+    }
+    let dataset = message.strip_prefix("published ")?;
+    dataset.parse().ok().map(Notice::Published)
+}
+
+/// Reads the uptime from one server's reply to `INFO`.
+fn uptime_seconds(info: Value) -> Option<u64> {
+    let info: InfoDict = redis::from_redis_value(info).ok()?;
+    info.get("uptime_in_seconds")
 }
 
 #[async_trait]
@@ -122,8 +172,13 @@ impl VersionSource for RedisStore {
     }
 
     async fn catalog(&self) -> Result<Catalog> {
-        let fields = self.fields("datasets").await?.into_iter();
-        Ok(fields.filter_map(|(name, _, check)| Some((name.parse().ok()?, check))).collect())
+        let mut catalog = Catalog::new();
+        for field in self.read_fields(CATALOG_HASH).await? {
+            if let Ok(dataset) = field.name.parse() {
+                catalog.insert(dataset, field.document);
+            }
+        }
+        Ok(catalog)
     }
 
     async fn manifests(
@@ -131,9 +186,9 @@ impl VersionSource for RedisStore {
         dataset: &DatasetName,
         since: Version,
     ) -> Result<Vec<(Version, Bytes)>> {
-        let mut range = cmd("ZRANGEBYSCORE");
-        range.arg(self.key(dataset, "versions")).arg((since.0, "+inf", "WITHSCORES"));
-        let scored: Vec<(Bytes, f64)> = self.link.query(&range).await?;
+        let mut command = cmd("ZRANGEBYSCORE");
+        command.arg(self.key(dataset, "versions")).arg((since.0, "+inf", "WITHSCORES"));
+        let scored: Vec<(Bytes, f64)> = self.client.query(&command).await?;
         Ok(scored.into_iter().map(|(bytes, score)| (Version(score as u64), bytes)).collect())
     }
 
@@ -144,54 +199,58 @@ impl VersionSource for RedisStore {
         version: Version,
         position: u32,
     ) -> Result<Option<Bytes>> {
-        let mut range = cmd("ZRANGEBYSCORE");
-        range
-            .arg(self.segments_key(dataset, kind))
-            .arg((version.0, version.0, "LIMIT", position, 1));
-        let _in_flight = self.link.patience.transfer();
-        Ok(self.link.query::<Vec<Bytes>>(&range).await?.pop())
+        let mut command = cmd("ZRANGEBYSCORE");
+        command.arg(self.segments_key(dataset, kind));
+        command.arg((version.0, version.0, "LIMIT", position, 1));
+        let _transfer = self.client.timeout.start_transfer();
+        let mut members: Vec<Bytes> = self.client.query(&command).await?;
+        Ok(members.pop())
     }
 
     async fn held_segment(&self, dataset: &DatasetName, index: u32) -> Result<Option<Bytes>> {
-        let _in_flight = self.link.patience.transfer();
-        self.link.query(cmd("HGET").arg(self.key(dataset, "held")).arg(index)).await
+        let _transfer = self.client.timeout.start_transfer();
+        self.client.query(cmd("HGET").arg(self.key(dataset, "held")).arg(index)).await
     }
 
     async fn subscribe(&self) -> Result<BoxStream<'static, Notice>> {
-        let read = |message: String| match message.split_once(' ') {
-            Some(("published", dataset)) => dataset.parse().ok().map(Notice::Published),
-            _ => (message == "roll-call").then_some(Notice::ReportRequest),
-        };
-        let messages = self.link.subscribe(&self.channel).await?;
-        Ok(messages.filter_map(move |message| ready(read(message))).boxed())
+        let messages = self.client.subscribe(&self.channel).await?;
+        Ok(messages.filter_map(|message| ready(decode_notice(&message))).boxed())
     }
 }
 
 #[async_trait]
 impl LeaseStore for RedisStore {
     async fn acquire(&self, lease: &Lease) -> Result<bool> {
-        accepted(self.write("acquire", lease, LEASE_MILLIS).await)
+        match self.run_dataset_script("acquire", lease, LEASE_TTL_MILLIS).await {
+            Ok(()) => Ok(true),
+            Err(Error::Fenced) => Ok(false),
+            Err(error) => Err(error),
+        }
     }
 
     async fn force_acquire(&self, lease: &Lease) -> Result<()> {
-        self.write("seize", lease, LEASE_MILLIS).await
+        self.run_dataset_script("seize", lease, LEASE_TTL_MILLIS).await
     }
 
     async fn renew(&self, lease: &Lease) -> Result<()> {
-        self.write("renew", lease, LEASE_MILLIS).await
+        self.run_dataset_script("renew", lease, LEASE_TTL_MILLIS).await
     }
 
     async fn release(&self, lease: &Lease) -> Result<()> {
-        accepted(self.write("release", lease, None::<&str>).await).map(drop)
+        match self.run_dataset_script("release", lease, NO_ARGS).await {
+            // The lease is already lost, so there is nothing to release.
+            Err(Error::Fenced) => Ok(()),
+            result => result,
+        }
     }
 }
 
 #[async_trait]
 impl VersionStore for RedisStore {
     async fn put_segment(&self, lease: &Lease, segment: &Segment) -> Result<()> {
-        let _in_flight = self.link.patience.transfer();
-        self.write("put", lease, (segment.kind().name(), segment.version().0, &segment.bytes()[..]))
-            .await
+        let _transfer = self.client.timeout.start_transfer();
+        let args = (segment.kind().name(), segment.version().0, &segment.bytes()[..]);
+        self.run_dataset_script("put", lease, args).await
     }
 
     async fn commit(
@@ -200,15 +259,16 @@ impl VersionStore for RedisStore {
         head: Option<Version>,
         manifest: &Manifest,
     ) -> Result<()> {
-        let parent = head.map_or("-1".into(), |head| head.to_string());
-        let counts = [SegmentKind::Snapshot, SegmentKind::Delta]
-            .map(|kind| manifest.segment_stats(kind).segments);
-        self.write("commit", lease, (parent, manifest.version.0, manifest.encode(), &counts)).await
+        let parent = head.map_or(NO_HEAD.into(), |head| head.to_string());
+        let snapshot_count = manifest.segment_stats(SegmentKind::Snapshot).segments;
+        let delta_count = manifest.segment_stats(SegmentKind::Delta).segments;
+        let args = (parent, manifest.version.0, manifest.encode(), snapshot_count, delta_count);
+        self.run_dataset_script("commit", lease, args).await
     }
 
-    async fn trim(&self, lease: &Lease, retained: TrimBounds) -> Result<()> {
-        let bounds = (retained.oldest.0, retained.newest_snapshot.0, retained.newest_delta.0);
-        self.write("trim", lease, bounds).await
+    async fn trim(&self, lease: &Lease, bounds: TrimBounds) -> Result<()> {
+        let args = (bounds.oldest.0, bounds.newest_snapshot.0, bounds.newest_delta.0);
+        self.run_dataset_script("trim", lease, args).await
     }
 
     async fn count_segments(
@@ -218,84 +278,81 @@ impl VersionStore for RedisStore {
         range: RangeInclusive<Version>,
     ) -> Result<u64> {
         let key = self.segments_key(dataset, kind);
-        self.link.query(cmd("ZCOUNT").arg(key).arg(range.start().0).arg(range.end().0)).await
+        self.client.query(cmd("ZCOUNT").arg(key).arg(range.start().0).arg(range.end().0)).await
     }
 
     async fn put_held(&self, lease: &Lease, index: u32, segment: &Segment) -> Result<()> {
-        let _in_flight = self.link.patience.transfer();
-        self.write("put-held", lease, (index, &segment.bytes()[..])).await
+        let _transfer = self.client.timeout.start_transfer();
+        self.run_dataset_script("put-held", lease, (index, &segment.bytes()[..])).await
     }
 
     async fn delete_held(&self, lease: &Lease) -> Result<()> {
-        self.write("drop-held", lease, None::<&str>).await
+        self.run_dataset_script("drop-held", lease, NO_ARGS).await
     }
 
-    async fn write_mirror(&self, mirror: &Mirror, content: &LoadedVersion) -> Result<()> {
-        let _in_flight = self.link.patience.transfer();
-        mirror::write(&self.link, mirror, content).await
+    async fn write_mirror(&self, mirror: &Mirror, version: &LoadedVersion) -> Result<()> {
+        let _transfer = self.client.timeout.start_transfer();
+        mirror::write(&self.client, mirror, version).await
     }
 
-    async fn put_catalog_entry(&self, dataset: &DatasetName, check: &CatalogEntry) -> Result<()> {
-        self.set_field("datasets", dataset.as_str(), check.encode()).await
+    async fn put_catalog_entry(&self, dataset: &DatasetName, entry: &CatalogEntry) -> Result<()> {
+        self.set_field(CATALOG_HASH, dataset.as_str(), entry.encode()).await
     }
 
     async fn notify(&self, notice: &Notice) -> Result<usize> {
-        let message = match notice {
-            Notice::Published(dataset) => format!("published {dataset}"),
-            Notice::ReportRequest => "roll-call".into(),
-        };
-        self.link.query(cmd("PUBLISH").arg(&self.channel).arg(message)).await
+        self.client.query(cmd("PUBLISH").arg(&self.channel).arg(encode_notice(notice))).await
     }
 }
 
 #[async_trait]
 impl NodeRegistry for RedisStore {
     async fn put_report(&self, report: &Report) -> Result<()> {
-        self.set_field("nodes", &report.name, report.encode()).await
+        self.set_field(REPORTS_HASH, &report.name, report.encode()).await
     }
 
     async fn delete_report(&self, node: &str) -> Result<()> {
-        self.link.query(cmd("HDEL").arg(self.hash_key("nodes")).arg(node)).await
+        self.client.query(cmd("HDEL").arg(self.hash_key(REPORTS_HASH)).arg(node)).await
     }
 
     async fn reports(&self) -> Result<Vec<ReceivedReport>> {
-        let fields = self.fields("nodes").await?.into_iter();
-        Ok(fields.map(|(_, age, report)| ReceivedReport { age, report }).collect())
+        let fields = self.read_fields(REPORTS_HASH).await?.into_iter();
+        Ok(fields.map(|field| ReceivedReport { age: field.age, report: field.document }).collect())
     }
 
     async fn uptime(&self) -> Result<Duration> {
         // A Cluster answers for each of its masters.
-        let servers = match self.link.query(cmd("INFO").arg("server")).await? {
+        let servers = match self.client.query(cmd("INFO").arg("server")).await? {
             Value::Map(servers) => servers.into_iter().map(|(_, info)| info).collect(),
             info => vec![info],
         };
-        let seconds =
-            |info| redis::from_redis_value::<InfoDict>(info).ok()?.get("uptime_in_seconds");
-        let youngest: Option<u64> = servers.into_iter().filter_map(seconds).min();
-        // Redis subtracts whole seconds, so it may count up to one too many.
-        Ok(youngest.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.saturating_sub(1))))
+        let Some(seconds) = servers.into_iter().filter_map(uptime_seconds).min() else {
+            return Ok(Duration::MAX);
+        };
+        // Redis computes its uptime from two times in whole seconds, so it may be one too high.
+        Ok(Duration::from_secs(seconds.saturating_sub(1)))
     }
 }
 
 #[async_trait]
 impl StateStore for RedisStore {
-    async fn entries(&self, ledger: &DatasetName, part: &str) -> Result<Entries> {
-        self.link.query(cmd("HGETALL").arg(self.key(ledger, part))).await
+    async fn entries(&self, owner: &DatasetName, table: &str) -> Result<Entries> {
+        self.client.query(cmd("HGETALL").arg(self.key(owner, table))).await
     }
 
     async fn write_entries(
         &self,
-        ledger: &DatasetName,
-        part: &str,
+        owner: &DatasetName,
+        table: &str,
         lease: Option<&Lease>,
-        edits: &[EntryUpdate],
+        updates: &[EntryUpdate],
     ) -> Result<()> {
         let mut call = self.state_script.prepare_invoke();
-        call.key(self.key(ledger, "lease")).key(self.key(ledger, part));
+        call.key(self.key(owner, "lease")).key(self.key(owner, table));
         call.arg(lease.map_or("", |lease| &lease.token));
-        for (name, value) in edits {
+        for (name, value) in updates {
             call.arg(name).arg(value.as_deref().unwrap_or(""));
         }
-        self.link.invoke::<bool>(&call).await?.then_some(()).ok_or(Error::Fenced)
+        let is_written: bool = self.client.invoke(&call).await?;
+        if is_written { Ok(()) } else { Err(Error::Fenced) }
     }
 }

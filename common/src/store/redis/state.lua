@@ -1,10 +1,19 @@
--- Edits one part of a ledger. An empty token needs no lease, and an empty value removes the entry.
-local lease, part, token = KEYS[1], KEYS[2], ARGV[1]
-if token ~= '' and redis.call('GET', lease) ~= token then return 0 end
+-- Updates entries of one state table. Returns 1, or 0 if the caller has lost the lease.
+--
+-- ARGV is the lease's token, and then a name and a value for each entry. An empty token skips the
+-- check of the lease. An empty value removes the entry.
+local lease_key = KEYS[1]
+local table_key = KEYS[2]
+local token = ARGV[1]
+
+if token ~= '' and redis.call('GET', lease_key) ~= token then return 0 end
 
 for index = 2, #ARGV, 2 do
-  -- Deleting first takes no memory, so a full Redis still takes a checkpoint.
-  redis.call('HDEL', part, ARGV[index])
-  if ARGV[index + 1] ~= '' then redis.call('HSET', part, ARGV[index], ARGV[index + 1]) end
+  local name = ARGV[index]
+  local value = ARGV[index + 1]
+  -- A full Redis lets a script continue if its first write needs no memory. Deleting first
+  -- therefore lets a stream save its checkpoint even then.
+  redis.call('HDEL', table_key, name)
+  if value ~= '' then redis.call('HSET', table_key, name, value) end
 end
 return 1

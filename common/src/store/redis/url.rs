@@ -1,3 +1,5 @@
+//! Parses the URL of a single Redis, of a set of Sentinels, or of a Cluster.
+
 use std::{
     fmt,
     path::{Path, PathBuf},
@@ -7,7 +9,15 @@ use std::{
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 
-/// Why a Redis URL cannot be used. It never repeats the URL, which may hold a password.
+const DEFAULT_PORT: u16 = 6379;
+const DEFAULT_SENTINEL_PORT: u16 = 26379;
+const UNKNOWN_SCHEME: InvalidUrl =
+    InvalidUrl("it must start with redis://, rediss://, redis+sentinel:// or redis+cluster://");
+const UNKNOWN_OPTION: InvalidUrl = InvalidUrl(
+    "its options are ca, sentinel_user and sentinel_password; write a `?` in a password as %3F",
+);
+
+/// Why a Redis URL cannot be used. It never repeats the URL, which may contain a password.
 #[derive(Debug, thiserror::Error)]
 #[error("invalid Redis URL: {0}")]
 pub struct InvalidUrl(&'static str);
@@ -31,7 +41,8 @@ pub struct RedisUrl {
     pub(super) tls: bool,
     pub(super) ca: Option<PathBuf>,
     database: i64,
-    shown: String,
+    /// The URL without its credentials and query, for messages.
+    redacted: String,
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -51,7 +62,7 @@ pub(super) struct Login {
 }
 
 impl RedisUrl {
-    /// Takes a relative `ca` path to start at `folder`.
+    /// Resolves a relative `ca` path against `folder`.
     pub fn relative_to(mut self, folder: &Path) -> Self {
         self.ca = self.ca.map(|ca| folder.join(ca));
         self
@@ -60,82 +71,110 @@ impl RedisUrl {
     pub(super) fn database(&self) -> i64 {
         self.database
     }
+
+    /// Checks that the parts of the URL fit together.
+    fn validate(&self) -> Result<(), InvalidUrl> {
+        if self.topology == Topology::Single && self.hosts.len() > 1 {
+            return Err(InvalidUrl("several hosts need redis+sentinel:// or redis+cluster://"));
+        }
+        if self.topology == Topology::Cluster && self.database != 0 {
+            return Err(InvalidUrl("a Cluster has only database 0"));
+        }
+        if self.ca.is_some() && !self.tls {
+            return Err(InvalidUrl("`ca` needs TLS: write rediss"));
+        }
+        Ok(())
+    }
 }
 
 impl FromStr for RedisUrl {
     type Err = InvalidUrl;
 
-    // By hand, because a list of hosts is no valid URL.
+    // The URL is parsed by hand, because the `url` crate does not accept a list of hosts.
     fn from_str(text: &str) -> Result<Self, InvalidUrl> {
-        const SCHEMES: &str =
-            "it must start with redis://, rediss://, redis+sentinel:// or redis+cluster://";
-        let (scheme, rest) = text.trim().split_once("://").ok_or(InvalidUrl(SCHEMES))?;
+        let (scheme, rest) = text.trim().split_once("://").ok_or(UNKNOWN_SCHEME)?;
         let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
-        let (credentials, place) = rest.rsplit_once('@').unwrap_or(("", rest));
+        let (credentials, location) = rest.rsplit_once('@').unwrap_or(("", rest));
         let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
-        let (hosts, path) = place.split_once('/').unwrap_or((place, ""));
-
-        let (mut ca, mut sentinel) = (None, Login::default());
-        for option in query.split('&').filter(|option| !option.is_empty()) {
-            match option.split_once('=') {
-                Some(("ca", path)) => ca = decoded(path).map(PathBuf::from),
-                Some(("sentinel_user", user)) => sentinel.user = decoded(user),
-                Some(("sentinel_password", password)) => sentinel.password = decoded(password),
-                _ => {
-                    return Err(InvalidUrl(
-                        "its options are ca, sentinel_user and sentinel_password; write a `?` in a password as %3F",
-                    ));
-                }
-            }
-        }
+        let (hosts, path) = location.split_once('/').unwrap_or((location, ""));
+        let options = QueryOptions::parse(query)?;
 
         let (protocol, variant) = scheme.split_once('+').unwrap_or((scheme, ""));
-        let (topology, default_port, database) = match (protocol, variant) {
-            ("redis" | "rediss", "") => (Topology::Single, 6379, path),
-            ("redis" | "rediss", "cluster") => (Topology::Cluster, 6379, path),
+        let (topology, database) = match (protocol, variant) {
+            ("redis" | "rediss", "") => (Topology::Single, path),
+            ("redis" | "rediss", "cluster") => (Topology::Cluster, path),
             ("redis" | "rediss", "sentinel") => {
                 let (master, database) = path.split_once('/').unwrap_or((path, ""));
-                let master =
-                    decoded(master).ok_or(InvalidUrl("add the master's name: HOST:PORT/MASTER"))?;
-                (Topology::Sentinel { master, login: sentinel }, 26379, database)
+                let master = percent_decode(master)
+                    .ok_or(InvalidUrl("add the master's name: HOST:PORT/MASTER"))?;
+                (Topology::Sentinel { master, login: options.sentinel_login }, database)
             }
-            _ => return Err(InvalidUrl(SCHEMES)),
+            _ => return Err(UNKNOWN_SCHEME),
         };
-        let database = if database.is_empty() { Ok(0) } else { database.parse::<u16>() };
+        let default_port = match topology {
+            Topology::Sentinel { .. } => DEFAULT_SENTINEL_PORT,
+            Topology::Single | Topology::Cluster => DEFAULT_PORT,
+        };
+        let addresses = hosts.split(',').map(|host| parse_address(host, default_port));
         let url = Self {
-            hosts: hosts
-                .split(',')
-                .map(|host| address(host, default_port))
-                .collect::<Result<_, _>>()?,
-            login: Login { user: decoded(user), password: decoded(password) },
-            tls: protocol == "rediss",
-            database: database.map_err(|_| InvalidUrl("the database must be a number"))?.into(),
-            shown: format!("{scheme}://{place}"),
             topology,
-            ca,
+            hosts: addresses.collect::<Result<_, _>>()?,
+            login: Login { user: percent_decode(user), password: percent_decode(password) },
+            tls: protocol == "rediss",
+            ca: options.ca,
+            database: parse_database(database)?,
+            redacted: format!("{scheme}://{location}"),
         };
-        match url.topology {
-            Topology::Single if url.hosts.len() > 1 => {
-                Err(InvalidUrl("several hosts need redis+sentinel:// or redis+cluster://"))
-            }
-            Topology::Cluster if url.database != 0 => {
-                Err(InvalidUrl("a Cluster has only database 0"))
-            }
-            _ if url.ca.is_some() && !url.tls => Err(InvalidUrl("`ca` needs TLS: write rediss")),
-            _ => Ok(url),
-        }
+        url.validate()?;
+        Ok(url)
     }
 }
 
-fn address(text: &str, default_port: u16) -> Result<Address, InvalidUrl> {
+/// The options after the `?` of a URL.
+#[derive(Default)]
+struct QueryOptions {
+    ca: Option<PathBuf>,
+    sentinel_login: Login,
+}
+
+impl QueryOptions {
+    fn parse(query: &str) -> Result<Self, InvalidUrl> {
+        let mut options = Self::default();
+        for option in query.split('&').filter(|option| !option.is_empty()) {
+            let (name, value) = option.split_once('=').ok_or(UNKNOWN_OPTION)?;
+            let value = percent_decode(value);
+            match name {
+                "ca" => options.ca = value.map(PathBuf::from),
+                "sentinel_user" => options.sentinel_login.user = value,
+                "sentinel_password" => options.sentinel_login.password = value,
+                _ => return Err(UNKNOWN_OPTION),
+            }
+        }
+        Ok(options)
+    }
+}
+
+fn parse_database(text: &str) -> Result<i64, InvalidUrl> {
+    if text.is_empty() {
+        return Ok(0);
+    }
+    let number: u16 = text.parse().map_err(|_| InvalidUrl("the database must be a number"))?;
+    Ok(number.into())
+}
+
+fn parse_address(text: &str, default_port: u16) -> Result<Address, InvalidUrl> {
     let invalid = || InvalidUrl("a host must be written as HOST or HOST:PORT");
     let url = url::Url::parse(&format!("redis://{text}")).map_err(|_| invalid())?;
     let host = url.host_str().ok_or_else(invalid)?.trim_matches(['[', ']']);
     Ok((host.into(), url.port().unwrap_or(default_port)))
 }
 
-fn decoded(text: &str) -> Option<String> {
-    (!text.is_empty()).then(|| percent_decode_str(text).decode_utf8_lossy().into_owned())
+/// Decodes a part of a URL. Returns `None` if the part is empty.
+fn percent_decode(text: &str) -> Option<String> {
+    if text.is_empty() {
+        return None;
+    }
+    Some(percent_decode_str(text).decode_utf8_lossy().into_owned())
 }
 
 impl TryFrom<String> for RedisUrl {
@@ -154,13 +193,13 @@ impl Default for RedisUrl {
 
 impl fmt::Display for RedisUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.shown)
+        f.write_str(&self.redacted)
     }
 }
 
 impl fmt::Debug for RedisUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.shown)
+        f.write_str(&self.redacted)
     }
 }
 
@@ -182,7 +221,7 @@ mod tests {
     }
 
     #[test]
-    fn refuses_what_it_cannot_use_without_repeating_it() {
+    fn an_invalid_url_is_refused_without_showing_its_password() {
         for text in [
             "secret",
             "http://:secret@a",

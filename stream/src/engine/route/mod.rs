@@ -1,228 +1,190 @@
-//! The state of one route. It does no I/O: what needs a server, it hands to the term as a job.
+//! The state of one route. A route does no I/O: the leader runs its requests as tasks.
 //!
-//! `intake` turns changes into work, `dispatch` sends it off and settles it, `resync` makes up
-//! for what was missed by a `plan`, and the `trail` knows how far all that has come.
+//! A [`Route`] consists of these parts, and of its [`OffsetTracker`]:
+//! - `backlog` has the changes that are not delivered yet.
+//! - `throttle` limits the requests to the target.
+//! - `retries` decides when and how a failed request is repeated.
+//! - `resync_state` tracks the resyncs that are pending or running.
+//!
+//! These files move changes between the parts:
+//! - `changes` adds the source's changes to the backlog, after `transform` has turned them into
+//!   operations on keys.
+//! - `dispatch` starts requests, and `results` handles their results.
+//! - `resync` restores missed changes, in the steps that `resync_plan` yields.
+//! - `status` reports how the route is doing.
 
-mod aside;
+mod backlog;
+mod changes;
 mod dispatch;
-mod intake;
-mod plan;
+mod results;
 mod resync;
-mod trail;
+mod resync_plan;
+mod resync_state;
+mod retries;
+mod status;
+#[cfg(test)]
+mod tests;
+mod throttle;
+mod transform;
 
-use std::{cmp::Reverse, sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use snapsync_common::{Clock, runtime::Backoff};
+use snapsync_common::Clock;
 use tokio::time::Instant;
 
-use self::{aside::Aside, dispatch::Flight, resync::Resync, trail::Trail};
-pub(super) use self::{dispatch::Outcome, resync::Stepped, trail::Hold};
-use super::{Assignment, Role, courier::Courier};
+use self::{backlog::Backlog, resync_state::ResyncState, retries::RetryState, throttle::Throttle};
+pub(super) use self::{results::WriteResult, resync_state::StepResult};
+use super::{Role, batch_writer::BatchWriter, offsets::OffsetTracker, scheduler::Lane};
 use crate::{
-    Counts, RouteStatus, TenantStatus,
-    checkpoint::{Checkpoint, Debts},
-    config::{Flow, Name, RouteConfig, TargetConfig},
-    origin::{Table, fingerprint},
-    scheduler::{Courtesy, Lane, Pace, Queue, Share},
+    config::{FlowControl, Name, RouteConfig},
+    model::{Offset, TableSchema, schema_fingerprint},
+    state::{Checkpoint, ResyncScope, RouteCounts},
+    targets::TargetCapabilities,
 };
 
 pub(super) struct Route {
-    pub(super) name: Name,
-    pub(super) courier: Arc<Courier>,
-    pub(super) flow: Flow,
-    pub(super) share: Share,
-    /// What the last scheduled comparison left.
-    pub(super) differences: Option<u64>,
-    /// What the checkpoint has beside its position and its debts.
-    record: Checkpoint,
+    name: Name,
+    writer: Arc<BatchWriter>,
+    /// The current flow control. The copy in [`Self::config`] is not updated by a reload.
+    flow: FlowControl,
     role: Role,
     clock: Clock,
-    trail: Trail,
-    queue: Queue<Hold>,
-    aside: Aside,
-    /// Resyncs that have not begun. The changes that they cover are dropped meanwhile.
-    owed: Debts,
-    resync: Option<Resync>,
-    flights: Vec<Flight>,
-    pace: Pace,
-    courtesy: Courtesy,
-    /// The most keys in a delivery. It halves with each failure, which singles a poisonous key out.
-    limit: usize,
-    upkeep: Instant,
-    /// When single keys are next tried again. They go together, as some can only succeed together.
-    retry: Instant,
-    trouble: Option<Trouble>,
-    /// Why single keys were last put off, and when.
-    delay: Option<(String, Instant)>,
-    counts: Counts,
-}
-
-struct Trouble {
-    cause: String,
-    since: Instant,
-    retry: Instant,
-    backoff: Backoff,
+    /// The route's checkpoint, without the position and the pending resync.
+    base_checkpoint: Checkpoint,
+    offsets: OffsetTracker,
+    backlog: Backlog,
+    resync: ResyncState,
+    throttle: Throttle,
+    retries: RetryState,
+    counts: RouteCounts,
 }
 
 impl Route {
+    /// Creates a route that resumes from `checkpoint`.
     pub(super) fn new(
         name: Name,
-        courier: Courier,
-        mut record: Checkpoint,
-        assignment: &Assignment,
+        writer: BatchWriter,
+        mut checkpoint: Checkpoint,
+        role: Role,
+        clock: Clock,
+        now: Instant,
     ) -> Self {
-        let flow = courier.fetcher.route.flow.clone();
-        record.anchor = courier.target.anchor();
+        checkpoint.state_token = writer.target.state_token();
+        let offsets = OffsetTracker::new(checkpoint.position.take());
+        let resync = ResyncState::new(std::mem::take(&mut checkpoint.pending_resync));
+        // The route starts with the checkpoint's tenant filter and then changes to the configured
+        // one. This resyncs the tenants that the checkpoint excludes and the config now allows.
+        let tenant_filter = checkpoint.tenant_filter.clone();
         let mut route = Self {
             name,
-            courier: courier.into(),
-            flow: Flow { gate: record.gate.clone(), ..Flow::default() },
-            share: Share::default(),
-            differences: None,
-            trail: Trail::new(record.position.take()),
-            owed: std::mem::take(&mut record.debts),
-            record,
-            role: assignment.role,
-            clock: assignment.host.clock.clone(),
-            queue: Queue::new(),
-            aside: Aside::default(),
-            resync: None,
-            flights: Vec::new(),
-            pace: Pace::default(),
-            courtesy: Courtesy::default(),
-            limit: usize::MAX,
-            upkeep: Instant::now(),
-            retry: Instant::now(),
-            trouble: None,
-            delay: None,
-            counts: Counts::default(),
+            writer: Arc::new(writer),
+            flow: FlowControl { tenant_filter, ..FlowControl::default() },
+            role,
+            clock,
+            base_checkpoint: checkpoint,
+            offsets,
+            backlog: Backlog::new(),
+            resync,
+            throttle: Throttle::new(now),
+            retries: RetryState::new(now),
+            counts: RouteCounts::default(),
         };
-        route.adjust(flow);
+        route.set_flow_control(route.config().flow.clone());
         route
     }
 
-    pub(super) fn config(&self) -> &RouteConfig {
-        &self.courier.fetcher.route
+    pub(super) fn name(&self) -> &Name {
+        &self.name
     }
 
-    /// Whether each delivery must hold whole transactions.
+    pub(super) fn writer(&self) -> &Arc<BatchWriter> {
+        &self.writer
+    }
+
+    pub(super) fn config(&self) -> &RouteConfig {
+        &self.writer.fetcher.route
+    }
+
+    fn capabilities(&self) -> &TargetCapabilities {
+        self.writer.target.capabilities()
+    }
+
+    /// Returns true if each write must consist of whole transactions.
     fn is_atomic(&self) -> bool {
         let config = self.config();
-        matches!(config.target, TargetConfig::Dataset(..))
+        self.capabilities().atomic_batches
             && config.fetch.is_none()
             && config.tenant_column.is_none()
     }
 
-    /// Whether it can make up for changes that it drops.
-    pub(super) fn can_resync(&self) -> bool {
-        self.courier.fetcher.origin.is_some() || !self.config().target.holds_rows()
-    }
-
-    /// Takes on new settings. What a tenant missed while it was shut out is synced.
-    pub(super) fn adjust(&mut self, flow: Flow) {
-        let before = std::mem::replace(&mut self.flow, flow).gate;
-        if self.flow.gate != before && self.can_resync() {
-            let gate = self.flow.gate.clone();
-            self.drop_waiting(|lane| matches!(lane, Lane::Tenant(tenant) if !gate.admits(tenant)));
-            self.owe(
-                gate.let_in_since(&before).map_or(Debts::all(), Debts::of),
-                "tenants were let in",
-            );
+    /// Applies new flow control. A tenant that becomes allowed is resynced, because the route has
+    /// dropped its changes until now.
+    pub(super) fn set_flow_control(&mut self, flow: FlowControl) {
+        let old_filter = std::mem::replace(&mut self.flow, flow).tenant_filter;
+        let new_filter = self.flow.tenant_filter.clone();
+        if new_filter != old_filter && self.can_resync() {
+            let is_excluded =
+                |lane: &Lane| matches!(lane, Lane::Tenant(tenant) if !new_filter.allows(tenant));
+            self.backlog.drop_waiting(is_excluded, &self.flow);
+            let scope = match new_filter.newly_allowed_since(&old_filter) {
+                Some(tenants) => ResyncScope::for_tenants(tenants),
+                None => ResyncScope::all(),
+            };
+            self.request_resync(scope, "tenants were let in");
         }
-        self.record.gate = self.flow.gate.clone();
+        self.base_checkpoint.tenant_filter = new_filter;
     }
 
+    /// Returns the checkpoint from which the route could resume without losing a change.
     pub(super) fn checkpoint(&self) -> Checkpoint {
-        let mut debts = self.owed.clone();
-        debts.add(self.resync.as_ref().map(Resync::debts).unwrap_or_default());
         Checkpoint {
-            position: self.trail.passed().position.as_deref().cloned(),
-            debts,
-            ..self.record.clone()
+            position: self.offsets.committable_offset().position.as_deref().cloned(),
+            pending_resync: self.resync.unfinished_scope(),
+            ..self.base_checkpoint.clone()
         }
     }
 
-    /// Up to here a broker's messages are delivered or parked.
-    pub(super) fn receipt(&self) -> u64 {
-        self.trail.passed().receipt
+    /// Returns the offset up to which every change is delivered or parked.
+    pub(super) fn committable_offset(&self) -> Offset {
+        self.offsets.committable_offset()
     }
 
-    /// A number for [`has_done`](Self::has_done), which stands for all that it has taken in so far.
-    pub(super) fn ticket(&self) -> u64 {
-        self.trail.ticket()
+    /// Returns an id that comes after all the changes that the route has received so far.
+    pub(super) fn next_batch_id(&self) -> u64 {
+        self.offsets.next_batch_id()
     }
 
-    pub(super) fn has_done(&self, ticket: u64) -> bool {
-        self.trail.is_drained(ticket) && !self.is_resyncing()
+    /// Returns true if the batches before `batch_id` are delivered, and no resync is unfinished.
+    pub(super) fn has_delivered_before(&self, batch_id: u64) -> bool {
+        self.offsets.is_drained_before(batch_id, None) && !self.resync.is_unfinished()
     }
 
-    fn is_resyncing(&self) -> bool {
-        self.resync.is_some() || !self.owed.is_empty()
+    /// Returns true if every change is delivered, and no resync is unfinished.
+    pub(super) fn has_delivered_all(&self) -> bool {
+        self.has_delivered_before(u64::MAX)
     }
 
-    /// Whether the resync under way is of everything, not of some tenants.
-    fn is_filling(&self) -> bool {
-        self.owed.all || self.resync.as_ref().is_some_and(Resync::is_of_all)
+    /// Returns true if a shutdown need not wait for this route. No request is in flight, and the
+    /// target is failing, or all is delivered, or a transaction waits for more from the source.
+    pub(super) fn is_idle(&self) -> bool {
+        self.throttle.in_flight() == 0
+            && (self.retries.is_failing()
+                || self.offsets.is_drained()
+                || self.backlog.staged_len() > 0)
     }
 
-    /// Why it has been unable to deliver for `time`, if it has.
-    pub(super) fn failing_for(&self, time: Duration) -> Option<&str> {
-        let delivering = self.trouble.as_ref().map(|trouble| (&*trouble.cause, trouble.since));
-        let failures = delivering.into_iter().chain(self.resync.as_ref().and_then(Resync::error));
-        failures.filter(|(_, since)| since.elapsed() >= time).map(|(cause, _)| cause).next()
+    /// Returns true if the backlog will shrink while the source is not read.
+    pub(super) fn is_draining(&self) -> bool {
+        !self.retries.is_failing() && self.backlog.staged_len() <= self.backlog.queue().len()
     }
 
-    /// About how much memory its backlog takes.
-    pub(super) fn bytes(&self) -> usize {
-        self.queue.bytes() + self.aside.bytes()
-    }
-
-    pub(super) fn newest(&self) -> Option<String> {
-        self.trail.newest.as_ref().map(ToString::to_string)
-    }
-
-    pub(super) fn lag(&self) -> Duration {
-        self.trail.oldest_time().map_or(Duration::ZERO, |time| self.clock.now().since(time))
-    }
-
-    pub(super) fn status(&mut self, now: Instant) -> RouteStatus {
-        self.queue.tidy(now);
-        self.delay.take_if(|(_, time)| now - *time > Duration::from_secs(3));
-        let tenant = |(lane, backlog, _, overflow): (&Lane, usize, usize, bool)| match lane {
-            Lane::Tenant(tenant) if backlog > 0 || overflow => {
-                Some((Reverse((overflow, backlog)), tenant.clone()))
-            }
-            _ => None,
-        };
-        let mut tenants: Vec<_> = self.queue.lanes(&self.flow).filter_map(tenant).collect();
-        // One whose backlog was shed has its keys in the resync's lane.
-        for shed in self.checkpoint().debts.tenants {
-            match tenants.iter_mut().find(|(_, tenant)| **tenant == shed) {
-                Some((Reverse((overflow, _)), _)) => *overflow = true,
-                None => tenants.push((Reverse((true, 0)), shed.into())),
-            }
-        }
-        tenants.sort_unstable();
-        let shown = |(Reverse((overflow, backlog)), tenant): (_, Arc<str>)| TenantStatus {
-            tenant: tenant.to_string(),
-            backlog,
-            overflow,
-        };
-        let error = self.failing_for(Duration::ZERO).or(self.delay.as_ref().map(|delay| &*delay.0));
-        RouteStatus {
-            lag_seconds: self.lag().as_secs_f64(),
-            backlog: self.queue.len() + self.aside.staged(),
-            parked: 0,
-            resyncing: self.is_resyncing(),
-            error: error.map(String::from),
-            counts: self.counts,
-            tenants: tenants.into_iter().take(10).map(shown).collect(),
-            differences: self.differences,
-        }
+    /// Returns about how much memory [`Self::replace_backlog_with_resync`] could free.
+    pub(super) fn backlog_bytes(&self) -> usize {
+        self.backlog.change_bytes(&self.flow)
     }
 }
 
-/// The hash of the columns of those `tables` that `route` follows.
-pub(super) fn schema_of(route: &RouteConfig, tables: &[Arc<Table>]) -> String {
-    fingerprint(tables.iter().filter(|table| route.follows(&table.name)))
+/// Returns a hash of the columns of those `tables` that `route` follows.
+pub(super) fn route_schema_fingerprint(route: &RouteConfig, tables: &[Arc<TableSchema>]) -> String {
+    schema_fingerprint(tables.iter().filter(|table| route.follows(&table.name)))
 }

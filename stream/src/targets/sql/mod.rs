@@ -1,153 +1,215 @@
-//! MySQL or MariaDB tables, which the user has created. `shards` places rows, and `writer` and `puts` write them.
+//! A target that writes to MySQL or MariaDB tables, which the user has created.
+//!
+//! - `writer`: writes a batch to its shards, in one transaction on each server.
+//! - `upsert`: inserts and updates the rows of one shard.
 
-mod puts;
-mod shards;
+mod upsert;
 mod writer;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 use mysql_async::{IsolationLevel, prelude::Queryable};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
-pub(crate) use self::{
-    shards::{Hash, Shards},
-    writer::Writer,
+pub(crate) use self::writer::SqlWriter;
+use super::{
+    KeyError, MissingColumn, ScanContent, Target, TargetCapabilities, TargetRow, WriteBatch,
 };
-use super::{Delivery, Held, Setback, Target};
 use crate::{
     Error,
+    config::Shards,
     error::Result,
-    origin::{Database, Selection, Table, quote},
-    row::{Key, Row},
+    model::{Key, Location, Row, TableSchema},
+    origin::{
+        RowFilter,
+        mysql::{MysqlDatabase, quote_identifier},
+    },
 };
 
-/// The table in which migrations keep their records, in the database of their first shard.
-pub(crate) const MIGRATIONS: &str = "snapsync_migrations";
+/// The table in which a migration keeps its state row. It is in the database of the first shard.
+pub(crate) const MIGRATIONS_TABLE: &str = "snapsync_migrations";
 
-pub(crate) struct Tables {
+/// An empty list of columns selects all of them.
+const ALL_COLUMNS: &[String] = &[];
+
+const ER_TABLEACCESS_DENIED_ERROR: u16 = 1142;
+const ER_NO_SUCH_TABLE: u16 = 1146;
+
+pub(crate) struct SqlTarget {
     pub(crate) shards: Shards,
-    pub(crate) databases: Vec<Database>,
-    key: Vec<String>,
-    known: Mutex<HashMap<u32, Arc<Table>>>,
-    is_unclaimed: OnceCell<()>,
+    /// A connection pool for each server, in the order of `shards.servers`.
+    pub(crate) databases: Vec<MysqlDatabase>,
+    capabilities: TargetCapabilities,
+    key_columns: Vec<String>,
+    /// The schemas that have been read and validated, by shard.
+    schema_cache: Mutex<HashMap<u32, Arc<TableSchema>>>,
+    /// Set once a check has found that no migration owns the tables.
+    ownership_checked: OnceCell<()>,
 }
 
-impl Tables {
-    pub(crate) fn new(shards: Shards, key: &[String]) -> Result<Self> {
-        let databases = shards.servers.iter().map(Database::new).collect::<Result<_>>()?;
+impl SqlTarget {
+    pub(crate) fn new(shards: Shards, key_columns: &[String]) -> Result<Self> {
+        let databases = shards.servers.iter().map(MysqlDatabase::new).collect::<Result<_>>()?;
+        let capabilities = TargetCapabilities {
+            converts_types: true,
+            location_columns: shards.column().into_iter().cloned().collect(),
+            all_locations: (0..shards.count).map(shard_location).collect(),
+            ..TargetCapabilities::KEY_VALUE
+        };
         Ok(Self {
             shards,
             databases,
-            key: key.into(),
-            known: Mutex::default(),
-            is_unclaimed: OnceCell::new(),
+            capabilities,
+            key_columns: key_columns.into(),
+            schema_cache: Mutex::default(),
+            ownership_checked: OnceCell::new(),
         })
     }
 
-    fn database(&self, shard: u32) -> &Database {
-        &self.databases[self.shards.server(shard)]
+    fn database(&self, shard: u32) -> &MysqlDatabase {
+        &self.databases[self.shards.server_index(shard)]
     }
 
-    pub(crate) async fn table(&self, shard: u32) -> Result<Arc<Table>> {
-        if let Some(table) = self.known.lock().get(&shard) {
+    /// Returns the schema of a shard's table. Fails if the table is missing, or if no index makes
+    /// the key unique.
+    pub(crate) async fn table_schema(&self, shard: u32) -> Result<Arc<TableSchema>> {
+        if let Some(table) = self.schema_cache.lock().get(&shard) {
             return Ok(table.clone());
         }
-        let ((database, name), server) = (self.shards.name(shard), self.database(shard));
-        let unfit = |cause: String| Error::Setup(cause).about(server);
-        let table = server.table(&database, &name).await?;
-        let table = table.ok_or_else(|| {
-            unfit(format!("the table {database}.{name} does not exist: create it"))
-        })?;
-        table.key_columns(&self.key)?;
-        if !table.is_unique(&self.key) {
-            return Err(unfit(format!(
-                "run ALTER TABLE {} ADD UNIQUE ({});",
-                table.quoted,
-                table.select(&self.key)
-            )));
+        let (database_name, table_name) = self.shards.table_name(shard);
+        let database = self.database(shard);
+        let Some(table) = database.table(&database_name, &table_name).await? else {
+            let cause = format!("the table {database_name}.{table_name} does not exist: create it");
+            return Err(Error::Setup(cause).context(database));
+        };
+        // This fails if a key column is missing.
+        table.key_columns(&self.key_columns)?;
+        if !table.is_unique(&self.key_columns) {
+            let columns = table.select_list(&self.key_columns);
+            let advice = format!("run ALTER TABLE {} ADD UNIQUE ({columns});", table.quoted_name);
+            return Err(Error::Setup(advice).context(database));
         }
-        self.known.lock().insert(shard, table.clone());
+        self.schema_cache.lock().insert(shard, table.clone());
         Ok(table)
     }
 
-    /// Has the tables looked up again, since someone may have mended them.
-    pub(crate) fn forget(&self) {
-        self.known.lock().clear();
+    /// Clears the cached schemas, because someone may have altered the tables to fix an error.
+    pub(crate) fn invalidate_cache(&self) {
+        self.schema_cache.lock().clear();
     }
 
-    /// A route that outlived its migration would overwrite the new tables with the stale old one.
-    async fn refuse_if_claimed(&self) -> Result<()> {
-        let ((database, table), server) = (self.shards.name(0), self.database(0));
-        let query =
-            format!("SELECT name FROM {}.{MIGRATIONS} WHERE first_table = ?", quote(&database));
-        let look = async {
-            match server.borrow().await?.exec_first::<String, _, _>(query, (table,)).await {
+    /// Fails if a migration owns the tables.
+    ///
+    /// A route that still runs after its migration would overwrite the new tables with outdated
+    /// rows from the old table.
+    async fn check_not_owned_by_migration(&self) -> Result<()> {
+        let (database_name, table_name) = self.shards.table_name(0);
+        let database = self.database(0);
+        let query = format!(
+            "SELECT name FROM {}.{MIGRATIONS_TABLE} WHERE first_table = ?",
+            quote_identifier(&database_name)
+        );
+        let check = async {
+            let mut connection = database.get_connection().await?;
+            match connection.exec_first::<String, _, _>(query, (table_name,)).await {
+                Ok(None) => Ok(()),
                 Ok(Some(name)) => Err(Error::Setup(format!(
                     "these tables belong to the migration {name}, so no route may write them"
                 ))),
-                // There is no such table, or none for this user.
-                Err(mysql_async::Error::Server(error)) if [1146, 1142].contains(&error.code) => {
+                // The migrations table does not exist, or this user may not read it.
+                Err(mysql_async::Error::Server(error))
+                    if matches!(error.code, ER_NO_SUCH_TABLE | ER_TABLEACCESS_DENIED_ERROR) =>
+                {
                     Ok(())
                 }
-                none => Ok(none.map(drop)?),
+                Err(error) => Err(error.into()),
             }
         };
-        server.within(look).await
+        database.with_timeout(check).await
     }
 
-    fn held(&self, shard: u32, rows: Vec<Row>) -> Vec<Held> {
-        let held = |row: Row| {
-            let is_misplaced = self.shards.of(&row).is_ok_and(|home| home != shard);
-            Some(Held { key: row.key(&self.key).ok()??, json: row.into_json(), is_misplaced })
+    /// Converts rows that were read from `shard`. A row without a complete key is skipped.
+    fn to_target_rows(&self, shard: u32, rows: Vec<Row>) -> Vec<TargetRow> {
+        let to_target_row = |row: Row| {
+            let Ok(Some(key)) = row.key(&self.key_columns) else { return None };
+            let is_misplaced = self.shards.shard_of(&row).is_ok_and(|correct| correct != shard);
+            Some(TargetRow { key, json: row.into_json(), is_misplaced })
         };
-        rows.into_iter().filter_map(held).collect()
+        rows.into_iter().filter_map(to_target_row).collect()
     }
 }
 
 #[async_trait]
-impl Target for Tables {
-    async fn deliver(&self, delivery: Delivery<'_>) -> Result<Vec<Setback>> {
-        self.is_unclaimed.get_or_try_init(|| self.refuse_if_claimed()).await?;
-        let mut writer = Writer::new(self, IsolationLevel::RepeatableRead);
-        let setbacks = writer.write(&delivery.orders).await.inspect_err(|_| self.forget())?;
-        writer.commit().await.map(|()| setbacks)
+impl Target for SqlTarget {
+    fn capabilities(&self) -> &TargetCapabilities {
+        &self.capabilities
     }
 
-    async fn read(&self, keys: &[Key]) -> Result<Vec<Held>> {
-        let (mut held, wanted): (_, foldhash::HashSet<_>) = (Vec::new(), keys.iter().collect());
-        for shard in 0..self.shards.count {
-            let rows =
-                self.database(shard).find(&*self.table(shard).await?, &self.key, keys, &[]).await;
-            held.extend(
-                self.held(shard, rows.inspect_err(|_| self.forget())?)
-                    .into_iter()
-                    .filter(|held| wanted.contains(&held.key)),
-            );
+    /// Returns no location for a row whose shard cannot be computed, as it was never written.
+    fn locations(&self, row: &Row, _: MissingColumn) -> Result<Vec<Location>, String> {
+        match self.shards.shard_of(row) {
+            Ok(shard) => Ok(vec![shard_location(shard)]),
+            Err(_) => Ok(Vec::new()),
         }
-        Ok(held)
     }
 
-    fn scan(&self, values: bool) -> BoxStream<'_, Result<Vec<Held>>> {
-        self.forget();
-        let rows = move |shard| async move {
-            let selection = Selection {
-                columns: if values { Vec::new() } else { self.key.clone() },
-                filter: None,
-            };
-            let rows = self.database(shard).scan(self.table(shard).await?, &self.key, selection);
-            Ok::<_, Error>(rows.map_ok(move |rows| self.held(shard, rows)))
-        };
-        stream::iter(0..self.shards.count).then(rows).try_flatten().boxed()
+    async fn write(&self, batch: WriteBatch<'_>) -> Result<Vec<KeyError>> {
+        self.ownership_checked.get_or_try_init(|| self.check_not_owned_by_migration()).await?;
+        let mut writer = SqlWriter::new(self, IsolationLevel::RepeatableRead);
+        let written = writer.write(&batch.mutations).await;
+        if written.is_err() {
+            self.invalidate_cache();
+        }
+        let key_errors = written?;
+        writer.commit().await?;
+        Ok(key_errors)
     }
 
-    async fn probe(&self) -> Result<()> {
+    async fn get(&self, keys: &[Key]) -> Result<Vec<TargetRow>> {
+        let wanted_keys: HashSet<_> = keys.iter().collect();
+        let mut existing = Vec::new();
         for shard in 0..self.shards.count {
-            self.table(shard).await?;
+            let table = self.table_schema(shard).await?;
+            let database = self.database(shard);
+            let rows = database.get_rows(&table, &self.key_columns, keys, ALL_COLUMNS).await;
+            if rows.is_err() {
+                self.invalidate_cache();
+            }
+            // A collation may also match keys that are spelled differently, such as `A` for `a`.
+            let rows = self.to_target_rows(shard, rows?);
+            existing.extend(rows.into_iter().filter(|row| wanted_keys.contains(&row.key)));
+        }
+        Ok(existing)
+    }
+
+    fn scan(&self, content: ScanContent) -> BoxStream<'_, Result<Vec<TargetRow>>> {
+        self.invalidate_cache();
+        let columns = match content {
+            ScanContent::Rows => ALL_COLUMNS,
+            ScanContent::Keys => &self.key_columns,
+        };
+        let scan_shard = move |shard| async move {
+            let table = self.table_schema(shard).await?;
+            let database = self.database(shard);
+            let chunks = database.scan(table, &self.key_columns, columns, &RowFilter::All);
+            Ok::<_, Error>(chunks.map_ok(move |rows| self.to_target_rows(shard, rows)))
+        };
+        stream::iter(0..self.shards.count).then(scan_shard).try_flatten().boxed()
+    }
+
+    async fn check(&self) -> Result<()> {
+        for shard in 0..self.shards.count {
+            self.table_schema(shard).await?;
         }
         Ok(())
     }
+}
+
+/// Returns a shard's location, which is its number. Dead letters store locations in this form.
+fn shard_location(shard: u32) -> Location {
+    shard.to_string().into()
 }

@@ -1,178 +1,237 @@
-//! Writing rows to their shards, in one transaction on each server.
+//! Writes a batch to its shards, in one transaction on each server.
 
 use std::collections::{BTreeMap, btree_map::Entry};
 
 use foldhash::HashSet;
-use mysql_async::{IsolationLevel, Transaction, Value, prelude::Queryable};
+use mysql_async::{IsolationLevel, ServerError, Transaction, Value, prelude::Queryable};
 
-use super::Tables;
+use super::{ALL_COLUMNS, SqlTarget, upsert::KeyedRow};
 use crate::{
     Error,
+    config::Shards,
     error::Result,
-    origin::{key_filter, rows_of},
-    row::{Key, Row},
-    targets::{Held, Order, Setback},
+    model::{Key, Row},
+    origin::mysql::{convert_rows, key_condition},
+    targets::{KeyError, TargetRow, TargetWrite},
 };
 
-/// A value that does not fit is an error, and every value that a source may hold fits.
+/// In this mode, a value that does not fit its column is an error, but every value that the origin
+/// may contain is accepted, such as an id of 0 or an invalid date.
 const SQL_MODE: &str = "STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES";
-/// The most keys in one statement.
-const LOOKUP: usize = 1024;
+/// The most keys in one SELECT or DELETE.
+const MAX_KEYS_PER_STATEMENT: usize = 1024;
 
-pub(crate) struct Writer<'a> {
-    pub(super) tables: &'a Tables,
+/// Runs statements on the shards of a target. It begins a transaction on each server that it uses.
+///
+/// Nothing is saved until [`SqlWriter::commit`] is called.
+pub(crate) struct SqlWriter<'a> {
+    pub(super) target: &'a SqlTarget,
     isolation: IsolationLevel,
-    open: BTreeMap<usize, Transaction<'static>>,
+    /// The open transactions, by the index of their server.
+    transactions: BTreeMap<usize, Transaction<'static>>,
 }
 
-impl<'a> Writer<'a> {
-    pub(crate) fn new(tables: &'a Tables, isolation: IsolationLevel) -> Self {
-        Self { tables, isolation, open: BTreeMap::new() }
+impl<'a> SqlWriter<'a> {
+    pub(crate) fn new(target: &'a SqlTarget, isolation: IsolationLevel) -> Self {
+        Self { target, isolation, transactions: BTreeMap::new() }
     }
 
-    /// Runs a statement on a shard's server. A refusal is the inner error.
-    pub(crate) async fn run(
+    /// Runs a statement on a shard's server.
+    ///
+    /// The inner error means that the server rejected the statement. The outer error is any other
+    /// failure, such as a lost connection.
+    pub(crate) async fn try_execute(
         &mut self,
         shard: u32,
         statement: &str,
         params: Vec<Value>,
-    ) -> Result<Result<Vec<mysql_async::Row>, mysql_async::ServerError>> {
-        let (database, isolation) = (self.tables.database(shard), self.isolation);
-        let entry = self.open.entry(self.tables.shards.server(shard));
-        database
-            .within(async {
-                let transaction = match entry {
-                    Entry::Occupied(open) => open.into_mut(),
-                    Entry::Vacant(none) => {
-                        let transaction = none.insert(database.begin(isolation).await?);
-                        // It gives way soon, since applications may wait for the locks that it holds.
-                        let session =
-                            format!("SET sql_mode = '{SQL_MODE}', innodb_lock_wait_timeout = 1");
-                        transaction.query_drop(session).await?;
-                        transaction
-                    }
-                };
-                match transaction.exec(statement, params).await {
-                    Err(mysql_async::Error::Server(refusal)) => Ok(Err(refusal)),
-                    rows => Ok(Ok(rows?)),
-                }
-            })
-            .await
+    ) -> Result<Result<Vec<mysql_async::Row>, ServerError>> {
+        let database = self.target.database(shard);
+        let execute = async {
+            let transaction = self.transaction(shard).await?;
+            match transaction.exec(statement, params).await {
+                Ok(rows) => Ok(Ok(rows)),
+                Err(mysql_async::Error::Server(error)) => Ok(Err(error)),
+                Err(error) => Err(error.into()),
+            }
+        };
+        database.with_timeout(execute).await
     }
 
-    pub(crate) async fn must(
+    /// Returns the transaction on a shard's server, and begins it if there is none yet.
+    async fn transaction(&mut self, shard: u32) -> Result<&mut Transaction<'static>> {
+        match self.transactions.entry(self.target.shards.server_index(shard)) {
+            Entry::Occupied(entry) => Ok(entry.into_mut()),
+            Entry::Vacant(entry) => {
+                let transaction = self.target.database(shard).begin(self.isolation).await?;
+                let transaction = entry.insert(transaction);
+                // The transaction waits only one second for a lock, because applications may be
+                // waiting for the locks that it already holds.
+                let settings = format!("SET sql_mode = '{SQL_MODE}', innodb_lock_wait_timeout = 1");
+                transaction.query_drop(settings).await?;
+                Ok(transaction)
+            }
+        }
+    }
+
+    /// Runs a statement on a shard's server, and returns the rows of its result.
+    pub(crate) async fn execute(
         &mut self,
         shard: u32,
         statement: &str,
         params: Vec<Value>,
     ) -> Result<Vec<mysql_async::Row>> {
-        self.run(shard, statement, params).await?.map_err(|refusal| self.failed(shard, refusal))
+        let result = self.try_execute(shard, statement, params).await?;
+        result.map_err(|error| self.server_error(shard, error))
     }
 
-    /// Runs a statement that cannot be prepared, in the transaction that is open for a shard.
-    pub(super) async fn say(&mut self, shard: u32, statement: &str) -> Result<()> {
-        let Some(open) = self.open.get_mut(&self.tables.shards.server(shard)) else {
-            return Ok(());
-        };
-        self.tables.database(shard).within(async { Ok(open.query_drop(statement).await?) }).await
+    /// Runs a statement that cannot be prepared. Does nothing if the shard's server has no open
+    /// transaction.
+    pub(super) async fn execute_unprepared(&mut self, shard: u32, statement: &str) -> Result<()> {
+        let server_index = self.target.shards.server_index(shard);
+        let Some(transaction) = self.transactions.get_mut(&server_index) else { return Ok(()) };
+        let execute = async { Ok(transaction.query_drop(statement).await?) };
+        self.target.database(shard).with_timeout(execute).await
     }
 
-    pub(super) fn failed(&self, shard: u32, refusal: mysql_async::ServerError) -> Error {
-        Error::from(mysql_async::Error::Server(refusal)).about(self.tables.database(shard))
+    /// Converts an error from a shard's server, and adds the server's name to it.
+    pub(super) fn server_error(&self, shard: u32, error: ServerError) -> Error {
+        Error::from(mysql_async::Error::Server(error)).context(self.target.database(shard))
     }
 
-    /// Locks the rows of one shard that have exactly `keys`, and gives them.
-    pub(crate) async fn lock(&mut self, shard: u32, keys: &[Key]) -> Result<Vec<Held>> {
-        self.find(shard, keys, &[], "FOR UPDATE").await
+    /// Locks and returns the rows of one shard that have one of `keys`.
+    pub(crate) async fn lock_rows(&mut self, shard: u32, keys: &[Key]) -> Result<Vec<TargetRow>> {
+        self.select(shard, keys, ALL_COLUMNS, "FOR UPDATE").await
     }
 
-    async fn find(
+    /// Reads the rows of one shard whose key is spelled exactly like one of `keys`.
+    ///
+    /// The server may return more rows, because a collation can treat `a` and `A` as equal.
+    async fn select(
         &mut self,
         shard: u32,
         keys: &[Key],
         columns: &[String],
-        lock: &str,
-    ) -> Result<Vec<Held>> {
-        let table = self.tables.table(shard).await?;
-        let Some((filter, params)) = key_filter(&table.key_columns(&self.tables.key)?, keys) else {
+        lock_clause: &str,
+    ) -> Result<Vec<TargetRow>> {
+        let table = self.target.table_schema(shard).await?;
+        let key_columns = table.key_columns(&self.target.key_columns)?;
+        let Some((condition, params)) = key_condition(&key_columns, keys) else {
             return Ok(Vec::new());
         };
-        let query =
-            format!("SELECT {} FROM {} WHERE {filter} {lock}", table.select(columns), table.quoted);
-        let mut held =
-            self.tables.held(shard, rows_of(&self.must(shard, &query, params).await?, 0)?);
-        let wanted: HashSet<_> = keys.iter().collect();
-        held.retain(|held| wanted.contains(&held.key));
-        Ok(held)
+        let query = format!(
+            "SELECT {} FROM {} WHERE {condition} {lock_clause}",
+            table.select_list(columns),
+            table.quoted_name
+        );
+        let result = self.execute(shard, &query, params).await?;
+        let mut rows = self.target.to_target_rows(shard, convert_rows(&result, 0)?);
+        let wanted_keys: HashSet<_> = keys.iter().collect();
+        rows.retain(|row| wanted_keys.contains(&row.key));
+        Ok(rows)
     }
 
-    /// Those of `keys` that a shard has in exactly that spelling: a collation takes `a` for `A`.
-    pub(super) async fn present(&mut self, shard: u32, keys: &[Key]) -> Result<HashSet<Key>> {
-        let (mut present, key) = (HashSet::default(), &self.tables.key);
-        for keys in keys.chunks(LOOKUP) {
-            present.extend(self.find(shard, keys, key, "").await?.into_iter().map(|held| held.key));
+    /// Returns those of `keys` that a shard has in exactly that spelling.
+    pub(super) async fn existing_keys(&mut self, shard: u32, keys: &[Key]) -> Result<HashSet<Key>> {
+        let key_columns = &self.target.key_columns;
+        let mut existing_keys = HashSet::default();
+        for chunk in keys.chunks(MAX_KEYS_PER_STATEMENT) {
+            let rows = self.select(shard, chunk, key_columns, "").await?;
+            existing_keys.extend(rows.into_iter().map(|row| row.key));
         }
-        Ok(present)
+        Ok(existing_keys)
     }
 
-    /// Deletes go first, since they free unique values. A row leaves a shard once it is in the next.
-    pub(crate) async fn write(&mut self, orders: &[Order<'_>]) -> Result<Vec<Setback>> {
-        let (shards, mut setbacks) = (&self.tables.shards, Vec::new());
-        let mut puts = BTreeMap::<u32, Vec<_>>::new();
-        let [mut deleted, mut moved] = [const { BTreeMap::<u32, Vec<Key>>::new() }; 2];
-        for order in orders {
-            let place = |json| Row::parse(json).and_then(|row| Ok((shards.of(&row)?, row)));
-            let (home, leavers) = match order.json.as_deref().map(place) {
-                None => (None, &mut deleted),
-                Some(Ok((home, row))) => {
-                    puts.entry(home).or_default().push((order.key, row));
-                    (Some(home), &mut moved)
-                }
-                Some(Err(cause)) => {
-                    setbacks.push(Setback::refusal(order.key, cause));
-                    continue;
-                }
-            };
-            let former: Vec<u32> = match order.former {
-                Some(places) => places.iter().filter_map(|place| place.parse().ok()).collect(),
-                None => (0..shards.count).collect(),
-            };
-            for shard in
-                former.into_iter().filter(|&shard| shard < shards.count && Some(shard) != home)
-            {
-                leavers.entry(shard).or_default().push(order.key.clone());
-            }
-        }
-        for (shard, keys) in deleted {
+    /// Applies `mutations`, and returns an error for each key that could not be written.
+    pub(crate) async fn write(&mut self, mutations: &[TargetWrite<'_>]) -> Result<Vec<KeyError>> {
+        let WritePlan { deletes, upserts, moved_out, mut key_errors } =
+            WritePlan::new(&self.target.shards, mutations);
+        // Deletes go first, because they free unique values that the upserts may need.
+        for (shard, keys) in deletes {
             self.delete(shard, &keys).await?;
         }
-        for (shard, rows) in puts {
-            setbacks.extend(self.put(shard, rows).await?);
+        for (shard, rows) in upserts {
+            key_errors.extend(self.upsert(shard, rows).await?);
         }
-        let staying: HashSet<_> = setbacks.iter().map(|setback| &setback.key).collect();
-        for (shard, mut keys) in moved {
-            keys.retain(|key| !staying.contains(key));
+        // A row is removed from its old shard only after it has been written to the new one.
+        let failed_keys: HashSet<_> = key_errors.iter().map(|error| &error.key).collect();
+        for (shard, mut keys) in moved_out {
+            keys.retain(|key| !failed_keys.contains(key));
             self.delete(shard, &keys).await?;
         }
-        Ok(setbacks)
+        Ok(key_errors)
     }
 
+    /// Deletes the rows of one shard whose key is spelled exactly like one of `keys`.
     pub(super) async fn delete(&mut self, shard: u32, keys: &[Key]) -> Result<()> {
-        let table = self.tables.table(shard).await?;
-        let columns = table.key_columns(&self.tables.key)?;
-        for keys in Vec::from_iter(self.present(shard, keys).await?).chunks(LOOKUP) {
-            if let Some((filter, params)) = key_filter(&columns, keys) {
-                let delete = format!("DELETE FROM {} WHERE {filter}", table.quoted);
-                self.must(shard, &delete, params).await?;
+        let table = self.target.table_schema(shard).await?;
+        let key_columns = table.key_columns(&self.target.key_columns)?;
+        let existing_keys = Vec::from_iter(self.existing_keys(shard, keys).await?);
+        for chunk in existing_keys.chunks(MAX_KEYS_PER_STATEMENT) {
+            if let Some((condition, params)) = key_condition(&key_columns, chunk) {
+                let statement = format!("DELETE FROM {} WHERE {condition}", table.quoted_name);
+                self.execute(shard, &statement, params).await?;
             }
         }
         Ok(())
     }
 
+    /// Commits the transactions, one server after another.
     pub(crate) async fn commit(self) -> Result<()> {
-        for (server, transaction) in self.open {
-            self.tables.databases[server].within(async { Ok(transaction.commit().await?) }).await?;
+        for (server_index, transaction) in self.transactions {
+            let commit = async { Ok(transaction.commit().await?) };
+            self.target.databases[server_index].with_timeout(commit).await?;
         }
         Ok(())
     }
+}
+
+/// The mutations of a batch, grouped by what must be done and by shard.
+#[derive(Default)]
+struct WritePlan<'a> {
+    /// The keys of rows that no longer exist.
+    deletes: BTreeMap<u32, Vec<Key>>,
+    upserts: BTreeMap<u32, Vec<KeyedRow<'a>>>,
+    /// The keys of rows that may be in this shard, but now belong in another.
+    moved_out: BTreeMap<u32, Vec<Key>>,
+    /// The errors of rows that cannot be parsed, or whose shard cannot be computed.
+    key_errors: Vec<KeyError>,
+}
+
+impl<'a> WritePlan<'a> {
+    fn new(shards: &Shards, mutations: &[TargetWrite<'a>]) -> Self {
+        let mut plan = Self::default();
+        for mutation in mutations {
+            if let Err(cause) = plan.add(shards, mutation) {
+                plan.key_errors.push(KeyError::permanent(mutation.key, cause));
+            }
+        }
+        plan
+    }
+
+    fn add(&mut self, shards: &Shards, mutation: &TargetWrite<'a>) -> Result<(), String> {
+        let key = mutation.key;
+        let Some(json) = &mutation.json else {
+            for old_shard in old_shards(shards, mutation) {
+                self.deletes.entry(old_shard).or_default().push(key.clone());
+            }
+            return Ok(());
+        };
+        let row = Row::parse(json)?;
+        let new_shard = shards.shard_of(&row)?;
+        self.upserts.entry(new_shard).or_default().push(KeyedRow { key, row });
+        for old_shard in old_shards(shards, mutation) {
+            if old_shard != new_shard {
+                self.moved_out.entry(old_shard).or_default().push(key.clone());
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Returns the shards that may have had the row before this mutation.
+fn old_shards(shards: &Shards, mutation: &TargetWrite<'_>) -> Vec<u32> {
+    let Some(locations) = mutation.old_locations else { return (0..shards.count).collect() };
+    let numbers = locations.iter().filter_map(|location| location.parse::<u32>().ok());
+    numbers.filter(|&shard| shard < shards.count).collect()
 }

@@ -1,0 +1,9 @@
+//! What runs beside the work of a long-running command, such as `collector` or `stream`.
+//!
+//! - `probes`: the HTTP server for `/health`, `/version` and `/metrics`.
+//! - `reload`: reloads the config file when it changes.
+
+mod probes;
+mod reload;
+
+pub(crate) use self::{probes::serve_probes, reload::watch_config};

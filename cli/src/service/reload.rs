@@ -1,0 +1,65 @@
+//! Reloads the config file when it changes, and on SIGHUP.
+
+use std::time::Duration;
+
+use tokio::{
+    fs,
+    signal::unix::{SignalKind, signal},
+    time::timeout,
+};
+
+use crate::{
+    config::{Config, ConfigFile},
+    exit::Failure,
+};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+
+/// Calls `apply` with each new, valid config. It returns only if it cannot listen for SIGHUP.
+///
+/// It polls the file and compares the text. Editors and Kubernetes replace a file in ways that file
+/// events and modification times do not show.
+pub(crate) async fn watch_config(initial: &Config, apply: impl Fn(Config)) -> Result<(), Failure> {
+    let mut hangups = signal(SignalKind::hangup()).map_err(Failure::service)?;
+    let Some(file) = &initial.file else { return std::future::pending().await };
+
+    // Both are `None` if the file could not be read.
+    let mut text_at_last_reload = Some(file.text.clone());
+    let mut text_at_last_poll = Some(file.text.clone());
+    loop {
+        let got_hangup = timeout(POLL_INTERVAL, hangups.recv()).await.is_ok();
+        let text = fs::read_to_string(&file.path).await.ok();
+        // A file that is still being written may parse, but lack some of its datasets. Therefore,
+        // a change counts only after two polls have seen the same text.
+        let has_changed = text != text_at_last_reload && text == text_at_last_poll;
+        text_at_last_poll.clone_from(&text);
+        if !got_hangup && !has_changed {
+            continue;
+        }
+        text_at_last_reload = text;
+        match reload(file) {
+            Ok(config) => {
+                apply(config);
+                tracing::info!("reloaded {}", file.path.display());
+            }
+            Err(failure) => tracing::error!("the old config stays: {}", failure.message),
+        }
+    }
+}
+
+/// Reads the file again, and warns if a change needs a restart.
+fn reload(initial_file: &ConfigFile) -> Result<Config, Failure> {
+    let path = &initial_file.path;
+    let config = Config::load(path)?;
+    // The initial text is parsed again, because the running config also has values from flags.
+    let initial = Config::from_text(path, &initial_file.text)?;
+    if config.datasets.is_empty() && config.streams.is_empty() {
+        return Err(Failure::input(format!("{} has no datasets and no streams", path.display())));
+    }
+    if !config.has_same_startup_settings(&initial) {
+        tracing::warn!(
+            "only [datasets] and [streams] are reloaded; the other changes need a restart"
+        );
+    }
+    Ok(config)
+}

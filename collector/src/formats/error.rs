@@ -1,0 +1,28 @@
+//! The error of the parsers.
+
+use crate::CollectError;
+
+/// A problem with an input. It does not include the input's name, which the caller adds later.
+#[derive(Debug)]
+pub(crate) enum ParseError {
+    /// A problem on one line. Lines are counted from 1.
+    AtLine(u32, String),
+    /// A problem with the input as a whole.
+    WholeInput(String),
+    /// The input could not be read to its end.
+    Unreadable(std::io::Error),
+}
+
+impl ParseError {
+    /// Returns an error whose message starts with `input_name`. `unit` is the word for a position
+    /// in the input, such as "line" or "row".
+    pub(crate) fn with_input_name(self, input_name: &str, unit: &str) -> CollectError {
+        match self {
+            Self::AtLine(line, cause) => {
+                CollectError::Input(format!("{input_name}, {unit} {line}: {cause}"))
+            }
+            Self::WholeInput(cause) => CollectError::Input(format!("{input_name}: {cause}")),
+            Self::Unreadable(error) => CollectError::Source(format!("{input_name}: {error}")),
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Reads the nodes' reports and the catalog, and shares each read among the datasets of a process.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use snapsync_common::{
+    Result,
+    runtime::SingleFlight,
+    store::{Catalog, Notice, ReceivedReport, Store},
+};
+use tokio::time::{Instant, sleep};
+
+/// How long a read of the reports or of the catalog is reused.
+pub(crate) const REPORT_CACHE_TTL: Duration = Duration::from_secs(1);
+/// The time that nodes need to reconnect to a store that has just started, and to report to it.
+const NODE_RECONNECT_TIME: Duration = Duration::from_millis(1500);
+/// How long a request for reports waits for nodes that do not answer.
+const REPORT_REQUEST_TIMEOUT: Duration = Duration::from_secs(1);
+/// The age at which the report of a node that has stopped reporting is deleted.
+const MAX_REPORT_AGE: Duration = Duration::from_secs(600);
+
+/// The last report of every node.
+pub(crate) type Reports = Arc<[ReceivedReport]>;
+
+/// Caches the nodes' reports and the catalog, so that one read serves many datasets.
+#[derive(Debug)]
+pub(crate) struct ReportCache {
+    store: Arc<dyn Store>,
+    catalog: SingleFlight<Result<Arc<Catalog>>>,
+    /// The last plain read of the stored reports.
+    stored_reports: SingleFlight<Result<Reports>>,
+    /// The answers to the last request for new reports.
+    requested_reports: SingleFlight<Result<Reports>>,
+}
+
+impl ReportCache {
+    pub(crate) fn new(store: Arc<dyn Store>) -> Self {
+        Self {
+            store,
+            catalog: SingleFlight::default(),
+            stored_reports: SingleFlight::default(),
+            requested_reports: SingleFlight::default(),
+        }
+    }
+
+    /// Returns the catalog, from a read that is at most [`REPORT_CACHE_TTL`] old.
+    pub(crate) async fn catalog(&self) -> Result<Arc<Catalog>> {
+        let read = async { self.store.catalog().await.map(Arc::new) };
+        self.catalog.within(REPORT_CACHE_TTL, read).await
+    }
+
+    /// Returns the stored reports, from a read that is at most [`REPORT_CACHE_TTL`] old.
+    pub(super) async fn cached_reports(&self) -> Result<Reports> {
+        self.stored_reports.within(REPORT_CACHE_TTL, self.read_reports()).await
+    }
+
+    /// Returns the stored reports, from a read that starts after this call.
+    pub(crate) async fn fresh_reports(&self) -> Result<Reports> {
+        self.stored_reports.since(Instant::now(), self.read_reports()).await
+    }
+
+    /// Returns reports that the running nodes have sent after `since`, asking them if necessary.
+    /// This works even if the store has lost all earlier reports.
+    pub(super) async fn request_reports(&self, since: Instant) -> Result<Reports> {
+        self.requested_reports.since(since, self.request_until_nodes_have_reconnected()).await
+    }
+
+    /// Requests reports, and repeats that while the store is too new for all nodes to be connected.
+    async fn request_until_nodes_have_reconnected(&self) -> Result<Reports> {
+        loop {
+            let requested_at = Instant::now();
+            let reports = self.request_once().await?;
+            // The uptime is read afterwards, because the store may restart during the request.
+            let uptime_at_request =
+                self.store.uptime().await?.saturating_sub(requested_at.elapsed());
+            if uptime_at_request >= NODE_RECONNECT_TIME {
+                return Ok(reports);
+            }
+            let remaining = NODE_RECONNECT_TIME - uptime_at_request;
+            sleep(remaining.min(NODE_RECONNECT_TIME / 4)).await;
+        }
+    }
+
+    /// Asks all nodes to report, and polls the store until they have or the request times out.
+    async fn request_once(&self) -> Result<Reports> {
+        let requested_at = Instant::now();
+        // The reports of all polls are merged, because the store may evict one node's report while
+        // another node has not answered yet.
+        let mut by_node = BTreeMap::new();
+        let mut subscribers = self.store.notify(&Notice::ReportRequest).await?;
+        loop {
+            let reports = self.read_reports().await?;
+            let waited = requested_at.elapsed();
+            for received in reports.iter() {
+                by_node.insert(received.report.name.clone(), received.clone());
+            }
+            let live_nodes = by_node.values().filter(|received| received.is_live()).count();
+            let answers = reports.iter().filter(|received| received.age <= waited).count();
+            if answers >= subscribers.max(live_nodes) || waited >= REPORT_REQUEST_TIMEOUT {
+                return self.delete_expired(by_node.into_values()).await;
+            }
+            // A notice can be lost, so it is repeated if answers are slow.
+            if waited >= REPORT_REQUEST_TIMEOUT / 4 {
+                subscribers = self.store.notify(&Notice::ReportRequest).await?;
+            }
+            // Each sleep doubles the total wait, up to the timeout.
+            sleep(waited.min(REPORT_REQUEST_TIMEOUT - waited)).await;
+        }
+    }
+
+    async fn read_reports(&self) -> Result<Reports> {
+        self.store.reports().await.map(Reports::from)
+    }
+
+    /// Deletes the reports that are older than [`MAX_REPORT_AGE`], and returns the others.
+    async fn delete_expired(
+        &self,
+        reports: impl Iterator<Item = ReceivedReport>,
+    ) -> Result<Reports> {
+        let (expired, kept): (Vec<_>, _) =
+            reports.partition(|received| received.age > MAX_REPORT_AGE);
+        for received in expired {
+            self.store.delete_report(&received.report.name).await?;
+        }
+        Ok(kept.into())
+    }
+}

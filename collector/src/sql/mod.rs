@@ -1,0 +1,28 @@
+//! Connects to SQL databases, and converts their values to JSON.
+//!
+//! SQL sources and streams share this module, so it must not import `sources`.
+//!
+//! - `server`: the address and credentials of a database server.
+//! - [`mysql`]: connection options for MySQL and MariaDB, and the JSON form of their values.
+//! - `postgres`: connection settings for PostgreSQL.
+//! - [`row_writer`]: writes a row as a JSON object.
+
+pub mod mysql;
+pub(crate) mod postgres;
+pub mod row_writer;
+mod server;
+
+use std::error::Error;
+
+pub use self::server::Server;
+
+/// Returns the message of the innermost cause of `error`.
+///
+/// Database drivers wrap the useful message in several general ones.
+pub fn root_cause(error: &dyn Error) -> String {
+    let mut root = error;
+    while let Some(cause) = root.source() {
+        root = cause;
+    }
+    root.to_string()
+}

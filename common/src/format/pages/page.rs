@@ -1,0 +1,260 @@
+//! Builds, checks and searches a page. The `layout` module describes its bytes.
+
+use std::{borrow::Cow, hint::black_box, sync::Arc};
+
+use triomphe::HeaderSlice;
+
+use super::{
+    SymbolTable, ValueEncoder,
+    layout::{Layout, Row, write_rows},
+};
+use crate::{Change, Digest, Error, KeyHash, Record, Result};
+
+const CACHE_LINE_BYTES: usize = 64;
+/// How many cache lines of a page a read prefetches.
+const PREFETCH_LINES: usize = 8;
+/// How many of those lines come before the estimated position of the key.
+const PREFETCH_LINES_BEFORE: usize = 2;
+
+/// The records whose key hashes have the same top bits, in hash order, with encoded values.
+///
+/// A page has the same bytes in memory as in a snapshot, and its clones share those bytes. They are
+/// in the same allocation as the header, which saves a read one cache miss.
+#[derive(Clone, Debug)]
+pub struct Page(triomphe::Arc<HeaderSlice<PageHeader, [u8]>>);
+
+/// What is known about a page in addition to its bytes.
+#[derive(Debug)]
+struct PageHeader {
+    digest: Digest,
+    raw_bytes: u64,
+    symbols: Arc<SymbolTable>,
+}
+
+/// Pages are equal if their records are, even if they are encoded with different symbols.
+impl PartialEq for Page {
+    fn eq(&self, other: &Self) -> bool {
+        triomphe::Arc::ptr_eq(&self.0, &other.0) || self.digest() == other.digest()
+    }
+}
+
+/// A record in a page. Its value is decoded only when asked for.
+#[derive(Clone, Copy, Debug)]
+pub struct Entry<'a> {
+    /// The record's key.
+    pub key: &'a [u8],
+    encoded_value: &'a [u8],
+    symbols: &'a SymbolTable,
+}
+
+impl<'a> Entry<'a> {
+    /// Decodes the record's value.
+    #[inline]
+    pub fn value(&self) -> Vec<u8> {
+        self.symbols.decode(self.encoded_value)
+    }
+
+    /// Returns whether the two values are equal. It decodes them only if their symbols differ.
+    pub(super) fn has_same_value(&self, other: &Self) -> bool {
+        if std::ptr::eq(self.symbols, other.symbols) {
+            self.encoded_value == other.encoded_value
+        } else {
+            self.value() == other.value()
+        }
+    }
+
+    /// Returns the value that entries are sorted by. This order is called hash order.
+    pub fn sort_key(&self) -> (KeyHash, &'a [u8]) {
+        (KeyHash::of(self.key), self.key)
+    }
+}
+
+impl Page {
+    fn new(header: PageHeader, bytes: &[u8]) -> Self {
+        Self(triomphe::Arc::from_header_and_slice(header, bytes))
+    }
+
+    /// Builds a page from `records`, which must be in hash order.
+    pub fn build(records: &[Record<'_>], encoder: &ValueEncoder) -> Self {
+        // The values are scattered over memory, so they are first copied into one buffer. A copy
+        // overlaps its cache misses, while the encoder would wait for each one in turn.
+        let buffer = records.iter().map(|record| record.value).collect::<Vec<_>>().concat();
+        let mut rest = &buffer[..];
+        let mut values = Vec::with_capacity(records.len());
+        for record in records {
+            let (value, after) = rest.split_at(record.value.len());
+            values.push(value);
+            rest = after;
+        }
+        let (encoded, ends) = encoder.encode_all(&values);
+
+        let mut rows = Vec::with_capacity(records.len());
+        let mut start = 0;
+        for (record, end) in records.iter().zip(ends) {
+            let end = end as usize;
+            let encoded_value = Cow::Borrowed(&encoded[start..end]);
+            rows.push(Row { tag: record.hash.tag(), key: record.key, encoded_value });
+            start = end;
+        }
+        let raw_sizes = records.iter().map(|record| (record.key.len() + record.value.len()) as u64);
+        let header = PageHeader {
+            digest: records.iter().map(|record| record.digest).sum(),
+            raw_bytes: raw_sizes.sum(),
+            symbols: encoder.symbols().clone(),
+        };
+        Self::new(header, &write_rows(&rows))
+    }
+
+    /// Creates a page from stored bytes. It checks every record, so that later reads cannot fail.
+    pub(crate) fn decode(bytes: &[u8], symbols: &Arc<SymbolTable>) -> Result<Self> {
+        let malformed = || Error::corrupt("a page is malformed");
+        let layout = Layout::parse(bytes).ok_or_else(malformed)?;
+        if layout.tags.is_empty() {
+            return Err(malformed());
+        }
+        let mut digest = Digest::default();
+        let mut raw_bytes = 0;
+        let mut previous = None;
+        let mut buffer = Vec::new();
+        for (index, &tag) in layout.tags.iter().enumerate() {
+            let (key, encoded_value) = layout.row(index).ok_or_else(malformed)?;
+            let hash = KeyHash::of(key);
+            let is_in_order = previous < Some((hash, key));
+            if tag != hash.tag() || !is_in_order || !SymbolTable::is_complete(encoded_value) {
+                return Err(malformed());
+            }
+            let value = symbols.decode_into(encoded_value, &mut buffer);
+            digest = digest + hash.digest(value);
+            raw_bytes += (key.len() + value.len()) as u64;
+            previous = Some((hash, key));
+        }
+        Ok(Self::new(PageHeader { digest, raw_bytes, symbols: symbols.clone() }, bytes))
+    }
+
+    /// Returns `old` with `changes` applied, or `None` if no record is left. The changes must be in
+    /// hash order.
+    pub(super) fn merge(
+        old: Option<&Self>,
+        changes: &[Change<'_>],
+        encoder: &ValueEncoder,
+    ) -> Option<Self> {
+        let mut digest = old.map(Self::digest).unwrap_or_default();
+        let mut raw_bytes = old.map_or(0, Self::raw_bytes);
+        let old_count = old.map_or(0, |page| page.entries().len());
+        let mut old_rows = old.into_iter().flat_map(|page| page.rows(encoder)).peekable();
+        let mut rows = Vec::with_capacity(old_count + changes.len());
+        for change in changes {
+            let is_before_change =
+                |row: &Row<'_>| (KeyHash::of(row.key), row.key) < change.sort_key();
+            while let Some(unchanged) = old_rows.next_if(is_before_change) {
+                rows.push(unchanged);
+            }
+            // The value that is really in the page is subtracted from the digest. So if a delta is
+            // applied to the wrong parent, the final check of the digest fails.
+            if let Some(replaced) = old_rows.next_if(|row| row.key == change.key) {
+                let value = encoder.symbols().decode(&replaced.encoded_value);
+                digest = digest - change.hash.digest(&value);
+                raw_bytes -= (replaced.key.len() + value.len()) as u64;
+            }
+            if let Some(value) = change.value {
+                digest = digest + change.hash.digest(value);
+                raw_bytes += (change.key.len() + value.len()) as u64;
+                let encoded_value = Cow::Owned(encoder.encode(value));
+                rows.push(Row { tag: change.hash.tag(), key: change.key, encoded_value });
+            }
+        }
+        rows.extend(old_rows);
+        if rows.is_empty() {
+            return None;
+        }
+        let header = PageHeader { digest, raw_bytes, symbols: encoder.symbols().clone() };
+        Some(Self::new(header, &write_rows(&rows)))
+    }
+
+    /// Returns the page's rows, encoded with the symbols of `encoder`.
+    ///
+    /// A page that was reused from an older snapshot has other symbols, so it is encoded again.
+    fn rows<'a>(&'a self, encoder: &ValueEncoder) -> impl Iterator<Item = Row<'a>> {
+        let has_same_symbols = self.0.header.symbols == *encoder.symbols();
+        self.entries().zip(self.layout().tags).map(move |(entry, &tag)| {
+            let encoded_value = if has_same_symbols {
+                Cow::Borrowed(entry.encoded_value)
+            } else {
+                Cow::Owned(encoder.encode(&entry.value()))
+            };
+            Row { tag, key: entry.key, encoded_value }
+        })
+    }
+
+    /// Returns the stored form, with the values encoded with the symbols of `encoder`.
+    pub(crate) fn encode(&self, encoder: &ValueEncoder) -> Cow<'_, [u8]> {
+        if self.0.header.symbols == *encoder.symbols() {
+            return Cow::Borrowed(&self.0.slice);
+        }
+        let rows: Vec<_> = self.rows(encoder).collect();
+        Cow::Owned(write_rows(&rows))
+    }
+
+    /// Makes the CPU load the bytes around a key's [estimated position](KeyHash::position_in_page).
+    ///
+    /// Records are in hash order, so the wanted record is probably among those bytes. Loading them
+    /// at the same time as the tags makes a read of a large dataset a quarter faster.
+    #[inline]
+    pub(super) fn prefetch(&self, position: u16) {
+        let estimated_offset = (self.size() * usize::from(position)) >> u16::BITS;
+        let start = estimated_offset.saturating_sub(PREFETCH_LINES_BEFORE * CACHE_LINE_BYTES);
+        let one_byte_per_line =
+            self.0.slice[start..].iter().step_by(CACHE_LINE_BYTES).take(PREFETCH_LINES);
+        // `black_box` keeps the compiler from removing the loads.
+        black_box(one_byte_per_line.fold(0, |all, byte| all | byte));
+    }
+
+    /// Finds a record.
+    #[inline]
+    pub(super) fn find(&self, hash: KeyHash, key: &[u8]) -> Option<Entry<'_>> {
+        let layout = self.layout();
+        memchr::memchr_iter(hash.tag(), layout.tags)
+            .map(|index| self.entry(layout, index))
+            .find(|entry| entry.key == key)
+    }
+
+    /// Returns the records whose keys have this hash.
+    pub(super) fn with_hash(&self, hash: KeyHash) -> impl Iterator<Item = Entry<'_>> {
+        let layout = self.layout();
+        memchr::memchr_iter(hash.tag(), layout.tags)
+            .map(move |index| self.entry(layout, index))
+            .filter(move |entry| KeyHash::of(entry.key) == hash)
+    }
+
+    /// Returns every record, in hash order. A page has at least one.
+    pub fn entries(&self) -> impl DoubleEndedIterator<Item = Entry<'_>> + ExactSizeIterator {
+        let layout = self.layout();
+        (0..layout.tags.len()).map(move |index| self.entry(layout, index))
+    }
+
+    /// Returns the digest of the page's records, which identifies the page.
+    pub fn digest(&self) -> Digest {
+        self.0.header.digest
+    }
+
+    /// Returns the size of the page's keys and decoded values.
+    pub fn raw_bytes(&self) -> u64 {
+        self.0.header.raw_bytes
+    }
+
+    /// Returns the size of the page's bytes in memory.
+    pub fn size(&self) -> usize {
+        self.0.slice.len()
+    }
+
+    #[inline]
+    fn layout(&self) -> Layout<'_> {
+        Layout::parse(&self.0.slice).expect("a page is checked when it is made")
+    }
+
+    #[inline]
+    fn entry<'a>(&'a self, layout: Layout<'a>, index: usize) -> Entry<'a> {
+        let (key, encoded_value) = layout.row(index).expect("a page is checked when it is made");
+        Entry { key, encoded_value, symbols: &self.0.header.symbols }
+    }
+}

@@ -1,0 +1,164 @@
+//! Compresses values with FSST, so that each value can be decoded on its own.
+//!
+//! FSST replaces frequent strings of up to 8 bytes, called symbols, with one-byte codes. Any other
+//! byte is written as an escape code and then the byte itself.
+
+use std::{fmt, sync::Arc};
+
+use fsst::{Compressor, CompressorBuilder, Decompressor, ESCAPE_CODE, Symbol};
+
+use super::training;
+use crate::{Error, Result};
+
+pub(super) const MAX_SYMBOLS: usize = 255;
+pub(super) const MAX_SYMBOL_BYTES: usize = 8;
+
+/// An FSST symbol table, which has the symbol for each one-byte code.
+#[derive(PartialEq, Eq)]
+pub struct SymbolTable {
+    symbols: [Symbol; MAX_SYMBOLS],
+    lengths: [u8; MAX_SYMBOLS],
+    count: usize,
+}
+
+impl SymbolTable {
+    /// Chooses the symbols for values like these. Only the first values are sampled, so their order
+    /// must not depend on their content.
+    pub fn train<'a>(values: impl IntoIterator<Item = &'a [u8]>) -> Self {
+        let parts = training::train(values).into_parts();
+        Self::from_symbols(&parts.symbols[..parts.n_symbols.into()])
+    }
+
+    /// Creates a table of the `used` symbols. The remaining codes decode to nothing.
+    fn from_symbols(used: &[Symbol]) -> Self {
+        let mut symbols = [Symbol::ZERO; MAX_SYMBOLS];
+        let mut lengths = [0; MAX_SYMBOLS];
+        for (code, &symbol) in used.iter().enumerate() {
+            symbols[code] = symbol;
+            lengths[code] = symbol.len() as u8;
+        }
+        Self { symbols, lengths, count: used.len() }
+    }
+
+    /// Parses a stored table. It refuses any table that would later make `fsst` panic.
+    pub(crate) fn from_hex(texts: &[String]) -> Result<Self> {
+        let invalid = || Error::corrupt("a symbol table is invalid");
+        let mut builder = CompressorBuilder::new();
+        let mut used = Vec::new();
+        for text in texts {
+            let mut bytes = [0; MAX_SYMBOL_BYTES];
+            let prefix = bytes.get_mut(..text.len() / 2).ok_or_else(invalid)?;
+            hex::decode_to_slice(text, prefix).map_err(|_| invalid())?;
+            let symbol = Symbol::from_slice(&bytes);
+            let length = symbol.len();
+            if used.len() == MAX_SYMBOLS || length * 2 != text.len() {
+                return Err(invalid());
+            }
+            let is_accepted = builder.insert(symbol, length);
+            if !is_accepted {
+                return Err(invalid());
+            }
+            used.push(symbol);
+        }
+        // FSST orders symbols by length: 2 to 8, then 1.
+        let rank = |symbol: &Symbol| match symbol.len() {
+            1 => MAX_SYMBOL_BYTES + 1,
+            length => length,
+        };
+        if !used.is_sorted_by_key(rank) {
+            return Err(invalid());
+        }
+        Ok(Self::from_symbols(&used))
+    }
+
+    /// Returns the stored form, which is one hex string for each symbol.
+    pub(crate) fn to_hex(&self) -> Vec<String> {
+        let text = |symbol: &Symbol| hex::encode(&symbol.to_u64().to_le_bytes()[..symbol.len()]);
+        self.symbols[..self.count].iter().map(text).collect()
+    }
+
+    /// Returns false if `encoded` ends in the middle of an escape. [`Self::decode`] must not be
+    /// called on such a value.
+    pub(super) fn is_complete(encoded: &[u8]) -> bool {
+        let trailing_escapes =
+            encoded.iter().rev().take_while(|&&code| code == ESCAPE_CODE).count();
+        trailing_escapes % 2 == 0
+    }
+
+    /// Decodes a value into `buffer`, which saves one allocation for each record.
+    ///
+    /// It is written by hand, because `fsst` has no safe function that reuses a buffer.
+    #[inline]
+    pub(super) fn decode_into<'a>(&self, encoded: &[u8], buffer: &'a mut Vec<u8>) -> &'a [u8] {
+        let max_decoded_bytes = MAX_SYMBOL_BYTES * encoded.len();
+        if buffer.len() < max_decoded_bytes {
+            buffer.resize(max_decoded_bytes, 0);
+        }
+        let output = &mut buffer[..];
+        let mut codes = encoded.iter();
+        let mut end = 0;
+        while let Some(&code) = codes.next() {
+            if code == ESCAPE_CODE {
+                output[end] = codes.next().copied().unwrap_or_default();
+                end += 1;
+            } else {
+                // A copy of a fixed size is faster. The next symbol overwrites the padding.
+                let padded_symbol = self.symbols[usize::from(code)].to_u64().to_le_bytes();
+                output[end..end + MAX_SYMBOL_BYTES].copy_from_slice(&padded_symbol);
+                end += usize::from(self.lengths[usize::from(code)]);
+            }
+        }
+        &output[..end]
+    }
+
+    #[inline]
+    pub(super) fn decode(&self, encoded: &[u8]) -> Vec<u8> {
+        Decompressor::new(&self.symbols, &self.lengths).decompress(encoded)
+    }
+}
+
+impl fmt::Debug for SymbolTable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SymbolTable").field("count", &self.count).finish_non_exhaustive()
+    }
+}
+
+/// Encodes values with a symbol table.
+///
+/// Its lookup tables take 160 KB, so create one for a whole job and not for each page.
+pub struct ValueEncoder {
+    symbols: Arc<SymbolTable>,
+    compressor: Compressor,
+}
+
+impl ValueEncoder {
+    /// Creates an encoder that uses `symbols`.
+    pub fn new(symbols: Arc<SymbolTable>) -> Self {
+        let used = ..symbols.count;
+        let compressor = Compressor::rebuild_from(&symbols.symbols[used], &symbols.lengths[used]);
+        Self { symbols, compressor }
+    }
+
+    /// Returns the symbol table.
+    pub fn symbols(&self) -> &Arc<SymbolTable> {
+        &self.symbols
+    }
+
+    pub(super) fn encode(&self, value: &[u8]) -> Vec<u8> {
+        self.compressor.compress(value)
+    }
+
+    /// Encodes several values in one call, which is faster than one call for each.
+    ///
+    /// Returns the encoded values in one buffer, and the offset at which each of them ends.
+    pub(super) fn encode_all(&self, values: &[&[u8]]) -> (Vec<u8>, Vec<u64>) {
+        let mut encoded = Vec::new();
+        let mut ends = Vec::new();
+        self.compressor.compress_bulk_into::<{ Compressor::DEFAULT_BULK_LANES }>(
+            values,
+            &mut encoded,
+            &mut ends,
+        );
+        (encoded, ends)
+    }
+}

@@ -1,0 +1,415 @@
+//! Keeps one dataset at the store's head.
+//!
+//! Each round plans a path to the head, loads the new version beside the current one, switches to
+//! it, and frees the old version. A follower that starts reads the disk cache first. It asks other
+//! nodes if the store cannot help.
+
+use std::{sync::Arc, time::Duration};
+
+use snapsync_common::{
+    Error, History, LoadPath, LoadedVersion, PageCache, PageTable, Plan, Result, Version,
+    VersionId,
+    format::{Reason, Segment},
+    load::{LoadResult, load, peers::fetch_newest},
+    plan,
+    runtime::{Backoff, offload},
+};
+use tokio::{
+    sync::SemaphorePermit,
+    time::{Instant, timeout},
+};
+
+use super::{
+    decisions::{CatchUpOutcome, FailedLoad, failure_to_report, should_ask_peers},
+    disk_cache::DiskCache,
+};
+use crate::{
+    Node, Snapshot,
+    memory::{Dataset, DatasetPages},
+};
+
+/// How often switches to streamed versions are logged. A stream can make a thousand in a second.
+const STREAMED_LOG_INTERVAL: Duration = Duration::from_secs(10);
+/// How often the follower checks whether the readers of a replaced version are done.
+const RELEASE_INTERVAL: Duration = Duration::from_millis(100);
+/// The longest wait before a version that failed to load is tried again.
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(30);
+/// How often the follower asks its peers while the store cannot help.
+const PEER_RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The task that loads the versions of one dataset.
+pub(super) struct Follower {
+    node: Node,
+    dataset: Arc<Dataset>,
+    pages: Arc<DatasetPages>,
+    disk_cache: Option<Arc<DiskCache>>,
+    backoff: Backoff,
+    failed_load: Option<FailedLoad>,
+    last_switch_logged: Option<Instant>,
+}
+
+/// Where a version was loaded from.
+enum LoadedFrom {
+    /// The store. These deltas alone led from the previous version to the new one.
+    StoreDeltas(Vec<Segment>),
+    /// The store, starting from a snapshot.
+    StoreSnapshot,
+    Disk,
+    Peer,
+}
+
+impl LoadedFrom {
+    fn label(&self) -> &'static str {
+        match self {
+            Self::StoreDeltas(_) | Self::StoreSnapshot => "store",
+            Self::Disk => "disk",
+            Self::Peer => "peer",
+        }
+    }
+}
+
+/// Why no plan could be made.
+struct PlanError {
+    /// The store's head if that is known, or else the version from which manifests were read.
+    version: Version,
+    error: Error,
+}
+
+impl Follower {
+    pub(super) fn new(node: Node, dataset: Arc<Dataset>, dataset_number: usize) -> Self {
+        let pages = Arc::new(DatasetPages::new(node.state.page_pool.clone(), dataset_number));
+        let cache_dir = node.state.cache_dir.clone();
+        let disk_cache = cache_dir.map(|dir| Arc::new(DiskCache::new(dir, &dataset.name)));
+        Self {
+            node,
+            dataset,
+            pages,
+            disk_cache,
+            backoff: Backoff::up_to(MAX_RETRY_DELAY),
+            failed_load: None,
+            last_switch_logged: None,
+        }
+    }
+
+    /// Follows the dataset, and keeps its disk cache up to date. This never returns.
+    pub(super) async fn run(mut self) {
+        let Some(disk_cache) = self.disk_cache.clone() else { return self.follow().await };
+        self.load_from_disk(&disk_cache).await;
+        let dataset = self.dataset.clone();
+        let on_disk = dataset.current_id();
+        tokio::join!(biased; self.follow(), disk_cache.run_writer(&dataset, on_disk));
+    }
+
+    async fn load_from_disk(&mut self, disk_cache: &DiskCache) {
+        let started = Instant::now();
+        if let Some(loaded) = disk_cache.read(&self.page_cache()).await
+            && let Err(error) = self.switch_to(loaded, LoadedFrom::Disk, started).await
+        {
+            self.report_failure(Version(0), &error);
+        }
+        self.release_orphaned_pages().await;
+    }
+
+    async fn follow(&mut self) {
+        let started = Instant::now();
+        loop {
+            let outcome = self.catch_up().await;
+            let needs_peer = should_ask_peers(outcome, started.elapsed(), self.dataset.is_loaded());
+            if needs_peer {
+                self.load_from_peer().await;
+            }
+            self.end_attempt();
+            self.wait_for_next_attempt(needs_peer).await;
+        }
+    }
+
+    /// Waits until the follower is woken, or until it is time to ask the peers again. Meanwhile,
+    /// it frees the replaced versions whose readers are done.
+    async fn wait_for_next_attempt(&self, needs_peer: bool) {
+        let started = Instant::now();
+        while !needs_peer || started.elapsed() < PEER_RETRY_INTERVAL {
+            self.release(self.dataset.take_unused_versions(), |snapshot| snapshot.table()).await;
+            let woken = self.dataset.wake_follower.notified();
+            let max_wait = if self.dataset.has_replaced_versions() {
+                RELEASE_INTERVAL
+            } else if needs_peer {
+                PEER_RETRY_INTERVAL
+            } else {
+                return woken.await;
+            };
+            if timeout(max_wait, woken).await.is_ok() {
+                return;
+            }
+        }
+    }
+
+    /// Tries to reach the store's head.
+    async fn catch_up(&mut self) -> CatchUpOutcome {
+        match self.plan(self.dataset.current_id()).await {
+            Ok(Plan::UpToDate) => {
+                self.clear_failure();
+                CatchUpOutcome::AtHead
+            }
+            Ok(Plan::StoreIsBehind) => {
+                self.clear_failure();
+                CatchUpOutcome::StoreUnusable
+            }
+            Ok(Plan::Load(path)) => match self.load_with_backoff(&path).await {
+                Ok(()) => CatchUpOutcome::AtHead,
+                Err(error) => {
+                    self.report_failure(path.target.version, &error);
+                    CatchUpOutcome::of_failed_load(&error)
+                }
+            },
+            Err(PlanError { version, error }) => {
+                self.node.state.metrics.count_failure(&self.dataset.name, &error);
+                self.report_failure(version, &error);
+                CatchUpOutcome::StoreUnusable
+            }
+        }
+    }
+
+    /// Plans the path from `current` to the head.
+    ///
+    /// It reads only the manifests from `current` on, which are nearly always enough. If they give
+    /// no path, it reads all manifests.
+    async fn plan(&self, current: Option<VersionId>) -> Result<Plan, PlanError> {
+        let source = &*self.node.state.services.source;
+        let mut since = current.map_or(Version(0), |current| current.version);
+        loop {
+            let history = History::read(source, &self.dataset.name, since)
+                .await
+                .map_err(|error| PlanError { version: since, error })?;
+            match plan(current, &history) {
+                Ok(plan) => return Ok(plan),
+                Err(Error::Corrupt(_)) if since > Version(0) => since = Version(0),
+                Err(error) => {
+                    let version = history.head_version().unwrap_or(since);
+                    return Err(PlanError { version, error });
+                }
+            }
+        }
+    }
+
+    /// Loads `path`, unless a recent load has shown that it would fail. It then repeats that error.
+    async fn load_with_backoff(&mut self, path: &LoadPath) -> Result<()> {
+        if let Some(failed) = &self.failed_load
+            && failed.blocks(&path.target, Instant::now())
+        {
+            return Err(failed.error.clone());
+        }
+        let result = self.load_from_store(path).await;
+        if let Err(error) = &result {
+            self.node.state.metrics.count_failure(&self.dataset.name, error);
+            let retry_at = Instant::now() + self.backoff.next_wait();
+            self.failed_load = FailedLoad::new(&path.target, error, retry_at);
+        }
+        result
+    }
+
+    /// Loads the version at the end of `path`, and switches to it.
+    async fn load_from_store(&mut self, path: &LoadPath) -> Result<()> {
+        let started = Instant::now();
+        let mut result = self.read_path(path).await;
+        // The deltas may be missing or corrupt while a snapshot still leads to the head.
+        if matches!(result, Err(Error::Corrupt(_)))
+            && path.snapshot.is_none()
+            && let Ok(Plan::Load(snapshot_path)) = self.plan(None).await
+            && snapshot_path.target.version >= path.target.version
+        {
+            result = self.read_path(&snapshot_path).await;
+        }
+
+        let LoadResult { version: loaded, base, deltas } = result?;
+        let loaded_from = match base {
+            Some(_) => {
+                // The disk cache cannot append these, so they are freed before indexes are built.
+                drop(deltas);
+                LoadedFrom::StoreSnapshot
+            }
+            None => LoadedFrom::StoreDeltas(deltas),
+        };
+        if let Err(error) = self.switch_to(loaded, loaded_from, started).await {
+            self.release_orphaned_pages().await;
+            return Err(error);
+        }
+        self.end_attempt();
+        // If deltas replaced pages of the snapshot, those pages are in the pool but in no version.
+        self.release(base.into_iter().collect(), |table| table).await;
+        Ok(())
+    }
+
+    /// Reads the segments of `path` from the store, and builds the version beside the current one.
+    async fn read_path(&self, path: &LoadPath) -> Result<LoadResult> {
+        let _permit = match &path.snapshot {
+            Some(snapshot) => self.begin_snapshot_load(snapshot.version).await,
+            None => None,
+        };
+        let source = &*self.node.state.services.source;
+        let current = self.dataset.current.load_full();
+        let current_table = current.as_deref().map(Snapshot::table);
+        let result =
+            load(source, &self.dataset.name, path, current_table, &self.page_cache()).await;
+        self.dataset.set_loading(None);
+        if result.is_err() {
+            self.node.state.report_now.notify_one();
+            self.release_orphaned_pages().await;
+        }
+        result
+    }
+
+    /// Reports the load, so that a trim keeps the snapshot, and waits for a permit to load it.
+    async fn begin_snapshot_load(&self, version: Version) -> Option<SemaphorePermit<'_>> {
+        self.dataset.set_loading(Some(version));
+        self.node.state.report_now.notify_one();
+        let permit = self.node.state.snapshot_load_permits.acquire().await.ok();
+        // Pending pages are flushed when a replaced version is freed. If a reader still uses that
+        // version, the pages of the last delta are still pending, and the load could not reuse
+        // them.
+        if self.dataset.has_replaced_versions() {
+            let pages = self.pages.clone();
+            offload(usize::MAX, move || pages.flush_pending()).await;
+        }
+        permit
+    }
+
+    /// Copies the newest version that another node has, if it is newer than the current one.
+    async fn load_from_peer(&mut self) {
+        let node = self.node.clone();
+        let current = self.dataset.current_id();
+        let reports = node.state.peer_discovery.peer_reports(&node).await;
+        let _permit = node.state.snapshot_load_permits.acquire().await;
+        let started = Instant::now();
+
+        let client = &*node.state.services.peers;
+        let reports = reports.iter().collect();
+        let is_newer = |id: VersionId| current.is_none_or(|current| id.version > current.version);
+        let fetched =
+            fetch_newest(client, reports, &self.dataset.name, is_newer, &self.page_cache()).await;
+        let result = match fetched {
+            Ok(None) => return,
+            Ok(Some(loaded)) => self.switch_to(loaded, LoadedFrom::Peer, started).await,
+            Err(error) => Err(error),
+        };
+        match result {
+            Ok(()) => {}
+            Err(error @ Error::TooLarge(_)) => self.report_failure(Version(0), &error),
+            Err(error) => {
+                tracing::debug!(dataset = %self.dataset.name, "no copy from a peer: {error}");
+            }
+        }
+        self.release_orphaned_pages().await;
+    }
+
+    /// Indexes `loaded` and makes it the current version. Fails if its indexes do not fit.
+    async fn switch_to(
+        &mut self,
+        loaded: LoadedVersion,
+        loaded_from: LoadedFrom,
+        load_started: Instant,
+    ) -> Result<()> {
+        let previous_id = self.dataset.current_id();
+        let is_streamed = loaded.manifest().reason == Reason::Streamed;
+        let snapshot = self.build_snapshot(loaded).await?;
+        let version = snapshot.version();
+        let records = snapshot.records();
+        let from = loaded_from.label();
+
+        if let Some(disk_cache) = &self.disk_cache
+            && let Some(previous_id) = previous_id
+            && let LoadedFrom::StoreDeltas(deltas) = loaded_from
+        {
+            disk_cache.queue_append(previous_id, deltas, &snapshot.loaded);
+        }
+        self.dataset.switch_to(snapshot);
+
+        let duration = load_started.elapsed();
+        let has_logged_recently =
+            self.last_switch_logged.is_some_and(|time| time.elapsed() < STREAMED_LOG_INTERVAL);
+        if !is_streamed || !has_logged_recently {
+            self.last_switch_logged = Some(Instant::now());
+            tracing::info!(
+                dataset = %self.dataset.name,
+                version = version.0,
+                records,
+                %from,
+                millis = duration.as_millis() as u64,
+                "serving"
+            );
+        }
+        self.node.state.metrics.apply_seconds.observe(duration.as_secs_f64());
+        self.backoff.reset();
+        self.failed_load = None;
+        self.node.state.report_now.notify_one();
+        if let Some(disk_cache) = &self.disk_cache {
+            disk_cache.wake_writer();
+        }
+        Ok(())
+    }
+
+    /// Builds the indexes of `loaded`, and reserves their memory in place of the current indexes.
+    async fn build_snapshot(&self, loaded: LoadedVersion) -> Result<Snapshot> {
+        let current = self.dataset.current.load_full();
+        let current_index_bytes = current.as_deref().map_or(0, Snapshot::index_bytes);
+        let manifest = loaded.manifest();
+        let work_bytes = manifest.raw_bytes as usize * manifest.settings.indexes.all().count();
+        let snapshot = offload(work_bytes, move || Snapshot::new(loaded, current.as_deref())).await;
+        self.node
+            .state
+            .page_pool
+            .resize_reservation(current_index_bytes, snapshot.index_bytes())?;
+        Ok(snapshot)
+    }
+
+    /// Records that an attempt to load has ended, which may make the node ready.
+    fn end_attempt(&self) {
+        self.dataset.status.lock().first_attempt_ended = true;
+        self.node.update_readiness();
+    }
+
+    /// Records why the node stays on its current version. A repeated error is logged only once.
+    fn report_failure(&self, version: Version, error: &Error) {
+        let Some(failure) = failure_to_report(version, error) else { return };
+        let message = failure.message.clone();
+        let previous = self.dataset.status.lock().failure.replace(failure);
+        if previous.is_none_or(|previous| previous.message != message) {
+            tracing::warn!(dataset = %self.dataset.name, %version, "cannot switch: {error}");
+            self.node.state.report_now.notify_one();
+        }
+    }
+
+    fn clear_failure(&self) {
+        self.dataset.status.lock().failure = None;
+    }
+
+    fn page_cache(&self) -> Arc<dyn PageCache> {
+        self.pages.clone()
+    }
+
+    /// Frees `unused` versions or tables, and their pages. The follower does this, so that no
+    /// reader is delayed by dropping the last reference.
+    async fn release<T: Send + 'static>(&self, unused: Vec<T>, table_of: fn(&T) -> &PageTable) {
+        let pages = self.pages.clone();
+        let live = self.dataset.versions_in_memory();
+        let work_bytes = unused.iter().map(|item| table_of(item).raw_bytes() as usize).sum();
+        let release = move || {
+            for item in unused {
+                pages.release(table_of(&item), &tables_of(&live));
+            }
+        };
+        offload(work_bytes, release).await;
+    }
+
+    /// Frees the pages that belong to no version. A failed load leaves such pages, and so does an
+    /// archive whose deltas replace pages of its snapshot.
+    async fn release_orphaned_pages(&self) {
+        let pages = self.pages.clone();
+        let live = self.dataset.versions_in_memory();
+        let work_bytes = self.node.state.page_pool.usage().bytes as usize;
+        offload(work_bytes, move || pages.release_orphans(&tables_of(&live))).await;
+    }
+}
+
+fn tables_of(versions: &[Arc<Snapshot>]) -> Vec<&PageTable> {
+    versions.iter().map(|snapshot| snapshot.table()).collect()
+}

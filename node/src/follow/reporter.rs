@@ -1,0 +1,37 @@
+//! Tells the node registry what this node serves. A node without a registry does not report.
+
+use std::time::Duration;
+
+use snapsync_common::format::Report;
+use tokio::time::{sleep, timeout};
+
+use crate::Node;
+
+/// The shortest time between two reports, however fast new versions arrive.
+const MIN_REPORT_INTERVAL: Duration = Duration::from_millis(20);
+/// The wait before a failed report is sent again. It is short, because publishers wait only
+/// briefly for reports after the store has restarted.
+const RETRY_DELAY: Duration = Duration::from_millis(200);
+/// How long a node that shuts down tries to delete its report.
+const DELETE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Sends the node's report at a fixed interval, and soon after each change.
+pub(super) async fn run(node: &Node) {
+    let Some(registry) = &node.state.services.registry else { return };
+    loop {
+        let interval = match registry.put_report(&node.report()).await {
+            Ok(()) => Report::INTERVAL,
+            Err(_) => RETRY_DELAY,
+        };
+        sleep(MIN_REPORT_INTERVAL).await;
+        // Both a request and the timeout mean that the next report is due.
+        let _ = timeout(interval - MIN_REPORT_INTERVAL, node.state.report_now.notified()).await;
+    }
+}
+
+pub(super) async fn delete_report(node: &Node) {
+    if let Some(registry) = &node.state.services.registry {
+        // A failure is harmless, because an old report soon stops counting as live.
+        let _ = timeout(DELETE_TIMEOUT, registry.delete_report(&node.state.name)).await;
+    }
+}

@@ -1,0 +1,60 @@
+//! The cursor with which a client asks for the next page of a listing.
+
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+use snapsync_common::{Version, VersionId};
+
+/// A position in a listing.
+///
+/// It names a key instead of a page, so it means the same on a node with other page sizes.
+#[derive(Debug, PartialEq)]
+pub(super) struct Cursor {
+    pub(super) version_id: VersionId,
+    /// A hash of the listing's `index` and `value`, or 0 if it lists all records.
+    pub(super) filter_hash: u32,
+    /// The last key that the client has received.
+    pub(super) last_key: Vec<u8>,
+}
+
+impl Cursor {
+    pub(super) fn encode(&self) -> String {
+        let version = self.version_id.version.0.to_be_bytes();
+        let digest = u128::from(self.version_id.digest).to_be_bytes();
+        let filter_hash = self.filter_hash.to_be_bytes();
+        URL_SAFE_NO_PAD.encode([&version[..], &digest, &filter_hash, &self.last_key].concat())
+    }
+
+    pub(super) fn decode(text: &str) -> Option<Self> {
+        let bytes = URL_SAFE_NO_PAD.decode(text).ok()?;
+        let (version, rest) = bytes.split_first_chunk()?;
+        let (digest, rest) = rest.split_first_chunk()?;
+        let (filter_hash, last_key) = rest.split_first_chunk()?;
+        Some(Self {
+            version_id: VersionId {
+                version: Version(u64::from_be_bytes(*version)),
+                digest: u128::from_be_bytes(*digest).into(),
+            },
+            filter_hash: u32::from_be_bytes(*filter_hash),
+            last_key: last_key.into(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn any_text_is_refused_or_is_exactly_one_cursor(text in "[A-Za-z0-9_-]{0,60}|.{0,60}") {
+            prop_assert!(Cursor::decode(&text).is_none_or(|cursor| cursor.encode() == text));
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! The request handlers. [`router`](super::router) maps paths to them.
+//!
+//! - `records`: reads by key or by unique value, and lookups of many keys.
+//! - `listing`: all records of one version, a page at a time.
+//! - `watch`: server-sent events for new versions.
+//! - `probes`: health, readiness, versions, metrics, and the request to poll.
+//! - `status`: the status page and its data.
+//! - `peer`: reports and archives for other nodes and collectors.
+//! - `migration`: a migration's switch, for applications in other languages.
+//!
+//! utoipa puts the names and doc comments of these modules' documented handlers and types into
+//! `/openapi.json`, so changing one of those changes the API's description.
+
+pub(super) mod listing;
+pub(super) mod migration;
+pub(super) mod peer;
+pub(super) mod probes;
+pub(super) mod records;
+pub(super) mod status;
+pub(super) mod watch;

@@ -1,0 +1,169 @@
+//! Reads particular records: by key, by unique value, or many keys at once.
+
+use std::collections::HashSet;
+
+use axum::{
+    body::{Body, HttpBody, to_bytes},
+    extract::State,
+    http::{HeaderMap, StatusCode},
+    response::Response,
+};
+use bytes::Bytes;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use snapsync_common::runtime::offload;
+use utoipa::ToSchema;
+
+use crate::{
+    Node, Snapshot,
+    http::{
+        ApiError, MAX_RECORDS_PER_REQUEST,
+        budget::Reservation,
+        openapi::{Found, InDataset, Json, Key},
+        params::{Freshness, Params},
+        response,
+    },
+};
+
+/// The largest request body of a lookup.
+const MAX_BODY_BYTES: usize = 4 << 20;
+/// The largest response to a lookup. The whole response is built in memory.
+const MAX_RESPONSE_BYTES: usize = 128 << 20;
+/// Room for the JSON around the records of a lookup's response.
+const RESPONSE_OVERHEAD_BYTES: usize = 64;
+/// Reading records is about this many times cheaper than the work that `offload` is tuned for.
+const READ_COST_DIVISOR: usize = 4;
+
+/// The record with a key.
+#[utoipa::path(
+    get, path = "/v1/datasets/{dataset}/records/{key}", operation_id = "get_record",
+    params(InDataset, ("key" = String, Path, min_length = 1), Freshness),
+    responses((status = OK, description = "The record", body = Json), (status = NOT_MODIFIED, description = "It still has the ETag in If-None-Match")),
+)]
+pub(in crate::http) async fn get(
+    State(node): State<Node>,
+    Params((dataset, key), freshness): Params<(String, String)>,
+    headers: HeaderMap,
+) -> Result<Response, ApiError> {
+    let snapshot = freshness.snapshot(&node, &dataset).await?;
+    let record = snapshot.get(&key).ok_or_else(|| ApiError::no_such_record(snapshot.version()))?;
+    Ok(response::record(snapshot.version(), record, &headers))
+}
+
+/// The record in which a unique field has a value.
+#[utoipa::path(
+    get, path = "/v1/datasets/{dataset}/by/{field}/{value}", operation_id = "get_record_by",
+    params(InDataset, ("field" = String, Path, min_length = 1), ("value" = String, Path, min_length = 1), Freshness),
+    responses((status = OK, description = "The record", body = Json), (status = NOT_MODIFIED, description = "It still has the ETag in If-None-Match")),
+)]
+pub(in crate::http) async fn by(
+    State(node): State<Node>,
+    Params((dataset, field, value), freshness): Params<(String, String, String)>,
+    headers: HeaderMap,
+) -> Result<Response, ApiError> {
+    let snapshot = freshness.snapshot(&node, &dataset).await?;
+    let mut found = snapshot.find(&field, &value)?;
+    let unique_fields = &snapshot.manifest().settings.indexes.unique;
+    if !unique_fields.contains(&field.as_str().into()) {
+        let message = "this index is not unique: list its records with ?index=FIELD&value=VALUE";
+        return Err(ApiError::new(StatusCode::BAD_REQUEST, "no_such_index", message));
+    }
+    let record = found.next().ok_or_else(|| ApiError::no_such_record(snapshot.version()))?;
+    Ok(response::record(snapshot.version(), record, &headers))
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Lookup<'a> {
+    #[schema(max_items = 10_000, value_type = Vec<Key>)]
+    #[serde(borrow)]
+    keys: Vec<&'a RawValue>,
+}
+
+/// The records with some keys, all from one version.
+#[utoipa::path(
+    post, path = "/v1/datasets/{dataset}/lookup", params(InDataset, Freshness), request_body = Lookup,
+    responses((status = OK, description = "Each key, with its record or null", body = Found)),
+)]
+pub(in crate::http) async fn lookup(
+    State(node): State<Node>,
+    Params(dataset, freshness): Params<String>,
+    body: Body,
+) -> Result<Response, ApiError> {
+    let too_large =
+        || ApiError::too_large("the body is cut short, or larger than the limit of 4 MiB");
+    let budget = &node.state.http.memory_budget;
+    let body_bytes = body.size_hint().exact().map_or(MAX_BODY_BYTES, |size| size as usize);
+    if body_bytes > MAX_BODY_BYTES {
+        return Err(too_large());
+    }
+    let _body_reservation = budget.reserve(body_bytes)?;
+    let body = to_bytes(body, MAX_BODY_BYTES).await.map_err(|_| too_large())?;
+    let keys = offload(body.len(), move || parse_keys(&body)).await?;
+
+    let snapshot = freshness.snapshot(&node, &dataset).await?;
+    let version = snapshot.version();
+    let estimated_bytes = keys.len() * snapshot.table().mean_record_bytes();
+    let reservation = budget.reserve(estimated_bytes)?;
+    let build_body = move || write_lookup_response(&snapshot, &keys, estimated_bytes, reservation);
+    let json = offload(estimated_bytes / READ_COST_DIVISOR, build_body).await?;
+    Ok(response::json(version, json))
+}
+
+fn parse_keys(body: &[u8]) -> Result<Vec<String>, ApiError> {
+    let Lookup { keys } = serde_json::from_slice(body).map_err(|error| {
+        ApiError::bad_request(format!("the body must be {{\"keys\": [...]}}: {error}"))
+    })?;
+    if keys.len() > MAX_RECORDS_PER_REQUEST {
+        let message = format!("a lookup is limited to {MAX_RECORDS_PER_REQUEST} keys");
+        return Err(ApiError::too_large(message));
+    }
+    keys.into_iter().map(parse_key).collect()
+}
+
+/// Parses one key. An integer of any length stands for its digits, as it does in a source.
+fn parse_key(key: &RawValue) -> Result<String, ApiError> {
+    let json = key.get();
+    let is_integer = json.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
+    if is_integer {
+        return Ok(json.into());
+    }
+    serde_json::from_str(json)
+        .map_err(|_| ApiError::bad_request("a key must be a string or an integer"))
+}
+
+/// Returns the JSON with the record, or null, for each distinct key.
+fn write_lookup_response(
+    snapshot: &Snapshot,
+    keys: &[String],
+    estimated_bytes: usize,
+    mut reservation: Reservation,
+) -> Result<Bytes, ApiError> {
+    let capacity = estimated_bytes.min(MAX_RESPONSE_BYTES) + RESPONSE_OVERHEAD_BYTES;
+    let mut json = Vec::with_capacity(capacity);
+    let mut seen = HashSet::with_capacity(keys.len());
+    json.extend(format!("{{\"version\":{},\"records\":{{", snapshot.version()).as_bytes());
+    for key in keys {
+        let is_repeat = !seen.insert(key);
+        if is_repeat {
+            continue;
+        }
+        response::push_json_string(&mut json, key);
+        json.push(b':');
+        match snapshot.get(key) {
+            Some(record) => json.extend_from_slice(&record.to_vec()),
+            None => json.extend_from_slice(b"null"),
+        }
+        json.push(b',');
+        reservation.grow_to(json.len())?;
+        if json.len() > MAX_RESPONSE_BYTES {
+            let message = "these records pass the limit of 128 MiB a lookup: ask for fewer";
+            return Err(ApiError::too_large(message));
+        }
+    }
+    if json.ends_with(b",") {
+        json.pop();
+    }
+    json.extend(b"}}");
+    Ok(reservation.attach_to(json))
+}

@@ -1,0 +1,268 @@
+//! The versions of one dataset that are in memory, and the dataset's status.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use arc_swap::ArcSwapOption;
+use parking_lot::Mutex;
+use snapsync_common::{
+    DatasetName, Timestamp, Version, VersionId,
+    format::{CatalogEntry, DatasetReport, Failure, Loading},
+};
+use tokio::{sync::Notify, time::Instant};
+
+use super::Snapshot;
+
+/// The most replaced versions that stay in memory for unfinished listings.
+const MAX_VERSIONS_KEPT_FOR_LISTINGS: usize = 16;
+
+/// The datasets of a node, by name.
+pub(crate) type DatasetMap = BTreeMap<DatasetName, Arc<Dataset>>;
+
+/// The state that a dataset's follower shares with its readers. Only the follower changes versions.
+#[derive(Debug)]
+pub(crate) struct Dataset {
+    pub(crate) name: DatasetName,
+    /// The version that is served.
+    pub(crate) current: ArcSwapOption<Snapshot>,
+    /// Earlier versions that a reader or a listing may still use.
+    replaced: Mutex<Vec<Arc<Snapshot>>>,
+    pub(crate) status: Mutex<DatasetStatus>,
+    /// Makes the follower check the store.
+    pub(crate) wake_follower: Notify,
+    /// Notified after each switch to a new version.
+    pub(crate) switched: Notify,
+}
+
+/// What reports, probes and metrics say about a dataset, apart from its version.
+#[derive(Debug, Default)]
+pub(crate) struct DatasetStatus {
+    /// Whether the first attempt to load the dataset has ended, with or without success.
+    pub(crate) first_attempt_ended: bool,
+    /// Why the node cannot switch to the head.
+    pub(crate) failure: Option<Failure>,
+    /// When the source was last seen to have the current records.
+    pub(crate) source_checked: Timestamp,
+    /// The snapshot that is being loaded.
+    loading: Option<PendingVersion>,
+    /// The first version above the current one that the catalog showed.
+    behind: Option<PendingVersion>,
+}
+
+/// A version that the node does not serve yet, and since when the node has waited for it.
+#[derive(Clone, Copy, Debug)]
+struct PendingVersion {
+    version: Version,
+    since: Instant,
+}
+
+impl PendingVersion {
+    fn new(version: Version) -> Self {
+        Self { version, since: Instant::now() }
+    }
+}
+
+impl Dataset {
+    pub(crate) fn new(name: DatasetName) -> Self {
+        Self {
+            name,
+            current: ArcSwapOption::empty(),
+            replaced: Mutex::default(),
+            status: Mutex::default(),
+            wake_follower: Notify::new(),
+            switched: Notify::new(),
+        }
+    }
+
+    pub(crate) fn current_id(&self) -> Option<VersionId> {
+        self.current.load().as_ref().map(|snapshot| snapshot.stamp())
+    }
+
+    pub(crate) fn is_loaded(&self) -> bool {
+        self.current.load().is_some()
+    }
+
+    /// Makes `snapshot` the current version.
+    pub(crate) fn switch_to(&self, snapshot: Snapshot) {
+        // `replaced` stays locked until the end, so that `versions_in_memory` always finds the old
+        // version, either in `current` or in `replaced`.
+        let mut replaced = self.replaced.lock();
+        let mut status = self.status.lock();
+
+        let checked = snapshot.manifest().checked;
+        let has_same_records =
+            self.current_id().is_some_and(|current| current.digest == snapshot.stamp().digest);
+        status.source_checked =
+            if has_same_records { status.source_checked.max(checked) } else { checked };
+        if status.behind.is_some_and(|behind| behind.version <= snapshot.version()) {
+            status.behind = None;
+        }
+        status.failure = None;
+
+        if let Some(previous) = self.current.swap(Some(Arc::new(snapshot))) {
+            replaced.push(previous);
+        }
+        self.switched.notify_waiters();
+    }
+
+    /// Returns how long the node has known of a version above the current one.
+    pub(crate) fn lag(&self) -> Duration {
+        self.status.lock().behind.map_or(Duration::ZERO, |behind| behind.since.elapsed())
+    }
+
+    /// Returns the version with this `id` if it is still in memory, so that a listing can go on.
+    #[cfg(feature = "http")]
+    pub(crate) fn find_version(&self, id: VersionId) -> Option<Arc<Snapshot>> {
+        self.versions_in_memory().into_iter().find(|snapshot| snapshot.stamp() == id)
+    }
+
+    /// Returns the current version and the replaced ones.
+    pub(crate) fn versions_in_memory(&self) -> Vec<Arc<Snapshot>> {
+        let replaced = self.replaced.lock();
+        self.current.load_full().into_iter().chain(replaced.iter().cloned()).collect()
+    }
+
+    /// Removes the replaced versions that are no longer needed, for the follower to free.
+    ///
+    /// A version that a reader still uses always stays. A version with an unfinished listing stays
+    /// too, unless there are too many. The versions that were listed least recently then go first.
+    pub(crate) fn take_unused_versions(&self) -> Vec<Arc<Snapshot>> {
+        let has_no_reader = |snapshot: &mut Arc<Snapshot>| Arc::strong_count(snapshot) == 1;
+        let is_unused = |snapshot: &mut Arc<Snapshot>| {
+            has_no_reader(snapshot) && snapshot.recent_listing_time().is_none()
+        };
+
+        let mut replaced = self.replaced.lock();
+        replaced.sort_by_cached_key(|snapshot| snapshot.recent_listing_time());
+        let excess = replaced.len().saturating_sub(MAX_VERSIONS_KEPT_FOR_LISTINGS);
+        let mut unused: Vec<_> = replaced.extract_if(..excess, has_no_reader).collect();
+        unused.extend(replaced.extract_if(.., is_unused));
+        unused
+    }
+
+    pub(crate) fn has_replaced_versions(&self) -> bool {
+        !self.replaced.lock().is_empty()
+    }
+
+    /// Updates the status from the catalog, and wakes the follower if there is a newer version.
+    pub(crate) fn observe_catalog_entry(&self, entry: &CatalogEntry) {
+        let mut status = self.status.lock();
+        let current = self.current_id();
+        if current.is_some_and(|current| current.digest == entry.id.digest) {
+            status.source_checked = status.source_checked.max(entry.time);
+        }
+        if current.is_none_or(|current| current.version < entry.id.version) {
+            if status.behind.is_none() {
+                status.behind = Some(PendingVersion::new(entry.id.version));
+            }
+            self.wake_follower.notify_one();
+        }
+    }
+
+    /// Sets or clears the snapshot that the report shows as being loaded.
+    pub(crate) fn set_loading(&self, version: Option<Version>) {
+        self.status.lock().loading = version.map(PendingVersion::new);
+    }
+
+    /// Returns this dataset's part of the node's report.
+    pub(crate) fn report(&self) -> DatasetReport {
+        let status = self.status.lock();
+        let loading = status.loading.map(|loading| Loading {
+            version: loading.version,
+            seconds: loading.since.elapsed().as_secs(),
+        });
+        let mut report =
+            DatasetReport { loading, failure: status.failure.clone(), ..DatasetReport::default() };
+        if let Some(current) = &*self.current.load() {
+            report.serving = Some(current.stamp());
+            report.records = current.records();
+            report.controls = current.manifest().controls.clone();
+        }
+        report
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use snapsync_common::{LoadedVersion, format::Manifest};
+    use tokio::time::advance;
+
+    use super::*;
+    use crate::testing::{ITEMS, first_version};
+
+    fn snapshot(version: u64, value: &str) -> Snapshot {
+        let table = first_version(&[("a", value)], &[]).table().clone();
+        let manifest = Manifest { version: Version(version), ..Manifest::of(&table) };
+        Snapshot::new(LoadedVersion::new(manifest, table).unwrap(), None)
+    }
+
+    fn dataset_at_version_1() -> Dataset {
+        let dataset = Dataset::new(ITEMS.parse().unwrap());
+        dataset.switch_to(snapshot(1, "{}"));
+        dataset
+    }
+
+    fn catalog_entry(id: VersionId, time: u64) -> CatalogEntry {
+        CatalogEntry { id, time: Timestamp(time), attempted: None, collector: None }
+    }
+
+    fn take_unused(dataset: &Dataset) -> Vec<u64> {
+        dataset.take_unused_versions().iter().map(|snapshot| snapshot.version().0).collect()
+    }
+
+    #[test]
+    fn a_replaced_version_stays_until_its_last_reader_is_done() {
+        let dataset = dataset_at_version_1();
+        let reader = dataset.current.load_full();
+        dataset.switch_to(snapshot(2, "{}"));
+        assert!(take_unused(&dataset).is_empty());
+
+        drop(reader);
+        assert_eq!(take_unused(&dataset), [1]);
+        assert!(!dataset.has_replaced_versions());
+    }
+
+    #[cfg(feature = "http")]
+    #[tokio::test(start_paused = true)]
+    async fn listings_keep_a_limited_number_of_versions_for_a_limited_time() {
+        let dataset = dataset_at_version_1();
+        for version in 2..MAX_VERSIONS_KEPT_FOR_LISTINGS as u64 + 4 {
+            dataset.current.load_full().unwrap().keep_for_listing();
+            dataset.switch_to(snapshot(version, "{}"));
+            advance(Duration::from_millis(1)).await;
+        }
+        assert_eq!(take_unused(&dataset), [1, 2]);
+
+        advance(Duration::from_secs(60)).await;
+        assert_eq!(take_unused(&dataset).len(), MAX_VERSIONS_KEPT_FOR_LISTINGS);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn lag_runs_from_the_first_newer_catalog_entry_until_the_switch() {
+        let dataset = dataset_at_version_1();
+        for version in [2, 3] {
+            dataset.observe_catalog_entry(&catalog_entry(snapshot(version, "{}").stamp(), 0));
+            advance(Duration::from_secs(1)).await;
+        }
+        assert_eq!(dataset.lag(), Duration::from_secs(2));
+
+        dataset.switch_to(snapshot(3, "{}"));
+        assert_eq!(dataset.lag(), Duration::ZERO);
+    }
+
+    #[test]
+    fn a_source_check_counts_only_for_the_records_that_it_saw() {
+        let dataset = dataset_at_version_1();
+        let source_checked = || dataset.status.lock().source_checked;
+        let other_records = snapshot(3, r#"{"n":1}"#);
+
+        dataset.observe_catalog_entry(&catalog_entry(dataset.current_id().unwrap(), 10));
+        dataset.observe_catalog_entry(&catalog_entry(other_records.stamp(), 20));
+        assert_eq!(source_checked(), Timestamp(10));
+
+        dataset.switch_to(snapshot(2, "{}"));
+        assert_eq!(source_checked(), Timestamp(10));
+
+        dataset.switch_to(other_records);
+        assert_eq!(source_checked(), Timestamp(0));
+    }
+}

@@ -1,0 +1,216 @@
+//! One immutable version of a dataset, and the reads on it.
+
+use std::{borrow::Cow, time::Duration};
+
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use snapsync_common::{
+    KeyHash, LoadedVersion, PageTable, Version, VersionId,
+    format::{Entry, Manifest},
+    runtime::yield_cpu,
+};
+use tokio::time::Instant;
+
+use super::index::Index;
+
+/// How long a replaced version stays in memory after a listing last read a page of it.
+const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// An index is built again, instead of updated, if more than one in this many records changed.
+const INDEX_REBUILD_DIVISOR: u64 = 4;
+
+/// One whole version of a dataset, with its indexes. It never changes.
+///
+/// Keep it for as long as your reads must agree with each other. Then drop it, because the node
+/// cannot free the version's memory before that.
+#[derive(Debug)]
+pub struct Snapshot {
+    pub(crate) loaded: LoadedVersion,
+    indexes: Vec<Index>,
+    /// When a listing last got a cursor into this version.
+    last_listed: Mutex<Option<Instant>>,
+}
+
+/// A record of a [`Snapshot`]. Its value is decoded only when you ask for it.
+#[derive(Clone, Copy, Debug)]
+pub struct Record<'a>(pub(crate) Entry<'a>);
+
+/// The version has no index on the requested field.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("this version has no such index; it has [{0}]")]
+pub struct NoSuchIndex(String);
+
+impl<'a> Record<'a> {
+    /// Returns the record's key.
+    pub fn key(&self) -> Cow<'a, str> {
+        String::from_utf8_lossy(self.0.key)
+    }
+
+    /// Returns the record's JSON, as the source had it. Each call decompresses the value again.
+    #[inline]
+    pub fn to_vec(&self) -> Vec<u8> {
+        self.0.value()
+    }
+
+    /// Deserializes the record's JSON into your own type.
+    pub fn parse<T: DeserializeOwned>(&self) -> serde_json::Result<T> {
+        serde_json::from_slice(&self.to_vec())
+    }
+}
+
+impl Snapshot {
+    /// Creates a snapshot, and builds the indexes that its manifest lists.
+    ///
+    /// If `previous` has an index on the same field, only the changed records are indexed.
+    pub(crate) fn new(loaded: LoadedVersion, previous: Option<&Self>) -> Self {
+        let table = loaded.table();
+        // All indexes need the same list of changed keys, so it is computed at most once.
+        let mut changed = None;
+        let mut indexes = Vec::new();
+        for field in loaded.manifest().settings.indexes.all() {
+            if let Some(previous) = previous
+                && let Ok(previous_index) = previous.index(field.as_str())
+            {
+                let changed = changed.get_or_insert_with(|| changed_keys(previous.table(), table));
+                if changed.len() as u64 <= table.records() / INDEX_REBUILD_DIVISOR {
+                    indexes.push(previous_index.updated(previous.table(), table, changed));
+                    continue;
+                }
+            }
+            indexes.push(Index::build(field, table));
+        }
+        Self { loaded, indexes, last_listed: Mutex::default() }
+    }
+
+    /// Returns the version's number. Numbers increase, with gaps.
+    #[inline]
+    pub fn version(&self) -> Version {
+        self.stamp().version
+    }
+
+    /// Returns the number of records.
+    pub fn records(&self) -> u64 {
+        self.table().records()
+    }
+
+    /// Returns the record with this key.
+    #[inline]
+    pub fn get(&self, key: &str) -> Option<Record<'_>> {
+        self.table().get(key.as_bytes()).map(Record)
+    }
+
+    /// Returns every record, in the order of the keys' hashes.
+    pub fn iter(&self) -> impl Iterator<Item = Record<'_>> {
+        self.table().entries_after(None).map(Record)
+    }
+
+    /// Returns the records in which `field` has `value`. The field must be indexed or unique.
+    ///
+    /// Write a number or a boolean exactly as the record has it, such as `"7.50"` or `"true"`.
+    pub fn find<'a>(
+        &'a self,
+        field: &str,
+        value: &'a str,
+    ) -> Result<impl Iterator<Item = Record<'a>> + use<'a>, NoSuchIndex> {
+        Ok(self.index(field)?.find(self.table(), value, None).map(Record))
+    }
+
+    /// Returns the version's number and digest.
+    #[doc(hidden)]
+    #[inline]
+    pub fn stamp(&self) -> VersionId {
+        self.loaded.id()
+    }
+
+    /// Returns the version's page table.
+    #[doc(hidden)]
+    #[inline]
+    pub fn table(&self) -> &PageTable {
+        self.loaded.table()
+    }
+
+    #[inline]
+    pub(crate) fn manifest(&self) -> &Manifest {
+        self.loaded.manifest()
+    }
+
+    pub(crate) fn index(&self, field: &str) -> Result<&Index, NoSuchIndex> {
+        if let Some(index) = self.indexes.iter().find(|index| index.field.as_str() == field) {
+            return Ok(index);
+        }
+        let fields: Vec<_> = self.indexes.iter().map(|index| index.field.as_str()).collect();
+        Err(NoSuchIndex(fields.join(", ")))
+    }
+
+    pub(crate) fn index_bytes(&self) -> u64 {
+        self.indexes.iter().map(Index::estimated_bytes).sum()
+    }
+
+    /// Returns true if this version is a tombstone.
+    pub(crate) fn is_deleted(&self) -> bool {
+        self.manifest().controls.deleted
+    }
+
+    /// Keeps this version in memory for a while even if it is replaced, so a listing can finish.
+    #[cfg(feature = "http")]
+    pub(crate) fn keep_for_listing(&self) {
+        *self.last_listed.lock() = Some(Instant::now());
+    }
+
+    /// Returns when a listing last used this version, unless that listing has timed out.
+    pub(super) fn recent_listing_time(&self) -> Option<Instant> {
+        self.last_listed.lock().filter(|time| time.elapsed() < LISTING_TIMEOUT)
+    }
+}
+
+/// Returns the hash of each key that was added, changed or removed between two tables.
+fn changed_keys(old: &PageTable, new: &PageTable) -> Vec<KeyHash> {
+    let mut keys = Vec::new();
+    for change in new.changes_since(old) {
+        yield_cpu();
+        keys.push(KeyHash::of(change.key()));
+    }
+    keys
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{EncodedVersion, first_version};
+
+    const RED: &str = r#"{"color":"red"}"#;
+    const BLUE: &str = r#"{"color":"blue"}"#;
+    const KEYS: [&str; 8] = ["a", "b", "c", "d", "e", "f", "g", "h"];
+
+    fn count(snapshot: &Snapshot, color: &str) -> usize {
+        snapshot.find("color", color).unwrap().count()
+    }
+
+    #[test]
+    fn indexes_follow_small_and_large_changes_and_leave_the_old_version_alone() {
+        let old = Snapshot::new(first_version(&KEYS.map(|key| (key, RED)), &["color"]), None);
+        for changed in [1, 6] {
+            let changes = KEYS.map(|key| (key, Some(BLUE)));
+            let next = EncodedVersion::delta(&old.loaded, &changes[..changed]);
+            let new = Snapshot::new(next.loaded(), Some(&old));
+
+            assert_eq!(count(&new, "blue"), changed);
+            assert_eq!(count(&new, "red"), KEYS.len() - changed);
+            assert_eq!(count(&old, "red"), KEYS.len());
+        }
+    }
+
+    #[test]
+    fn a_new_index_covers_the_records_that_did_not_change() {
+        let old = Snapshot::new(first_version(&[("a", RED)], &[]), None);
+        let new = Snapshot::new(first_version(&[("a", RED)], &["color"]), Some(&old));
+        assert_eq!(count(&new, "red"), 1);
+    }
+
+    #[test]
+    fn a_search_on_another_field_names_the_indexes_that_exist() {
+        let snapshot = Snapshot::new(first_version(&[("a", RED)], &["color", "size"]), None);
+        let error = snapshot.find("shape", "round").err().unwrap();
+        assert_eq!(error.to_string(), "this version has no such index; it has [color, size]");
+    }
+}

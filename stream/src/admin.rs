@@ -1,0 +1,117 @@
+//! Submits an operator's request to a stream, and waits until the stream's leader has completed it.
+
+use std::time::Duration;
+
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    Error,
+    config::{Name, StreamConfig},
+    context::StreamContext,
+    engine::{MAX_FAILURE_DURATION, Role, StreamTask, run_stream},
+    error::Result,
+    state::{AdminRequest, RefreshScope, StreamState, StreamStatus, StreamStore},
+};
+
+/// How often a command checks whether its request is complete.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+impl AdminRequest {
+    /// Stores the request, and waits until it is complete.
+    ///
+    /// If no process leads the stream, this process leads it until the request is complete.
+    pub async fn submit_and_wait(
+        self,
+        context: &StreamContext,
+        stream: &Name,
+        config: &StreamConfig,
+    ) -> Result<()> {
+        let mut config = config.clone();
+        if let Self::Refresh { route, scope } = &self {
+            config.routes.retain(|name, _| name == route);
+            check_refresh(&config, scope)?;
+        }
+        let stream_store = StreamStore::for_stream(context, stream);
+        let id = fastrand::u64(1..);
+        stream_store.write(None, [(id.to_string(), Some(self))]).await?;
+
+        let stop = CancellationToken::new();
+        let wait = async {
+            let _stop_guard = stop.drop_guard_ref();
+            wait_for_completion(context, stream, &config, id).await
+        };
+        let one_shot = StreamTask::new(context, stream.clone(), Role::OneShot(id));
+        let configs = watch::Sender::new(config.clone());
+        tokio::try_join!(wait, run_stream(&one_shot, configs.subscribe(), &stop))?;
+        Ok(())
+    }
+}
+
+/// Waits until the leader deletes the request from the store, which means that it is complete.
+///
+/// It fails if the leader cannot deliver for longer than [`MAX_FAILURE_DURATION`].
+async fn wait_for_completion(
+    context: &StreamContext,
+    stream: &Name,
+    config: &StreamConfig,
+    request_id: u64,
+) -> Result<()> {
+    let stream_store = StreamStore::for_stream(context, stream);
+    let request_id = request_id.to_string();
+    let mut last_healthy_at = Instant::now();
+    while stream_store.read::<AdminRequest>().await?.contains_key(&request_id) {
+        match delivery_problem(context, stream, config).await? {
+            None => last_healthy_at = Instant::now(),
+            Some(cause) if last_healthy_at.elapsed() > MAX_FAILURE_DURATION => {
+                return Err(Error::Unavailable(format!(
+                    "the stream has the request, and cannot carry it out yet: {cause}"
+                )));
+            }
+            Some(_) => {}
+        }
+        sleep(POLL_INTERVAL).await;
+    }
+    Ok(())
+}
+
+/// Returns the reason why the running leader cannot deliver on one of the routes of `config`.
+/// Returns `None` if it can, or if no leader is running.
+async fn delivery_problem(
+    context: &StreamContext,
+    stream: &Name,
+    config: &StreamConfig,
+) -> Result<Option<String>> {
+    let status = StreamStatus::read_all(context).await?.remove(stream.as_str());
+    let Some(status) = status.filter(|status| status.state == StreamState::Running) else {
+        return Ok(None);
+    };
+    for name in config.routes.keys() {
+        let Some(route) = status.routes.get(name) else {
+            return Ok(Some(format!("its config file has no route {name}")));
+        };
+        if let Some(error) = route.error.as_ref().or(status.error.as_ref()) {
+            return Ok(Some(error.clone()));
+        }
+    }
+    Ok(None)
+}
+
+/// Fails if a route of `config` lacks a setting that a refresh of `scope` needs.
+fn check_refresh(config: &StreamConfig, scope: &RefreshScope) -> Result<()> {
+    for route in config.routes.values() {
+        if matches!(scope, RefreshScope::Tenants(_)) && route.tenant_column.is_none() {
+            return Err(Error::Setup("the route has no `tenant`".into()));
+        }
+        let can_fetch_keys = matches!(scope, RefreshScope::Keys(_)) && route.fetch.is_some();
+        let needs_origin = route.target.stores_rows() && !can_fetch_keys;
+        if needs_origin && config.source.origin.is_none() {
+            let message = "a refresh needs `origin`: a database to read rows from";
+            return Err(Error::Setup(message.into()));
+        }
+    }
+    Ok(())
+}

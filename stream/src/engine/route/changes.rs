@@ -1,0 +1,218 @@
+//! Adds the source's changes, and changes that are retried, to a route's backlog.
+
+use tokio::time::Instant;
+
+use super::{
+    Route, route_schema_fingerprint,
+    transform::{KeyChange, Transform},
+};
+use crate::{
+    config::{RouteConfig, TableConfig, TablePattern},
+    engine::{
+        dead_letters::DeadLetterQueue,
+        offsets::AckGuard,
+        scheduler::{Lane, QueueItem},
+    },
+    model::{Event, EventBatch, Key, KeyOperation, ResyncRequired, Row, RowAction, RowChange},
+    state::{DeadLetter, DeadLetterPayload, ResyncScope},
+};
+
+impl Route {
+    /// Adds the changes of `batch` to the backlog, and moves the route's read position past it.
+    pub(in crate::engine) fn process_batch(
+        &mut self,
+        batch: &EventBatch,
+        dead_letters: &mut DeadLetterQueue,
+        now: Instant,
+    ) {
+        let guard = self.offsets.track(batch.time.unwrap_or_else(|| self.clock.now()));
+        let should_skip = self.offsets.should_skip(batch);
+        let should_stage = batch.is_partial && self.is_atomic();
+        let is_restart = matches!(batch.events.first(), Some(Event::TransactionRestarted));
+        // This batch ends any transaction whose first parts are staged, so they can be queued.
+        if !should_stage && !is_restart {
+            for item in self.backlog.take_staged() {
+                self.enqueue(item);
+            }
+        }
+
+        let config = self.writer.fetcher.route.clone();
+        // Consecutive changes mostly belong to one table, so its matches are reused.
+        let mut last_table = None;
+        let mut table_configs = Vec::new();
+        for event in &batch.events {
+            match event {
+                Event::Row(change) if !should_skip => {
+                    if last_table != Some(&change.table) {
+                        last_table = Some(&change.table);
+                        table_configs = matching_tables(&config, &change.table).collect();
+                    }
+                    for table in &table_configs {
+                        for item in self.receive_change(change, table, &guard, dead_letters, now) {
+                            if should_stage {
+                                self.backlog.stage(item);
+                            } else {
+                                self.enqueue(item);
+                            }
+                        }
+                    }
+                }
+                Event::ResyncRequired(event) => self.handle_resync_event(event),
+                Event::TransactionRestarted => self.backlog.drop_staged(),
+                _ => {}
+            }
+        }
+        self.offsets.advance(batch);
+    }
+
+    /// Retries a row change that was parked.
+    pub(in crate::engine) fn retry_change(
+        &mut self,
+        change: &RowChange,
+        dead_letters: &mut DeadLetterQueue,
+        now: Instant,
+    ) {
+        let config = self.writer.fetcher.route.clone();
+        let guard = self.offsets.track(self.clock.now());
+        for table in matching_tables(&config, &change.table) {
+            for item in self.receive_change(change, table, &guard, dead_letters, now) {
+                self.retry_key(item.key, item.operation, now);
+            }
+        }
+    }
+
+    /// Queues an old `operation` for `key`.
+    ///
+    /// The row may have changed since, so it is fetched again if that is possible. Otherwise the
+    /// operation is dropped if it would overwrite a newer change in the queue.
+    pub(in crate::engine) fn retry_key(
+        &mut self,
+        key: Key,
+        mut operation: KeyOperation,
+        now: Instant,
+    ) {
+        let stores_rows = self.capabilities().stores_rows;
+        if self.writer.fetcher.can_fetch() && stores_rows {
+            operation.action = RowAction::Fetch;
+        }
+        let may_be_stale = operation.action != RowAction::Fetch && stores_rows;
+        if may_be_stale && self.backlog.queue().contains(&key) {
+            return;
+        }
+        let guard = self.offsets.track(self.clock.now());
+        self.enqueue(QueueItem { key, operation, lane: Lane::Common, guard, changed_at: now });
+    }
+
+    fn enqueue(&mut self, item: QueueItem<AckGuard>) {
+        self.resync.record_change(&item.key);
+        let was_merged = self.backlog.enqueue(item, &self.flow);
+        self.counts.merged += u64::from(was_merged);
+    }
+
+    /// Counts a change, and returns the items that deliver it. A change that has no usable key or
+    /// location is parked.
+    fn receive_change(
+        &mut self,
+        change: &RowChange,
+        table: &TableConfig,
+        guard: &AckGuard,
+        dead_letters: &mut DeadLetterQueue,
+        now: Instant,
+    ) -> Vec<QueueItem<AckGuard>> {
+        self.counts.received += 1;
+        let pending_resync = self.resync.pending();
+        if pending_resync.all {
+            return Vec::new();
+        }
+        let transform = Transform {
+            route: self.config(),
+            target: &*self.writer.target,
+            table,
+            has_origin: self.writer.fetcher.origin.is_some(),
+        };
+        let mut key_changes = match transform.apply(change) {
+            Ok(key_changes) => key_changes,
+            Err(cause) => {
+                dead_letters.park_with_guard(self.dead_letter_for(change, cause), guard.clone());
+                return Vec::new();
+            }
+        };
+        key_changes.retain(|change| match &change.lane {
+            Lane::Tenant(tenant) => self.flow.tenant_filter.allows(tenant),
+            _ => true,
+        });
+        self.counts.dropped += u64::from(key_changes.is_empty());
+        // A change that a pending resync covers is not queued, but does not count as dropped.
+        key_changes.retain(|change| match &change.lane {
+            Lane::Tenant(tenant) => !pending_resync.tenants.contains(&**tenant),
+            _ => true,
+        });
+        let to_item = |KeyChange { key, operation, lane }| QueueItem {
+            key,
+            operation,
+            lane,
+            guard: guard.clone(),
+            changed_at: now,
+        };
+        key_changes.into_iter().map(to_item).collect()
+    }
+
+    fn dead_letter_for(&self, change: &RowChange, cause: String) -> DeadLetter {
+        let to_json = |row: &Row| row.json().to_owned();
+        let payload = DeadLetterPayload::Row {
+            table: change.table.clone(),
+            before: change.before.as_ref().map(to_json),
+            after: change.after.as_ref().map(to_json),
+        };
+        let route = Some(self.name.clone());
+        DeadLetter { route, key: None, cause, time: self.clock.now(), payload }
+    }
+
+    /// Handles the source's message that some tables have changed in a way that it cannot send.
+    fn handle_resync_event(&mut self, event: &ResyncRequired) {
+        let config = self.writer.fetcher.route.clone();
+        let cause = match &event.tables {
+            Some(tables) => {
+                let affected = tables.iter().find(|table| affects_route(table, &config));
+                let Some(table) = affected else { return };
+                format!("{table}: {}", event.cause)
+            }
+            None => {
+                self.offsets.stop_skipping();
+                event.cause.clone()
+            }
+        };
+        self.writer.fetcher.invalidate_cache();
+        if let Some(tables) = &event.schema {
+            self.base_checkpoint.schema = Some(route_schema_fingerprint(&config, tables));
+        }
+        let has_one_table = matches!(&config.tables[..], [only] if !only.table.is_glob());
+        match (self.can_resync(), event.is_truncated) {
+            (false, true) if has_one_table => self.truncate_target(),
+            (false, false) => tracing::warn!(
+                route = %self.name,
+                "{cause}; without `origin`, its rows stay as they were delivered"
+            ),
+            _ => self.request_resync(ResyncScope::all(), &cause),
+        }
+    }
+}
+
+/// Returns the entries in the route's list of tables that match the table `name`.
+fn matching_tables<'a>(
+    route: &'a RouteConfig,
+    name: &str,
+) -> impl Iterator<Item = &'a TableConfig> {
+    route.tables.iter().filter(move |followed| followed.table.matches(name))
+}
+
+/// Returns true if `route` follows the table `name`. The name may be a pattern, which stands for
+/// all the tables that it matches.
+fn affects_route(name: &str, route: &RouteConfig) -> bool {
+    if route.follows(name) {
+        return true;
+    }
+    let Ok(pattern) = TablePattern::try_from(name.to_owned()) else { return false };
+    pattern.is_glob()
+        && route.tables.iter().any(|followed| pattern.matches(&followed.table.to_string()))
+}

@@ -1,0 +1,155 @@
+//! Prepares a new leader: checks the source, opens the targets, and starts to read changes.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use snapsync_common::store::Lease;
+use tokio::time::Instant;
+
+use super::{
+    Role, StreamTask,
+    batch_writer::BatchWriter,
+    checkpointer::Checkpointer,
+    dead_letters::DeadLetterQueue,
+    leader::LeaderLoop,
+    resume::{LogState, ResumeAction, choose_checkpoint, choose_start_point},
+    route::Route,
+    source_handle::SourceHandle,
+};
+use crate::{
+    Error,
+    config::{Name, RouteConfig, StreamConfig},
+    error::Result,
+    model::Finding,
+    origin::{Fetcher, Origin},
+    sources::{ChangeSource, Source},
+    state::{Checkpoint, DeadLetter, ResyncScope, StreamStore},
+};
+
+/// Builds the leader's loop for a process that has just acquired `lease`.
+pub(super) async fn start(
+    task: &StreamTask,
+    mut config: StreamConfig,
+    stream_store: &StreamStore,
+    lease: &Lease,
+) -> Result<LeaderLoop> {
+    let Source { changes, origin } = task.connectors.source(&task.context, &task.name, &config)?;
+    let mut excluded_routes = BTreeMap::new();
+    let mut log = None;
+    if config.source.reads_log()
+        && let Some(origin) = origin.as_deref()
+    {
+        excluded_routes = exclude_invalid_routes(&*changes, origin, &mut config).await?;
+        log = read_log_state(origin, &config).await?;
+    }
+
+    let mut checkpoints = stream_store.read::<Checkpoint>().await?;
+    let mut routes = Vec::new();
+    for (name, route) in &config.routes {
+        let saved = checkpoints.remove(name.as_str());
+        routes.push(open_route(task, name, route, saved, origin.as_ref(), log.as_ref()).await?);
+    }
+    // The remaining checkpoints belong to routes that do not run. They are removed, so that a route
+    // that comes back later does not resume as if it had missed nothing.
+    if task.role == Role::Leader {
+        let removals = checkpoints.into_keys().map(|name| (name, None));
+        stream_store.write::<Checkpoint>(Some(lease), removals).await?;
+    }
+    let dead_letters = DeadLetterQueue::new(stream_store.read::<DeadLetter>().await?);
+
+    let source = match (task.role, log) {
+        (Role::Leader, Some(log)) => {
+            let start_point = choose_start_point(log, &mut routes);
+            SourceHandle::start(changes, Some(start_point))
+        }
+        (Role::Leader, None) => SourceHandle::start(changes, None),
+        (Role::OneShot(_), _) => SourceHandle::idle(),
+    };
+    let checkpointer = Checkpointer::new(stream_store, lease, task, Instant::now());
+    let task = task.clone();
+    Ok(LeaderLoop::new(task, config, routes, excluded_routes, dead_letters, checkpointer, source))
+}
+
+/// Opens a route's target, and builds the route at the point where it resumes.
+async fn open_route(
+    task: &StreamTask,
+    name: &Name,
+    config: &RouteConfig,
+    saved: Option<Checkpoint>,
+    origin: Option<&Arc<dyn Origin>>,
+    log: Option<&LogState>,
+) -> Result<Route> {
+    let config = Arc::new(config.clone());
+    let owner = format!("{}.{name}", task.name);
+    let target = task.connectors.target(&task.context, owner, &config)?;
+    let start_mode = target.open(saved).await?;
+    let origin_and_log = origin.map(Arc::as_ref).zip(log);
+    let (checkpoint, recovery) = choose_checkpoint(start_mode, &config, origin_and_log).await?;
+
+    let writer = BatchWriter { target, fetcher: Fetcher::new(config, origin.cloned())? };
+    let clock = task.context.clock.clone();
+    let mut route = Route::new(name.clone(), writer, checkpoint, task.role, clock, Instant::now());
+    match recovery {
+        ResumeAction::Backfill if origin.is_some() => route.request_backfill(),
+        ResumeAction::Backfill | ResumeAction::None => {}
+        ResumeAction::Resync { cause } => route.request_resync(ResyncScope::all(), &cause),
+    }
+    Ok(route)
+}
+
+/// Removes the routes whose tables cannot be followed from `config`, so that the others can run.
+///
+/// Returns the removed routes, each with the cause.
+async fn exclude_invalid_routes(
+    changes: &dyn ChangeSource,
+    origin: &dyn Origin,
+    config: &mut StreamConfig,
+) -> Result<BTreeMap<Name, String>> {
+    if let Err(cause) = report_findings(changes.check().await?) {
+        return Err(Error::Setup(cause));
+    }
+    let mut excluded = BTreeMap::new();
+    for (name, route) in &config.routes {
+        if let Err(cause) = report_findings(origin.check(route).await?) {
+            excluded.insert(name.clone(), cause);
+        }
+    }
+    config.routes.retain(|name, _| !excluded.contains_key(name));
+    if config.routes.is_empty() {
+        let causes: Vec<_> = excluded.into_values().collect();
+        return Err(Error::Setup(causes.join("\n")));
+    }
+    for (name, cause) in &excluded {
+        tracing::error!(route = %name, "left out until the next reload: {cause}");
+    }
+    Ok(excluded)
+}
+
+/// Logs the warnings among `findings`. Returns the fatal ones as an error.
+fn report_findings(findings: Vec<Finding>) -> Result<(), String> {
+    let mut causes = Vec::new();
+    for Finding { is_fatal, message } in findings {
+        if is_fatal {
+            causes.push(message);
+        } else {
+            tracing::warn!("{message}");
+        }
+    }
+    if causes.is_empty() { Ok(()) } else { Err(causes.join("\n")) }
+}
+
+/// Reads the end of the origin's log, and the followed tables as they are at that position.
+///
+/// Returns `None` if the origin has no position.
+async fn read_log_state(origin: &dyn Origin, config: &StreamConfig) -> Result<Option<LogState>> {
+    let patterns: Vec<_> = config.table_patterns().cloned().collect();
+    let mut tables_before = Vec::new();
+    loop {
+        // The columns must be those at `end`, so they must be equal before and after it is read.
+        let Some(end) = origin.current_position().await? else { return Ok(None) };
+        let tables = origin.tables(&patterns).await?;
+        if tables == tables_before {
+            return Ok(Some(LogState { tables, end }));
+        }
+        tables_before = tables;
+    }
+}

@@ -1,0 +1,168 @@
+//! Stores a migration's state as a row in the first new database.
+//!
+//! The state is not kept in Redis, so that a loss of Redis cannot reset the phase. The row is also
+//! a lock: each copy takes it in shared mode, and each change of the state takes it exclusively.
+
+use mysql_async::{IsolationLevel, Transaction, prelude::Queryable};
+use snapsync_common::{Timestamp, format::Document};
+
+use super::phases::MigrationState;
+use crate::{
+    Error,
+    config::{Name, Shards},
+    error::Result,
+    origin::mysql::{MysqlDatabase, quote_identifier},
+    targets::{MIGRATIONS_TABLE, SqlWriter},
+};
+
+/// MySQL's error code for a table that does not exist.
+const ER_NO_SUCH_TABLE: u16 = 1146;
+
+/// The columns that a read selects. The constants below give their positions.
+const SELECT_LIST: &str = "state, CAST(UNIX_TIMESTAMP(SYSDATE(3)) * 1000 AS UNSIGNED), layout";
+const STATE_COLUMN: usize = 0;
+const SERVER_TIME_COLUMN: usize = 1;
+const LAYOUT_COLUMN: usize = 2;
+
+/// A handle on the row of one migration.
+pub(super) struct StateRow {
+    database: MysqlDatabase,
+    /// The full name of the table that has the row, ready for use in SQL.
+    table: String,
+    migration: Name,
+    /// The table name of the first new shard. An ordinary route looks for this name, to find out
+    /// that its target belongs to a migration.
+    first_table: String,
+    /// A description of the tables on both sides. It must never change, because the phase says
+    /// what has been copied, and that is true only for these tables.
+    layout: String,
+}
+
+/// The state, while its row is locked exclusively. Dropping it discards any changes.
+pub(super) struct LockedState<'a> {
+    state_row: &'a StateRow,
+    transaction: Transaction<'static>,
+    pub(super) state: MigrationState,
+    /// The time on the database server when the row was read.
+    pub(super) now: Timestamp,
+}
+
+impl StateRow {
+    pub(super) fn new(
+        migration: Name,
+        old: &Shards,
+        new: &Shards,
+        key_columns: &[String],
+    ) -> Result<Self> {
+        let (new_database, first_table) = new.table_name(0);
+        let (old_database, old_table) = old.table_name(0);
+        let key = key_columns.join(",");
+        Ok(Self {
+            database: MysqlDatabase::new(&new.servers[0])?,
+            table: format!("{}.{MIGRATIONS_TABLE}", quote_identifier(&new_database)),
+            migration,
+            first_table,
+            layout: format!("{old_database}.{old_table} by {key} to {}", new.layout()),
+        })
+    }
+
+    /// Creates the table and the row with the initial state, unless they exist.
+    pub(super) async fn create(&self) -> Result<()> {
+        let table = &self.table;
+        let columns = "name VARBINARY(128) PRIMARY KEY, state MEDIUMTEXT CHARSET utf8mb4 NOT NULL, \
+            first_table VARBINARY(256) NOT NULL, layout BLOB NOT NULL";
+        let create = async {
+            let mut connection = self.database.get_connection().await?;
+            let create_table =
+                format!("CREATE TABLE IF NOT EXISTS {table} ({columns}) ENGINE InnoDB");
+            connection.query_drop(create_table).await?;
+            let insert = format!("INSERT IGNORE INTO {table} VALUES (?, ?, ?, ?)");
+            let state = MigrationState::initial().encode();
+            let values = (self.migration.as_str(), state, &self.first_table, &self.layout);
+            connection.exec_drop(insert, values).await?;
+            Ok(())
+        };
+        self.database.with_timeout(create).await
+    }
+
+    /// Reads the state without a lock. Returns `None` if the migration has not started.
+    pub(super) async fn read(&self) -> Result<Option<MigrationState>> {
+        let (query, params) = self.select_query("");
+        let read = async {
+            match self.database.get_connection().await?.exec(query, params).await {
+                Ok(rows) => rows.first().map(|row| self.decode(row)).transpose(),
+                Err(mysql_async::Error::Server(error)) if error.code == ER_NO_SUCH_TABLE => {
+                    Ok(None)
+                }
+                Err(error) => Err(error.into()),
+            }
+        };
+        self.database.with_timeout(read).await
+    }
+
+    /// Reads the state in the transaction that `new_tables` has on its first server. The state
+    /// cannot change until that transaction ends.
+    pub(super) async fn lock_shared(
+        &self,
+        new_tables: &mut SqlWriter<'_>,
+    ) -> Result<Option<MigrationState>> {
+        let (query, params) = self.select_query("LOCK IN SHARE MODE");
+        let rows = new_tables.execute(0, &query, params).await?;
+        rows.first().map(|row| self.decode(row)).transpose()
+    }
+
+    /// Locks the row in order to change the state. It waits for the copies that are in progress,
+    /// because they hold shared locks on the same row.
+    pub(super) async fn lock(&self) -> Result<LockedState<'_>> {
+        let (query, params) = self.select_query("FOR UPDATE");
+        let lock = async {
+            let mut transaction = self.database.begin(IsolationLevel::ReadCommitted).await?;
+            let rows: Vec<mysql_async::Row> = transaction.exec(query, params).await?;
+            let row = rows.first().ok_or_else(not_started_error)?;
+            let state = self.decode(row)?;
+            let now = Timestamp(row.get(SERVER_TIME_COLUMN).unwrap_or(0));
+            Ok(LockedState { state_row: self, transaction, state, now })
+        };
+        self.database.with_timeout(lock).await
+    }
+
+    /// Returns the query that reads the row, and its parameters.
+    fn select_query(&self, lock_clause: &str) -> (String, Vec<mysql_async::Value>) {
+        let table = &self.table;
+        let query = format!("SELECT {SELECT_LIST} FROM {table} WHERE name = ? {lock_clause}");
+        (query, vec![self.migration.as_str().into()])
+    }
+
+    /// Decodes the state. It fails if the migration was started with another layout.
+    fn decode(&self, row: &mysql_async::Row) -> Result<MigrationState> {
+        let stored_layout: String = row.get(LAYOUT_COLUMN).unwrap_or_default();
+        if stored_layout != self.layout {
+            return Err(Error::Setup(format!(
+                "the migration {} began as {stored_layout:?}, and the config now says {:?}: \
+                 restore that, or choose another name",
+                self.migration, self.layout
+            )));
+        }
+        let json: Vec<u8> = row.get(STATE_COLUMN).unwrap_or_default();
+        Ok(MigrationState::decode(&json)?)
+    }
+}
+
+impl LockedState<'_> {
+    /// Writes the state and commits, which releases the lock.
+    pub(super) async fn save(mut self) -> Result<MigrationState> {
+        let StateRow { database, table, migration, .. } = self.state_row;
+        let save = async {
+            let update = format!("UPDATE {table} SET state = ? WHERE name = ?");
+            self.transaction.exec_drop(update, (self.state.encode(), migration.as_str())).await?;
+            self.transaction.commit().await?;
+            Ok(())
+        };
+        database.with_timeout(save).await?;
+        Ok(self.state)
+    }
+}
+
+pub(super) fn not_started_error() -> Error {
+    Error::Blocked("the migration has not begun: start its `run`".into())
+}

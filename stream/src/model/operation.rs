@@ -1,0 +1,144 @@
+//! What a target must do with one key, and how two operations on the same key are merged.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::Row;
+
+/// The estimated cost of one heap allocation, in addition to its contents.
+const ALLOCATION_OVERHEAD_BYTES: usize = 32;
+
+/// A place in a target where a row may be: the number of a shard, or a cache key.
+pub(crate) type Location = Box<str>;
+
+/// What must happen to the row that a target has under a key.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum RowAction {
+    /// Store this JSON object.
+    Put(Box<str>),
+    /// Remove the row.
+    Delete,
+    /// Set the fields of this JSON object in the existing row.
+    Patch(Box<str>),
+    /// Fetch the current row, and then put it, or delete the key if there is no row.
+    Fetch,
+}
+
+/// The combined effect of all the undelivered changes to one key.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct KeyOperation {
+    pub(crate) action: RowAction,
+    /// The locations that the row has had. It must be removed from each, unless it is put there
+    /// again.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[serde(rename = "former")]
+    pub(crate) old_locations: Vec<Location>,
+    /// The table that the row is in, or was deleted from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) table: Option<Arc<str>>,
+    /// True if this only repeats an earlier delete, and so must not be repeated itself.
+    #[serde(skip)]
+    pub(crate) is_repeat: bool,
+}
+
+impl KeyOperation {
+    pub(crate) fn new(action: RowAction, old_locations: Vec<Location>) -> Self {
+        Self { action, old_locations, table: None, is_repeat: false }
+    }
+
+    /// Changes this operation so that it has the effect of itself followed by `later`.
+    pub(crate) fn merge(&mut self, later: Self) {
+        self.old_locations.extend(later.old_locations);
+        // Duplicates are removed only when the length is a power of two. If every merge sorted
+        // the list, each change to a busy key would cost more than the one before.
+        if self.old_locations.len().is_power_of_two() {
+            self.old_locations.sort_unstable();
+            self.old_locations.dedup();
+        }
+        self.is_repeat &= later.is_repeat;
+        let is_other_table = match (&self.table, &later.table) {
+            (Some(table), Some(later_table)) => table != later_table,
+            _ => false,
+        };
+        self.action = match (&self.action, later.action) {
+            // When a row moves between two tables that match one glob, its insert may come before
+            // its delete. The delete must not remove the row that was just inserted.
+            (RowAction::Put(_), RowAction::Delete) if is_other_table => return,
+            (RowAction::Patch(first), RowAction::Patch(second)) => {
+                merge_patches(first, &second).map_or(RowAction::Fetch, RowAction::Patch)
+            }
+            (_, RowAction::Patch(_)) => RowAction::Fetch,
+            (_, action) => action,
+        };
+        self.table = later.table;
+    }
+
+    /// Estimates the heap memory that the operation uses, without the size of the struct itself.
+    pub(crate) fn heap_bytes(&self) -> usize {
+        let action_bytes = match &self.action {
+            RowAction::Put(json) | RowAction::Patch(json) => ALLOCATION_OVERHEAD_BYTES + json.len(),
+            RowAction::Delete | RowAction::Fetch => 0,
+        };
+        let bytes_per_location = match self.old_locations.first() {
+            Some(location) => 2 * ALLOCATION_OVERHEAD_BYTES + location.len(),
+            None => 0,
+        };
+        action_bytes + bytes_per_location * self.old_locations.len()
+    }
+}
+
+/// Returns one patch with the effect of both, or `None` if either is not a JSON object.
+fn merge_patches(first: &str, second: &str) -> Option<Box<str>> {
+    let first = Row::parse(first).ok()?;
+    let second = Row::parse(second).ok()?;
+    Some(first.merged_with(&second).json().into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{RowAction::*, *};
+
+    fn merged(operations: impl IntoIterator<Item = KeyOperation>) -> KeyOperation {
+        let mut operations = operations.into_iter();
+        let mut merged = operations.next().unwrap();
+        for later in operations {
+            merged.merge(later);
+        }
+        merged
+    }
+
+    #[test]
+    fn a_merge_keeps_every_old_location_and_the_last_action() {
+        let moved_from = |from: &str| KeyOperation::new(Put(from.into()), vec![from.into()]);
+        let delete = KeyOperation::new(Delete, vec!["c".into()]);
+        let operation = merged([moved_from("a"), moved_from("b"), delete]);
+        assert_eq!(operation, KeyOperation::new(Delete, vec!["a".into(), "b".into(), "c".into()]));
+    }
+
+    #[test]
+    fn patches_are_combined_and_never_replace_a_fetch() {
+        let merge = |first, second| {
+            merged([first, second].map(|action| KeyOperation::new(action, Vec::new()))).action
+        };
+        let patch = |json: &str| Patch(json.into());
+        assert_eq!(
+            merge(patch(r#"{"a":1,"b":1}"#), patch(r#"{"a":2}"#)),
+            patch(r#"{"a":2,"b":1}"#)
+        );
+        assert_eq!(merge(Fetch, patch("{}")), Fetch);
+        assert_eq!(merge(patch("{}"), Fetch), Fetch);
+    }
+
+    #[test]
+    fn a_row_that_moves_to_another_table_is_not_deleted() {
+        let in_table = |table: &str, action| KeyOperation {
+            table: Some(table.into()),
+            ..KeyOperation::new(action, vec![])
+        };
+        let put = || Put("{}".into());
+        assert_eq!(merged([in_table("t1", put()), in_table("t0", Delete)]).action, put());
+        assert_eq!(merged([in_table("t1", put()), in_table("t1", Delete)]).action, Delete);
+    }
+}

@@ -1,0 +1,197 @@
+//! Rows and their keys. A row is a JSON object whose values can be read without parsing it again.
+
+use std::{borrow::Cow, iter, sync::Arc};
+
+use indexmap::IndexMap;
+use serde_json::value::RawValue;
+use snapsync_collector::sql::row_writer::field_prefix;
+
+/// How many bytes of JSON a new row reserves for each column.
+const ESTIMATED_BYTES_PER_COLUMN: usize = 32;
+/// The limit for the results of [`split_key`]. A key with many colons has very many splits.
+const MAX_KEY_SPLITS: usize = 256;
+
+/// The values of a row's key columns, joined with `:`.
+pub(crate) type Key = Arc<str>;
+
+/// The column names of a row. Rows that have the same columns can share one header.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct RowHeader {
+    columns: Vec<HeaderColumn>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+struct HeaderColumn {
+    name: String,
+    /// The text that comes before the column's value in the JSON object, such as `,"name":`.
+    prefix: String,
+}
+
+impl RowHeader {
+    pub(crate) fn new<T: Into<String>>(names: impl IntoIterator<Item = T>) -> Arc<Self> {
+        let columns = names.into_iter().enumerate().map(|(index, name)| {
+            let name: String = name.into();
+            let prefix = field_prefix(index, &name);
+            HeaderColumn { name, prefix }
+        });
+        Arc::new(Self { columns: columns.collect() })
+    }
+}
+
+/// A row of a table, or a document, as the text of a JSON object.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Row {
+    header: Arc<RowHeader>,
+    json: String,
+    /// The byte offset in `json` at which each column's value ends.
+    value_ends: Vec<u32>,
+}
+
+impl Row {
+    /// Builds a row. `write_value` must append the JSON value of the column with the given index.
+    pub(crate) fn build(
+        header: &Arc<RowHeader>,
+        mut write_value: impl FnMut(usize, &mut Vec<u8>) -> Result<(), String>,
+    ) -> Result<Self, String> {
+        let column_count = header.columns.len();
+        let mut json = Vec::with_capacity(ESTIMATED_BYTES_PER_COLUMN * column_count);
+        let mut value_ends = Vec::with_capacity(column_count);
+        for (index, HeaderColumn { name, prefix }) in header.columns.iter().enumerate() {
+            json.extend_from_slice(prefix.as_bytes());
+            write_value(index, &mut json).map_err(|cause| format!("column {name:?}: {cause}"))?;
+            value_ends.push(json.len() as u32);
+        }
+        // The opening brace is part of the first column's prefix.
+        json.extend_from_slice(if column_count == 0 { b"{}" } else { b"}" });
+        let json = String::from_utf8(json).map_err(|_| "the row is not UTF-8")?;
+        Ok(Self { header: header.clone(), json, value_ends })
+    }
+
+    /// Builds a row from names and JSON values. If a name occurs twice, its last value is used.
+    pub(crate) fn from_fields<'a>(fields: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
+        let fields: IndexMap<_, _> = fields.into_iter().collect();
+        let header = RowHeader::new(fields.keys().copied());
+        let write_value = |index: usize, out: &mut Vec<u8>| {
+            out.extend_from_slice(fields[index].as_bytes());
+            Ok(())
+        };
+        Self::build(&header, write_value).expect("the values are text")
+    }
+
+    /// Parses a JSON object. The order of its fields and the text of its values are kept.
+    pub(crate) fn parse(json: &str) -> Result<Self, String> {
+        let fields: IndexMap<String, &RawValue> =
+            serde_json::from_str(json).map_err(|error| format!("no JSON object: {error}"))?;
+        Ok(Self::from_fields(fields.iter().map(|(name, value)| (name.as_str(), value.get()))))
+    }
+
+    /// Returns a row with the columns of both rows. Where both have a column, `other` wins.
+    pub(crate) fn merged_with(&self, other: &Self) -> Self {
+        Self::from_fields(self.fields().chain(other.fields()))
+    }
+
+    pub(crate) fn json(&self) -> &str {
+        &self.json
+    }
+
+    pub(crate) fn into_json(self) -> String {
+        self.json
+    }
+
+    /// Returns each column's name, and its value as JSON.
+    pub(crate) fn fields(&self) -> impl Iterator<Item = (&str, &str)> {
+        // Each column's prefix starts where the value before it ends.
+        let prefix_starts = iter::once(0).chain(self.value_ends.iter().copied());
+        let spans = prefix_starts.zip(&self.value_ends);
+        self.header.columns.iter().zip(spans).map(|(column, (prefix_start, &value_end))| {
+            let value_start = prefix_start as usize + column.prefix.len();
+            (column.name.as_str(), &self.json[value_start..value_end as usize])
+        })
+    }
+
+    /// Returns a column's value as JSON. Letter case in names is ignored, as it is in MySQL.
+    pub(crate) fn get(&self, column: &str) -> Option<&str> {
+        let (_, value) = self.fields().find(|(name, _)| name.eq_ignore_ascii_case(column))?;
+        Some(value)
+    }
+
+    /// Returns a column's value as text, or `None` if it is NULL. Fails if the column is missing.
+    pub(crate) fn text(&self, column: &str) -> Result<Option<Cow<'_, str>>, String> {
+        match self.get(column) {
+            Some(json) => Ok(json_to_text(json)),
+            None => Err(format!("the row has no column {column:?}")),
+        }
+    }
+
+    /// Returns the key that the values of `columns` form, or `None` if one of them is NULL.
+    pub(crate) fn key(&self, columns: &[String]) -> Result<Option<Key>, String> {
+        if let [column] = columns {
+            return Ok(self.text(column)?.map(Key::from));
+        }
+        let mut values = Vec::new();
+        for column in columns {
+            let Some(value) = self.text(column)? else { return Ok(None) };
+            values.push(value);
+        }
+        Ok(Some(values.join(":").into()))
+    }
+}
+
+/// Returns the contents of a JSON string, `None` for null, and any other value as it is written.
+pub(crate) fn json_to_text(json: &str) -> Option<Cow<'_, str>> {
+    let unquoted = json.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+    match unquoted {
+        Some(text) if !text.contains('\\') => Some(text.into()),
+        Some(_) => Some(serde_json::from_str::<String>(json).map_or(json.into(), Cow::Owned)),
+        None if json == "null" => None,
+        None => Some(json.into()),
+    }
+}
+
+/// Returns the ways to split `key` into the values of `column_count` columns.
+///
+/// There are several ways if a value contains a `:`, because keys do not escape it.
+pub(crate) fn split_key(key: &str, column_count: usize) -> Vec<Vec<&str>> {
+    if column_count <= 1 {
+        return vec![vec![key]];
+    }
+    let mut splits = Vec::new();
+    for (colon, _) in key.match_indices(':') {
+        let first_value = &key[..colon];
+        for other_values in split_key(&key[colon + 1..], column_count - 1) {
+            splits.push([vec![first_value], other_values].concat());
+            if splits.len() == MAX_KEY_SPLITS {
+                return splits;
+            }
+        }
+    }
+    splits
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_row_keeps_its_column_order_and_digits_and_ignores_case_in_names() {
+        let row = Row::parse(r#"{"Z": 1.10, "a": "x\"y", "n": null}"#).unwrap();
+        assert_eq!(row.json(), r#"{"Z":1.10,"a":"x\"y","n":null}"#);
+
+        let key = |columns: &[&str]| {
+            let columns: Vec<String> = columns.iter().map(|&name| name.into()).collect();
+            row.key(&columns)
+        };
+        assert_eq!(key(&["z", "A"]), Ok(Some("1.10:x\"y".into())));
+        assert_eq!(key(&["z", "n"]), Ok(None));
+        assert!(key(&["b"]).unwrap_err().contains("no column \"b\""));
+
+        let merged = row.merged_with(&Row::from_fields([("a", "2")]));
+        assert_eq!(merged.json(), r#"{"Z":1.10,"a":2,"n":null}"#);
+    }
+
+    #[test]
+    fn a_key_with_a_colon_in_a_value_splits_both_ways() {
+        assert_eq!(split_key("a:b:c", 2), [["a", "b:c"], ["a:b", "c"]]);
+        assert!(split_key("a", 2).is_empty());
+    }
+}

@@ -1,0 +1,148 @@
+//! Reads the rows that have certain keys, and converts query results to JSON rows.
+
+use std::iter::repeat_n;
+
+use foldhash::HashSet;
+use mysql_async::{Value, prelude::Queryable};
+use snapsync_collector::sql::mysql::JsonEncoding;
+
+use super::{MysqlDatabase, quote_identifier};
+use crate::{
+    Error,
+    error::Result,
+    model::{Column, Key, Row, RowHeader, TableSchema, split_key},
+};
+
+/// The text in a route's `fetch` query that is replaced with the list of keys.
+const KEYS_PLACEHOLDER: &str = "{keys}";
+
+impl TableSchema {
+    /// Returns the column list for a SELECT.
+    ///
+    /// If `columns` is empty, it names every column, because `*` would omit invisible ones.
+    pub(crate) fn select_list(&self, columns: &[String]) -> String {
+        let quoted: Vec<_> = if columns.is_empty() {
+            self.columns.iter().map(|column| quote_identifier(&column.name)).collect()
+        } else {
+            columns.iter().map(|name| quote_identifier(name)).collect()
+        };
+        quoted.join(", ")
+    }
+}
+
+impl MysqlDatabase {
+    /// Returns the rows of `table` that have `keys`. Empty `columns` select all columns.
+    ///
+    /// The result may have extra rows, because a collation can treat different keys as equal.
+    pub(crate) async fn get_rows(
+        &self,
+        table: &TableSchema,
+        key_columns: &[String],
+        keys: &[Key],
+        columns: &[String],
+    ) -> Result<Vec<Row>> {
+        let select = async {
+            let mut connection = self.get_connection().await?;
+            let key_columns = table.key_columns(key_columns)?;
+            let Some((condition, params)) = key_condition(&key_columns, keys) else {
+                return Ok(Vec::new());
+            };
+            let select_list = table.select_list(columns);
+            let sql = format!("SELECT {select_list} FROM {} WHERE {condition}", table.quoted_name);
+            Ok(connection.exec(sql, params).await?)
+        };
+        let rows = self.with_timeout(select).await?;
+        convert_rows(&rows, 0)
+    }
+
+    /// Runs a route's `fetch` query, with `keys` in the place of `{keys}`.
+    ///
+    /// `key_table` gives the types of the key columns. Without it, the keys are sent as text.
+    pub(super) async fn run_fetch_query(
+        &self,
+        sql: &str,
+        key_table: Option<&TableSchema>,
+        key_columns: &[String],
+        keys: &[Key],
+    ) -> Result<Vec<Row>> {
+        let untyped: Vec<_> = key_columns.iter().map(|name| Column::untyped(name)).collect();
+        let columns = match key_table {
+            Some(table) => table.key_columns(key_columns)?,
+            None => untyped.iter().collect(),
+        };
+        let Some((list, list_params)) = key_list(&columns, keys) else { return Ok(Vec::new()) };
+        let list_count = sql.matches(KEYS_PLACEHOLDER).count();
+        let params: Vec<Value> = repeat_n(list_params, list_count).flatten().collect();
+        let select = async {
+            let mut connection = self.get_connection().await?;
+            let statement = connection.prep(sql.replace(KEYS_PLACEHOLDER, &list)).await?;
+            check_result_columns(&statement.columns(), key_columns)?;
+            Ok(connection.exec(statement, params).await?)
+        };
+        let rows = self.with_timeout(select).await?;
+        convert_rows(&rows, 0)
+    }
+}
+
+/// Fails if the result of a `fetch` query has two columns with one name, or lacks a key column.
+fn check_result_columns(columns: &[mysql_async::Column], key_columns: &[String]) -> Result<()> {
+    let mut names = HashSet::default();
+    for column in columns {
+        let name = column.name_str();
+        let is_new = names.insert(name.to_lowercase());
+        if !is_new {
+            let cause = format!("`fetch` returns two columns named {name:?}: rename one with AS");
+            return Err(Error::Setup(cause));
+        }
+    }
+    match key_columns.iter().find(|name| !names.contains(&name.to_lowercase())) {
+        Some(name) => Err(Error::Setup(format!("`fetch` must return the key column {name:?}"))),
+        None => Ok(()),
+    }
+}
+
+/// Returns an SQL condition that selects the rows with `keys`, and its parameters.
+///
+/// Returns `None` if no row can have any of these keys.
+pub(crate) fn key_condition(columns: &[&Column], keys: &[Key]) -> Option<(String, Vec<Value>)> {
+    let (list, params) = key_list(columns, keys)?;
+    let names: Vec<_> = columns.iter().map(|column| quote_identifier(&column.name)).collect();
+    Some((format!("({}) IN ({list})", names.join(", ")), params))
+}
+
+/// Returns the placeholders for an `IN (…)` list of `keys`, and their parameters.
+///
+/// Keys that do not fit the types of `columns` are left out. Returns `None` if no key remains.
+fn key_list(columns: &[&Column], keys: &[Key]) -> Option<(String, Vec<Value>)> {
+    let to_params = |parts: Vec<&str>| -> Option<Vec<Value>> {
+        columns.iter().zip(parts).map(|(column, part)| column.column_type.to_param(part)).collect()
+    };
+    let split_keys = keys.iter().flat_map(|key| split_key(key, columns.len()));
+    let mut tuples: Vec<_> = split_keys.filter_map(to_params).collect();
+
+    // The last key is repeated until the length is a power of two, so that only a few different
+    // statements have to be prepared.
+    let last = tuples.last()?.clone();
+    tuples.resize(tuples.len().next_power_of_two(), last);
+
+    let placeholder = if columns.len() == 1 {
+        "?".into()
+    } else {
+        format!("({})", vec!["?"; columns.len()].join(","))
+    };
+    let list = vec![placeholder; tuples.len()].join(",");
+    Some((list, tuples.concat()))
+}
+
+/// Converts the result of a query to JSON rows, without its last `omitted_columns` columns.
+pub(crate) fn convert_rows(rows: &[mysql_async::Row], omitted_columns: usize) -> Result<Vec<Row>> {
+    let Some(first_row) = rows.first() else { return Ok(Vec::new()) };
+    let columns = first_row.columns_ref();
+    let columns = &columns[..columns.len() - omitted_columns];
+    let header = RowHeader::new(columns.iter().map(|column| column.name_str()));
+    let encodings: Vec<_> = columns.iter().map(JsonEncoding::for_column).collect();
+    let convert = |row: &mysql_async::Row| {
+        Row::build(&header, |index, out| encodings[index].write(&row[index], out))
+    };
+    rows.iter().map(convert).collect::<Result<_, _>>().map_err(Error::Setup)
+}

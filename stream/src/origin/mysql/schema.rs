@@ -1,0 +1,108 @@
+//! Reads the current columns and indexes of tables from `information_schema`.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use mysql_async::{Conn, prelude::Queryable};
+
+use super::MysqlDatabase;
+use crate::{
+    config::TablePattern,
+    error::Result,
+    model::{Column, ColumnType, IndexSchema, RowHeader, TableSchema},
+};
+
+const TABLES_SQL: &str = "SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.TABLES \
+    WHERE TABLE_TYPE = 'BASE TABLE' AND LOWER(CONCAT(TABLE_SCHEMA, '.', TABLE_NAME)) LIKE ? \
+    AND TABLE_SCHEMA NOT IN ('mysql', 'sys', 'performance_schema')";
+const COLUMNS_SQL: &str = "SELECT COLUMN_NAME, COLUMN_TYPE, CHARACTER_SET_NAME, EXTRA, IS_NULLABLE \
+    FROM information_schema.COLUMNS \
+    WHERE TABLE_SCHEMA = ? AND TABLE_NAME = ? ORDER BY ORDINAL_POSITION";
+const INDEXES_SQL: &str = "SELECT INDEX_NAME, COLUMN_NAME, NON_UNIQUE = 0, INDEX_TYPE = 'HASH' \
+    FROM information_schema.STATISTICS \
+    WHERE TABLE_SCHEMA = ? AND TABLE_NAME = ? ORDER BY SEQ_IN_INDEX";
+
+impl MysqlDatabase {
+    /// Returns the tables that match any of `patterns`, ordered by name.
+    pub(crate) async fn tables(&self, patterns: &[TablePattern]) -> Result<Vec<Arc<TableSchema>>> {
+        let mut tables = BTreeMap::new();
+        for pattern in patterns {
+            let list_tables = async {
+                let mut connection = self.get_connection().await?;
+                Ok(connection.exec(TABLES_SQL, (pattern.to_like_pattern(),)).await?)
+            };
+            let candidates: Vec<(String, String)> = self.with_timeout(list_tables).await?;
+            for (database, table) in candidates {
+                let name = format!("{database}.{table}");
+                // The LIKE pattern may match more tables than `pattern` does.
+                if !pattern.matches(&name) || tables.contains_key(&name) {
+                    continue;
+                }
+                if let Some(schema) = self.table(&database, &table).await? {
+                    tables.insert(name, schema);
+                }
+            }
+        }
+        Ok(tables.into_values().collect())
+    }
+
+    /// Returns the schema of one table, or `None` if the table does not exist.
+    pub(crate) async fn table(
+        &self,
+        database: &str,
+        table: &str,
+    ) -> Result<Option<Arc<TableSchema>>> {
+        self.with_timeout(async {
+            let mut connection = self.get_connection().await?;
+            let columns = read_columns(&mut connection, database, table).await?;
+            let indexes = read_indexes(&mut connection, database, table).await?;
+            if columns.is_empty() {
+                return Ok(None);
+            }
+            Ok(Some(Arc::new(TableSchema {
+                name: format!("{database}.{table}").into(),
+                quoted_name: format!("{}.{}", quote_identifier(database), quote_identifier(table)),
+                header: RowHeader::new(columns.iter().map(|column| &column.name)),
+                columns,
+                indexes,
+            })))
+        })
+        .await
+    }
+}
+
+async fn read_columns(connection: &mut Conn, database: &str, table: &str) -> Result<Vec<Column>> {
+    let rows: Vec<(String, String, Option<String>, String, String)> =
+        connection.exec(COLUMNS_SQL, (database, table)).await?;
+    let columns = rows.into_iter().map(|(name, declared_type, charset, extra, nullable)| Column {
+        name,
+        column_type: ColumnType::parse(&declared_type),
+        declared_type,
+        charset,
+        is_generated: extra.contains("VIRTUAL") || extra.contains("STORED"),
+        is_nullable: nullable == "YES",
+    });
+    Ok(columns.collect())
+}
+
+async fn read_indexes(
+    connection: &mut Conn,
+    database: &str,
+    table: &str,
+) -> Result<BTreeMap<String, IndexSchema>> {
+    let rows: Vec<(String, Option<String>, bool, bool)> =
+        connection.exec(INDEXES_SQL, (database, table)).await?;
+    let mut indexes = BTreeMap::<String, IndexSchema>::new();
+    for (name, column, is_unique, is_hashed) in rows {
+        let index = indexes.entry(name).or_default();
+        index.is_unique = is_unique;
+        index.is_hashed = is_hashed;
+        // A part of an index that is an expression has no column name.
+        index.columns.push(column.unwrap_or_default());
+    }
+    Ok(indexes)
+}
+
+/// Quotes the name of a database, table or column for use in SQL.
+pub(crate) fn quote_identifier(name: &str) -> String {
+    format!("`{}`", name.replace('`', "``"))
+}

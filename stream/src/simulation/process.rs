@@ -1,0 +1,142 @@
+//! One process that runs the real engine, connected to the simulated servers.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use snapsync_common::{Clock, Services, Timestamp, store::EmbeddedStore};
+use tokio::{sync::watch, time::Instant};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+
+use super::{
+    database::Database,
+    faults::{FaultInjector, FaultyTarget},
+    mirror::MemoryMirror,
+    source::MemorySource,
+};
+use crate::{
+    config::{Name, RouteConfig, StreamConfig},
+    context::StreamContext,
+    engine::{Connectors, DefaultConnectors, Role, StreamTask, run_stream},
+    error::Result,
+    sources::Source,
+    state::{StreamState, StreamStatuses},
+    targets::Target,
+};
+
+pub(super) const MIRROR_ROUTE: &str = "mirror";
+pub(super) const DATASET_ROUTE: &str = "dataset";
+
+/// Nothing connects to these addresses. Small batches put several writes in flight at once.
+const CONFIG: &str = r#"
+    source = { mysql = "mysql://unused.invalid" }
+
+    [routes.mirror]
+    table = "shop.items"
+    key = "id"
+    target = { mirror = "redis://unused.invalid", hash = "items" }
+    batch = 3
+
+    [routes.dataset]
+    table = "shop.items"
+    key = "id"
+    target = { dataset = "items" }
+"#;
+
+pub(super) fn stream_name() -> Name {
+    Name::try_from("shop".to_owned()).unwrap()
+}
+
+/// Everything that outlives a process.
+pub(super) struct Servers {
+    pub(super) store: Arc<EmbeddedStore>,
+    pub(super) database: Arc<Mutex<Database>>,
+    pub(super) mirror: Arc<MemoryMirror>,
+    pub(super) mirror_injector: Arc<Mutex<FaultInjector>>,
+    pub(super) dataset_injector: Arc<Mutex<FaultInjector>>,
+    started: Instant,
+}
+
+impl Servers {
+    pub(super) fn new(rng: &mut fastrand::Rng) -> Self {
+        Self {
+            store: Arc::default(),
+            database: Arc::default(),
+            mirror: Arc::default(),
+            mirror_injector: Arc::new(Mutex::new(FaultInjector::new(rng.fork()))),
+            dataset_injector: Arc::new(Mutex::new(FaultInjector::new(rng.fork()))),
+            started: Instant::now(),
+        }
+    }
+
+    /// Returns the context for a new process. Its wall clock follows the simulated time.
+    pub(super) fn new_context(&self) -> StreamContext {
+        let started = self.started;
+        let mut services = Services::new(self.store.clone());
+        services.clock = Clock::new(move || Timestamp(started.elapsed().as_millis() as u64));
+        StreamContext::new(services, Vec::new())
+    }
+}
+
+impl Connectors for Servers {
+    fn source(&self, _: &StreamContext, _: &Name, _: &StreamConfig) -> Result<Source> {
+        let source = MemorySource(self.database.clone());
+        Ok(Source { changes: Box::new(source.clone()), origin: Some(Arc::new(source)) })
+    }
+
+    fn target(
+        &self,
+        context: &StreamContext,
+        owner: String,
+        route: &Arc<RouteConfig>,
+    ) -> Result<Arc<dyn Target>> {
+        let target = if owner.ends_with(DATASET_ROUTE) {
+            let dataset = DefaultConnectors.target(context, owner, route)?;
+            FaultyTarget::new(dataset, self.dataset_injector.clone())
+        } else {
+            FaultyTarget::new(self.mirror.clone(), self.mirror_injector.clone())
+        };
+        Ok(Arc::new(target))
+    }
+}
+
+/// A process that leads the stream or stands by. Dropping it is a crash.
+pub(super) struct Process {
+    task: AbortOnDropHandle<Result<()>>,
+    stop: CancellationToken,
+    statuses: StreamStatuses,
+}
+
+impl Process {
+    pub(super) fn start(servers: &Arc<Servers>) -> Self {
+        let mut stream = StreamTask::new(&servers.new_context(), stream_name(), Role::Leader);
+        stream.connectors = servers.clone();
+        let statuses = stream.statuses.clone();
+        let (_, configs) = watch::channel(toml::from_str(CONFIG).unwrap());
+        let stop = CancellationToken::new();
+        let task = tokio::spawn({
+            let stop = stop.clone();
+            async move { run_stream(&stream, configs, &stop).await }
+        });
+        Self { task: AbortOnDropHandle::new(task), stop, statuses }
+    }
+
+    pub(super) fn is_leader(&self) -> bool {
+        let statuses = self.statuses.lock();
+        statuses.values().any(|status| status.state == StreamState::Running)
+    }
+
+    /// Asks the process to shut down, as SIGTERM does.
+    pub(super) fn request_stop(&self) {
+        self.stop.cancel();
+    }
+
+    pub(super) fn has_exited(&self) -> bool {
+        self.task.is_finished()
+    }
+
+    /// Waits for the exit, and panics unless it was requested and clean.
+    pub(super) async fn assert_clean_exit(self) {
+        self.task.await.expect("the process panicked").expect("the stream failed");
+        assert!(self.stop.is_cancelled(), "the stream ended by itself");
+    }
+}

@@ -1,0 +1,101 @@
+//! Decodes the binlog events that contain inserted, updated or deleted rows.
+
+use mysql_common::{binlog::events::RowsEventData, io::ParseBuf};
+
+use super::{DecodeIssue, Decoder};
+use crate::{
+    model::{Event, Row, RowChange},
+    sources::binlog::{
+        layout::RowLayout,
+        schema_cache::{CachedTable, TableMapping},
+    },
+};
+
+impl Decoder {
+    /// Adds the row changes in `event` to the current transaction.
+    pub(super) fn handle_rows(&mut self, event: &RowsEventData<'_>) -> Option<DecodeIssue> {
+        let table_id = event.table_id();
+        let Some(mapping) = self.schema_cache.mapping(table_id) else {
+            let cause = "the binlog has rows of a table that it never named";
+            return Some(DecodeIssue::changes_lost(cause));
+        };
+        let (table, layout) = match mapping {
+            TableMapping::Ignored => return None,
+            TableMapping::Unknown { name } => {
+                let table = name.clone();
+                return Some(DecodeIssue::SchemaMismatch { table, decode_error: None });
+            }
+            TableMapping::Known { table, .. } if self.is_before_schema(table) => return None,
+            TableMapping::Known { table, layout } => (&table.schema.name, layout),
+        };
+
+        if let RowsEventData::PartialUpdateRowsEvent(_) = event {
+            return self.wrong_setting(Some(table_id), "binlog_row_value_options");
+        }
+        // Each bitmap says which columns the image has. An insert or a delete has only one image.
+        let before_columns = event.columns_before_image();
+        let after_columns = event.columns_after_image();
+        let has_all_columns = before_columns.is_none_or(|columns| columns.all())
+            && after_columns.is_none_or(|columns| columns.all());
+        if !has_all_columns {
+            return self.wrong_setting(Some(table_id), "binlog_row_image");
+        }
+
+        let mut data = ParseBuf(event.rows_data());
+        self.uncommitted.bytes += data.len();
+        let read_change = |data: &mut _| -> Result<RowChange, String> {
+            let before = read_image(before_columns.is_some(), layout, data)?;
+            let after = read_image(after_columns.is_some(), layout, data)?;
+            Ok(RowChange { table: table.clone(), before, after })
+        };
+        while !data.is_empty() {
+            match read_change(&mut data) {
+                Ok(change) => self.uncommitted.events.push(Event::Row(change)),
+                Err(cause) => {
+                    let table = table.to_string();
+                    return Some(DecodeIssue::SchemaMismatch { table, decode_error: Some(cause) });
+                }
+            }
+        }
+        None
+    }
+
+    /// Returns the issue for an event that cannot be read because of the server's `setting`.
+    ///
+    /// Returns `None` if the event belongs to a table whose rows are skipped anyway.
+    pub(super) fn wrong_setting(
+        &self,
+        table_id: Option<u64>,
+        setting: &'static str,
+    ) -> Option<DecodeIssue> {
+        let tables = match table_id.and_then(|id| self.schema_cache.mapping(id)) {
+            Some(TableMapping::Ignored) => return None,
+            Some(TableMapping::Known { table, .. }) if self.is_before_schema(table) => return None,
+            Some(TableMapping::Known { table, .. }) => Some(vec![table.schema.name.to_string()]),
+            Some(TableMapping::Unknown { .. }) | None => None,
+        };
+        Some(DecodeIssue::WrongSetting { tables, setting })
+    }
+
+    /// Returns true if the last event is too old for the cached columns of `table`.
+    fn is_before_schema(&self, table: &CachedTable) -> bool {
+        // The first test is usually false, and saves the allocations of `event_position`.
+        table.schema_valid_after.includes(&self.position)
+            && table.schema_valid_after.includes(&self.event_position())
+    }
+}
+
+/// Reads the next row image from `data`, if the event has this kind of image.
+fn read_image<'a>(
+    is_present: bool,
+    layout: &'a Result<RowLayout, String>,
+    data: &mut ParseBuf<'a>,
+) -> Result<Option<Row>, String> {
+    if !is_present {
+        return Ok(None);
+    }
+    match layout {
+        Ok(layout) => layout.read_row(data).map(Some),
+        Err(cause) => Err(cause.clone()),
+    }
+}

@@ -1,0 +1,65 @@
+//! Reads the binlog of a MySQL or MariaDB server, as a replica does.
+//!
+//! - `reader` owns the connection, and does everything that needs the server.
+//! - `decoder` turns binlog events into batches. It does no I/O.
+//! - `schema_cache` knows the columns of the tables that are followed.
+//! - `layout` decodes one row, `cells` one value, and `json` the value of a JSON column.
+//!
+//! A change that cannot be decoded is never silently skipped. It causes a resync. If a server
+//! setting is the cause and is still wrong, the source stops instead.
+
+mod cells;
+mod decoder;
+mod json;
+mod layout;
+mod reader;
+mod schema_cache;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use self::reader::BinlogReader;
+use super::{ChangeSource, Source, SourceChannels, StartPoint};
+use crate::{
+    config::{StreamConfig, TablePattern},
+    error::Result,
+    model::Finding,
+    origin::mysql::{MysqlDatabase, MysqlOrigin},
+};
+
+/// Builds a binlog source, and an origin that shares its database.
+pub(super) fn build(config: &StreamConfig, server_id: Option<u32>) -> Result<Source> {
+    let server = config.source.origin.as_ref().expect("the config of a binlog names its server");
+    let database = Arc::new(MysqlDatabase::new(server)?);
+    let reads_binlog = true;
+    let origin = Arc::new(MysqlOrigin::new(database.clone(), reads_binlog));
+    let patterns = config.table_patterns().cloned().collect();
+    let changes = Box::new(BinlogSource { database, server_id, patterns });
+    Ok(Source { changes, origin: Some(origin) })
+}
+
+/// Reads the changes to some tables from the binlog of a MySQL or MariaDB server.
+struct BinlogSource {
+    database: Arc<MysqlDatabase>,
+    /// The replica id. If the config has none, a random one is used.
+    server_id: Option<u32>,
+    /// `check` makes sure that the binlog covers the databases of these tables.
+    patterns: Vec<TablePattern>,
+}
+
+#[async_trait]
+impl ChangeSource for BinlogSource {
+    async fn check(&self) -> Result<Vec<Finding>> {
+        self.database.check_binlog(&self.patterns).await
+    }
+
+    async fn run(
+        self: Box<Self>,
+        start: Option<StartPoint>,
+        channels: SourceChannels,
+    ) -> Result<()> {
+        let start = start.expect("a source that reads a log gets a start point");
+        BinlogReader::new(self.database, self.server_id, start, channels).run().await
+    }
+}

@@ -1,0 +1,256 @@
+//! Keeps a replication connection open, passes its events to the decoder, and handles the issues
+//! that the decoder reports.
+
+use std::{convert::Infallible, ops::Range, sync::Arc, time::Duration};
+
+use futures_util::{FutureExt, StreamExt};
+use mysql_async::{
+    BinlogStream, BinlogStreamRequest, Sid, binlog::events::Event as BinlogEvent,
+    prelude::Queryable,
+};
+use snapsync_common::runtime::Backoff;
+use tokio::time::{Instant, timeout};
+
+use super::{
+    decoder::{DecodeIssue, Decoder},
+    schema_cache::SchemaCache,
+};
+use crate::{
+    Error,
+    config::TablePattern,
+    error::Result,
+    model::{BinlogPosition, Event, Position, ResyncRequired, TableSchema},
+    origin::mysql::MysqlDatabase,
+    sources::{SourceChannels, StartPoint, reconnect_backoff},
+};
+
+/// The server sends a heartbeat each second, so a connection that is idle for this long is lost.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Asks for a heartbeat each second, and lets the server wait for a slow reader.
+///
+/// `@mariadb_slave_capability` makes MariaDB send its own event types unchanged.
+const SESSION_SETUP_SQL: &str = "SET @master_heartbeat_period = 1000000000, \
+    @source_heartbeat_period = 1000000000, @mariadb_slave_capability = 4, \
+    SESSION net_write_timeout = 600";
+/// The error code with which the server says that it cannot send the binlog from a position.
+const ER_FATAL_READING_BINLOG: u16 = 1236;
+/// After this many such errors in a row, the reader gives up its position and starts a resync.
+const MAX_REFUSALS: u32 = 3;
+/// The server generates this many events at the start of a connection, before it reads the binlog.
+const PREAMBLE_EVENTS: u64 = 2;
+/// The range for a random replica id.
+const RANDOM_SERVER_IDS: Range<u32> = 1 << 30..1 << 31;
+
+/// The state of a running binlog source.
+pub(super) struct BinlogReader {
+    database: Arc<MysqlDatabase>,
+    server_id: u32,
+    decoder: Decoder,
+    channels: SourceChannels,
+    /// How many times in a row the server has refused to send the binlog from the position.
+    refusals: u32,
+}
+
+impl BinlogReader {
+    pub(super) fn new(
+        database: Arc<MysqlDatabase>,
+        server_id: Option<u32>,
+        start: StartPoint,
+        channels: SourceChannels,
+    ) -> Self {
+        let StartPoint { position, tables, schema_valid_after, end } = start;
+        let Position::Binlog(position) = position;
+        let Position::Binlog(end) = end;
+        let patterns = schema_valid_after.iter().map(|(pattern, _)| pattern.clone()).collect();
+        let schema_cache = SchemaCache::new(patterns, tables, |table| {
+            earliest_valid_position(table, &schema_valid_after, &end).clone()
+        });
+        let decoder = Decoder::new(schema_cache, position);
+        // The default id is random, because a server disconnects a replica when another one
+        // connects with the same id.
+        let server_id = server_id.unwrap_or_else(|| fastrand::u32(RANDOM_SERVER_IDS));
+        Self { database, server_id, decoder, channels, refusals: 0 }
+    }
+
+    /// Reads the binlog, and reconnects after failures. Returns only an error that a person must
+    /// fix.
+    pub(super) async fn run(mut self) -> Result<()> {
+        let mut backoff = reconnect_backoff();
+        loop {
+            let Err(error) = self.connect_and_read(&mut backoff).await;
+            self.decoder.rewind();
+            self.channels.wait_before_retry(error, &mut backoff).await?;
+        }
+    }
+
+    /// Opens one connection, and processes its events until it fails.
+    async fn connect_and_read(&mut self, backoff: &mut Backoff) -> Result<Infallible> {
+        // After a reconnect, the address may lead to another server.
+        self.database.invalidate_cache();
+        let can_resume = self.refusals < MAX_REFUSALS
+            && self.database.can_resume(&self.decoder.position).await?;
+        if !can_resume {
+            self.skip_to_end().await?;
+        }
+        let mut events = self.subscribe().await?;
+        let mut event_count = 0;
+        loop {
+            let next = match events.next().now_or_never() {
+                Some(next) => next,
+                None => {
+                    // No event is ready, so send the complete transactions before waiting.
+                    if event_count >= PREAMBLE_EVENTS
+                        && let Some(batch) = self.decoder.flush()
+                    {
+                        self.channels.send(batch).await;
+                    }
+                    let next = timeout(IDLE_TIMEOUT, events.next()).await;
+                    next.map_err(|_| self.unavailable("the binlog has gone silent"))?
+                }
+            };
+            let event = match next {
+                Some(Ok(event)) => event,
+                Some(Err(error)) => {
+                    if is_refusal(&error) {
+                        self.refusals += 1;
+                    }
+                    return Err(Error::from(error).context(&self.database));
+                }
+                None => return Err(self.unavailable("the binlog has ended")),
+            };
+            // Only an event after the preamble proves that the server can read from the position.
+            if event_count == PREAMBLE_EVENTS {
+                self.refusals = 0;
+                self.channels.report_connected(backoff);
+            }
+            self.process_event(&event).await?;
+            event_count += 1;
+            tokio::task::consume_budget().await;
+        }
+    }
+
+    /// Asks the server for the events after the decoder's position.
+    async fn subscribe(&self) -> Result<BinlogStream> {
+        let mut connection = self.database.connect().await?;
+        let position = &self.decoder.position;
+        let request = BinlogStreamRequest::new(self.server_id);
+        let request = match &position.gtids {
+            Some(gtids) => {
+                let executed =
+                    gtids.to_source_strings().filter_map(|text| text.parse::<Sid<'_>>().ok());
+                request.with_gtid().with_gtid_set(executed)
+            }
+            None => request.with_filename(position.file.as_bytes()).with_pos(position.offset),
+        };
+        let start_replication = async {
+            connection.query_drop(SESSION_SETUP_SQL).await?;
+            Ok(connection.get_binlog_stream(request).await?)
+        };
+        self.database.with_timeout(start_replication).await
+    }
+
+    async fn process_event(&mut self, event: &BinlogEvent) -> Result<()> {
+        let issue = self.decoder.decode(event).unwrap_or_else(|error| {
+            let cause = format!("the binlog has an event that cannot be read: {error}");
+            Some(DecodeIssue::ChangesLost { cause })
+        });
+        if let Some(issue) = issue {
+            self.handle_issue(issue).await?;
+        }
+        for batch in self.decoder.finish_event() {
+            self.channels.send(batch).await;
+        }
+        Ok(())
+    }
+
+    /// Requests a resync of the tables that `issue` affects, or fails if a resync cannot help.
+    async fn handle_issue(&mut self, issue: DecodeIssue) -> Result<()> {
+        match issue {
+            DecodeIssue::ChangedByStatement { tables } => {
+                // The columns must be read only after queries can see the statement's effect.
+                let position = self.decoder.event_position();
+                self.database.wait_until_visible(Some(&position), Instant::now()).await?;
+                let cause = "a statement has changed the table".into();
+                self.request_resync(Some(tables), cause).await?;
+            }
+            DecodeIssue::SchemaMismatch { table, decode_error } => {
+                let tables = Some(vec![table.clone()]);
+                let has_schema_changed =
+                    self.request_resync(tables, "the table has changed".into()).await?;
+                if !has_schema_changed && let Some(cause) = decode_error {
+                    let cause = format!("the rows of {table} cannot be read: {cause}");
+                    return Err(Error::Setup(cause));
+                }
+            }
+            DecodeIssue::WrongSetting { tables, setting } => {
+                // While a setting is still wrong, later changes would be unreadable too.
+                if let Some(finding) = self.database.check_settings().await?.pop() {
+                    return Err(Error::Setup(finding.message).context(&self.database));
+                }
+                let cause =
+                    format!("changes were logged with another {setting}, and cannot be read");
+                self.request_resync(tables, cause).await?;
+            }
+            DecodeIssue::ChangesLost { cause } => {
+                self.request_resync(None, cause).await?;
+            }
+            DecodeIssue::DifferentFile => {
+                self.skip_to_end().await?;
+                return Err(self.unavailable("the binlog is that of another server"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Reloads the columns of `tables`, and queues an event that makes the engine resync them.
+    /// `None` stands for all tables.
+    ///
+    /// Returns true if the columns have changed.
+    async fn request_resync(&mut self, tables: Option<Vec<String>>, cause: String) -> Result<bool> {
+        let schema_cache = &mut self.decoder.schema_cache;
+        let has_schema_changed = schema_cache.reload(&self.database, tables.as_deref()).await?;
+        let schema = Some(schema_cache.tables());
+        let resync = ResyncRequired { tables, cause, is_truncated: false, schema };
+        self.decoder.push_event(Event::ResyncRequired(resync));
+        Ok(has_schema_changed)
+    }
+
+    /// Moves to the end of the binlog, and requests a resync in place of the skipped changes.
+    async fn skip_to_end(&mut self) -> Result<()> {
+        let end = self.database.current_position().await?;
+        let cause = format!(
+            "the binlog no longer goes on from {}: it was purged, or the primary has changed",
+            self.decoder.position
+        );
+        self.request_resync(None, cause).await?;
+        self.decoder.seek(end);
+        self.refusals = 0;
+        Ok(())
+    }
+
+    fn unavailable(&self, cause: &str) -> Error {
+        Error::Unavailable(cause.into()).context(&self.database)
+    }
+}
+
+/// Returns the earliest position after which the current columns of `table` are known to be valid.
+///
+/// That is `end`, unless a pattern that matches the table has an earlier position.
+fn earliest_valid_position<'a>(
+    table: &TableSchema,
+    schema_valid_after: &'a [(TablePattern, Position)],
+    end: &'a BinlogPosition,
+) -> &'a BinlogPosition {
+    let mut earliest = end;
+    for (pattern, Position::Binlog(position)) in schema_valid_after {
+        if pattern.matches(&table.name) && earliest.includes(position) {
+            earliest = position;
+        }
+    }
+    earliest
+}
+
+/// Returns true if `error` says that the server cannot send the binlog from the position.
+fn is_refusal(error: &mysql_async::Error) -> bool {
+    matches!(error, mysql_async::Error::Server(error) if error.code == ER_FATAL_READING_BINLOG)
+}

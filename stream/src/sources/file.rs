@@ -1,0 +1,122 @@
+//! Replays a file that has one message on each line.
+//!
+//! Blank lines and `/* comments */` between the messages are skipped.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, Read},
+    mem::take,
+    path::{Path, PathBuf},
+};
+
+use async_trait::async_trait;
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use snapsync_common::runtime::propagate_panic;
+use tokio::task::spawn_blocking;
+
+use super::{
+    ChangeSource, FULL_BATCH_BYTES, FULL_BATCH_EVENTS, SourceChannels, StartPoint,
+    messages::{self, MAX_MESSAGE_BYTES},
+};
+use crate::{
+    Error,
+    config::DecodingOptions,
+    error::Result,
+    model::{Event, EventBatch, Finding},
+};
+
+/// A batch from a file ends once it has at least this many events.
+const FULL_REPLAY_BATCH_EVENTS: usize = 16 * FULL_BATCH_EVENTS;
+
+/// Replays the messages in a file.
+pub(super) struct FileSource {
+    pub(super) path: PathBuf,
+    pub(super) decoding: DecodingOptions,
+}
+
+#[async_trait]
+impl ChangeSource for FileSource {
+    async fn check(&self) -> Result<Vec<Finding>> {
+        open(&self.path)?;
+        Ok(Vec::new())
+    }
+
+    async fn run(self: Box<Self>, _: Option<StartPoint>, channels: SourceChannels) -> Result<()> {
+        let Self { path, decoding } = *self;
+        let task = spawn_blocking(move || {
+            let file = open(&path)?;
+            replay(file, &decoding, &channels).map_err(|error| file_error(&path, error))
+        });
+        propagate_panic(task.await)
+    }
+}
+
+/// Opens the file as UTF-8. If it starts with a byte order mark, that mark gives its encoding.
+fn open(path: &Path) -> Result<impl BufRead + use<>> {
+    let file = File::open(path).map_err(|error| file_error(path, error))?;
+    let decoded = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file);
+    Ok(BufReader::new(decoded))
+}
+
+fn file_error(path: &Path, error: io::Error) -> Error {
+    Error::Setup(error.to_string()).context(path.display())
+}
+
+/// Sends the file's messages to the engine, until the file ends or the engine stops.
+fn replay(
+    mut file: impl BufRead,
+    decoding: &DecodingOptions,
+    channels: &SourceChannels,
+) -> io::Result<()> {
+    let mut batch = EventBatch::default();
+    let mut batch_bytes = 0;
+    let mut line = Vec::new();
+    // Inside a comment, this is the number of the line on which the comment began.
+    let mut comment_start = None;
+    for line_number in 1.. {
+        line.clear();
+        let mut limited = file.by_ref().take(MAX_MESSAGE_BYTES as u64 + 1);
+        let length = limited.read_until(b'\n', &mut line)?;
+        if length > MAX_MESSAGE_BYTES {
+            let cause = format!("line {line_number} is longer than the limit of 64 MiB");
+            return Err(io::Error::other(cause));
+        }
+
+        let text = line.trim_ascii();
+        if comment_start.is_none() && text.starts_with(b"/*") {
+            comment_start = Some(line_number);
+        }
+        if comment_start.is_none() {
+            decode_line(text, line_number, decoding, &mut batch);
+        } else if text.ends_with(b"*/") {
+            comment_start = None;
+        }
+
+        batch_bytes += length;
+        let is_end_of_file = length == 0;
+        let is_full =
+            batch.events.len() >= FULL_REPLAY_BATCH_EVENTS || batch_bytes >= FULL_BATCH_BYTES;
+        if is_end_of_file || is_full {
+            batch_bytes = 0;
+            // The changes in a file may be old, and their age must not be reported as lag.
+            batch.time = None;
+            let has_engine_stopped = channels.batches.blocking_send(take(&mut batch)).is_err();
+            if is_end_of_file || has_engine_stopped {
+                break;
+            }
+        }
+    }
+    match comment_start {
+        Some(line) => Err(io::Error::other(format!("the comment at line {line} is never closed"))),
+        None => Ok(()),
+    }
+}
+
+/// Adds the events of one line to `batch`. If the line is malformed, the cause names its number.
+fn decode_line(text: &[u8], line_number: u64, decoding: &DecodingOptions, batch: &mut EventBatch) {
+    let first_new_event = batch.events.len();
+    messages::decode(text, decoding, batch);
+    if let Some(Event::Malformed { cause, .. }) = batch.events.get_mut(first_new_event) {
+        *cause = format!("line {line_number}: {cause}");
+    }
+}

@@ -1,0 +1,180 @@
+//! Parses Debezium's messages.
+//!
+//! Debezium sends dates as numbers, and decimals and bits as Base64. If a message includes its
+//! schema, these values are converted to a readable form.
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use num_bigint::{BigInt, Sign};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use snapsync_collector::{
+    CellType,
+    sql::row_writer::{write_cell, write_json},
+};
+use snapsync_common::Timestamp;
+
+use super::{
+    ParsedMessage, RawRow, build_row, format_fraction, parse_json, statement_events,
+    truncation_event, write_unconverted,
+};
+use crate::model::{Event, Row, RowChange, json_to_text};
+
+const MICROS_PER_MILLI: i64 = 1000;
+const MICROS_PER_SECOND: u64 = 1_000_000;
+const MICROS_PER_DAY: i64 = 86_400_000_000;
+const DATE_FORMAT: &str = "%Y-%m-%d";
+const DATE_TIME_FORMAT: &str = "%Y-%m-%dT%H:%M:%S%.f";
+/// No value of a DECIMAL column needs more bytes than this.
+const MAX_DECIMAL_BYTES: usize = 64;
+
+/// A change event, or a wrapper that has a `schema` and contains the event as its `payload`.
+#[derive(Deserialize)]
+struct Envelope<'a> {
+    schema: Option<Schema>,
+    #[serde(borrow)]
+    payload: Option<&'a RawValue>,
+    /// The operation: `c`reate, `r`ead in a snapshot, `u`pdate, `d`elete or `t`runcate.
+    op: Option<String>,
+    #[serde(borrow)]
+    before: Option<RawRow<'a>>,
+    #[serde(borrow)]
+    after: Option<RawRow<'a>>,
+    source: Option<Source>,
+    ddl: Option<String>,
+}
+
+/// A Kafka Connect schema. It describes the event, a row in it, or one column.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Schema {
+    /// The name of the field that this schema describes.
+    field: String,
+    /// The logical type, such as `io.debezium.time.Date`.
+    name: String,
+    fields: Vec<Schema>,
+    parameters: Parameters,
+}
+
+#[derive(Default, Deserialize)]
+struct Parameters {
+    /// The number of digits after the point in a decimal.
+    scale: Option<String>,
+}
+
+/// Where and when the change was made.
+#[derive(Deserialize)]
+struct Source {
+    db: String,
+    table: Option<String>,
+    ts_ms: Option<u64>,
+}
+
+pub(super) fn parse(message: &[u8]) -> Result<ParsedMessage, String> {
+    let mut envelope: Envelope<'_> = parse_json(message)?;
+    let schema = envelope.schema.take().unwrap_or_default();
+    if let Some(payload) = envelope.payload {
+        envelope = parse_json(payload.get().as_bytes())?;
+    }
+    let Envelope { op, before, after, source, ddl, .. } = envelope;
+    let Source { db, table, ts_ms } = source.ok_or("it has no `source`")?;
+    if let Some(sql) = ddl {
+        return Ok(ParsedMessage { events: statement_events(&sql, &db), time: None });
+    }
+
+    let table = table.ok_or("it names no table")?;
+    let table = format!("{db}.{table}");
+    let columns = match find_field(&schema.fields, "after") {
+        Some(row_schema) => row_schema.fields.as_slice(),
+        None => &[],
+    };
+    let before = before.map(|raw| convert_row(&raw, columns)).transpose()?;
+    let after = after.map(|raw| convert_row(&raw, columns)).transpose()?;
+    let event = match (op.as_deref(), &before, &after) {
+        (Some("c" | "r" | "u"), _, Some(_)) | (Some("d"), Some(_), None) => {
+            Event::Row(RowChange { table: table.into(), before, after })
+        }
+        (Some("t"), ..) => truncation_event(vec![table]),
+        _ => return Err("its `op` is unknown, or lacks its row".into()),
+    };
+    let time = ts_ms.filter(|&millis| millis > 0).map(Timestamp);
+    Ok(ParsedMessage { events: vec![event], time })
+}
+
+fn find_field<'a>(fields: &'a [Schema], name: &str) -> Option<&'a Schema> {
+    fields.iter().find(|schema| schema.field == name)
+}
+
+fn convert_row(raw: &RawRow<'_>, columns: &[Schema]) -> Result<Row, String> {
+    build_row(raw, |name, json, out| match find_field(columns, name) {
+        Some(column) => write_value(json, column, out),
+        None => write_unconverted(json, out),
+    })
+}
+
+/// Appends `json`, converted according to the logical type of `column`.
+fn write_value(json: &str, column: &Schema, out: &mut Vec<u8>) -> Result<(), String> {
+    let text = json_to_text(json).unwrap_or_default();
+    let as_bytes = || STANDARD.decode(&*text).map_err(|_| "the value is not Base64");
+    let as_integer = || text.parse::<i64>().map_err(|_| "the value is no integer");
+    let logical_type = column.name.rsplit('.').next().unwrap_or_default();
+    match logical_type {
+        "Json" => write_cell(&text, CellType::Json, out)?,
+        "Decimal" if json.starts_with('"') => {
+            let scale = column.parameters.scale.as_ref().and_then(|scale| scale.parse::<u8>().ok());
+            let decimal = format_decimal(&as_bytes()?, scale.unwrap_or(0).into())?;
+            out.extend_from_slice(decimal.as_bytes());
+        }
+        "Bits" => {
+            // The bytes are in little-endian order.
+            let bits = as_bytes()?.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
+            write_json(&bits, out);
+        }
+        "Date" => {
+            let micros = as_integer()?.saturating_mul(MICROS_PER_DAY);
+            write_json(&format_instant(micros, DATE_FORMAT)?, out);
+        }
+        "Timestamp" => {
+            let micros = as_integer()?.saturating_mul(MICROS_PER_MILLI);
+            write_json(&format_instant(micros, DATE_TIME_FORMAT)?, out);
+        }
+        "MicroTimestamp" => write_json(&format_instant(as_integer()?, DATE_TIME_FORMAT)?, out),
+        "MicroTime" => write_json(&format_time(as_integer()?), out),
+        _ => write_unconverted(json, out)?,
+    }
+    Ok(())
+}
+
+/// Formats a number in big-endian two's complement, with `scale` digits after the point.
+fn format_decimal(bytes: &[u8], scale: usize) -> Result<String, &'static str> {
+    if bytes.len() > MAX_DECIMAL_BYTES {
+        return Err("the value has more digits than a DECIMAL can");
+    }
+    let number = BigInt::from_signed_bytes_be(bytes);
+    let sign = if number.sign() == Sign::Minus { "-" } else { "" };
+    // Leading zeros make sure that there is a digit before the point.
+    let digits = format!("{:0>width$}", number.magnitude().to_string(), width = scale + 1);
+    let (whole, fraction) = digits.split_at(digits.len() - scale);
+    let fraction = format_fraction(fraction, scale);
+    Ok(format!("{sign}{whole}{fraction}"))
+}
+
+/// Formats the time that lies `micros` microseconds after the start of 1970, in UTC.
+fn format_instant(micros: i64, format: &str) -> Result<String, &'static str> {
+    match jiff::Timestamp::from_microsecond(micros) {
+        Ok(instant) => Ok(instant.strftime(format).to_string()),
+        Err(_) => Err("the time is out of range"),
+    }
+}
+
+/// Formats the value of a TIME column, such as `-01:00:00.5`.
+fn format_time(micros: i64) -> String {
+    let sign = if micros < 0 { "-" } else { "" };
+    let micros = micros.unsigned_abs();
+    let total_seconds = micros / MICROS_PER_SECOND;
+    let hours = total_seconds / 3600;
+    let minutes = total_seconds / 60 % 60;
+    let seconds = total_seconds % 60;
+    let digits = format!("{:06}", micros % MICROS_PER_SECOND);
+    let fraction = format_fraction(&digits, digits.trim_end_matches('0').len());
+    format!("{sign}{hours:02}:{minutes:02}:{seconds:02}{fraction}")
+}

@@ -1,0 +1,90 @@
+//! Changes that cannot be delivered as they are. Users know them as parked changes.
+//!
+//! A dead letter stays in the store until a person retries or drops it, or a later change to its
+//! key replaces it. It does not block other changes.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+use snapsync_common::{Timestamp, format::Document};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{StateEntry, StreamStore};
+use crate::{config::Name, context::StreamContext, error::Result, model::KeyOperation};
+
+/// A change that could not be delivered, and the reason.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct DeadLetter {
+    /// The route of the change, or `None` for a message that could not be parsed.
+    pub route: Option<Name>,
+    /// The key of the change, or `None` if it failed before its key was known.
+    pub key: Option<String>,
+    /// Why the change could not be delivered.
+    pub cause: String,
+    /// When the change became a dead letter.
+    pub time: Timestamp,
+    #[serde(rename = "change")]
+    pub(crate) payload: DeadLetterPayload,
+}
+
+/// The part of a dead letter that a retry processes again.
+///
+/// The id of a dead letter without a key is a hash of this JSON, so the JSON must never change.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum DeadLetterPayload {
+    /// A message that could not be parsed.
+    Message(String),
+    /// A change with no usable key. The rows are JSON.
+    Row { table: Arc<str>, before: Option<String>, after: Option<String> },
+    /// An operation on a key that could not be delivered.
+    #[serde(rename = "work")]
+    Operation(KeyOperation),
+}
+
+impl Document for DeadLetter {
+    const NAME: &str = "parked change";
+}
+
+impl StateEntry for DeadLetter {
+    const TABLE: &str = "parked";
+}
+
+impl DeadLetter {
+    /// Reads the dead letters of `stream`, by their ids.
+    pub async fn list(context: &StreamContext, stream: &Name) -> Result<BTreeMap<String, Self>> {
+        StreamStore::for_stream(context, stream).read().await
+    }
+
+    /// Returns the id under which the dead letter is stored.
+    ///
+    /// A key has one id in its route, so that a later change to the key replaces an earlier one.
+    pub(crate) fn id(&self) -> String {
+        let route = self.route.as_ref().map_or("", Name::as_str);
+        match &self.key {
+            Some(key) => dead_letter_id(route, key),
+            None => {
+                let payload_json = serde_json::to_vec(&self.payload).unwrap_or_default();
+                format!("{route}#{:016x}", xxh3_64(&payload_json))
+            }
+        }
+    }
+
+    /// Estimates the heap memory that the dead letter uses.
+    pub(crate) fn heap_bytes(&self) -> usize {
+        let payload_bytes = match &self.payload {
+            DeadLetterPayload::Message(message) => message.len(),
+            DeadLetterPayload::Row { before, after, .. } => {
+                before.iter().chain(after).map(String::len).sum()
+            }
+            DeadLetterPayload::Operation(operation) => operation.heap_bytes(),
+        };
+        self.cause.len() + payload_bytes
+    }
+}
+
+/// Returns the id that a dead letter for `key` has in `route`.
+pub(crate) fn dead_letter_id(route: &str, key: &str) -> String {
+    format!("{route}/{key}")
+}

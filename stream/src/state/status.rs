@@ -1,0 +1,142 @@
+//! The status of streams. It is kept in the store for `status`, and in memory for the probes.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use parking_lot::{Mutex, MutexGuard};
+use serde::{Deserialize, Serialize};
+use snapsync_common::{Timestamp, format::Document};
+
+use super::{StateEntry, StreamStore};
+use crate::{config::Name, context::StreamContext, error::Result};
+
+/// A stream counts as stopped if its leader has not reported for this long.
+const STATUS_TTL: Duration = Duration::from_secs(5);
+
+/// The latest report of a stream's leader.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct StreamStatus {
+    /// Whether the stream is running.
+    pub state: StreamState,
+    /// Why the stream cannot read its source, or why it stopped.
+    pub error: Option<String>,
+    /// The position up to which the stream has read the binlog.
+    pub position: Option<String>,
+    /// The number of dead letters, including messages that could not be parsed.
+    pub parked: usize,
+    /// When the leader made this report.
+    pub time: Timestamp,
+    /// The status of each route.
+    pub routes: BTreeMap<Name, RouteStatus>,
+}
+
+/// Says whether a stream is running.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum StreamState {
+    /// The stream is running.
+    Running,
+    /// Another process leads the stream. This state appears only in this process's probes.
+    Standby,
+    /// The stream has reached the end of its file.
+    Finished,
+    /// The stream was stopped, or its leader no longer reports.
+    #[default]
+    #[serde(other)]
+    Stopped,
+}
+
+/// The status of one route.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct RouteStatus {
+    /// The age of the route's oldest undelivered change.
+    pub lag_seconds: f64,
+    /// The number of keys that are queued or in flight.
+    pub backlog: usize,
+    /// The number of the route's dead letters.
+    pub parked: usize,
+    /// True during a resync, whether of all rows or of some tenants.
+    pub resyncing: bool,
+    /// Why the route cannot deliver.
+    pub error: Option<String>,
+    /// The route's counters.
+    #[serde(flatten)]
+    pub counts: RouteCounts,
+    /// At most 10 tenants: those with the largest backlogs, and those in the overflow lane.
+    pub tenants: Vec<TenantStatus>,
+    /// The number of differences that remained after the last scheduled verification.
+    pub differences: Option<u64>,
+}
+
+/// A route's counters. They start at zero with each new leader.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct RouteCounts {
+    /// Changes to the route's tables.
+    pub received: u64,
+    /// Changes that touched no relevant column, or whose tenant was filtered out.
+    pub dropped: u64,
+    /// Changes that were merged into a queued change to the same key.
+    pub merged: u64,
+    /// Keys that were delivered.
+    pub delivered: u64,
+    /// Deliveries that failed.
+    pub failures: u64,
+    /// Completed resyncs, including the first backfill.
+    pub resyncs: u64,
+}
+
+/// The status of a tenant that has a large backlog, or is in the overflow lane.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TenantStatus {
+    /// The value of the tenant column.
+    pub tenant: String,
+    /// The number of the tenant's keys that are queued.
+    pub backlog: usize,
+    /// True if the tenant is in the overflow lane.
+    pub overflow: bool,
+}
+
+impl Document for StreamStatus {
+    const NAME: &str = "stream status";
+}
+
+impl StateEntry for StreamStatus {
+    const TABLE: &str = "status";
+}
+
+impl StreamStatus {
+    /// Reads the status of every stream that has ever run in the namespace, by name.
+    pub async fn read_all(context: &StreamContext) -> Result<BTreeMap<String, Self>> {
+        let mut statuses = status_store(context).read::<Self>().await?;
+        let now = context.clock.now();
+        for status in statuses.values_mut() {
+            if status.state == StreamState::Running && now.since(status.time) > STATUS_TTL {
+                status.state = StreamState::Stopped;
+            }
+        }
+        Ok(statuses)
+    }
+}
+
+/// Returns a handle on the table that all streams share, with one status entry for each.
+pub(crate) fn status_store(context: &StreamContext) -> StreamStore {
+    StreamStore::new(context, "streams")
+}
+
+/// The status of each stream in this process, for its probes.
+#[derive(Clone, Debug, Default)]
+pub struct StreamStatuses(Arc<Mutex<BTreeMap<Name, StreamStatus>>>);
+
+impl StreamStatuses {
+    /// Gives access to the status of each stream, by the stream's name.
+    pub(crate) fn lock(&self) -> MutexGuard<'_, BTreeMap<Name, StreamStatus>> {
+        self.0.lock()
+    }
+}

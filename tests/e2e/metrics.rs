@@ -1,0 +1,51 @@
+//! The metrics and the logs that monitoring systems read.
+
+use serde_json::Value;
+use snapsync_tests::harness::{HttpResponse, Process, TestEnv};
+
+use crate::support::{
+    COLLECTOR, LAB, assert_has_alert_metrics, items, items_config, wait_for_current_report,
+};
+
+/// Waits for a log line that contains `text`, and parses it.
+async fn json_log_line(process: &Process, text: &str) -> Value {
+    let (_, line) = process.wait_for_log(text).await;
+    line.parse().unwrap()
+}
+
+#[tokio::test]
+async fn metrics_cover_the_documented_alerts_and_logs_can_be_json() {
+    let env = TestEnv::start(LAB).await;
+    env.write("c.toml", format!("collector.listen = '127.0.0.1:0'\n{}", items_config("1h")));
+    items(1).write(&env);
+    let collector = env.spawn(&format!("{COLLECTOR} --log-format json"));
+    let node = env.start_node("--max-memory 1GB").await;
+    let version = items(1).wait_until_served(&node).await;
+    // A node serves a version before it counts the switch in its metrics.
+    wait_for_current_report(&env, "items").await;
+    for path in ["/v1/datasets/items/records/1", "/v1/datasets/a%22b/records/1", "/no%0Awhere"] {
+        node.get(path).await;
+    }
+
+    let published = json_log_line(&collector, "\"published\"").await;
+    assert_eq!(published["level"], "INFO");
+    assert_eq!(published["records"], 500);
+
+    let started = json_log_line(&collector, "probes are at").await;
+    let probes_url = started["message"].as_str().unwrap().rsplit(' ').next().unwrap();
+    let request = node.client.get(format!("{probes_url}/metrics"));
+    let collector_metrics = HttpResponse::fetch(request).await.unwrap().text;
+    let metrics = node.get("/metrics").await.text + &collector_metrics;
+    for line in [
+        &format!("snapsync_node_version{{dataset=\"items\"}} {version}"),
+        "snapsync_node_apply_seconds_count 1",
+        "snapsync_node_requests_total{route=\"none\",status=\"404\"} 1",
+        "snapsync_collector_collections_total{dataset=\"items\",result=\"published\"} 1",
+    ] {
+        assert!(metrics.contains(line), "{line} in {metrics}");
+    }
+    // The paths that clients send must not become labels.
+    assert!(!metrics.contains("where") && !metrics.contains("a%22b"));
+    assert_has_alert_metrics(&metrics, "snapsync_node_");
+    assert_has_alert_metrics(&metrics, "snapsync_collector_");
+}

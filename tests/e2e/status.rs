@@ -1,0 +1,67 @@
+//! What `status` and `--wait` tell an operator about datasets and nodes.
+
+use serde_json::json;
+use snapsync_tests::harness::{Signal, TestEnv, wait_until};
+
+use crate::support::{
+    LAB, PUBLISH_ITEMS, disable_pubsub, items, node_progress, ready_node, wait_for_reports,
+};
+
+#[tokio::test]
+async fn status_shows_the_version_and_the_lag_of_each_node() {
+    let env = TestEnv::start(LAB).await;
+    // This node misses new versions, but keeps reporting, so its report never expires.
+    disable_pubsub(&env).await;
+    let first = items(1).publish(&env).await;
+    let _node = ready_node(&env, "--name edge --poll 1h").await;
+    let current = json!({ "version": first, "state": "current", "lag_seconds": 0, "error": null });
+    wait_until("the node reports", async || node_progress(&env).await == current).await;
+
+    items(2).publish(&env).await;
+    wait_until("the node lags", async || {
+        node_progress(&env).await["lag_seconds"].as_u64() > Some(0)
+    })
+    .await;
+    let table = env.run("status").await.succeeds().stdout;
+    assert!(table.contains("edge") && table.contains("behind"), "{table}");
+}
+
+#[tokio::test]
+async fn wait_and_max_age_fail_and_name_the_node_that_lags() {
+    let env = TestEnv::start(LAB).await;
+    env.run("status --max-age 1h").await.fails(3, "no datasets");
+    disable_pubsub(&env).await;
+    let polling = env.start_node("--name up-to-date").await;
+    // This node looks for its dataset until it has a version, and then misses all later ones. It
+    // keeps reporting, so its report never expires.
+    let stuck = env.start_node("--name stuck --dataset items --poll 1h").await;
+    wait_for_reports(&env, 2).await;
+
+    items(1).write(&env);
+    env.json(&format!("{PUBLISH_ITEMS} --wait")).await;
+    assert!(polling.version("items").await.is_some());
+    assert!(stuck.version("items").await.is_some());
+    env.run("status --max-age 1h").await.succeeds();
+
+    // Nodes are listed by name, so the stuck node comes first even if the other one is slow.
+    items(2).write(&env);
+    let output = env.run(&format!("{PUBLISH_ITEMS} --json --wait=2s")).await;
+    output.fails(1, "not served by all: stuck (at version");
+    env.run("status --max-age 1s").await.fails(3, "items is").fails(3, "stuck lags on items");
+}
+
+#[tokio::test]
+async fn status_shows_a_frozen_node_as_not_live_and_behind() {
+    let env = TestEnv::start(LAB).await;
+    items(1).publish(&env).await;
+    let node = ready_node(&env, "").await;
+    wait_until("the node reports", async || node_progress(&env).await["state"] == "current").await;
+
+    node.process.signal(Signal::STOP);
+    items(2).publish(&env).await;
+    wait_until("the node's report has expired", async || {
+        env.json("status").await["nodes"][0]["live"] == false
+    })
+    .await;
+    assert_eq!(node_progress(&env).await["state"], "behind");
+}

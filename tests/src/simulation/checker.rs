@@ -1,0 +1,295 @@
+//! Records all that happens in a run, and checks the invariants against that history.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt::Display,
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use snapsync_collector::{Operation, PublishError, PublishSummary};
+use snapsync_common::{
+    Digest, VersionId,
+    format::{Manifest, Reason},
+};
+use snapsync_node::{Node, Snapshot, Unserved};
+use tokio::time::Instant;
+
+use super::{
+    Trace, cluster::DATASET, network::NetworkCondition, process::SimulatedProcess,
+    source::SourceState,
+};
+
+/// How long a node's network must have been healthy before a publisher is expected to reach it.
+const MIN_HEALTHY_DURATION: Duration = Duration::from_secs(13);
+
+/// The result of a check. The error describes the violated invariant.
+type CheckResult = Result<(), &'static str>;
+
+/// Checks every commit and every node. It sees them directly, so no fault affects it.
+#[derive(Debug)]
+pub(super) struct InvariantChecker {
+    pub(super) started_at: Instant,
+    history: Mutex<History>,
+    events: Mutex<Vec<String>>,
+}
+
+#[derive(Debug, Default)]
+struct History {
+    /// Every state that the source has had, by the digest of its records.
+    source_states: HashMap<Digest, SourceState>,
+    /// Every version that was committed, including those that the store has lost since.
+    commits: Vec<Manifest>,
+    nodes: BTreeMap<String, WatchedNode>,
+    first_violation: Option<String>,
+    /// Whether the last `resume` found that the newest version is lost everywhere.
+    needs_forced_collection: bool,
+}
+
+#[derive(Debug)]
+struct WatchedNode {
+    node: Node,
+    process: SimulatedProcess,
+    /// What the node served at the last check.
+    served: Option<ServedVersion>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct ServedVersion {
+    id: VersionId,
+    /// When the checker first saw the node serve this version.
+    since: Instant,
+}
+
+impl InvariantChecker {
+    pub(super) fn new() -> Self {
+        let checker = Self {
+            started_at: Instant::now(),
+            history: Mutex::default(),
+            events: Mutex::default(),
+        };
+        // This state has no records, so it makes the digest of a tombstone known.
+        checker.record_source_state(SourceState::Down);
+        checker
+    }
+
+    /// Adds an event to the trace.
+    pub(super) fn log(&self, event: impl Display) {
+        let seconds = self.started_at.elapsed().as_secs_f64();
+        self.events.lock().push(format!("{seconds:7.3} {event}"));
+    }
+
+    pub(super) fn record_source_state(&self, state: SourceState) {
+        self.history.lock().source_states.insert(state.digest(), state);
+    }
+
+    /// Watches a node that has just started. It replaces any earlier node with the same name.
+    pub(super) fn watch_node(&self, node: Node, process: SimulatedProcess) {
+        let name = process.name.clone();
+        self.history.lock().nodes.insert(name, WatchedNode { node, process, served: None });
+    }
+
+    /// Returns the node with this name, unless it has crashed or is partitioned.
+    pub(super) fn reachable_node(&self, name: &str) -> Option<Node> {
+        let history = self.history.lock();
+        let WatchedNode { node, process, .. } = history.nodes.get(name)?;
+        if process.network_condition() == NetworkCondition::Partitioned || process.has_crashed() {
+            return None;
+        }
+        Some(node.clone())
+    }
+
+    /// Checks the nodes, and returns the version that each one serves.
+    pub(super) fn served_versions(&self) -> Vec<Option<VersionId>> {
+        self.check_nodes();
+        self.history.lock().nodes.values().map(WatchedNode::served_id).collect()
+    }
+
+    /// Checks and records a version that `publisher` has just committed.
+    pub(super) fn check_commit(&self, publisher: &SimulatedProcess, manifest: &Manifest) {
+        let Manifest { version, digest, reason, controls, .. } = manifest;
+        let mut history = self.history.lock();
+        let state = history.source_states.get(digest).copied();
+        self.log(format_args!(
+            "{} commits {version}: {state:?}, {reason:?}, {controls:?}",
+            publisher.name
+        ));
+
+        let is_new = history.commits.iter().all(|earlier| earlier.id() != manifest.id());
+        let was_published = history.commits.iter().any(|earlier| earlier.digest == *digest);
+        let result = match (reason, state) {
+            (_, None) => Err("the source never had this content"),
+            (Reason::Restored, _) if !was_published => Err("what was restored was never published"),
+            (Reason::Collected, Some(SourceState::Shrunk(_))) if !was_published => {
+                Err("a guard was bypassed")
+            }
+            (Reason::Collected, _) if is_new => history.check_controls_obeyed(publisher, manifest),
+            _ => Ok(()),
+        };
+        if let Err(violation) = result {
+            history.first_violation.get_or_insert(violation.into());
+        }
+        if is_new {
+            history.commits.push(manifest.clone());
+        }
+    }
+
+    /// Checks what each node serves.
+    pub(super) fn check_nodes(&self) {
+        let History { source_states, commits, nodes, first_violation, .. } =
+            &mut *self.history.lock();
+        for (name, node) in nodes {
+            if let Err(violation) = node.check(commits, source_states) {
+                first_violation.get_or_insert(format!("{name} {violation}"));
+            }
+        }
+    }
+
+    /// Records the result of an operator's command.
+    pub(super) fn record_operation(
+        &self,
+        operation: Operation,
+        result: Result<PublishSummary, PublishError>,
+    ) {
+        if operation == Operation::Resume {
+            self.history.lock().needs_forced_collection = result == Err(PublishError::VersionLost);
+        }
+        let outcome = result.map(|published| published.outcome);
+        self.log(format_args!("{operation:?} gives {outcome:?}"));
+    }
+
+    /// Returns true if the last `resume` found that the newest version is lost everywhere.
+    pub(super) fn needs_forced_collection(&self) -> bool {
+        self.history.lock().needs_forced_collection
+    }
+
+    /// Records a violation, unless there is an earlier one.
+    pub(super) fn record_violation(&self, violation: String) {
+        self.history.lock().first_violation.get_or_insert(violation);
+    }
+
+    pub(super) fn has_violation(&self) -> bool {
+        self.history.lock().first_violation.is_some()
+    }
+
+    /// Returns the trace of the run, or an error with the events and the first violation.
+    ///
+    /// It also drops the nodes. They refer back to the checker, so that cycle would otherwise leak.
+    pub(super) fn finish(&self) -> Result<Trace, String> {
+        let history = std::mem::take(&mut *self.history.lock());
+        let events = self.events.lock().clone();
+        match history.first_violation {
+            Some(violation) => {
+                Err(format!("{}\nA promise is broken: {violation}", events.join("\n")))
+            }
+            None => Ok(Trace { versions: history.commits.len(), events }),
+        }
+    }
+}
+
+impl History {
+    /// Checks that a collection does not undo an operator's pause or rollback.
+    ///
+    /// The store may lose these controls, so a publisher must obey them only while a node that it
+    /// can reach still serves the version that has them.
+    fn check_controls_obeyed(
+        &self,
+        publisher: &SimulatedProcess,
+        manifest: &Manifest,
+    ) -> CheckResult {
+        let Some(newest) = self.newest_commit() else { return Ok(()) };
+        let lease_requested_at = publisher.state.lock().lease_requested_at;
+        let is_remembered =
+            self.nodes.values().any(|node| node.could_report(newest.id(), lease_requested_at));
+        if !is_remembered {
+            return Ok(());
+        }
+        if newest.controls.paused {
+            return Err("a pause was ignored");
+        }
+        if newest.controls.rejected.contains(&manifest.digest) {
+            return Err("rolled-back data returned");
+        }
+        Ok(())
+    }
+
+    /// Returns the commit with the highest version number, unless several commits have that number.
+    /// A number can be used again after the store has lost data.
+    fn newest_commit(&self) -> Option<&Manifest> {
+        let highest = self.commits.iter().map(|commit| commit.version).max()?;
+        let candidates: Vec<_> =
+            self.commits.iter().filter(|commit| commit.version == highest).collect();
+        match candidates[..] {
+            [newest] => Some(newest),
+            _ => None,
+        }
+    }
+}
+
+impl WatchedNode {
+    fn served_id(&self) -> Option<VersionId> {
+        self.served.map(|served| served.id)
+    }
+
+    /// Returns true if the node has been reachable and has served `id` since before `asked_at`.
+    fn could_report(&self, id: VersionId, asked_at: Instant) -> bool {
+        let state = self.process.state.lock();
+        let is_reachable = state.network == NetworkCondition::Healthy
+            && state.network_changed_at + MIN_HEALTHY_DURATION < asked_at
+            && !self.process.has_crashed();
+        is_reachable && self.served.is_some_and(|served| served.id == id && served.since < asked_at)
+    }
+
+    /// Checks that the node keeps its data, and only moves forward to whole, committed versions.
+    fn check(
+        &mut self,
+        commits: &[Manifest],
+        source_states: &HashMap<Digest, SourceState>,
+    ) -> CheckResult {
+        let snapshot = self.node.snapshot(DATASET);
+        let previous = self.served_id();
+        let current = match &snapshot {
+            Ok(snapshot) => snapshot.stamp(),
+            Err(Unserved::Deleted) => self.node.report().datasets[DATASET].serving.unwrap(),
+            Err(_) if previous.is_some() => return Err("lost its data"),
+            Err(_) if self.node.is_ready() => return Err("is ready without data"),
+            Err(_) => return Ok(()),
+        };
+        if previous == Some(current) {
+            return Ok(());
+        }
+
+        self.served = Some(ServedVersion { id: current, since: Instant::now() });
+        if previous.is_some_and(|previous| previous.version >= current.version) {
+            return Err("went backwards");
+        }
+        let Some(commit) = commits.iter().find(|commit| commit.id() == current) else {
+            return Err("serves a version that was never committed");
+        };
+        match snapshot {
+            Ok(snapshot) => {
+                let state = source_states.get(&current.digest);
+                let expected = state.map(|state| state.records()).unwrap_or_default();
+                check_records(&snapshot, expected)
+            }
+            Err(_) if commit.controls.deleted => Ok(()),
+            Err(_) => Err("dropped a dataset that was not deleted"),
+        }
+    }
+}
+
+/// Checks that `snapshot` has exactly the `expected` records.
+fn check_records(snapshot: &Snapshot, expected: BTreeMap<String, String>) -> CheckResult {
+    const VIOLATION: &str = "serves records that are not its version's";
+
+    if snapshot.table().entries_after(None).count() != expected.len() {
+        return Err(VIOLATION);
+    }
+    for (key, value) in expected {
+        let served = snapshot.get(&key).map(|record| record.to_vec());
+        if served != Some(value.into_bytes()) {
+            return Err(VIOLATION);
+        }
+    }
+    Ok(())
+}

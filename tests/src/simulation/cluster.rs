@@ -1,0 +1,211 @@
+//! Starts the simulated processes. Each is a task with its own network and its own wall clock.
+
+use std::{sync::Arc, time::Duration};
+
+use reqwest::Url;
+use snapsync_collector::{
+    CollectorStatus, DatasetConfig, DatasetJob, LeaseGuard, Operation, PublishContext,
+    PublishPolicy, Publisher,
+};
+use snapsync_common::{Clock, DatasetName, Services, Timestamp, store::EmbeddedStore};
+use snapsync_node::{Node, NodeConfig};
+use tokio::{sync::watch, task::JoinSet};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    checker::InvariantChecker,
+    network::{NetworkCondition, SimulatedNetwork},
+    process::{MAX_CLOCK_SKEW_MS, SimulatedProcess},
+};
+use crate::harness::InterceptedStore;
+
+pub(super) const DATASET: &str = "d";
+pub(super) const NODES: [&str; 3] = ["node0", "node1", "node2"];
+pub(super) const COLLECTORS: [&str; 2] = ["collector0", "collector1"];
+
+/// The true wall-clock time at the start of a run. It leaves room for clocks that are behind.
+const START_TIME_MS: u64 = 1_000_000;
+
+/// The store, and all processes that use it.
+pub(super) struct Cluster {
+    pub(super) store: Arc<EmbeddedStore>,
+    checker: Arc<InvariantChecker>,
+    config: DatasetConfig,
+    /// Every one-shot command that was started.
+    commands: Vec<SimulatedProcess>,
+    /// Whether a new command may get a flaky network and a wrong clock.
+    injects_faults: bool,
+    tasks: JoinSet<()>,
+}
+
+impl Cluster {
+    pub(super) fn new(checker: Arc<InvariantChecker>, config: DatasetConfig) -> Self {
+        Self {
+            store: Arc::default(),
+            checker,
+            config,
+            commands: Vec::new(),
+            injects_faults: true,
+            tasks: JoinSet::new(),
+        }
+    }
+
+    /// Kills the commands that are still running. Later commands get no faults.
+    pub(super) fn stop_faults(&mut self) {
+        self.injects_faults = false;
+        for command in &self.commands {
+            command.crash.cancel();
+        }
+    }
+
+    /// Stops all processes. If one of them has panicked, that is recorded as a violation.
+    pub(super) fn shut_down(mut self) {
+        while let Some(result) = self.tasks.try_join_next() {
+            if let Err(panic) = result {
+                self.checker.record_violation(panic.to_string());
+            }
+        }
+    }
+
+    /// Kills a node or a collector, and starts a new one with the same name.
+    pub(super) fn restart(&mut self, process: &SimulatedProcess) -> SimulatedProcess {
+        process.crash.cancel();
+        self.start(&process.name)
+    }
+
+    /// Starts a collector if `name` is in [`COLLECTORS`], and a node otherwise.
+    pub(super) fn start(&mut self, name: &str) -> SimulatedProcess {
+        let process = SimulatedProcess::new(name);
+        if COLLECTORS.contains(&name) {
+            self.start_collector(&process);
+        } else {
+            self.start_node(&process);
+        }
+        process
+    }
+
+    fn start_collector(&mut self, process: &SimulatedProcess) {
+        let services = self.services(process);
+        let (_, datasets) = watch::channel([(dataset(), self.config.clone())].into());
+        let context = PublishContext::new(services);
+        let never_cancelled = CancellationToken::new();
+        let collector =
+            snapsync_collector::run(context, datasets, CollectorStatus::default(), never_cancelled);
+        self.spawn(process, collector);
+    }
+
+    /// Starts a node whose peers are a random subset of [`NODES`].
+    ///
+    /// A node that is not in that list cannot reach any peer. It therefore tests whether the store
+    /// alone has the data.
+    fn start_node(&mut self, process: &SimulatedProcess) {
+        let name = process.name.as_str();
+        let mut services = self.services(process);
+        let mut config = NodeConfig::default();
+        config.name = Some(name.into());
+        config.advertise = Some(node_address(name));
+        for peer in NODES {
+            if fastrand::bool() {
+                config.peers.push(node_address(peer));
+            }
+        }
+        if !NODES.contains(&name) {
+            let partitioned = SimulatedProcess::new(name);
+            partitioned.set_network_condition(NetworkCondition::Partitioned);
+            services.peers = Arc::new(SimulatedNetwork::new(partitioned, self.checker.clone()));
+        }
+
+        let node = Node::new(config, services);
+        self.checker.watch_node(node.clone(), process.clone());
+        let never_cancelled = CancellationToken::new();
+        self.spawn(process, async move { node.run(never_cancelled).await });
+    }
+
+    /// Starts a command that collects and publishes once, as cron would.
+    pub(super) fn start_collection(&mut self) -> SimulatedProcess {
+        self.start_collection_with(&self.config.clone())
+    }
+
+    /// Starts a collection that ignores a pause.
+    ///
+    /// The error message advises this if the paused version is lost everywhere.
+    pub(super) fn start_forced_collection(&mut self) -> SimulatedProcess {
+        let mut config = self.config.clone();
+        config.policy.force = true;
+        self.start_collection_with(&config)
+    }
+
+    fn start_collection_with(&mut self, config: &DatasetConfig) -> SimulatedProcess {
+        let process = self.new_command();
+        let context = PublishContext::new(self.services(&process));
+        let mut job = DatasetJob::new(&context, &dataset(), config, &CancellationToken::new());
+        self.spawn(&process, async move {
+            // A collection may fail under faults. The checker only judges what is committed.
+            let _ = job.run_once(Duration::ZERO).await;
+        });
+        process
+    }
+
+    /// Starts an operator's command, such as a pause or a rollback.
+    pub(super) fn start_operation(&mut self, operation: Operation) -> SimulatedProcess {
+        let process = self.new_command();
+        let context = PublishContext::new(self.services(&process));
+        let checker = self.checker.clone();
+        self.spawn(&process, async move {
+            let Ok(lease) = LeaseGuard::force_acquire(&context, &dataset()).await else { return };
+            let result = Publisher::new(context, dataset(), PublishPolicy::default())
+                .run_operation(&lease, operation)
+                .await;
+            checker.record_operation(operation, result);
+            lease.release().await;
+        });
+        process
+    }
+
+    /// Creates the process for a one-shot command. One in three gets faults, until the faults end.
+    fn new_command(&mut self) -> SimulatedProcess {
+        let process = SimulatedProcess::new(&format!("command{}", self.commands.len()));
+        if self.injects_faults && fastrand::u8(..3) == 0 {
+            process.set_network_condition(NetworkCondition::Flaky);
+            process.set_clock_skew(fastrand::i64(-MAX_CLOCK_SKEW_MS..MAX_CLOCK_SKEW_MS));
+        }
+        self.commands.push(process.clone());
+        process
+    }
+
+    /// Returns the store, the peers and the clock as `process` sees them.
+    fn services(&self, process: &SimulatedProcess) -> Services {
+        let network = SimulatedNetwork::new(process.clone(), self.checker.clone());
+        let store = InterceptedStore { store: self.store.clone(), interceptor: network.clone() };
+        let mut services = Services::new(Arc::new(store));
+        services.peers = Arc::new(network);
+
+        let started_at = self.checker.started_at;
+        let state = process.state.clone();
+        services.clock = Clock::new(move || {
+            let true_time = START_TIME_MS + started_at.elapsed().as_millis() as u64;
+            Timestamp(true_time.saturating_add_signed(state.lock().clock_skew_ms))
+        });
+        services
+    }
+
+    /// Runs `work` as a task, until it ends or `process` crashes.
+    fn spawn(
+        &mut self,
+        process: &SimulatedProcess,
+        work: impl Future<Output = ()> + Send + 'static,
+    ) {
+        let until_crash = process.crash.clone().run_until_cancelled_owned(work);
+        self.tasks.spawn(async move {
+            until_crash.await;
+        });
+    }
+}
+
+fn dataset() -> DatasetName {
+    DATASET.parse().unwrap()
+}
+
+fn node_address(name: &str) -> Url {
+    format!("http://{name}").parse().unwrap()
+}

@@ -1,0 +1,68 @@
+//! The state of one simulated process that faults can change.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::network::NetworkCondition;
+
+/// A clock fault sets a wall clock ahead or behind by up to this many milliseconds.
+pub(super) const MAX_CLOCK_SKEW_MS: i64 = 60_000;
+
+/// A handle to a node, a collector or an operator's command. Clones refer to the same process.
+#[derive(Clone, Debug)]
+pub(super) struct SimulatedProcess {
+    pub(super) name: String,
+    /// Cancelling this token ends the process at once.
+    pub(super) crash: CancellationToken,
+    pub(super) state: Arc<Mutex<ProcessState>>,
+}
+
+#[derive(Debug)]
+pub(super) struct ProcessState {
+    pub(super) network: NetworkCondition,
+    pub(super) network_changed_at: Instant,
+    /// How far the process's wall clock is ahead of the true time.
+    pub(super) clock_skew_ms: i64,
+    /// When the process last asked for the lease.
+    pub(super) lease_requested_at: Instant,
+}
+
+impl SimulatedProcess {
+    pub(super) fn new(name: &str) -> Self {
+        let now = Instant::now();
+        let state = ProcessState {
+            network: NetworkCondition::Healthy,
+            network_changed_at: now,
+            clock_skew_ms: 0,
+            lease_requested_at: now,
+        };
+        Self {
+            name: name.into(),
+            crash: CancellationToken::new(),
+            state: Arc::new(Mutex::new(state)),
+        }
+    }
+
+    pub(super) fn has_crashed(&self) -> bool {
+        self.crash.is_cancelled()
+    }
+
+    pub(super) fn network_condition(&self) -> NetworkCondition {
+        self.state.lock().network
+    }
+
+    pub(super) fn set_network_condition(&self, condition: NetworkCondition) {
+        let mut state = self.state.lock();
+        if state.network != condition {
+            state.network = condition;
+            state.network_changed_at = Instant::now();
+        }
+    }
+
+    pub(super) fn set_clock_skew(&self, milliseconds: i64) {
+        self.state.lock().clock_skew_ms = milliseconds;
+    }
+}

@@ -1,0 +1,241 @@
+//! The steps of one run: first random events and faults, and then a period without faults, in which
+//! the nodes must converge.
+
+use std::{sync::Arc, time::Duration};
+
+use fastrand::Rng;
+use futures_util::FutureExt;
+use parking_lot::Mutex;
+use snapsync_collector::{DatasetConfig, Operation, Schedule, Source};
+use snapsync_common::{Digest, store::Dump};
+use tokio::time::sleep;
+
+use super::{
+    Trace,
+    checker::InvariantChecker,
+    cluster::{COLLECTORS, Cluster, NODES},
+    network::NetworkCondition,
+    process::{MAX_CLOCK_SKEW_MS, SimulatedProcess},
+    source::{MIN_RECORDS, SourceState},
+};
+
+const EVENTS_PER_RUN: usize = 50;
+/// The pause before an event is shorter than one of these limits, which is chosen at random.
+const MAX_PAUSES_MS: [u64; 4] = [5, 300, 2000, 3000];
+const CONVERGENCE_TIMEOUT_SECONDS: usize = 40;
+
+/// The commands that operators run. An entry is repeated to make it more likely.
+const OPERATIONS: [Operation; 7] = {
+    use Operation::{Approve, Delete, Pause, Resume, Rollback};
+    [Rollback(None), Rollback(None), Pause, Resume, Resume, Approve(None), Delete]
+};
+/// The conditions that a network can change to. An entry is repeated to make it more likely.
+const NETWORK_CONDITIONS: [NetworkCondition; 8] = {
+    use NetworkCondition::{Flaky, Healthy, NoPubSub, Partitioned, Slow};
+    [Healthy, Healthy, Healthy, Flaky, Flaky, Slow, NoPubSub, Partitioned]
+};
+
+/// The run of one seed.
+pub(super) struct Scenario {
+    cluster: Cluster,
+    checker: Arc<InvariantChecker>,
+    source: Arc<Mutex<SourceState>>,
+    /// The highest revision that the source has had.
+    latest_revision: u32,
+    /// The nodes and the collectors. If there is no collector, only one-shot commands publish.
+    daemons: Vec<SimulatedProcess>,
+    /// The saved states that the store can restart from. The first one is empty.
+    dumps: Vec<Dump>,
+}
+
+impl Scenario {
+    pub(super) async fn run() -> Result<Trace, String> {
+        let mut scenario = Self::new();
+        let collector_count = fastrand::usize(..=COLLECTORS.len());
+        for name in NODES.iter().chain(&COLLECTORS[..collector_count]) {
+            let process = scenario.cluster.start(name);
+            scenario.daemons.push(process);
+        }
+
+        for _ in 0..EVENTS_PER_RUN {
+            let max_pause_ms = fastrand::choice(MAX_PAUSES_MS).unwrap();
+            sleep(Duration::from_millis(fastrand::u64(..max_pause_ms))).await;
+            let description = scenario.inject_random_event();
+            scenario.checker.log(description);
+        }
+
+        if !scenario.checker.has_violation() {
+            scenario.stop_faults();
+            if let Err(violation) = scenario.wait_for_convergence().await {
+                let served = scenario.checker.served_versions();
+                scenario.checker.record_violation(format!("{violation}: {served:?}"));
+            }
+        }
+        scenario.cluster.shut_down();
+        scenario.checker.finish()
+    }
+
+    fn new() -> Self {
+        let checker = Arc::new(InvariantChecker::new());
+        let first_state = SourceState::Good(0);
+        checker.record_source_state(first_state);
+        let source = Arc::new(Mutex::new(first_state));
+        let config = random_dataset_config(source.clone());
+        Self {
+            cluster: Cluster::new(checker.clone(), config),
+            checker,
+            source,
+            latest_revision: 0,
+            daemons: Vec::new(),
+            dumps: vec![Dump::default()],
+        }
+    }
+
+    /// Changes the source, starts a command or injects a fault. Returns a line for the trace.
+    fn inject_random_event(&mut self) -> String {
+        let mut rng = Rng::new();
+        let store = self.cluster.store.clone();
+        let daemon_index = rng.usize(..self.daemons.len());
+        let daemon = self.daemons[daemon_index].clone();
+
+        // The width of a range is the chance of that event, in percent.
+        match rng.u8(..100) {
+            0..22 => self.set_source(SourceState::Good(self.latest_revision + 1)),
+            22..25 => self.set_source(SourceState::Good(rng.u32(..=self.latest_revision))),
+            25..28 => self.set_source(SourceState::Shrunk(self.latest_revision + 1)),
+            28..31 => self.set_source(SourceState::Down),
+            31..43 => {
+                let command = self.cluster.start_collection();
+                format!("{} collects, and is {:?}", command.name, command.network_condition())
+            }
+            43..53 => {
+                let operation = rng.choice(OPERATIONS).unwrap();
+                let command = self.cluster.start_operation(operation);
+                let condition = command.network_condition();
+                format!("{} asks for {operation:?}, and is {condition:?}", command.name)
+            }
+            53..65 => {
+                let condition = rng.choice(NETWORK_CONDITIONS).unwrap();
+                daemon.set_network_condition(condition);
+                format!("{} is {condition:?}", daemon.name)
+            }
+            65..70 => {
+                self.daemons[daemon_index] = self.cluster.restart(&daemon);
+                format!("{} restarts", daemon.name)
+            }
+            70..73 => {
+                daemon.set_clock_skew(rng.i64(-MAX_CLOCK_SKEW_MS..MAX_CLOCK_SKEW_MS));
+                format!("the clock of {} jumps", daemon.name)
+            }
+            73..80 => {
+                self.dumps.push(store.dump());
+                format!("dump {} is saved", self.dumps.len() - 1)
+            }
+            80..88 => {
+                let number = rng.usize(..self.dumps.len());
+                store.restart(self.dumps[number].clone());
+                format!("the store restarts from dump {number}")
+            }
+            88..92 => {
+                store.flush();
+                "the store is flushed".into()
+            }
+            92..96 => {
+                store.evict(&mut rng);
+                "a key is evicted".into()
+            }
+            _ => {
+                store.corrupt(&mut rng);
+                "a segment is corrupted".into()
+            }
+        }
+    }
+
+    /// Repairs the networks and the source, and restarts the daemons that have crashed.
+    fn stop_faults(&mut self) {
+        self.checker.log("the faults end");
+        self.cluster.stop_faults();
+        for daemon in &mut self.daemons {
+            daemon.set_network_condition(NetworkCondition::Healthy);
+            if daemon.has_crashed() {
+                *daemon = self.cluster.restart(daemon);
+            }
+        }
+        // A good source stays unchanged in half of the runs. This covers the case in which its
+        // records equal those of a head that was restored.
+        let is_source_good = matches!(*self.source.lock(), SourceState::Good(_));
+        if !is_source_good || fastrand::bool() {
+            self.set_source(SourceState::Good(self.latest_revision + 1));
+        }
+    }
+
+    /// Waits until the existing nodes serve the source's records, and then until a new node does.
+    /// This must succeed in any state that the faults have left.
+    async fn wait_for_convergence(&mut self) -> Result<(), &'static str> {
+        let expected = self.source.lock().digest();
+        let mut has_started_new_node = false;
+        for second in 0..CONVERGENCE_TIMEOUT_SECONDS {
+            sleep(Duration::from_secs(1)).await;
+            if self.all_nodes_serve(expected) {
+                if has_started_new_node {
+                    return Ok(());
+                }
+                self.cluster.start("newcomer");
+                has_started_new_node = true;
+            }
+            self.act_as_operator(second, expected);
+        }
+        Err("the nodes did not converge")
+    }
+
+    /// Returns true if all nodes serve the same version, and that version has this digest.
+    fn all_nodes_serve(&self, digest: Digest) -> bool {
+        let served = self.checker.served_versions();
+        served.iter().all(|id| *id == served[0] && id.is_some_and(|id| id.digest == digest))
+    }
+
+    /// Does what a person would do about a pause or a held collection, in a cycle of 8 seconds.
+    /// If no collector runs, it also collects, as cron would.
+    fn act_as_operator(&mut self, second: usize, expected: Digest) {
+        let has_collector = self.daemons.len() > NODES.len();
+        match second % 8 {
+            1 => {
+                self.cluster.start_operation(Operation::Resume);
+            }
+            3 if !has_collector => {
+                self.cluster.start_collection();
+            }
+            5 => {
+                self.cluster.start_operation(Operation::Approve(Some(expected)));
+            }
+            7 if self.checker.needs_forced_collection() => {
+                self.cluster.start_forced_collection();
+            }
+            _ => {}
+        }
+    }
+
+    /// Changes what the source returns. Returns a line for the trace.
+    fn set_source(&mut self, state: SourceState) -> String {
+        if let SourceState::Good(revision) | SourceState::Shrunk(revision) = state {
+            self.latest_revision = self.latest_revision.max(revision);
+        }
+        self.checker.record_source_state(state);
+        *self.source.lock() = state;
+        format!("the source is {state:?}")
+    }
+}
+
+/// Returns the config of a dataset that reads `source`, with a random schedule and retention.
+fn random_dataset_config(source: Arc<Mutex<SourceState>>) -> DatasetConfig {
+    let collect = move || {
+        let state = *source.lock();
+        let read_time = Duration::from_millis(fastrand::u64(..200));
+        sleep(read_time).map(move |()| state.collect()).boxed()
+    };
+    let mut config = DatasetConfig::new(Source::function(collect), "id".parse().unwrap());
+    config.schedule = Schedule::every(Duration::from_millis(fastrand::u64(300..4000)));
+    config.policy.guard.min_records = MIN_RECORDS;
+    config.policy.settings.get_or_insert_default().keep.versions = fastrand::u32(1..4);
+    config
+}
