@@ -62,7 +62,7 @@ async fn errors_tell_a_missing_record_from_a_missing_dataset_and_name_the_limit(
     for (response, status, text) in [
         (node.record("items", "absent").await, 404, "no record matches"),
         (node.record("other", "0").await, 404, "does not follow"),
-        (node.record("later", "0").await, 503, "it holds [items]"),
+        (node.record("later", "0").await, 503, "this node holds [items]"),
         (node.get("/ready").await, 503, "has not loaded later"),
         (node.get("/v1/datasets/items/records?limit=10001").await, 400, "10000"),
         (node.get("/v1/datasets/items/records?cursor=x").await, 400, "not a cursor"),

@@ -14,7 +14,7 @@ use snapsync_common::{
 /// The number of versions that stay when Redis is full: the head, and one to roll back to.
 const VERSIONS_KEPT_WHEN_FULL: u32 = 2;
 /// The maximum number of deltas that a starting node should have to apply.
-const MAX_DELTAS: usize = 128;
+const DELTAS_BEFORE_SNAPSHOT: usize = 128;
 
 /// The `keep` setting, as it is written in the config file.
 #[derive(Debug, Default, Deserialize)]
@@ -103,7 +103,7 @@ pub(super) fn is_snapshot_due(path: &LoadPath) -> bool {
         None => 0,
     };
     let delta_bytes = path.bytes() - snapshot_bytes;
-    path.deltas.len() >= MAX_DELTAS || delta_bytes > snapshot_bytes / 4
+    path.deltas.len() >= DELTAS_BEFORE_SNAPSHOT || delta_bytes > snapshot_bytes / 4
 }
 
 #[cfg(test)]

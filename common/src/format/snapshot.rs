@@ -28,19 +28,18 @@ type StoredPage<'a> = (u32, [u8; 16], &'a [u8]);
 
 /// The segment at position 0, which has what a reader needs to decode the pages.
 #[derive(Serialize, Deserialize)]
-struct SnapshotDescriptor {
+struct SnapshotHeader {
     page_bits: u8,
     symbols: Vec<String>,
 }
 
-impl Document for SnapshotDescriptor {
+impl Document for SnapshotHeader {
     const NAME: &str = "snapshot descriptor";
 }
 
 /// Encodes `table` as the snapshot of `version`. It works a few segments ahead of the consumer.
 pub fn write(table: &PageTable, version: Version) -> impl Stream<Item = Result<Segment>> + use<> {
-    let descriptor =
-        SnapshotDescriptor { page_bits: table.bits(), symbols: table.symbols().to_hex() };
+    let descriptor = SnapshotHeader { page_bits: table.bits(), symbols: table.symbols().to_hex() };
     let descriptor_segment =
         Segment::encode(SegmentKind::Snapshot, version, 0, descriptor.encode().as_bytes());
 
@@ -104,7 +103,7 @@ pub async fn read(
 ) -> Result<PageTable> {
     let mut segments = pin!(segments);
     let first = segments.next().await.ok_or_else(|| Error::corrupt("a snapshot is empty"))?;
-    let SnapshotDescriptor { page_bits, symbols } = SnapshotDescriptor::decode(&first?.body()?)?;
+    let SnapshotHeader { page_bits, symbols } = SnapshotHeader::decode(&first?.body()?)?;
     if page_bits > PageTable::MAX_BITS {
         return Err(Error::corrupt("a snapshot claims more pages than any can have"));
     }

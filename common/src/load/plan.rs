@@ -105,7 +105,7 @@ fn delta_chain<'a>(target: &'a Manifest, history: &'a History) -> Vec<&'a Manife
 
 /// Returns the version that the manifest's delta applies to, if it has a delta.
 fn delta_parent(manifest: &Manifest) -> Option<VersionId> {
-    manifest.delta.and(manifest.parent)
+    manifest.parent.filter(|_| manifest.delta.is_some())
 }
 
 #[cfg(test)]

@@ -20,5 +20,5 @@ pub use self::{
     cpu_yield::yield_cpu,
     offload::offload,
     panic::propagate_panic,
-    single_flight::SingleFlight,
+    single_flight::SingleFlightCache,
 };

@@ -6,7 +6,7 @@ use tokio::{sync::Mutex, time::Instant};
 
 /// Caches the last result of a call, and runs only one such call at a time.
 #[derive(Debug)]
-pub struct SingleFlight<T>(Mutex<Option<CachedResult<T>>>);
+pub struct SingleFlightCache<T>(Mutex<Option<CachedResult<T>>>);
 
 #[derive(Debug)]
 struct CachedResult<T> {
@@ -15,13 +15,13 @@ struct CachedResult<T> {
     value: T,
 }
 
-impl<T> Default for SingleFlight<T> {
+impl<T> Default for SingleFlightCache<T> {
     fn default() -> Self {
         Self(Mutex::new(None))
     }
 }
 
-impl<T: Clone> SingleFlight<T> {
+impl<T: Clone> SingleFlightCache<T> {
     /// Returns the cached result if its call started after `cutoff`. Otherwise it runs `call`.
     pub async fn since(&self, cutoff: Instant, call: impl Future<Output = T>) -> T {
         let mut cache = self.0.lock().await;

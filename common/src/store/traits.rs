@@ -40,7 +40,8 @@ pub trait VersionSource: Debug + Send + Sync {
         position: u32,
     ) -> Result<Option<Bytes>>;
 
-    /// Returns one segment of the held collection.
+    /// Returns one segment of the held collection. A node reads only its manifest, for the status
+    /// page.
     async fn held_segment(&self, dataset: &DatasetName, index: u32) -> Result<Option<Bytes>>;
 
     /// Returns the notices that are sent from now on. The stream ends when the connection ends.

@@ -28,6 +28,11 @@ use crate::{
     memory::{Dataset, DatasetPages},
 };
 
+/// The version in the report of a failure that happened before any version was known.
+const UNKNOWN_VERSION: Version = Version(0);
+/// A size that makes [`offload`] use another thread, for work whose real size is not known.
+const ALWAYS_OFFLOAD: usize = usize::MAX;
+
 /// How often switches to streamed versions are logged. A stream can make a thousand in a second.
 const STREAMED_LOG_INTERVAL: Duration = Duration::from_secs(10);
 /// How often the follower checks whether the readers of a replaced version are done.
@@ -105,7 +110,7 @@ impl Follower {
         if let Some(loaded) = disk_cache.read(&self.page_cache()).await
             && let Err(error) = self.switch_to(loaded, LoadedFrom::Disk, started).await
         {
-            self.report_failure(Version(0), &error);
+            self.report_failure(UNKNOWN_VERSION, &error);
         }
         self.release_orphaned_pages().await;
     }
@@ -223,7 +228,8 @@ impl Follower {
         let LoadResult { version: loaded, base, deltas } = result?;
         let loaded_from = match base {
             Some(_) => {
-                // The disk cache cannot append these, so they are freed before indexes are built.
+                // Deltas that follow a snapshot cannot be appended to the disk cache, so they are
+                // freed now, before the indexes are built.
                 drop(deltas);
                 LoadedFrom::StoreSnapshot
             }
@@ -268,7 +274,7 @@ impl Follower {
         // them.
         if self.dataset.has_replaced_versions() {
             let pages = self.pages.clone();
-            offload(usize::MAX, move || pages.flush_pending()).await;
+            offload(ALWAYS_OFFLOAD, move || pages.flush_pending()).await;
         }
         permit
     }
@@ -293,7 +299,7 @@ impl Follower {
         };
         match result {
             Ok(()) => {}
-            Err(error @ Error::TooLarge(_)) => self.report_failure(Version(0), &error),
+            Err(error @ Error::TooLarge(_)) => self.report_failure(UNKNOWN_VERSION, &error),
             Err(error) => {
                 tracing::debug!(dataset = %self.dataset.name, "no copy from a peer: {error}");
             }

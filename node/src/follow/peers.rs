@@ -9,7 +9,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use snapsync_common::{format::Report, runtime::SingleFlight};
+use snapsync_common::{format::Report, runtime::SingleFlightCache};
 
 use crate::Node;
 
@@ -19,7 +19,7 @@ const REPORT_CACHE_TTL: Duration = Duration::from_millis(500);
 /// Fetches and caches the reports of other nodes.
 #[derive(Debug, Default)]
 pub(crate) struct PeerDiscovery {
-    reports: SingleFlight<Arc<[Report]>>,
+    reports: SingleFlightCache<Arc<[Report]>>,
     has_warned: AtomicBool,
 }
 

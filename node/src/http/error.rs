@@ -87,7 +87,7 @@ impl ApiError {
         {
             message += &format!(" ({})", failure.message);
         }
-        message += &format!("; it holds [{}]", served.join(", "));
+        message += &format!("; this node holds [{}]", served.join(", "));
         if served.len() == MAX_LISTED_DATASETS {
             message += ", and those under /version";
         }

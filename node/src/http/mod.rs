@@ -31,7 +31,7 @@ use axum::{
     middleware::from_fn_with_state,
     routing::{get, post},
 };
-use snapsync_common::{Result, overview::Overview, runtime::SingleFlight};
+use snapsync_common::{Result, overview::Overview, runtime::SingleFlightCache};
 use tokio::sync::Semaphore;
 
 pub use self::server::serve;
@@ -58,7 +58,7 @@ pub(crate) struct HttpState {
     /// One permit for each archive that is being sent.
     copy_permits: Arc<Semaphore>,
     /// The last overview that was read for the status page.
-    overview: SingleFlight<Result<Arc<Overview>>>,
+    overview: SingleFlightCache<Result<Arc<Overview>>>,
 }
 
 impl Default for HttpState {
@@ -67,7 +67,7 @@ impl Default for HttpState {
             memory_budget: MemoryBudget::default(),
             wait_permits: Semaphore::new(MAX_WAITING_REQUESTS),
             copy_permits: Arc::new(Semaphore::new(MAX_CONCURRENT_COPIES)),
-            overview: SingleFlight::default(),
+            overview: SingleFlightCache::default(),
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::{
     model::{Key, Position, Row, RowAction},
     origin::{Documents, Fetcher},
     state::Checkpoint,
-    targets::{KeyError, SyncPhase, Target, TargetWrite, WriteBatch},
+    targets::{KeyError, Mutation, SyncPhase, Target, WriteBatch},
 };
 
 /// The I/O side of a route. The tasks that do the route's requests share it.
@@ -43,18 +43,18 @@ impl BatchWriter {
             let old_locations = Some(&operation.old_locations[..]);
             match &operation.action {
                 RowAction::Put(json) => {
-                    mutations.push(TargetWrite {
+                    mutations.push(Mutation {
                         key,
                         json: Some(Cow::Borrowed(json)),
                         old_locations,
                     });
                 }
-                RowAction::Delete => mutations.push(TargetWrite { key, json: None, old_locations }),
+                RowAction::Delete => mutations.push(Mutation { key, json: None, old_locations }),
                 RowAction::Patch(_) | RowAction::Fetch => match documents.remove(key) {
                     Some(Some(json)) if tenant_filter.excludes_document(&json, tenant_column) => {}
                     Some(document) => {
                         let json = document.map(Cow::Owned);
-                        mutations.push(TargetWrite { key, json, old_locations: None });
+                        mutations.push(Mutation { key, json, old_locations: None });
                     }
                     None => {
                         let cause = "the answer to `fetch` leaves a key out; write null for none";

@@ -7,7 +7,7 @@ use crate::{
     context::StreamContext,
     error::Result,
     sources,
-    sources::Source,
+    sources::StreamInputs,
     targets,
     targets::Target,
 };
@@ -22,7 +22,7 @@ pub(crate) trait Connectors: Send + Sync {
         context: &StreamContext,
         stream: &Name,
         config: &StreamConfig,
-    ) -> Result<Source>;
+    ) -> Result<StreamInputs>;
 
     /// Builds the target of the route that `owner` names as `STREAM.ROUTE`.
     fn target(
@@ -42,7 +42,7 @@ impl Connectors for DefaultConnectors {
         context: &StreamContext,
         stream: &Name,
         config: &StreamConfig,
-    ) -> Result<Source> {
+    ) -> Result<StreamInputs> {
         sources::build(context, stream, config)
     }
 

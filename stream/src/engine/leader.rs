@@ -238,10 +238,10 @@ impl LeaderLoop {
     ) {
         let route = &mut self.routes[route_index];
         let Some(request) = route.start_heartbeat_if_due(now) else { return };
-        let is_current = route.is_current() && is_reading_source;
+        let is_caught_up = route.is_caught_up() && is_reading_source;
         let writer = route.writer().clone();
         let job = async move {
-            let result = writer.target.heartbeat(is_current).await.map(|()| Vec::new());
+            let result = writer.target.heartbeat(is_caught_up).await.map(|()| Vec::new());
             let result = Box::new(WriteResult { request, batch: None, result });
             JobResult::Write { route_index, result }
         };
@@ -250,7 +250,8 @@ impl LeaderLoop {
 
     /// Returns the index of the route that writes next, if the stream has room for a request.
     fn choose_next_route(&mut self, now: Instant) -> Option<usize> {
-        let requests: usize = self.routes.iter().map(|route| route.recent_requests(now)).sum();
+        let requests: usize =
+            self.routes.iter().map(|route| route.requests_counted_for_concurrency(now)).sum();
         if requests >= self.config.concurrency {
             return None;
         }

@@ -21,7 +21,7 @@ use crate::{
     error::Result,
     model::Finding,
     origin::{Fetcher, Origin},
-    sources::{ChangeSource, Source},
+    sources::{ChangeSource, StreamInputs},
     state::{Checkpoint, DeadLetter, ResyncScope, StreamStore},
 };
 
@@ -32,7 +32,8 @@ pub(super) async fn start(
     stream_store: &StreamStore,
     lease: &Lease,
 ) -> Result<LeaderLoop> {
-    let Source { changes, origin } = task.connectors.source(&task.context, &task.name, &config)?;
+    let StreamInputs { changes, origin } =
+        task.connectors.source(&task.context, &task.name, &config)?;
     let mut excluded_routes = BTreeMap::new();
     let mut log = None;
     if config.source.reads_log()

@@ -24,11 +24,11 @@ use crate::{
     engine::Connectors,
     error::Result,
     model::{Key, Location, Row},
-    sources::{self, Source},
+    sources::{self, StreamInputs},
     state::Checkpoint,
     targets::{
-        KeyError, MissingColumn, ScanContent, SqlTarget, SqlWriter, StartMode, Target,
-        TargetCapabilities, TargetRow, TargetWrite, WriteBatch,
+        KeyError, MissingColumn, Mutation, ScanContent, SqlTarget, SqlWriter, StartMode, Target,
+        TargetCapabilities, TargetRow, WriteBatch,
     },
     verify::{Difference, compare},
 };
@@ -167,7 +167,7 @@ impl Copier {
     async fn plan_mutations<'a>(
         &self,
         differing: &'a [DifferingKey],
-    ) -> Result<(Vec<TargetWrite<'a>>, Vec<KeyError>)> {
+    ) -> Result<(Vec<Mutation<'a>>, Vec<KeyError>)> {
         let mut mutations = Vec::new();
         let mut key_errors = Vec::new();
         for DifferingKey { key, rows, .. } in differing {
@@ -185,7 +185,7 @@ impl Copier {
             };
             // If no new table has the key, there is no shard from which it must be removed.
             let is_insert = self.from == Side::Old && rows.new.is_empty();
-            mutations.push(TargetWrite {
+            mutations.push(Mutation {
                 key,
                 json: json.map(Into::into),
                 old_locations: is_insert.then_some(&[]),
@@ -288,7 +288,7 @@ impl Connectors for CopierConnectors {
         context: &StreamContext,
         stream: &Name,
         config: &StreamConfig,
-    ) -> Result<Source> {
+    ) -> Result<StreamInputs> {
         sources::build(context, stream, config)
     }
 

@@ -14,7 +14,7 @@ pub(crate) enum Position {
 }
 
 impl Position {
-    /// Returns true if every change up to `other` also lies before this position.
+    /// Returns true if this position is at or after `other`.
     ///
     /// This is a partial order: if each of two GTID sets has a transaction that the other lacks,
     /// neither position includes the other.

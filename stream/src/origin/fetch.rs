@@ -10,10 +10,7 @@ use serde_json::{json, value::RawValue};
 use snapsync_collector::{CellType, sql::row_writer::write_cell};
 use snapsync_common::net::http::describe_error;
 
-use super::{
-    Origin, RowFilter,
-    mysql::{MysqlDatabase, MysqlOrigin},
-};
+use super::{Origin, RowFilter};
 use crate::{
     Error,
     config::{Endpoint, FetchConfig, RouteConfig},
@@ -60,9 +57,8 @@ impl Fetcher {
             Some(FetchConfig::Sql { server, query, batch }) => {
                 let database: Arc<dyn Origin> = match server {
                     Some(server) => {
-                        let database = Arc::new(MysqlDatabase::new(&server)?);
-                        let reads_binlog = false;
-                        Arc::new(MysqlOrigin::new(database, reads_binlog))
+                        let reads_log = false;
+                        super::for_server(&server, reads_log)?
                     }
                     None => origin.clone().ok_or_else(missing_origin_error)?,
                 };

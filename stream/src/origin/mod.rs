@@ -12,6 +12,7 @@ use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use futures_util::stream::BoxStream;
+use snapsync_collector::sql::Server;
 use tokio::time::Instant;
 
 pub(crate) use self::fetch::{Documents, Fetcher};
@@ -93,6 +94,11 @@ pub(crate) enum RowFilter {
 /// Builds the origin that `source` names, if it names one. It connects when it is first used.
 pub(crate) fn build(source: &SourceConfig) -> Result<Option<Arc<dyn Origin>>> {
     let Some(server) = &source.origin else { return Ok(None) };
+    for_server(server, source.reads_log()).map(Some)
+}
+
+/// Builds the origin that suits the kind of `server`.
+fn for_server(server: &Server, reads_log: bool) -> Result<Arc<dyn Origin>> {
     let database = Arc::new(MysqlDatabase::new(server)?);
-    Ok(Some(Arc::new(MysqlOrigin::new(database, source.reads_log()))))
+    Ok(Arc::new(MysqlOrigin::new(database, reads_log)))
 }

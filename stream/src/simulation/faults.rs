@@ -148,8 +148,8 @@ impl Target for FaultyTarget {
         self.inner.check().await
     }
 
-    async fn heartbeat(&self, is_current: bool) -> Result<()> {
-        with_clock_stopped(self.inner.heartbeat(is_current)).await
+    async fn heartbeat(&self, is_caught_up: bool) -> Result<()> {
+        with_clock_stopped(self.inner.heartbeat(is_caught_up)).await
     }
 
     fn state_token(&self) -> Option<String> {

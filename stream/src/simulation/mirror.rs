@@ -10,9 +10,7 @@ use super::Rows;
 use crate::{
     error::Result,
     model::Key,
-    targets::{
-        KeyError, ScanContent, Target, TargetCapabilities, TargetRow, TargetWrite, WriteBatch,
-    },
+    targets::{KeyError, Mutation, ScanContent, Target, TargetCapabilities, TargetRow, WriteBatch},
 };
 
 static CAPABILITIES: TargetCapabilities = TargetCapabilities::KEY_VALUE;
@@ -33,7 +31,7 @@ impl Target for MemoryMirror {
     async fn write(&self, batch: WriteBatch<'_>) -> Result<Vec<KeyError>> {
         let mut rows = self.rows.lock();
         let mut key_errors = Vec::new();
-        for TargetWrite { key, json, .. } in batch.mutations {
+        for Mutation { key, json, .. } in batch.mutations {
             if self.refused_keys.lock().contains(key) {
                 key_errors.push(KeyError::permanent(key, "the mirror refuses this key"));
             } else if let Some(json) = json {

@@ -18,7 +18,7 @@ use crate::{
     context::StreamContext,
     engine::{Connectors, DefaultConnectors, Role, StreamTask, run_stream},
     error::Result,
-    sources::Source,
+    sources::StreamInputs,
     state::{StreamState, StreamStatuses},
     targets::Target,
 };
@@ -78,9 +78,9 @@ impl Servers {
 }
 
 impl Connectors for Servers {
-    fn source(&self, _: &StreamContext, _: &Name, _: &StreamConfig) -> Result<Source> {
+    fn source(&self, _: &StreamContext, _: &Name, _: &StreamConfig) -> Result<StreamInputs> {
         let source = MemorySource(self.database.clone());
-        Ok(Source { changes: Box::new(source.clone()), origin: Some(Arc::new(source)) })
+        Ok(StreamInputs { changes: Box::new(source.clone()), origin: Some(Arc::new(source)) })
     }
 
     fn target(

@@ -60,7 +60,7 @@ pub(crate) trait ChangeSource: Send + Sync {
 /// A stream's source of changes, with the database that they come from if the config names one.
 ///
 /// The two are built together, because the reader of a log shares its connections with the origin.
-pub(crate) struct Source {
+pub(crate) struct StreamInputs {
     pub(crate) changes: Box<dyn ChangeSource>,
     pub(crate) origin: Option<Arc<dyn Origin>>,
 }
@@ -127,7 +127,7 @@ pub(crate) fn build(
     context: &StreamContext,
     stream: &Name,
     config: &StreamConfig,
-) -> Result<Source> {
+) -> Result<StreamInputs> {
     let decoding = config.source.decoding.clone();
     let changes: Box<dyn ChangeSource> = match config.source.transport.clone() {
         Transport::Binlog { server_id } => return binlog::build(config, server_id),
@@ -150,5 +150,5 @@ pub(crate) fn build(
         Transport::File(path) => Box::new(file::FileSource { path, decoding }),
     };
     let origin = origin::build(&config.source)?;
-    Ok(Source { changes, origin })
+    Ok(StreamInputs { changes, origin })
 }

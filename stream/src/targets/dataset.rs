@@ -17,8 +17,8 @@ use snapsync_common::{
 use tokio::sync::{Mutex, MutexGuard};
 
 use super::{
-    KeyError, ScanContent, StartMode, SyncPhase, Target, TargetCapabilities, TargetRow,
-    TargetWrite, WriteBatch, remove_invalid,
+    KeyError, Mutation, ScanContent, StartMode, SyncPhase, Target, TargetCapabilities, TargetRow,
+    WriteBatch, remove_invalid,
 };
 use crate::{
     Error,
@@ -131,7 +131,7 @@ impl DatasetTarget {
     }
 
     /// Returns true if a dataset can store the mutation's key and record.
-    fn is_within_limits(&self, mutation: &TargetWrite<'_>) -> bool {
+    fn is_within_limits(&self, mutation: &Mutation<'_>) -> bool {
         let key_bytes = mutation.key.len() as u64;
         let record_bytes = mutation.json.as_deref().map_or(0, str::len) as u64;
         (1..=self.limits.key.as_u64()).contains(&key_bytes)
@@ -165,8 +165,8 @@ impl PublishState {
     ///
     /// A resync sends every row, so a row that equals the head's record is left out, unless it
     /// must override an earlier pending change to its key.
-    fn add_pending(&mut self, mutations: &[TargetWrite<'_>], phase: SyncPhase) {
-        for &TargetWrite { key, ref json, .. } in mutations {
+    fn add_pending(&mut self, mutations: &[Mutation<'_>], phase: SyncPhase) {
+        for &Mutation { key, ref json, .. } in mutations {
             let value = json.as_deref().map(str::as_bytes);
             let is_needed = phase == SyncPhase::Live
                 || self.pending.resynced_keys.contains(key)
@@ -300,10 +300,10 @@ impl Target for DatasetTarget {
         Ok(())
     }
 
-    async fn heartbeat(&self, is_current: bool) -> Result<()> {
+    async fn heartbeat(&self, is_caught_up: bool) -> Result<()> {
         let mut state = self.state.lock().await;
         state.ensure_open().await?;
-        Ok(state.publisher.heartbeat(is_current).await?)
+        Ok(state.publisher.heartbeat(is_caught_up).await?)
     }
 
     fn state_token(&self) -> Option<String> {

@@ -8,8 +8,8 @@ use redis::{Cmd, cmd};
 use snapsync_common::store::{RedisClient, RedisUrl};
 
 use super::{
-    KeyError, MissingColumn, ScanContent, StartMode, Target, TargetCapabilities, TargetRow,
-    TargetWrite, WriteBatch,
+    KeyError, MissingColumn, Mutation, ScanContent, StartMode, Target, TargetCapabilities,
+    TargetRow, WriteBatch,
 };
 use crate::{
     config::{KeyTemplate, RouteConfig},
@@ -63,7 +63,7 @@ impl InvalidateTarget {
     ///
     /// If the row no longer exists, only its key is known. A template that needs another column is
     /// then skipped.
-    fn cache_keys(&self, mutation: &TargetWrite<'_>) -> Vec<Location> {
+    fn cache_keys(&self, mutation: &Mutation<'_>) -> Vec<Location> {
         let rows: Vec<Row> = match &mutation.json {
             Some(json) => Row::parse(json).into_iter().collect(),
             None => {

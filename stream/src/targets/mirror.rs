@@ -10,8 +10,7 @@ use redis::cmd;
 use snapsync_common::store::{RedisClient, RedisUrl};
 
 use super::{
-    KeyError, ScanContent, StartMode, Target, TargetCapabilities, TargetRow, TargetWrite,
-    WriteBatch,
+    KeyError, Mutation, ScanContent, StartMode, Target, TargetCapabilities, TargetRow, WriteBatch,
 };
 use crate::{Error, error::Result, model::Key, state::Checkpoint};
 
@@ -51,7 +50,7 @@ impl MirrorTarget {
     }
 
     /// Applies `mutations` to the hash. Fails with `Diverged` if Redis has lost earlier writes.
-    async fn write_fields(&self, mutations: &[TargetWrite<'_>]) -> Result<()> {
+    async fn write_fields(&self, mutations: &[Mutation<'_>]) -> Result<()> {
         let count_before = self.write_count.load(SeqCst);
         let mut eval = cmd("EVAL");
         eval.arg(WRITE_SCRIPT)

@@ -68,9 +68,9 @@ pub(crate) trait Target: Send + Sync {
     /// Checks that the target can be reached and suits the route. It writes nothing.
     async fn check(&self) -> Result<()>;
 
-    /// Does periodic work, about once a second. `is_current` is true if the change source has no
+    /// Does periodic work, about once a second. `is_caught_up` is true if the change source has no
     /// newer changes.
-    async fn heartbeat(&self, _is_current: bool) -> Result<()> {
+    async fn heartbeat(&self, _is_caught_up: bool) -> Result<()> {
         Ok(())
     }
 
@@ -153,7 +153,7 @@ impl From<Option<Checkpoint>> for StartMode {
 /// The input of one call to [`Target::write`].
 pub(crate) struct WriteBatch<'a> {
     /// The changes to apply. Each key occurs at most once.
-    pub(crate) mutations: Vec<TargetWrite<'a>>,
+    pub(crate) mutations: Vec<Mutation<'a>>,
     pub(crate) phase: SyncPhase,
     /// The route's checkpoint before this batch.
     pub(crate) checkpoint: &'a Checkpoint,
@@ -173,7 +173,7 @@ pub(crate) enum SyncPhase {
 }
 
 /// A write or a delete of one key.
-pub(crate) struct TargetWrite<'a> {
+pub(crate) struct Mutation<'a> {
     pub(crate) key: &'a Key,
     /// The row to store, or `None` to delete the key.
     pub(crate) json: Option<Cow<'a, str>>,
@@ -204,8 +204,8 @@ impl KeyError {
 ///
 /// An invalid delete is not an error, because the target cannot have that key.
 fn remove_invalid(
-    mutations: &mut Vec<TargetWrite<'_>>,
-    is_valid: impl Fn(&TargetWrite<'_>) -> bool,
+    mutations: &mut Vec<Mutation<'_>>,
+    is_valid: impl Fn(&Mutation<'_>) -> bool,
     cause: &str,
 ) -> Vec<KeyError> {
     let mut key_errors = Vec::new();

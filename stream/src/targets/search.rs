@@ -14,7 +14,7 @@ use serde_json::{Value, json, value::RawValue};
 use snapsync_common::{Clock, net::http::describe_error};
 
 use super::{
-    KeyError, ScanContent, Target, TargetCapabilities, TargetRow, TargetWrite, WriteBatch,
+    KeyError, Mutation, ScanContent, Target, TargetCapabilities, TargetRow, WriteBatch,
     remove_invalid,
 };
 use crate::{Error, config::Endpoint, context::StreamContext, error::Result, model::Key};
@@ -145,10 +145,7 @@ impl SearchTarget {
     /// Sends one bulk request, and returns the result of each mutation.
     ///
     /// Returns `None` if the request is too large for the server.
-    async fn send_bulk(
-        &self,
-        mutations: &[TargetWrite<'_>],
-    ) -> Result<Option<Vec<BulkItemResult>>> {
+    async fn send_bulk(&self, mutations: &[Mutation<'_>]) -> Result<Option<Vec<BulkItemResult>>> {
         let query = "filter_path=items.*.status,items.*.error";
         let request = self
             .request(Method::POST, &[&self.index, "_bulk"], Some(query))
@@ -194,9 +191,9 @@ impl SearchTarget {
 }
 
 /// Returns the body of a bulk request: a line for each action, followed by its document if any.
-fn bulk_body(mutations: &[TargetWrite<'_>], version: u64) -> String {
+fn bulk_body(mutations: &[Mutation<'_>], version: u64) -> String {
     let mut body = String::new();
-    for &TargetWrite { key, ref json, .. } in mutations {
+    for &Mutation { key, ref json, .. } in mutations {
         let action = if json.is_some() { "index" } else { "delete" };
         let id = Value::from(&**key);
         // Writing to a `String` cannot fail.
@@ -220,7 +217,7 @@ fn error_reason(error: &Value) -> String {
 }
 
 /// Returns the error for a mutation that the server did not apply, or `None` if it succeeded.
-fn to_key_error(mutation: &TargetWrite<'_>, result: &BulkItemResult) -> Option<KeyError> {
+fn to_key_error(mutation: &Mutation<'_>, result: &BulkItemResult) -> Option<KeyError> {
     let is_success = (200..300).contains(&result.status);
     let is_already_deleted = result.status == StatusCode::NOT_FOUND && mutation.json.is_none();
     if is_success || is_already_deleted {

@@ -19,28 +19,28 @@ const MAX_DISPLAYED_CHARS: usize = 80;
 /// The length of the shortest text that has both a date and a time with seconds.
 const MIN_DATETIME_LEN: usize = "2026-01-01T10:00:00".len();
 
-/// A key on which a target and its source disagree.
+/// A key on which a target and its origin disagree.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Difference {
     /// The key.
     pub key: String,
-    /// How the target differs from the source.
+    /// How the target differs from the origin.
     #[serde(rename = "fault")]
     pub kind: DifferenceKind,
-    /// The fields that differ, each with its value in the source and in the target.
+    /// The fields that differ, each with its value in the origin and in the target.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub fields: BTreeMap<String, FieldValues>,
 }
 
-/// How a target differs from its source for one key.
+/// How a target differs from its origin for one key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum DifferenceKind {
     /// The target lacks the key.
     Missing,
-    /// The target has a key that the source lacks, or has the key in the wrong shard.
+    /// The target has a key that the origin lacks, or has the key in the wrong shard.
     Extra,
     /// The target has different values.
     Different,
@@ -50,7 +50,7 @@ pub enum DifferenceKind {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct FieldValues {
-    /// The value in the source, if the source has the field.
+    /// The value in the origin, if the origin has the field.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<Box<RawValue>>,
     /// The value in the target, if the target has the field.
@@ -77,7 +77,7 @@ impl fmt::Display for Difference {
     }
 }
 
-/// Compares the source's `document` for `key` with the rows that the target has for it. Returns
+/// Compares the origin's `document` for `key` with the rows that the target has for it. Returns
 /// `None` if they agree.
 ///
 /// `converts_types` is true for a target that is an SQL table. Such a target may have additional
@@ -102,7 +102,7 @@ pub(crate) fn compare(
                 return None;
             }
         }
-        // The source lacks the key, or the target has it in several shards.
+        // The origin lacks the key, or the target has it in several shards.
         _ => DifferenceKind::Extra,
     };
     Some(Difference { key: key.into(), kind, fields })
@@ -121,7 +121,7 @@ fn differing_fields(
     let parse_or_empty = |json| Row::parse(json).unwrap_or_else(|_| Row::from_fields([]));
     let source = parse_or_empty(source);
     let target = parse_or_empty(target);
-    // An SQL table may have additional columns, so only the source's fields are compared with it.
+    // An SQL table may have additional columns, so only the origin's fields are compared with it.
     let target_fields = target.fields().filter(|_| !converts_types);
     for (name, _) in source.fields().chain(target_fields) {
         let source_value = field_value(&source, name, converts_types);

@@ -60,13 +60,13 @@ pub struct VerifyOptions {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct VerifyReport {
-    /// How many rows were read from the source.
+    /// How many rows were read from the origin.
     pub checked: u64,
-    /// How many keys only the source has.
+    /// How many keys only the origin has.
     pub missing: u64,
     /// How many keys only the target has.
     pub extra: u64,
-    /// How many keys have different values in the source and the target.
+    /// How many keys have different values in the origin and the target.
     pub different: u64,
     /// How many of the missing, extra and different keys were repaired.
     pub repaired: u64,
@@ -162,7 +162,7 @@ impl Verifier {
         Ok(report)
     }
 
-    /// Returns the number of rows that have been read from the source so far.
+    /// Returns the number of rows that have been read from the origin so far.
     pub(crate) fn checked_rows(&self) -> u64 {
         self.checked_rows.load(Relaxed)
     }

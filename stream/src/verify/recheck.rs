@@ -35,7 +35,7 @@ pub(super) struct RecheckResult {
     pub(super) unsettled: u64,
 }
 
-/// What the source and the target had for one key in one round.
+/// What the origin and the target had for one key in one round.
 #[derive(PartialEq)]
 struct KeyObservation {
     document: Option<String>,
@@ -90,7 +90,7 @@ impl Verifier {
         Ok(RecheckResult { differences, unsettled: undecided.len() as u64 })
     }
 
-    /// Reads `keys` from the source and then from the target. Returns the keys that differ.
+    /// Reads `keys` from the origin and then from the target. Returns the keys that differ.
     async fn find_mismatches(&self, keys: &[Key]) -> Result<Vec<Mismatch>> {
         let mut documents = self.fetcher.fetch(keys).await?;
         let mut target_rows = HashMap::<Key, Vec<TargetRow>>::default();
@@ -126,7 +126,7 @@ impl Verifier {
     }
 
     /// Sleeps for `min_wait`. If the stream is running, it then waits until the route has delivered
-    /// everything that the source had committed when this function was called.
+    /// everything that the origin had committed when this function was called.
     async fn wait_for_delivery(&self, min_wait: Duration) -> Result<()> {
         let started_at = Instant::now();
         let source_position = self.fetcher.origin()?.current_position().await.ok().flatten();

@@ -1,4 +1,4 @@
-//! Reads the source and the target once each, and finds the keys whose rows have different hashes.
+//! Reads the origin and the target once each, and finds the keys whose rows have different hashes.
 //!
 //! The hashes are written to temporary files, which are partitioned by a hash of the key. Only one
 //! partition is in memory at a time. Each side is read in its own order, so it does not matter
@@ -43,7 +43,7 @@ const KEY_LEN_SHIFT: u32 = 64;
 
 #[derive(Clone, Copy)]
 enum ComparedSide {
-    Source = 0,
+    Origin = 0,
     Target = 1,
 }
 
@@ -117,7 +117,7 @@ impl Verifier {
         let source_rows = self.expected_rows().boxed();
         let target_rows = self.target.scan(ScanContent::Rows);
         tokio::try_join!(
-            self.hash_rows(ComparedSide::Source, source_rows, &partitions).boxed(),
+            self.hash_rows(ComparedSide::Origin, source_rows, &partitions).boxed(),
             self.hash_rows(ComparedSide::Target, target_rows, &partitions).boxed(),
         )?;
 
@@ -147,7 +147,7 @@ impl Verifier {
         Ok(())
     }
 
-    /// Scans the source, and returns all the rows that the target should have.
+    /// Scans the origin, and returns all the rows that the target should have.
     fn expected_rows(&self) -> impl Stream<Item = Result<Vec<TargetRow>>> + Send {
         let route = &self.fetcher.route;
         // With `fetch`, the scan needs only the keys. An empty list selects all columns.
@@ -172,7 +172,7 @@ impl Verifier {
         Ok(documents.into_iter().filter_map(|(key, json)| Some(expected(key, json?))).collect())
     }
 
-    /// Returns the keys of the source rows that have changed within `max_age`.
+    /// Returns the keys of the origin rows that have changed within `max_age`.
     fn recently_changed_keys(
         &self,
         max_age: Duration,
@@ -204,7 +204,7 @@ impl Verifier {
         }
     }
 
-    /// Returns the key of a source row, or `None` if the row has no valid key.
+    /// Returns the key of an origin row, or `None` if the row has no valid key.
     fn key_of(&self, row: &Row) -> Option<Key> {
         row.key(self.fetcher.route.key_columns()).ok().flatten()
     }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use snapsync_common::{
     Result,
-    runtime::SingleFlight,
+    runtime::SingleFlightCache,
     store::{Catalog, Notice, ReceivedReport, Store},
 };
 use tokio::time::{Instant, sleep};
@@ -25,20 +25,20 @@ pub(crate) type Reports = Arc<[ReceivedReport]>;
 #[derive(Debug)]
 pub(crate) struct ReportCache {
     store: Arc<dyn Store>,
-    catalog: SingleFlight<Result<Arc<Catalog>>>,
+    catalog: SingleFlightCache<Result<Arc<Catalog>>>,
     /// The last plain read of the stored reports.
-    stored_reports: SingleFlight<Result<Reports>>,
+    stored_reports: SingleFlightCache<Result<Reports>>,
     /// The answers to the last request for new reports.
-    requested_reports: SingleFlight<Result<Reports>>,
+    requested_reports: SingleFlightCache<Result<Reports>>,
 }
 
 impl ReportCache {
     pub(crate) fn new(store: Arc<dyn Store>) -> Self {
         Self {
             store,
-            catalog: SingleFlight::default(),
-            stored_reports: SingleFlight::default(),
-            requested_reports: SingleFlight::default(),
+            catalog: SingleFlightCache::default(),
+            stored_reports: SingleFlightCache::default(),
+            requested_reports: SingleFlightCache::default(),
         }
     }
 

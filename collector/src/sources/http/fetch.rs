@@ -31,14 +31,14 @@ const USER_AGENT: &str = concat!("snapsync/", env!("CARGO_PKG_VERSION"));
 
 /// A successful response, with its whole body.
 #[derive(Clone)]
-pub(super) struct Page {
+pub(super) struct ResponsePage {
     /// The URL that it came from, after any redirects.
     pub(super) url: Url,
     pub(super) headers: HeaderMap,
     pub(super) body: Bytes,
 }
 
-impl Page {
+impl ResponsePage {
     pub(super) fn header(&self, name: &HeaderName) -> Option<&str> {
         self.headers.get(name)?.to_str().ok()
     }
@@ -85,13 +85,13 @@ impl From<reqwest::Error> for AttemptError {
 ///
 /// It follows redirects itself. reqwest would send all headers, except a few well-known ones, to
 /// any host that a redirect names.
-pub(super) struct Fetcher<'a> {
+pub(super) struct PageRequester<'a> {
     source: &'a HttpSource,
     client: Client,
     context: &'a ReadContext,
 }
 
-impl<'a> Fetcher<'a> {
+impl<'a> PageRequester<'a> {
     pub(super) fn new(source: &'a HttpSource, context: &'a ReadContext) -> Result<Self, String> {
         let client = client_builder(source.ca.as_deref())?
             .connect_timeout(CONNECT_TIMEOUT)
@@ -102,7 +102,11 @@ impl<'a> Fetcher<'a> {
     }
 
     /// Returns the page at `url`. It reuses the `cached` page if the server says it is unchanged.
-    pub(super) async fn fetch(&self, url: &Url, cached: Option<&Page>) -> Result<Page, String> {
+    pub(super) async fn fetch(
+        &self,
+        url: &Url,
+        cached: Option<&ResponsePage>,
+    ) -> Result<ResponsePage, String> {
         let mut backoff = Backoff::up_to(MAX_BACKOFF);
         let mut attempts = 0;
         loop {
@@ -128,7 +132,11 @@ impl<'a> Fetcher<'a> {
     }
 
     /// Tries once to download the page, and follows its redirects.
-    async fn attempt(&self, mut url: Url, cached: Option<&Page>) -> Result<Page, AttemptError> {
+    async fn attempt(
+        &self,
+        mut url: Url,
+        cached: Option<&ResponsePage>,
+    ) -> Result<ResponsePage, AttemptError> {
         for _ in 0..=MAX_REDIRECTS {
             let cached = cached.filter(|page| page.url == url);
             let response = self.send(&url, cached).await?;
@@ -137,7 +145,7 @@ impl<'a> Fetcher<'a> {
 
             if matches!(status, StatusCode::OK | StatusCode::NO_CONTENT) {
                 let body = self.read_body(response).await?;
-                return Ok(Page { url, headers, body });
+                return Ok(ResponsePage { url, headers, body });
             }
             if status == StatusCode::NOT_MODIFIED
                 && let Some(cached) = cached
@@ -156,7 +164,7 @@ impl<'a> Fetcher<'a> {
     }
 
     /// Sends one request. Only the origin of the source's URL gets its credentials and headers.
-    async fn send(&self, url: &Url, cached: Option<&Page>) -> reqwest::Result<Response> {
+    async fn send(&self, url: &Url, cached: Option<&ResponsePage>) -> reqwest::Result<Response> {
         let source_url = &self.source.url;
         let is_same_origin = url.origin() == source_url.origin();
         let username = if is_same_origin { source_url.username() } else { "" };
@@ -172,7 +180,7 @@ impl<'a> Fetcher<'a> {
         if is_same_origin {
             request = request.headers(self.source.headers.clone());
         }
-        if let Some((name, value)) = cached.and_then(Page::conditional_header) {
+        if let Some((name, value)) = cached.and_then(ResponsePage::conditional_header) {
             request = request.header(name, value);
         }
         request.send().await

@@ -16,7 +16,7 @@ use reqwest::header::{CONTENT_TYPE, HeaderMap};
 use snapsync_common::KeyHash;
 use url::Url;
 
-use self::fetch::{Fetcher, Page};
+use self::fetch::{PageRequester, ResponsePage};
 pub(super) use self::paging::{CursorPaging, NumberPaging, Paging};
 use super::{CollectResult, context::ReadContext};
 use crate::{CollectError, Format, FormatOptions, formats::CollectionBuilder};
@@ -38,7 +38,7 @@ pub(super) struct HttpSource {
 /// The pages of the last read for which the server can answer 304 Not Modified.
 #[derive(Default)]
 pub(super) struct ResponseCache {
-    pages: HashMap<Url, Page>,
+    pages: HashMap<Url, ResponsePage>,
 }
 
 impl HttpSource {
@@ -53,7 +53,7 @@ impl HttpSource {
         context: &ReadContext,
         cache: &mut ResponseCache,
     ) -> CollectResult {
-        let fetcher = Fetcher::new(self, context)
+        let fetcher = PageRequester::new(self, context)
             .map_err(|cause| CollectError::Source(format!("{}: {cause}", self.name())))?;
         let mut builder = context.collection_builder();
         let mut cacheable_pages = HashMap::new();
@@ -104,7 +104,7 @@ impl HttpSource {
         &self,
         context: &ReadContext,
         mut builder: CollectionBuilder,
-        page: &Page,
+        page: &ResponsePage,
         page_name: &str,
     ) -> Result<(CollectionBuilder, usize), CollectError> {
         let body = context.monitor().wrap(page.body_reader());
@@ -122,7 +122,7 @@ impl HttpSource {
     ///
     /// The settings decide first, then the URL's extension, then the media type. The default is
     /// JSON.
-    fn format_of(&self, page: &Page) -> Format {
+    fn format_of(&self, page: &ResponsePage) -> Format {
         let url_path = Path::new(self.url.path());
         if let Some(format) = self.options.format.or_else(|| Format::from_extension(url_path)) {
             return format;

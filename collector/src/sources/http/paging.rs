@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use url::Url;
 
-use super::fetch::Page;
+use super::fetch::ResponsePage;
 use crate::{formats::resolve_pointer, quoting::Quoted};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{FEFF}".as_bytes();
@@ -64,7 +64,7 @@ impl Paging {
     pub(super) fn next_url(
         &self,
         source_url: &Url,
-        page: &Page,
+        page: &ResponsePage,
         page_number: usize,
         record_count: usize,
     ) -> Result<Option<Url>, String> {
@@ -108,7 +108,7 @@ impl NumberPaging {
 /// Returns the string or number at `pointer` in the page.
 ///
 /// Returns `None` if the value is absent, `null`, `false` or empty. All of these mark a last page.
-fn paging_value(page: &Page, pointer: &str) -> Result<Option<String>, String> {
+fn paging_value(page: &ResponsePage, pointer: &str) -> Result<Option<String>, String> {
     let body = page.body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&page.body);
     let document: &RawValue = serde_json::from_slice(body).map_err(|_| {
         format!("the page is not one JSON document, so it has no {}", Quoted(pointer))

@@ -49,13 +49,13 @@ pub(super) fn write_rows(rows: &[Row<'_>]) -> Vec<u8> {
 
 /// The three parts of a page's bytes.
 #[derive(Clone, Copy)]
-pub(super) struct Layout<'a> {
+pub(super) struct PageParts<'a> {
     pub(super) tags: &'a [u8],
     ends: &'a [[u8; END_BYTES]],
     rows: &'a [u8],
 }
 
-impl<'a> Layout<'a> {
+impl<'a> PageParts<'a> {
     /// Splits a page into its parts. Returns `None` if `bytes` is too short for its count.
     #[inline]
     pub(super) fn parse(bytes: &'a [u8]) -> Option<Self> {

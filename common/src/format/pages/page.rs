@@ -6,7 +6,7 @@ use triomphe::HeaderSlice;
 
 use super::{
     SymbolTable, ValueEncoder,
-    layout::{Layout, Row, write_rows},
+    layout::{PageParts, Row, write_rows},
 };
 use crate::{Change, Digest, Error, KeyHash, Record, Result};
 
@@ -108,7 +108,7 @@ impl Page {
     /// Creates a page from stored bytes. It checks every record, so that later reads cannot fail.
     pub(crate) fn decode(bytes: &[u8], symbols: &Arc<SymbolTable>) -> Result<Self> {
         let malformed = || Error::corrupt("a page is malformed");
-        let layout = Layout::parse(bytes).ok_or_else(malformed)?;
+        let layout = PageParts::parse(bytes).ok_or_else(malformed)?;
         if layout.tags.is_empty() {
             return Err(malformed());
         }
@@ -248,12 +248,12 @@ impl Page {
     }
 
     #[inline]
-    fn layout(&self) -> Layout<'_> {
-        Layout::parse(&self.0.slice).expect("a page is checked when it is made")
+    fn layout(&self) -> PageParts<'_> {
+        PageParts::parse(&self.0.slice).expect("a page is checked when it is made")
     }
 
     #[inline]
-    fn entry<'a>(&'a self, layout: Layout<'a>, index: usize) -> Entry<'a> {
+    fn entry<'a>(&'a self, layout: PageParts<'a>, index: usize) -> Entry<'a> {
         let (key, encoded_value) = layout.row(index).expect("a page is checked when it is made");
         Entry { key, encoded_value, symbols: &self.0.header.symbols }
     }

@@ -54,10 +54,10 @@ impl Backlog {
     pub(super) fn take(
         &mut self,
         limit: usize,
-        may_overflow: bool,
+        may_send_overflow_batch: bool,
         flow: &FlowControl,
     ) -> Dequeued<AckGuard> {
-        self.queue.take(limit, may_overflow, flow)
+        self.queue.take(limit, may_send_overflow_batch, flow)
     }
 
     pub(super) fn take_all(&mut self, flow: &FlowControl) -> Dequeued<AckGuard> {

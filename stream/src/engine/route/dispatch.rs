@@ -36,8 +36,8 @@ impl Route {
     }
 
     /// Returns how many of the route's requests count against the stream's concurrency.
-    pub(in crate::engine) fn recent_requests(&self, now: Instant) -> usize {
-        self.throttle.recent_requests(now)
+    pub(in crate::engine) fn requests_counted_for_concurrency(&self, now: Instant) -> usize {
+        self.throttle.requests_counted_for_concurrency(now)
     }
 
     /// Returns the route as a candidate for the stream's next write, if it can write now or if its
@@ -48,8 +48,9 @@ impl Route {
         now: Instant,
     ) -> Option<RouteCandidate<'_>> {
         let queue = self.backlog.queue();
-        let may_overflow = self.throttle.may_overflow(&self.flow, self.protects_tenants(), now);
-        let has_keys = queue.is_ready(may_overflow) && self.throttle.is_within_rate(now);
+        let may_send_overflow_batch =
+            self.throttle.may_send_overflow_batch(&self.flow, self.protects_tenants(), now);
+        let has_keys = queue.is_ready(may_send_overflow_batch) && self.throttle.is_within_rate(now);
         let is_ready = self.can_start_request(now) && (has_keys || self.resync.needs_final_write());
         let is_past_high_water_mark =
             !self.retries.is_failing() && queue.len() > self.flow.high_water_mark;
@@ -75,9 +76,14 @@ impl Route {
             self.backlog.take_all(&self.flow)
         } else {
             let protects_tenants = self.protects_tenants();
-            let may_overflow = self.throttle.may_overflow(&self.flow, protects_tenants, now);
+            let may_send_overflow_batch =
+                self.throttle.may_send_overflow_batch(&self.flow, protects_tenants, now);
             let limit = self.throttle.max_batch_keys(&self.flow, protects_tenants, now);
-            self.backlog.take(limit.min(self.retries.max_batch_keys()), may_overflow, &self.flow)
+            self.backlog.take(
+                limit.min(self.retries.max_batch_keys()),
+                may_send_overflow_batch,
+                &self.flow,
+            )
         };
         let request = self.throttle.start_write(items.len(), is_overflow, &self.flow, now);
         let guards = items.iter().map(|item| &item.guard);

@@ -30,7 +30,7 @@ impl Route {
     }
 
     /// Returns true if the target has all the changes that were read, except very recent ones.
-    pub(in crate::engine) fn is_current(&self) -> bool {
+    pub(in crate::engine) fn is_caught_up(&self) -> bool {
         !self.resync.is_unfinished() && self.lag() < MAX_CURRENT_LAG
     }
 

@@ -56,7 +56,7 @@ impl Throttle {
 
     /// Returns how many requests count against the stream's concurrency. Slow ones do not count,
     /// because a target that hangs must not block the other routes.
-    pub(super) fn recent_requests(&self, now: Instant) -> usize {
+    pub(super) fn requests_counted_for_concurrency(&self, now: Instant) -> usize {
         self.requests.iter().filter(|request| now - request.started < SLOW_REQUEST_AGE).count()
     }
 
@@ -70,7 +70,7 @@ impl Throttle {
     }
 
     /// Returns true if a request may take keys from the overflow lanes.
-    pub(super) fn may_overflow(
+    pub(super) fn may_send_overflow_batch(
         &self,
         flow: &FlowControl,
         protects_tenants: bool,
@@ -109,7 +109,7 @@ impl Throttle {
             limit = limit.min((rate.0 / BATCHES_PER_SECOND).ceil() as usize);
         }
         if self.is_overflow_throttled(protects_tenants, now)
-            && self.may_overflow(flow, protects_tenants, now)
+            && self.may_send_overflow_batch(flow, protects_tenants, now)
         {
             limit = limit.min(OverflowThrottle::MAX_BATCH_KEYS);
         }
@@ -197,11 +197,11 @@ mod tests {
         let now = Instant::now();
         let mut throttle = Throttle::new(now);
         throttle.start_write(1, true, &flow(), now);
-        assert!(throttle.may_overflow(&flow(), true, now));
+        assert!(throttle.may_send_overflow_batch(&flow(), true, now));
         let second = throttle.start_write(1, true, &flow(), now);
-        assert!(!throttle.may_overflow(&flow(), true, now));
+        assert!(!throttle.may_send_overflow_batch(&flow(), true, now));
         throttle.finish_request(second, now);
-        assert!(throttle.may_overflow(&flow(), true, now));
+        assert!(throttle.may_send_overflow_batch(&flow(), true, now));
     }
 
     #[test]
@@ -213,13 +213,13 @@ mod tests {
         assert_eq!(throttle.max_batch_keys(&flow(), false, start), 1000);
 
         let request = throttle.start_write(100, true, &flow(), start);
-        assert!(!throttle.may_overflow(&flow(), true, start));
+        assert!(!throttle.may_send_overflow_batch(&flow(), true, start));
         let end = start + millis(10);
         throttle.finish_request(request, end);
-        assert!(!throttle.may_overflow(&flow(), true, end));
-        assert!(throttle.may_overflow(&flow(), false, end));
+        assert!(!throttle.may_send_overflow_batch(&flow(), true, end));
+        assert!(throttle.may_send_overflow_batch(&flow(), false, end));
         assert_eq!(throttle.next_wake(true, true, end), Some(start + millis(80)));
-        assert!(throttle.may_overflow(&flow(), true, start + millis(80)));
+        assert!(throttle.may_send_overflow_batch(&flow(), true, start + millis(80)));
     }
 
     #[test]
@@ -234,7 +234,10 @@ mod tests {
         assert!(!throttle.is_within_rate(start));
         assert_eq!(throttle.next_wake(false, false, start), None);
         assert_eq!(throttle.next_wake(true, false, start), Some(early));
-        assert!(throttle.is_within_rate(early) && !throttle.may_overflow(&flow, false, early));
+        assert!(
+            throttle.is_within_rate(early)
+                && !throttle.may_send_overflow_batch(&flow, false, early)
+        );
         assert_eq!(throttle.next_wake(true, false, early), Some(start + millis(1000)));
     }
 
@@ -243,8 +246,8 @@ mod tests {
         let now = Instant::now();
         let mut throttle = Throttle::new(now);
         throttle.start_write(1, false, &flow(), now);
-        assert_eq!(throttle.recent_requests(now), 1);
-        assert_eq!(throttle.recent_requests(now + SLOW_REQUEST_AGE), 0);
+        assert_eq!(throttle.requests_counted_for_concurrency(now), 1);
+        assert_eq!(throttle.requests_counted_for_concurrency(now + SLOW_REQUEST_AGE), 0);
         assert_eq!(throttle.in_flight(), 1);
     }
 

@@ -265,20 +265,22 @@ impl<G: Ord> KeyQueue<G> {
     }
 
     /// Returns true if [`take`](Self::take) may find a key.
-    pub(crate) fn is_ready(&self, may_overflow: bool) -> bool {
-        !self.turns.normal.is_empty() || (may_overflow && !self.turns.overflow.is_empty())
+    pub(crate) fn is_ready(&self, may_send_overflow_batch: bool) -> bool {
+        !self.turns.normal.is_empty()
+            || (may_send_overflow_batch && !self.turns.overflow.is_empty())
     }
 
     /// Takes up to `limit` keys, either from the normal lanes or from the overflow lanes.
     pub(crate) fn take(
         &mut self,
         limit: usize,
-        may_overflow: bool,
+        may_send_overflow_batch: bool,
         flow: &FlowControl,
     ) -> Dequeued<G> {
         let is_overflow_due = self.turns.normal.is_empty()
             || self.batches_since_overflow + 1 >= OVERFLOW_BATCH_INTERVAL;
-        let is_overflow = may_overflow && is_overflow_due && !self.turns.overflow.is_empty();
+        let is_overflow =
+            may_send_overflow_batch && is_overflow_due && !self.turns.overflow.is_empty();
         self.batches_since_overflow =
             if is_overflow { 0 } else { self.batches_since_overflow.saturating_add(1) };
 

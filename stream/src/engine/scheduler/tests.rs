@@ -20,7 +20,7 @@ const RESYNC: u8 = 3;
 #[derive(Clone, Debug)]
 enum Step {
     Change { key: u8, tenant: u8 },
-    Take { limit: usize, may_overflow: bool },
+    Take { limit: usize, may_send_overflow_batch: bool },
     Finish { request: usize, is_delivered: bool },
     Wait { millis: u64 },
 }
@@ -28,7 +28,7 @@ enum Step {
 fn step() -> impl Strategy<Value = Step> {
     let change = (0..12_u8, 0..4_u8).prop_map(|(key, tenant)| Step::Change { key, tenant });
     let take = (1..6_usize, any::<bool>())
-        .prop_map(|(limit, may_overflow)| Step::Take { limit, may_overflow });
+        .prop_map(|(limit, may_send_overflow_batch)| Step::Take { limit, may_send_overflow_batch });
     let finish = any::<(usize, bool)>()
         .prop_map(|(request, is_delivered)| Step::Finish { request, is_delivered });
     let wait = (0..700_u64).prop_map(|millis| Step::Wait { millis });
@@ -39,7 +39,7 @@ fn step() -> impl Strategy<Value = Step> {
 fn draining_steps() -> impl Iterator<Item = Step> {
     let round = [
         Step::Wait { millis: 1000 },
-        Step::Take { limit: 5, may_overflow: true },
+        Step::Take { limit: 5, may_send_overflow_batch: true },
         Step::Finish { request: 0, is_delivered: true },
     ];
     round.into_iter().cycle().take(300)
@@ -95,8 +95,8 @@ proptest! {
                     undelivered.insert(number);
                     queue.enqueue(item, &flow);
                 }
-                Step::Take { limit, may_overflow } => {
-                    let items = queue.take(limit, may_overflow, &flow).items;
+                Step::Take { limit, may_send_overflow_batch } => {
+                    let items = queue.take(limit, may_send_overflow_batch, &flow).items;
                     prop_assert!(items.len() <= limit);
                     if !items.is_empty() {
                         requests.push(items);

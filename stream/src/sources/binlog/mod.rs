@@ -20,7 +20,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use self::reader::BinlogReader;
-use super::{ChangeSource, Source, SourceChannels, StartPoint};
+use super::{ChangeSource, SourceChannels, StartPoint, StreamInputs};
 use crate::{
     config::{StreamConfig, TablePattern},
     error::Result,
@@ -29,14 +29,14 @@ use crate::{
 };
 
 /// Builds a binlog source, and an origin that shares its database.
-pub(super) fn build(config: &StreamConfig, server_id: Option<u32>) -> Result<Source> {
+pub(super) fn build(config: &StreamConfig, server_id: Option<u32>) -> Result<StreamInputs> {
     let server = config.source.origin.as_ref().expect("the config of a binlog names its server");
     let database = Arc::new(MysqlDatabase::new(server)?);
     let reads_binlog = true;
     let origin = Arc::new(MysqlOrigin::new(database.clone(), reads_binlog));
     let patterns = config.table_patterns().cloned().collect();
     let changes = Box::new(BinlogSource { database, server_id, patterns });
-    Ok(Source { changes, origin: Some(origin) })
+    Ok(StreamInputs { changes, origin: Some(origin) })
 }
 
 /// Reads the changes to some tables from the binlog of a MySQL or MariaDB server.

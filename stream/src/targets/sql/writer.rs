@@ -12,7 +12,7 @@ use crate::{
     error::Result,
     model::{Key, Row},
     origin::mysql::{convert_rows, key_condition},
-    targets::{KeyError, TargetRow, TargetWrite},
+    targets::{KeyError, Mutation, TargetRow},
 };
 
 /// In this mode, a value that does not fit its column is an error, but every value that the origin
@@ -143,7 +143,7 @@ impl<'a> SqlWriter<'a> {
     }
 
     /// Applies `mutations`, and returns an error for each key that could not be written.
-    pub(crate) async fn write(&mut self, mutations: &[TargetWrite<'_>]) -> Result<Vec<KeyError>> {
+    pub(crate) async fn write(&mut self, mutations: &[Mutation<'_>]) -> Result<Vec<KeyError>> {
         let WritePlan { deletes, upserts, moved_out, mut key_errors } =
             WritePlan::new(&self.target.shards, mutations);
         // Deletes go first, because they free unique values that the upserts may need.
@@ -199,7 +199,7 @@ struct WritePlan<'a> {
 }
 
 impl<'a> WritePlan<'a> {
-    fn new(shards: &Shards, mutations: &[TargetWrite<'a>]) -> Self {
+    fn new(shards: &Shards, mutations: &[Mutation<'a>]) -> Self {
         let mut plan = Self::default();
         for mutation in mutations {
             if let Err(cause) = plan.add(shards, mutation) {
@@ -209,7 +209,7 @@ impl<'a> WritePlan<'a> {
         plan
     }
 
-    fn add(&mut self, shards: &Shards, mutation: &TargetWrite<'a>) -> Result<(), String> {
+    fn add(&mut self, shards: &Shards, mutation: &Mutation<'a>) -> Result<(), String> {
         let key = mutation.key;
         let Some(json) = &mutation.json else {
             for old_shard in old_shards(shards, mutation) {
@@ -230,7 +230,7 @@ impl<'a> WritePlan<'a> {
 }
 
 /// Returns the shards that may have had the row before this mutation.
-fn old_shards(shards: &Shards, mutation: &TargetWrite<'_>) -> Vec<u32> {
+fn old_shards(shards: &Shards, mutation: &Mutation<'_>) -> Vec<u32> {
     let Some(locations) = mutation.old_locations else { return (0..shards.count).collect() };
     let numbers = locations.iter().filter_map(|location| location.parse::<u32>().ok());
     numbers.filter(|&shard| shard < shards.count).collect()
