@@ -153,10 +153,22 @@ async fn watch_sends_an_event_for_each_version_until_the_node_shuts_down() {
     let mut node = ready_node(&env, "").await;
     let request = node.client.get(format!("{}/v1/datasets/items/watch", node.url));
     let mut events = request.send().await.unwrap();
-    assert_eq!(next_event(&mut events).await, Some(json!({ "version": first, "records": 500 })));
+    let digest = node.get("/version").await.json()["datasets"]["items"]["digest"].clone();
+    let first_event = json!({ "version": first, "records": 500, "digest": digest });
+    assert_eq!(next_event(&mut events).await, Some(first_event));
+
+    // These make new versions with the same records, so the digest stays the same.
+    for command in ["pause items", "resume items"] {
+        env.run(command).await.succeeds();
+        let event = next_event(&mut events).await.unwrap();
+        assert!(event["version"].as_u64().unwrap() > first);
+        assert_eq!(event["digest"], digest);
+    }
 
     let second = items(2).publish(&env).await;
-    assert_eq!(next_event(&mut events).await.unwrap()["version"], second);
+    let event = next_event(&mut events).await.unwrap();
+    assert_eq!(event["version"], second);
+    assert_ne!(event["digest"], digest);
     env.run("delete items").await.succeeds();
     assert_eq!(next_event(&mut events).await.unwrap()["deleted"], true);
 

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use snapsync_tests::harness::{CommandOutput, Node, TestEnv, wait_until};
 
-use crate::support::{LAB, ready_node, wait_for_current_report};
+use crate::support::{LAB, items, ready_node, wait_for_current_report};
 
 const CHROMIUM_FLAGS: &str = "--headless --disable-gpu --no-first-run \
     --disable-background-networking --disable-component-update --disable-sync --no-proxy-server \
@@ -57,4 +57,25 @@ async fn the_status_page_escapes_markup_and_works_without_redis() {
     .await;
     let page = render(&env, &node, record_fragment).await;
     assert!(page.contains("Redis is down") && page.contains("\"n\": 1.10"), "{page}");
+}
+
+#[tokio::test]
+async fn the_status_route_names_only_the_datasets_that_the_node_follows() {
+    let env = TestEnv::start(LAB).await;
+    items(1).publish(&env).await;
+    env.run("publish salaries items.jsonl --key id").await.succeeds();
+    let general = ready_node(&env, "--name general").await;
+    wait_for_current_report(&env, "salaries").await;
+    let restricted = ready_node(&env, "--name restricted --dataset items").await;
+
+    let response = restricted.get("/v1/status").await;
+    assert!(!response.text.contains("salaries"), "{}", response.text);
+    let overview = &response.json()["overview"];
+    assert_eq!(overview["datasets"]["items"]["records"], 500);
+    assert_eq!(overview["nodes"][0]["name"], "general");
+    assert!(overview["nodes"][0]["datasets"]["items"].is_object());
+
+    let overview = &general.get("/v1/status").await.json()["overview"];
+    assert_eq!(overview["datasets"]["salaries"]["records"], 500);
+    assert_eq!(env.json("status").await["datasets"]["salaries"]["records"], 500);
 }

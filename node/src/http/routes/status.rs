@@ -53,7 +53,7 @@ pub(in crate::http) async fn page() -> Response {
     (headers, PAGE_HTML).into_response()
 }
 
-/// Returns what this node serves, and an overview of the namespace if the store can be read.
+/// Returns what this node serves, and an overview of its datasets if the store can be read.
 pub(in crate::http) async fn status(State(node): State<Node>) -> Json<Value> {
     let cached_read = node.state.http.overview.within(OVERVIEW_CACHE_TTL, read_overview(&node));
     let overview = read_from_store(&node, cached_read).await;
@@ -71,7 +71,11 @@ async fn read_overview(node: &Node) -> Result<Arc<Overview>> {
     let Some(registry) = &services.registry else {
         return Err(Error::Unavailable("This node cannot read the reports of other nodes".into()));
     };
-    let overview = Overview::read(&*services.source, &**registry, services.clock.now()).await?;
+    let mut overview = Overview::read(&*services.source, &**registry, services.clock.now()).await?;
+    overview.datasets.retain(|name, _| node.follows(name.as_str()));
+    for other_node in &mut overview.nodes {
+        other_node.datasets.retain(|name, _| node.follows(name.as_str()));
+    }
     Ok(Arc::new(overview))
 }
 

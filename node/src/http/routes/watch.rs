@@ -28,7 +28,7 @@ use crate::{
 /// An event is made only when the client can take it, so a slow client skips to the newest version.
 #[utoipa::path(
     get, path = "/v1/datasets/{dataset}/watch", params(InDataset, Freshness),
-    responses((status = OK, description = "Events with `{\"version\", \"records\"}`", content_type = "text/event-stream", body = String)),
+    responses((status = OK, description = "Events with `{\"version\", \"records\", \"digest\"}`", content_type = "text/event-stream", body = String)),
 )]
 pub(in crate::http) async fn watch(
     State(node): State<Node>,
@@ -59,7 +59,11 @@ fn version_events(node: Node, dataset: String) -> impl Stream<Item = Result<Even
 }
 
 fn version_event(snapshot: &Snapshot) -> Event {
-    let mut data = json!({ "version": snapshot.version(), "records": snapshot.records() });
+    let mut data = json!({
+        "version": snapshot.version(),
+        "records": snapshot.records(),
+        "digest": snapshot.stamp().digest.to_string(),
+    });
     if snapshot.is_deleted() {
         data["deleted"] = true.into();
     }
