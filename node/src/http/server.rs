@@ -43,7 +43,8 @@ const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(50);
 const MAX_OVER_LIMIT_CONNECTIONS: usize = 256;
 /// How long a connection above `max_connections` may stay open.
 const OVER_LIMIT_TIMEOUT: Duration = Duration::from_secs(1);
-/// The largest size of a request's first line and headers together.
+/// The largest size of a request's first line and headers together. hyper also has a fixed limit of
+/// 65,534 bytes for the path and the query.
 const MAX_REQUEST_HEAD_BYTES: usize = 256 << 10;
 
 type ServiceResult = Result<Response, Infallible>;

@@ -24,12 +24,20 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(650);
 /// How often a connection's activity is checked.
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 
-/// The lowest bit of a socket's activity. It is set while the server waits for the client, either
-/// to send the rest of a request or to read a response.
+/// The most bytes that wait in the kernel until the client has room for them.
 ///
+/// By default that is up to 4 MiB, and a write succeeds again only after a third of it has been
+/// sent. A slow client would need longer for that than [`STALL_TIMEOUT`], and would look stalled.
+#[cfg(target_os = "linux")]
+const MAX_UNSENT_BYTES: u32 = 64 << 10;
+
+/// This bit of a socket's activity is set while the server waits for the rest of a request.
+const WAITING_FOR_REQUEST: u32 = 0b01;
+/// This bit is set while the server waits for the client to read a response.
+const WAITING_FOR_READER: u32 = 0b10;
 /// The other bits count completed writes. Reads do not count as progress, so a client cannot keep
 /// its connection by sending a request very slowly.
-const WAITING_FOR_CLIENT: u32 = 1;
+const WAITING_FOR_CLIENT: u32 = WAITING_FOR_REQUEST | WAITING_FOR_READER;
 
 /// A TCP stream that records its activity.
 pub(super) struct MonitoredSocket {
@@ -40,7 +48,10 @@ pub(super) struct MonitoredSocket {
 impl MonitoredSocket {
     /// Returns the socket, and a future that ends when its client has stalled or stayed idle.
     pub(super) fn new(stream: TcpStream) -> (Self, impl Future<Output = ()>) {
-        let activity = Arc::new(AtomicU32::new(WAITING_FOR_CLIENT));
+        // If this fails, only very slow clients are affected.
+        #[cfg(target_os = "linux")]
+        let _ = socket2::SockRef::from(&stream).set_tcp_notsent_lowat(MAX_UNSENT_BYTES);
+        let activity = Arc::new(AtomicU32::new(WAITING_FOR_REQUEST));
         let socket = Self { stream, activity: activity.clone() };
         (socket, wait_until_inactive(activity))
     }
@@ -53,9 +64,12 @@ impl MonitoredSocket {
 
     fn record_write<T>(&self, result: Poll<T>) -> Poll<T> {
         self.update_activity(|activity| {
-            let waiting = activity | WAITING_FOR_CLIENT;
-            // Adding 1 clears the lowest bit, and carries into the count of writes.
-            if result.is_ready() { waiting.wrapping_add(1) } else { waiting }
+            if result.is_ready() {
+                // Adding 1 clears both bits, and carries into the count of writes.
+                (activity | WAITING_FOR_CLIENT).wrapping_add(1)
+            } else {
+                activity | WAITING_FOR_READER
+            }
         });
         result
     }
@@ -63,7 +77,7 @@ impl MonitoredSocket {
 
 /// Returns when `activity` has not changed for as long as its state allows.
 async fn wait_until_inactive(activity: Arc<AtomicU32>) {
-    let mut last_seen = WAITING_FOR_CLIENT;
+    let mut last_seen = WAITING_FOR_REQUEST;
     let mut unchanged_for = Duration::ZERO;
     while unchanged_for < inactivity_timeout(last_seen) {
         sleep(CHECK_INTERVAL).await;
@@ -74,6 +88,11 @@ async fn wait_until_inactive(activity: Arc<AtomicU32>) {
             unchanged_for = Duration::ZERO;
             last_seen = current;
         }
+    }
+    if last_seen & WAITING_FOR_READER != 0 {
+        tracing::warn!(
+            "closing a connection whose client left an answer unread for {STALL_TIMEOUT:?}"
+        );
     }
 }
 
@@ -89,7 +108,7 @@ impl AsyncRead for MonitoredSocket {
     ) -> Poll<io::Result<()>> {
         let result = Pin::new(&mut self.stream).poll_read(context, buffer);
         if result.is_ready() {
-            self.update_activity(|activity| activity | WAITING_FOR_CLIENT);
+            self.update_activity(|activity| activity | WAITING_FOR_REQUEST);
         }
         result
     }
