@@ -71,6 +71,8 @@ pub struct NodeProgress {
     pub lag_seconds: u64,
     /// Why the node cannot switch to the head.
     pub error: Option<String>,
+    /// Why the node cannot write its disk cache.
+    pub cache_error: Option<String>,
 }
 
 impl Overview {
@@ -171,7 +173,8 @@ impl NodeProgress {
             "ahead"
         };
         let lag_seconds = first_missing.map_or(0, |manifest| now.since(manifest.time).as_secs());
-        Self { version, state, lag_seconds, error: report.failure.map(|failure| failure.message) }
+        let error = report.failure.map(|failure| failure.message);
+        Self { version, state, lag_seconds, error, cache_error: report.cache_error }
     }
 }
 

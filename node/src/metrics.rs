@@ -16,7 +16,7 @@ pub(crate) struct Metrics {
     pub(crate) apply_seconds: Histogram,
     /// HTTP requests, by route and status.
     pub(crate) requests: Counters<2>,
-    /// Failed attempts to follow, by dataset and cause.
+    /// Failed attempts to follow or to write the disk cache, by dataset and cause.
     failures: Counters<2>,
 }
 
@@ -36,6 +36,15 @@ impl Metrics {
             Error::UnsupportedFormat(_) => "newer_format",
             _ => "unavailable",
         };
+        self.count_failure_with_cause(dataset, cause);
+    }
+
+    /// Counts a failed write to the disk cache.
+    pub(crate) fn count_cache_failure(&self, dataset: &DatasetName) {
+        self.count_failure_with_cause(dataset, "disk_cache");
+    }
+
+    fn count_failure_with_cause(&self, dataset: &DatasetName, cause: &str) {
         let labels = [("dataset", dataset.to_string()), ("cause", cause.into())];
         self.failures.get_or_create(&labels).inc();
     }
@@ -54,7 +63,7 @@ impl Node {
             "From the start of a load to the switch",
             apply_seconds.clone(),
         );
-        scrape.add("failures", "Attempts to follow that failed", failures.clone());
+        scrape.add("failures", "Failed loads and disk cache writes", failures.clone());
         scrape.add("requests", "HTTP requests", requests.clone());
         scrape.text()
     }

@@ -1,17 +1,22 @@
 //! The limits on connections, requests and memory that keep a node answering.
 
+use std::time::Duration;
+
 use futures_util::future::join_all;
 use serde_json::json;
 use snapsync_tests::harness::{Node, TestEnv, wait_until};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
+    time::sleep,
 };
 
 use crate::support::{Items, LAB, PUBLISH_ITEMS, items, many_items, ready_node};
 
 /// The largest body that a node accepts for a lookup.
 const MAX_BODY_BYTES: usize = 4 << 20;
+/// The longest path and query that a node accepts.
+const MAX_URL_BYTES: usize = 65_534;
 /// The memory that a node has for all the large requests in flight.
 const REQUEST_BUDGET_BYTES: usize = 256 << 20;
 
@@ -73,6 +78,27 @@ async fn a_node_at_its_connection_limit_refuses_reads_answers_probes_and_drops_s
         join_all(connections.iter_mut().map(read_status)).await == [Some(200); 3]
     })
     .await;
+    node.process.wait_for_log("left an answer unread").await;
+}
+
+#[tokio::test]
+async fn a_client_that_reads_slowly_gets_its_whole_answer() {
+    let env = TestEnv::start(LAB).await;
+    let record = json!({ "id": 0, "text": "x".repeat(7_000_000) }).to_string();
+    env.write("items.jsonl", &record);
+    env.run(PUBLISH_ITEMS).await.succeeds();
+    let node = ready_node(&env, "").await;
+    let request = "GET /v1/datasets/items/records/0 HTTP/1.1\r\nConnection: close\r\n\r\n";
+    let mut connection = send_raw(&node, request).await;
+
+    // This reads 50 kB a second, for longer than the node waits for a stalled client.
+    let mut response = vec![0; 750_000];
+    for piece in response.chunks_mut(25_000) {
+        connection.read_exact(piece).await.unwrap();
+        sleep(Duration::from_millis(500)).await;
+    }
+    connection.read_to_end(&mut response).await.unwrap();
+    assert!(response.ends_with(record.as_bytes()), "only {} bytes arrived", response.len());
 }
 
 #[tokio::test]
@@ -80,6 +106,12 @@ async fn large_requests_are_refused_while_small_ones_are_still_served() {
     let env = TestEnv::start(LAB).await;
     items(1).publish(&env).await;
     let node = ready_node(&env, "").await;
+    let path = "/v1/datasets/items/records/";
+    for (url_bytes, status) in [(MAX_URL_BYTES, 404), (MAX_URL_BYTES + 1, 414)] {
+        let url = format!("{path}{}", "x".repeat(url_bytes - path.len()));
+        let mut connection = send_raw(&node, &format!("GET {url} HTTP/1.1\r\n\r\n")).await;
+        assert_eq!(read_status(&mut connection).await, Some(status));
+    }
     let lookup_status = async |key_count| {
         node.post("/v1/datasets/items/lookup", json!({ "keys": vec![1; key_count] })).await.status
     };
@@ -122,4 +154,63 @@ async fn a_node_refuses_versions_that_exceed_its_memory_and_stays_ready() {
     items(3).write(&env);
     env.run(&format!("{PUBLISH_ITEMS} --force")).await.succeeds();
     items(3).wait_until_served(&node).await;
+}
+
+/// Returns the value of the node's metric `snapsync_node_memory_bytes`.
+async fn memory_bytes(node: &Node) -> f64 {
+    let metrics = node.get("/metrics").await.text;
+    let value = metrics.lines().find_map(|line| line.strip_prefix("snapsync_node_memory_bytes "));
+    value.unwrap().parse().unwrap()
+}
+
+#[tokio::test]
+async fn the_scratch_space_of_a_load_counts_against_the_memory_limit() {
+    let env = TestEnv::start(LAB).await;
+    let small_version = items(1).publish(&env).await;
+    let node = ready_node(&env, "--max-memory 3MB").await;
+    let bytes_before = memory_bytes(&node).await;
+
+    // The page of this record is below 1 MB, but indexing it decodes all 7 MB.
+    env.write("large.jsonl", json!({ "id": 0, "text": "x".repeat(7_000_000) }).to_string());
+    env.run("publish large large.jsonl --key id --index id").await.succeeds();
+    wait_until("the node has tried to load it", async || {
+        let response = node.record("large", "0").await;
+        assert_eq!(response.status, 503);
+        response.text.contains("--max-memory")
+    })
+    .await;
+    wait_until("nothing stays reserved", async || memory_bytes(&node).await == bytes_before).await;
+    assert_eq!(items(1).wait_until_served(&node).await, small_version);
+}
+
+#[tokio::test]
+async fn a_new_version_takes_the_memory_of_one_that_only_a_cursor_keeps() {
+    let env = TestEnv::start(LAB).await;
+    let all_changed = |revision| Items { records: 2000, revision, stride: 1 };
+    all_changed(1).publish(&env).await;
+    let one_version = memory_bytes(&ready_node(&env, "").await).await;
+    let node = ready_node(&env, &format!("--max-memory {:.0}", one_version * 2.5)).await;
+    let publish = async |dataset: &str, revision| {
+        all_changed(revision).write(&env);
+        let output = env.json(&format!("publish {dataset} items.jsonl --key id --force")).await;
+        wait_until("the version is served", async || {
+            node.version(dataset).await == output["version"].as_u64()
+        })
+        .await;
+    };
+    let start_listing = async || {
+        let page = node.get("/v1/datasets/items/records?limit=1").await.json();
+        format!("/v1/datasets/items/records?limit=1&cursor={}", page["next"].as_str().unwrap())
+    };
+
+    // The room is needed first by the same dataset, and then by another one.
+    for (dataset, revision) in [("items", 2), ("other", 4)] {
+        let next_page = start_listing().await;
+        publish("items", revision).await;
+        // A client that goes on reading would keep its version for ever.
+        let keep_listing =
+            wait_until("the cursor is gone", async || node.get(&next_page).await.status == 410);
+        assert_eq!(node.get(&next_page).await.status, 200);
+        tokio::join!(publish(dataset, revision + 1), keep_listing);
+    }
 }

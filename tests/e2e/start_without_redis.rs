@@ -79,3 +79,44 @@ async fn a_node_starts_from_the_peer_with_the_newest_version() {
     env.redis.restart().await;
     assert_eq!(items(2).wait_until_served(&env.start_node("").await).await, version);
 }
+
+#[tokio::test]
+async fn a_dataset_that_is_deleted_while_the_disk_is_full_stays_deleted() {
+    let mut env = TestEnv::start(LAB).await;
+    items(1).publish(&env).await;
+    let first = env.start_node(CACHE_FLAG).await;
+    wait_until("the cache is written", async || env.path(CACHE_FILE).exists()).await;
+    drop(first);
+
+    // As on a full disk, the node cannot create its temporary file. It does not append to the
+    // file of an earlier process.
+    fs::create_dir(env.path(&format!("{CACHE_FILE}.draft"))).unwrap();
+    let node = ready_node(&env, &format!("{CACHE_FLAG} --name full")).await;
+    let wait_for_failures = async |count: u32| {
+        wait_until("the failures are counted", async || {
+            let metrics = node.get("/metrics").await.text;
+            let counted =
+                metrics.lines().find_map(|line| line.split_once(r#"cause="disk_cache"} "#));
+            counted.is_some_and(|(_, value)| value.parse::<u32>().unwrap() >= count)
+        })
+        .await;
+    };
+    items(2).publish(&env).await;
+    wait_for_failures(1).await;
+    wait_until("status shows the failure", async || {
+        env.run("status").await.stdout.contains("the disk cache fails: cannot write")
+    })
+    .await;
+
+    let length_with_records = env.path(CACHE_FILE).metadata().unwrap().len();
+    env.run("delete items").await.succeeds();
+    wait_for_failures(2).await;
+    wait_until("the records are erased", async || {
+        env.path(CACHE_FILE).metadata().unwrap().len() < length_with_records
+    })
+    .await;
+    drop(node);
+    env.redis.process.kill();
+    let response = ready_node(&env, CACHE_FLAG).await.record("items", "0").await;
+    assert_eq!((response.status, &response.json()["error"]["code"]), (404, &"deleted".into()));
+}

@@ -133,6 +133,9 @@ fn node_state(node: &NodeView, progress: Option<&NodeProgress>) -> String {
     match progress {
         None => "empty".into(),
         Some(NodeProgress { state, error: Some(error), .. }) => format!("{state}: {error}"),
+        Some(NodeProgress { state, cache_error: Some(error), .. }) => {
+            format!("{state}; the disk cache fails: {error}")
+        }
         Some(NodeProgress { state, .. }) => state.to_string(),
     }
 }

@@ -19,6 +19,8 @@ const TARGET_BODY_BYTES: usize = Segment::TARGET_BODY_BYTES / 4;
 /// About how many bytes of pages are rewritten for each byte of a delta. A change of a few dozen
 /// bytes rewrites a page of a few thousand.
 const WRITE_AMPLIFICATION: usize = 64;
+/// The memory that a decoded change takes, with the half that sorting adds.
+const BYTES_PER_CHANGE: usize = size_of::<Change<'_>>() * 3 / 2;
 
 /// A key and its new value, as stored in a body. A delete has no value.
 type StoredChange<'a> = (&'a [u8], Option<&'a [u8]>);
@@ -67,6 +69,15 @@ impl Delta {
         Ok(Self { bodies: bodies.collect::<Result<_>>()? })
     }
 
+    /// Returns the number of changes, including those that a later one replaces.
+    fn change_count(&self) -> usize {
+        let count_changes = |body: &Vec<u8>| {
+            yield_cpu();
+            items::<StoredChange<'_>>(body).count()
+        };
+        self.bodies.iter().map(count_changes).sum()
+    }
+
     /// Returns the last change to each key, in hash order.
     pub fn changes(&self) -> Result<Vec<Change<'_>>> {
         let mut changes = Vec::new();
@@ -107,7 +118,9 @@ pub(crate) async fn apply(
         delta_bytes.saturating_mul(WRITE_AMPLIFICATION).min(base.raw_bytes() as usize);
     let cache = cache.clone();
     offload(delta_bytes + rewritten_bytes, move || {
+        let _bodies_scratch = cache.reserve_scratch(delta_bytes)?;
         let delta = Delta::decode(&segments)?;
+        let _changes_scratch = cache.reserve_scratch(delta.change_count() * BYTES_PER_CHANGE)?;
         base.apply(&delta.changes()?, &*cache)
     })
     .await

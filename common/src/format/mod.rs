@@ -35,7 +35,7 @@ pub use json::Document;
 pub use loaded_version::LoadedVersion;
 pub use manifest::{CatalogEntry, ChangeCounts, Manifest, Reason, SegmentStats};
 pub use pages::{
-    Entry, NoCache, Page, PageCache, PageTable, RecordDiff, SymbolTable, ValueEncoder,
+    Entry, NoCache, Page, PageCache, PageTable, RecordDiff, ScratchGuard, SymbolTable, ValueEncoder,
 };
 pub use report::{DatasetReport, Failure, Loading, Report};
 pub use segment::{Segment, SegmentKind};

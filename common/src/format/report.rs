@@ -48,6 +48,9 @@ pub struct DatasetReport {
     /// Why the node does not serve the head.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failure: Option<Failure>,
+    /// Why the node cannot write its disk cache.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache_error: Option<String>,
 }
 
 /// A snapshot load in progress.

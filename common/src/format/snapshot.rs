@@ -9,8 +9,9 @@ use std::{
     },
 };
 
-use futures_util::{Stream, StreamExt, future::ready, stream};
+use futures_util::{FutureExt, Stream, StreamExt, future::ready, stream};
 use serde::{Deserialize, Serialize};
+use tokio::sync::Semaphore;
 
 use super::{
     Document, Page, Segment, SegmentKind, SymbolTable, ValueEncoder,
@@ -18,8 +19,11 @@ use super::{
 };
 use crate::{Digest, Error, KeyHash, PageCache, PageTable, Result, Version, runtime::offload};
 
-/// How many segments are encoded or decoded at the same time.
+/// How many segments of the usual size are encoded or decoded at the same time.
 const MAX_SEGMENTS_IN_FLIGHT: usize = 4;
+/// How many segments a reader has in stored form for each one that it decodes: that one, the next
+/// two, and one in the connection's buffer.
+const STORED_SEGMENTS_PER_DECODE: usize = 4;
 /// An upper bound on the bytes that a page's index, digest and length take in a body.
 const PAGE_OVERHEAD_BYTES: usize = 32;
 
@@ -45,12 +49,21 @@ pub fn write(table: &PageTable, version: Version) -> impl Stream<Item = Result<S
 
     let encoder = ValueEncoder::new(table.symbols().clone());
     let writer = Arc::new(SegmentWriter { table: table.clone(), encoder, version });
-    let positioned_ranges = split_into_segments(table).into_iter().zip(1..);
+    let ranges = split_into_segments(table);
+    let largest_bytes = ranges.iter().map(|range| range.bytes).max().unwrap_or(0);
+    let in_flight = MAX_SEGMENTS_IN_FLIGHT / segment_weight(largest_bytes);
+    let positioned_ranges = ranges.into_iter().zip(1..);
     let page_segments = stream::iter(positioned_ranges).map(move |(range, position)| {
         let writer = writer.clone();
         offload(range.bytes, move || writer.encode(range, position))
     });
-    stream::once(ready(descriptor_segment)).chain(page_segments.buffered(MAX_SEGMENTS_IN_FLIGHT))
+    stream::once(ready(descriptor_segment)).chain(page_segments.buffered(in_flight))
+}
+
+/// Returns for how many segments of the usual size a body of `bytes` counts. A page is never split,
+/// so a segment with a large record is larger than usual.
+fn segment_weight(bytes: usize) -> usize {
+    (bytes / Segment::TARGET_BODY_BYTES).clamp(1, MAX_SEGMENTS_IN_FLIGHT)
 }
 
 /// Encodes the page segments of one snapshot. Several threads share it.
@@ -109,19 +122,26 @@ pub async fn read(
     }
     let symbols = Arc::new(SymbolTable::from_hex(&symbols)?);
 
-    let decode = |segment: Result<Segment>| {
-        let symbols = symbols.clone();
-        let cache = cache.clone();
+    let decode_permits = Arc::new(Semaphore::new(MAX_SEGMENTS_IN_FLIGHT));
+    let wait_for_permits = |segment: Result<Segment>| {
         let size = segment.as_ref().map_or(0, Segment::raw_len);
-        offload(size, move || read_pages(&segment?, page_bits, &symbols, &*cache))
+        let permits = decode_permits.clone().acquire_many_owned(segment_weight(size) as u32);
+        permits.map(move |permits| (segment, size, permits))
     };
     // After an error, no further segment is started. Those that have started are still awaited,
     // because they add pages to `cache`.
     let failed = AtomicBool::new(false);
-    let mut decoded = segments
+    let decoded = segments
         .take_while(|_| ready(!failed.load(Relaxed)))
-        .map(decode)
+        .then(wait_for_permits)
+        .map(|(segment, size, permits)| {
+            let symbols = symbols.clone();
+            let cache = cache.clone();
+            let pages = offload(size, move || read_pages(&segment?, page_bits, &symbols, &*cache));
+            pages.inspect(move |_| drop(permits))
+        })
         .buffer_unordered(MAX_SEGMENTS_IN_FLIGHT);
+    let mut decoded = pin!(decoded);
     let mut results = Vec::new();
     while let Some(result) = decoded.next().await {
         if result.is_err() {
@@ -140,6 +160,8 @@ fn read_pages(
     symbols: &Arc<SymbolTable>,
     cache: &dyn PageCache,
 ) -> Result<Vec<(usize, Page)>> {
+    let stored_bytes = STORED_SEGMENTS_PER_DECODE * segment.bytes().len();
+    let _scratch = cache.reserve_scratch(stored_bytes + segment.raw_len())?;
     let body = segment.body()?;
     let mut pages = Vec::new();
     for item in items::<StoredPage<'_>>(&body) {

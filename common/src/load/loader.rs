@@ -48,6 +48,9 @@ pub async fn load(
             return Err(Error::corrupt("there is no snapshot or current version to start from"));
         }
     };
+    let stored_sizes =
+        path.deltas.iter().map(|delta| delta.segment_stats(SegmentKind::Delta).bytes);
+    let _scratch = cache.reserve_scratch(stored_sizes.sum::<u64>() as usize)?;
     let deltas: Vec<_> =
         fetch_segments(source, dataset, SegmentKind::Delta, &path.deltas).try_collect().await?;
     let table = delta::apply(base.clone(), deltas.clone(), cache).await?;

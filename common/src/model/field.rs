@@ -4,7 +4,7 @@ use std::{borrow::Cow, fmt};
 
 use serde::{
     Deserialize, Deserializer as _, Serialize,
-    de::{MapAccess, Visitor},
+    de::{MapAccess, SeqAccess, Visitor},
 };
 use serde_json::value::RawValue;
 
@@ -67,10 +67,9 @@ impl<'a> PathVisitor<'_, 'a> {
         let Self { path, on_value } = self;
         match (json.as_bytes().first(), path) {
             (Some(b'['), _) => {
-                let elements: Vec<&RawValue> = serde_json::from_str(json).unwrap_or_default();
-                for element in elements {
-                    PathVisitor { path, on_value }.visit_json(element.get());
-                }
+                let mut deserializer = serde_json::Deserializer::from_str(json);
+                // An invalid array just has no further values.
+                let _ = deserializer.deserialize_seq(Self { path, on_value });
             }
             (Some(b'{'), Some(_)) => {
                 let mut deserializer = serde_json::Deserializer::from_str(json);
@@ -94,7 +93,14 @@ impl<'a> Visitor<'a> for PathVisitor<'_, 'a> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object")
+        f.write_str("an object or an array")
+    }
+
+    fn visit_seq<A: SeqAccess<'a>>(self, mut elements: A) -> Result<(), A::Error> {
+        while let Some(element) = elements.next_element::<&RawValue>()? {
+            PathVisitor { path: self.path, on_value: self.on_value }.visit_json(element.get());
+        }
+        Ok(())
     }
 
     fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<(), A::Error> {

@@ -1,6 +1,6 @@
 //! Records, changes to records, and the key hash that orders both.
 
-use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
+use xxhash_rust::xxh3::{Xxh3, xxh3_64, xxh3_128_with_seed};
 
 use crate::Digest;
 
@@ -32,6 +32,11 @@ impl KeyHash {
     #[inline]
     pub fn digest(self, value: &[u8]) -> Digest {
         xxh3_128_with_seed(value, self.0).into()
+    }
+
+    /// Returns a hasher that computes [`Self::digest`] for a value that comes in pieces.
+    pub(crate) fn digest_hasher(self) -> Xxh3 {
+        Xxh3::with_seed(self.0)
     }
 
     /// Returns the low byte of the hash, which differs between most keys of one page.

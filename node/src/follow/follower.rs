@@ -16,7 +16,7 @@ use snapsync_common::{
 };
 use tokio::{
     sync::SemaphorePermit,
-    time::{Instant, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 use super::{
@@ -37,6 +37,8 @@ const ALWAYS_OFFLOAD: usize = usize::MAX;
 const STREAMED_LOG_INTERVAL: Duration = Duration::from_secs(10);
 /// How often the follower checks whether the readers of a replaced version are done.
 const RELEASE_INTERVAL: Duration = Duration::from_millis(100);
+/// How long a load that needs their memory waits for replaced versions to be freed.
+const MAX_RELEASE_WAIT: Duration = Duration::from_secs(1);
 /// The longest wait before a version that failed to load is tried again.
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(30);
 /// How often the follower asks its peers while the store cannot help.
@@ -102,7 +104,8 @@ impl Follower {
         self.load_from_disk(&disk_cache).await;
         let dataset = self.dataset.clone();
         let on_disk = dataset.current_id();
-        tokio::join!(biased; self.follow(), disk_cache.run_writer(&dataset, on_disk));
+        let node = self.node.clone();
+        tokio::join!(biased; self.follow(), disk_cache.run_writer(&node, &dataset, on_disk));
     }
 
     async fn load_from_disk(&mut self, disk_cache: &DiskCache) {
@@ -203,13 +206,35 @@ impl Follower {
         {
             return Err(failed.error.clone());
         }
-        let result = self.load_from_store(path).await;
+        let mut result = self.load_from_store(path).await;
+        if matches!(result, Err(Error::TooLarge(_))) && self.free_versions_kept_for_listings().await
+        {
+            result = self.load_from_store(path).await;
+        }
         if let Err(error) = &result {
             self.node.state.metrics.count_failure(&self.dataset.name, error);
             let retry_at = Instant::now() + self.backoff.next_wait();
             self.failed_load = FailedLoad::new(&path.target, error, retry_at);
         }
         result
+    }
+
+    /// Frees the replaced versions of all datasets that only listings keep in memory, because a new
+    /// version goes before an old cursor. Returns false if there are none.
+    async fn free_versions_kept_for_listings(&self) -> bool {
+        let datasets = self.node.state.datasets.load_full();
+        let affected: Vec<_> = datasets
+            .values()
+            .filter(|dataset| dataset.end_listings_of_replaced_versions())
+            .collect();
+        // Each follower frees the versions of its own dataset, once their last request has ended.
+        let started = Instant::now();
+        let is_waiting = || affected.iter().any(|dataset| dataset.has_replaced_versions());
+        while is_waiting() && started.elapsed() < MAX_RELEASE_WAIT {
+            self.release(self.dataset.take_unused_versions(), |snapshot| snapshot.table()).await;
+            sleep(RELEASE_INTERVAL).await;
+        }
+        !affected.is_empty()
     }
 
     /// Loads the version at the end of `path`, and switches to it.
@@ -299,7 +324,10 @@ impl Follower {
         };
         match result {
             Ok(()) => {}
-            Err(error @ Error::TooLarge(_)) => self.report_failure(UNKNOWN_VERSION, &error),
+            Err(error @ Error::TooLarge(_)) => {
+                self.report_failure(UNKNOWN_VERSION, &error);
+                self.free_versions_kept_for_listings().await;
+            }
             Err(error) => {
                 tracing::debug!(dataset = %self.dataset.name, "no copy from a peer: {error}");
             }
@@ -353,18 +381,13 @@ impl Follower {
         Ok(())
     }
 
-    /// Builds the indexes of `loaded`, and reserves their memory in place of the current indexes.
+    /// Builds the indexes of `loaded`, beside the current indexes and within the memory limit.
     async fn build_snapshot(&self, loaded: LoadedVersion) -> Result<Snapshot> {
         let current = self.dataset.current.load_full();
-        let current_index_bytes = current.as_deref().map_or(0, Snapshot::index_bytes);
+        let pool = self.node.state.page_pool.clone();
         let manifest = loaded.manifest();
         let work_bytes = manifest.raw_bytes as usize * manifest.settings.indexes.all().count();
-        let snapshot = offload(work_bytes, move || Snapshot::new(loaded, current.as_deref())).await;
-        self.node
-            .state
-            .page_pool
-            .resize_reservation(current_index_bytes, snapshot.index_bytes())?;
-        Ok(snapshot)
+        offload(work_bytes, move || Snapshot::build(loaded, current.as_deref(), &pool)).await
     }
 
     /// Records that an attempt to load has ended, which may make the node ready.

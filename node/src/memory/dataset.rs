@@ -40,6 +40,8 @@ pub(crate) struct DatasetStatus {
     pub(crate) first_attempt_ended: bool,
     /// Why the node cannot switch to the head.
     pub(crate) failure: Option<Failure>,
+    /// Why the last write to the disk cache failed, unless a later one succeeded.
+    pub(crate) cache_error: Option<String>,
     /// When the source was last seen to have the current records.
     pub(crate) source_checked: Timestamp,
     /// The snapshot that is being loaded.
@@ -98,7 +100,9 @@ impl Dataset {
         }
         status.failure = None;
 
-        if let Some(previous) = self.current.swap(Some(Arc::new(snapshot))) {
+        let snapshot = Arc::new(snapshot);
+        if let Some(previous) = self.current.swap(Some(snapshot.clone())) {
+            snapshot.take_over_shared_memory(&previous);
             replaced.push(previous);
         }
         self.switched.notify_waiters();
@@ -112,7 +116,8 @@ impl Dataset {
     /// Returns the version with this `id` if it is still in memory, so that a listing can go on.
     #[cfg(feature = "http")]
     pub(crate) fn find_version(&self, id: VersionId) -> Option<Arc<Snapshot>> {
-        self.versions_in_memory().into_iter().find(|snapshot| snapshot.stamp() == id)
+        let mut versions = self.versions_in_memory().into_iter();
+        versions.find(|snapshot| snapshot.stamp() == id && snapshot.accepts_cursors())
     }
 
     /// Returns the current version and the replaced ones.
@@ -136,7 +141,22 @@ impl Dataset {
         let excess = replaced.len().saturating_sub(MAX_VERSIONS_KEPT_FOR_LISTINGS);
         let mut unused: Vec<_> = replaced.extract_if(..excess, has_no_reader).collect();
         unused.extend(replaced.extract_if(.., is_unused));
+        for freed in &unused {
+            for older in replaced.iter().filter(|kept| kept.version() < freed.version()) {
+                older.take_over_shared_memory(freed);
+            }
+        }
         unused
+    }
+
+    /// Stops keeping the replaced versions for listings. Returns true if any was kept for one.
+    pub(crate) fn end_listings_of_replaced_versions(&self) -> bool {
+        let mut had_listing = false;
+        for snapshot in self.replaced.lock().iter() {
+            had_listing |= snapshot.recent_listing_time().is_some();
+            snapshot.end_listings();
+        }
+        had_listing
     }
 
     pub(crate) fn has_replaced_versions(&self) -> bool {
@@ -172,6 +192,7 @@ impl Dataset {
         });
         let mut report =
             DatasetReport { loading, failure: status.failure.clone(), ..DatasetReport::default() };
+        report.cache_error.clone_from(&status.cache_error);
         if let Some(current) = &*self.current.load() {
             report.serving = Some(current.stamp());
             report.records = current.records();
@@ -187,7 +208,10 @@ mod tests {
     use tokio::time::advance;
 
     use super::*;
-    use crate::testing::{ITEMS, first_version};
+    use crate::{
+        memory::PagePool,
+        testing::{EncodedVersion, ITEMS, first_version},
+    };
 
     fn snapshot(version: u64, value: &str) -> Snapshot {
         let table = first_version(&[("a", value)], &[]).table().clone();
@@ -234,6 +258,36 @@ mod tests {
 
         advance(Duration::from_secs(60)).await;
         assert_eq!(take_unused(&dataset).len(), MAX_VERSIONS_KEPT_FOR_LISTINGS);
+    }
+
+    #[test]
+    fn the_indexes_of_a_replaced_version_count_until_it_is_freed() {
+        let pool = Arc::new(PagePool::new(None));
+        let dataset = Dataset::new(ITEMS.parse().unwrap());
+        let keys: Vec<_> = (0..200).map(|key| key.to_string()).collect();
+        let records: Vec<_> = keys.iter().map(|key| (key.as_str(), r#"{"n":0}"#)).collect();
+        dataset.switch_to(Snapshot::build(first_version(&records, &["n"]), None, &pool).unwrap());
+        let one_index = pool.total_bytes();
+        let reader = dataset.current.load_full();
+        let change_record = |key: &str| {
+            let current = dataset.current.load_full().unwrap();
+            let next = EncodedVersion::delta(&current.loaded, &[(key, Some(r#"{"n":1}"#))]);
+            dataset.switch_to(Snapshot::build(next.loaded(), Some(&current), &pool).unwrap());
+        };
+
+        change_record(&keys[0]);
+        assert!((one_index + 1..one_index * 3 / 2).contains(&pool.total_bytes()));
+
+        // The reader's version shares less and less with the current one.
+        for key in &keys[1..] {
+            change_record(key);
+            take_unused(&dataset);
+        }
+        assert_eq!(pool.total_bytes(), 2 * one_index);
+
+        drop(reader);
+        assert_eq!(take_unused(&dataset), [1]);
+        assert_eq!(pool.total_bytes(), one_index);
     }
 
     #[tokio::test(start_paused = true)]

@@ -4,86 +4,98 @@
 //! key whose record has that value. Two versions share every part of the set that did not change.
 //! This is true even if half the records have the same value, because there is no list per value.
 
+use std::sync::Arc;
+
 use imbl::OrdSet;
 use rayon::prelude::*;
-use snapsync_common::{Field, KeyHash, PageTable, format::Entry, runtime::yield_cpu};
+use snapsync_common::{Field, KeyHash, PageTable, Result, format::Entry, runtime::yield_cpu};
+
+use super::{
+    PagePool,
+    postings::{Posting, PostingList},
+    reservation::Reservation,
+};
 
 /// The memory that one posting takes, including the unused space in the tree's nodes.
 const BYTES_PER_POSTING: u64 = 50;
+/// The memory of the tree's nodes that a change to one posting copies: a leaf and a branch.
+const COPIED_BYTES_PER_CHANGE: u64 = 768;
 /// The fewest pages that one rayon job reads when an index is built.
 const MIN_PAGES_PER_JOB: usize = 16;
 /// The fewest changed keys that one rayon job reads when an index is updated.
 const MIN_KEYS_PER_JOB: usize = 256;
 
-/// One member of an index. It says that the record with this key has this value in the field.
-///
-/// Postings sort by value first, so the keys for one value are next to each other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Posting {
-    value: KeyHash,
-    key: KeyHash,
-}
-
-/// The postings of one key, before and after a change.
-struct PostingChange {
-    before: Vec<Posting>,
-    after: Vec<Posting>,
-}
-
 /// The index on one field of one version.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub(crate) struct Index {
     pub(super) field: Field,
     postings: OrdSet<Posting>,
+    /// The memory that two versions share is counted only in the reservation of one of them.
+    reservation: Reservation,
 }
 
 impl Index {
-    /// Indexes every record of `table`.
-    pub(super) fn build(field: &Field, table: &PageTable) -> Self {
+    /// Indexes every record of `table`. Fails before it would exceed the memory limit.
+    pub(super) fn build(field: &Field, table: &PageTable, pool: &Arc<PagePool>) -> Result<Self> {
         let pages: Vec<_> = table.pages().collect();
-        let mut sorted: Vec<_> = pages
+        let entries = pages
             .par_iter()
             .with_min_len(MIN_PAGES_PER_JOB)
-            .flat_map_iter(|(_, page)| page.entries())
-            .flat_map_iter(|entry| postings_of(field, [entry]))
-            .collect();
+            .flat_map_iter(|(_, page)| page.entries());
+        let list = PostingList::read(field, entries, pool, BYTES_PER_POSTING)?;
+        let reservation = Reservation::new(pool, list.postings.len() as u64 * BYTES_PER_POSTING)?;
+
         // Sorted inserts are faster, because each one finds its path through the tree in the CPU
         // cache.
-        sorted.par_sort_unstable();
-
         let mut postings = OrdSet::new();
-        for posting in sorted {
+        for &posting in &list.postings {
             yield_cpu();
             postings.insert(posting);
         }
-        Self { field: field.clone(), postings }
+        Ok(Self { field: field.clone(), postings, reservation })
     }
 
     /// Returns the index of `new`. `self` must be the index of `old`, and `changed` must list the
-    /// keys in which the two tables differ.
-    pub(super) fn updated(&self, old: &PageTable, new: &PageTable, changed: &[KeyHash]) -> Self {
-        // This reads every record with the key's hash. Two keys with the same hash can share a
+    /// keys in which the two tables differ. Fails before it would exceed the memory limit.
+    pub(super) fn updated(
+        &self,
+        old: &PageTable,
+        new: &PageTable,
+        changed: &[KeyHash],
+        pool: &Arc<PagePool>,
+    ) -> Result<Self> {
+        // This reads every record with a key's hash. Two keys with the same hash can share a
         // posting, which must stay if only one of them loses the value.
-        let change_of = |&key: &KeyHash| PostingChange {
-            before: postings_of(&self.field, old.with_hash(key)),
-            after: postings_of(&self.field, new.with_hash(key)),
+        let changed_postings = |table: &PageTable| {
+            let keys = changed.par_iter().with_min_len(MIN_KEYS_PER_JOB);
+            let entries = keys.flat_map_iter(|&key| table.with_hash(key));
+            PostingList::read(&self.field, entries, pool, 0)
         };
-        let changes: Vec<_> = changed
-            .par_iter()
-            .with_min_len(MIN_KEYS_PER_JOB)
-            .map(change_of)
-            .filter(|change| change.before != change.after)
-            .collect();
+        let mut removed = changed_postings(old)?;
+        let mut added = changed_postings(new)?;
+        removed.remove_common(&mut added);
 
-        let mut index = self.clone();
-        for change in changes {
+        let added_count = added.postings.len() as u64;
+        let removed_count = removed.postings.len() as u64;
+        let kept_bytes = self.estimated_bytes() - removed_count * BYTES_PER_POSTING;
+        let copied_bytes = kept_bytes.min((added_count + removed_count) * COPIED_BYTES_PER_CHANGE);
+        let reservation = Reservation::new(pool, copied_bytes + added_count * BYTES_PER_POSTING)?;
+
+        let mut postings = self.postings.clone();
+        for posting in &removed.postings {
             yield_cpu();
-            for posting in &change.before {
-                index.postings.remove(posting);
-            }
-            index.postings.extend(change.after);
+            postings.remove(posting);
         }
-        index
+        for &posting in &added.postings {
+            yield_cpu();
+            postings.insert(posting);
+        }
+        Ok(Self { field: self.field.clone(), postings, reservation })
+    }
+
+    /// Takes over the reservation for the memory that this index shares with `other`.
+    pub(super) fn take_over_shared_memory(&self, other: &Self) {
+        self.reservation.take_from(&other.reservation, self.estimated_bytes());
     }
 
     /// Returns the records of `table` in which the field has `value`, in hash order.
@@ -107,7 +119,7 @@ impl Index {
             .filter(move |entry| has_value(&self.field, entry, value))
     }
 
-    pub(super) fn estimated_bytes(&self) -> u64 {
+    fn estimated_bytes(&self) -> u64 {
         self.postings.len() as u64 * BYTES_PER_POSTING
     }
 }
@@ -118,22 +130,10 @@ fn has_value(field: &Field, entry: &Entry<'_>, wanted: &str) -> bool {
     found
 }
 
-/// Returns one posting for each value that `field` has in each of `entries`.
-fn postings_of<'a>(field: &Field, entries: impl IntoIterator<Item = Entry<'a>>) -> Vec<Posting> {
-    let mut postings = Vec::new();
-    for entry in entries {
-        yield_cpu();
-        let key = KeyHash::of(entry.key);
-        field.values(&entry.value(), &mut |value| {
-            postings.push(Posting { value: KeyHash::of(value.as_bytes()), key });
-        });
-    }
-    postings
-}
-
 #[cfg(test)]
 mod tests {
-    use snapsync_common::NoCache;
+    use bytesize::ByteSize;
+    use snapsync_common::{Error, NoCache};
 
     use super::*;
     use crate::testing::{apply, first_version};
@@ -149,8 +149,12 @@ mod tests {
         first_version(&records, &[]).table().clone()
     }
 
+    fn unlimited() -> Arc<PagePool> {
+        Arc::new(PagePool::new(None))
+    }
+
     fn build(table: &PageTable) -> Index {
-        Index::build(&"tag".into(), table)
+        Index::build(&"tag".into(), table, &unlimited()).unwrap()
     }
 
     fn find(index: &Index, table: &PageTable, value: &str, after: Option<&str>) -> Vec<String> {
@@ -197,7 +201,7 @@ mod tests {
         let new = apply(&old, &changes, &NoCache);
         let changed = changes.map(|(key, _)| KeyHash::of(key.as_bytes()));
 
-        let updated = build(&old).updated(&old, &new, &changed);
+        let updated = build(&old).updated(&old, &new, &changed, &unlimited()).unwrap();
         assert_eq!(updated.postings, build(&new).postings);
     }
 
@@ -207,5 +211,24 @@ mod tests {
         let mut index = build(&table);
         index.postings.insert(Posting { value: KeyHash::of(b"y"), key: KeyHash::of(b"a") });
         assert_eq!(find(&index, &table, "y", None), ["b"]);
+    }
+
+    #[test]
+    fn an_index_that_does_not_fit_is_refused_and_leaves_nothing_reserved() {
+        let pool = Arc::new(PagePool::new(Some(ByteSize::kb(100))));
+        let old = table();
+        let old_index = Index::build(&"tag".into(), &old, &pool).unwrap();
+        assert_eq!(pool.total_bytes(), 5 * BYTES_PER_POSTING);
+
+        // The first index is too large for the limit. For the second, even the list is too large.
+        for count in [5000, 500_000] {
+            let record = format!(r#"{{"tag":{:?}}}"#, Vec::from_iter(0..count));
+            let new = apply(&old, &[("a", Some(&record))], &NoCache);
+            let built = Index::build(&"tag".into(), &new, &pool);
+            assert!(matches!(built, Err(Error::TooLarge(_))));
+            let updated = old_index.updated(&old, &new, &[KeyHash::of(b"a")], &pool);
+            assert!(matches!(updated, Err(Error::TooLarge(_))));
+            assert_eq!(pool.total_bytes(), 5 * BYTES_PER_POSTING);
+        }
     }
 }

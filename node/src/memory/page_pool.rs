@@ -16,8 +16,12 @@ use foldhash::quality::RandomState;
 use moka::sync::Cache;
 use parking_lot::Mutex;
 use snapsync_common::{
-    Digest, Error, PageCache, PageTable, Result, format::Page, runtime::yield_cpu,
+    Digest, Error, PageCache, PageTable, Result,
+    format::{Page, ScratchGuard},
+    runtime::yield_cpu,
 };
+
+use super::reservation::Reservation;
 
 /// The memory that a page takes in addition to its data: its header, and moka's entry for it.
 const PAGE_OVERHEAD_BYTES: usize = 400;
@@ -29,7 +33,7 @@ const MAX_WEIGHT_LAG_BYTES: u64 = 4 << 20;
 #[derive(Debug)]
 pub(crate) struct PagePool {
     cache: Cache<PageKey, Page, RandomState>,
-    /// The memory of indexes and of pending pages, which also counts against the limit.
+    /// The memory of indexes, scratch space and pending pages, which also counts against the limit.
     reserved_bytes: AtomicU64,
     limit: Option<ByteSize>,
 }
@@ -61,7 +65,7 @@ impl PagePool {
     /// Changes a reservation for memory outside the cache from `old_bytes` to `new_bytes`.
     ///
     /// Fails, and changes nothing, if the growth would exceed the limit.
-    pub(crate) fn resize_reservation(&self, old_bytes: u64, new_bytes: u64) -> Result<()> {
+    pub(super) fn resize_reservation(&self, old_bytes: u64, new_bytes: u64) -> Result<()> {
         if new_bytes > old_bytes {
             self.check_limit(new_bytes - old_bytes)?;
         }
@@ -85,7 +89,7 @@ impl PagePool {
         )))
     }
 
-    /// Returns the memory that pages and indexes take.
+    /// Returns the memory that pages, indexes and the scratch space of loads take.
     pub(crate) fn total_bytes(&self) -> u64 {
         self.usage().bytes + self.reserved_bytes.load(Relaxed)
     }
@@ -163,6 +167,11 @@ impl PageCache for DatasetPages {
         self.pool.resize_reservation(0, weight(page))?;
         self.pending.lock().push(page.clone());
         Ok(())
+    }
+
+    fn reserve_scratch(&self, bytes: usize) -> Result<ScratchGuard> {
+        let reservation = Reservation::for_scratch(&self.pool, bytes as u64)?;
+        Ok(reservation.map(|reservation| Box::new(reservation) as _))
     }
 }
 

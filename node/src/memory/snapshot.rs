@@ -1,17 +1,17 @@
 //! One immutable version of a dataset, and the reads on it.
 
-use std::{borrow::Cow, time::Duration};
+use std::{borrow::Cow, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use snapsync_common::{
     KeyHash, LoadedVersion, PageTable, Version, VersionId,
-    format::{Entry, Manifest},
+    format::{Entry, Manifest, Page},
     runtime::yield_cpu,
 };
 use tokio::time::Instant;
 
-use super::index::Index;
+use super::{PagePool, index::Index, reservation::Reservation};
 
 /// How long a replaced version stays in memory after a listing last read a page of it.
 const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
@@ -27,8 +27,16 @@ const INDEX_REBUILD_DIVISOR: u64 = 4;
 pub struct Snapshot {
     pub(crate) loaded: LoadedVersion,
     indexes: Vec<Index>,
-    /// When a listing last got a cursor into this version.
-    last_listed: Mutex<Option<Instant>>,
+    listings: Mutex<Listings>,
+}
+
+/// How listings use a version.
+#[derive(Debug, Default)]
+struct Listings {
+    /// When a listing last got a cursor into the version.
+    last_used: Option<Instant>,
+    /// Whether the cursors were given up, to make room for a new version.
+    are_ended: bool,
 }
 
 /// A record of a [`Snapshot`]. Its value is decoded only when you ask for it.
@@ -59,10 +67,15 @@ impl<'a> Record<'a> {
 }
 
 impl Snapshot {
-    /// Creates a snapshot, and builds the indexes that its manifest lists.
+    /// Creates a snapshot, and builds the indexes that its manifest lists. Fails if they do not fit
+    /// in `pool`, beside those of the other versions.
     ///
     /// If `previous` has an index on the same field, only the changed records are indexed.
-    pub(crate) fn new(loaded: LoadedVersion, previous: Option<&Self>) -> Self {
+    pub(crate) fn build(
+        loaded: LoadedVersion,
+        previous: Option<&Self>,
+        pool: &Arc<PagePool>,
+    ) -> snapsync_common::Result<Self> {
         let table = loaded.table();
         // All indexes need the same list of changed keys, so it is computed at most once.
         let mut changed = None;
@@ -71,15 +84,24 @@ impl Snapshot {
             if let Some(previous) = previous
                 && let Ok(previous_index) = previous.index(field.as_str())
             {
-                let changed = changed.get_or_insert_with(|| changed_keys(previous.table(), table));
-                if changed.len() as u64 <= table.records() / INDEX_REBUILD_DIVISOR {
-                    indexes.push(previous_index.updated(previous.table(), table, changed));
+                let old = previous.table();
+                let changed_pages = table.pages_not_in([old]).chain(old.pages_not_in([table]));
+                let _scratch = reserve_for_decoding(changed_pages, pool)?;
+                if let Some(keys) = changed.get_or_insert_with(|| changed_keys_if_few(old, table)) {
+                    indexes.push(previous_index.updated(old, table, keys, pool)?);
                     continue;
                 }
             }
-            indexes.push(Index::build(field, table));
+            let _scratch = reserve_for_decoding(table.pages().map(|(_, page)| page), pool)?;
+            indexes.push(Index::build(field, table, pool)?);
         }
-        Self { loaded, indexes, last_listed: Mutex::default() }
+        Ok(Self { loaded, indexes, listings: Mutex::default() })
+    }
+
+    /// Does the same as [`Self::build`], without a memory limit.
+    #[cfg(test)]
+    pub(crate) fn new(loaded: LoadedVersion, previous: Option<&Self>) -> Self {
+        Self::build(loaded, previous, &Arc::new(PagePool::new(None))).unwrap()
     }
 
     /// Returns the version's number. Numbers increase, with gaps.
@@ -142,8 +164,14 @@ impl Snapshot {
         Err(NoSuchIndex(fields.join(", ")))
     }
 
-    pub(crate) fn index_bytes(&self) -> u64 {
-        self.indexes.iter().map(Index::estimated_bytes).sum()
+    /// Takes over the reservations for the parts of the indexes that this version shares with
+    /// `other`, so that those parts still count after `other` is freed.
+    pub(super) fn take_over_shared_memory(&self, other: &Self) {
+        for index in &self.indexes {
+            if let Ok(other_index) = other.index(index.field.as_str()) {
+                index.take_over_shared_memory(other_index);
+            }
+        }
     }
 
     /// Returns true if this version is a tombstone.
@@ -154,23 +182,55 @@ impl Snapshot {
     /// Keeps this version in memory for a while even if it is replaced, so a listing can finish.
     #[cfg(feature = "http")]
     pub(crate) fn keep_for_listing(&self) {
-        *self.last_listed.lock() = Some(Instant::now());
+        self.listings.lock().last_used = Some(Instant::now());
     }
 
-    /// Returns when a listing last used this version, unless that listing has timed out.
+    /// Returns when a listing last used this version, unless that listing has timed out or ended.
     pub(super) fn recent_listing_time(&self) -> Option<Instant> {
-        self.last_listed.lock().filter(|time| time.elapsed() < LISTING_TIMEOUT)
+        let listings = self.listings.lock();
+        listings.last_used.filter(|time| !listings.are_ended && time.elapsed() < LISTING_TIMEOUT)
+    }
+
+    /// Makes the cursors into this version invalid for good.
+    pub(super) fn end_listings(&self) {
+        self.listings.lock().are_ended = true;
+    }
+
+    #[cfg(feature = "http")]
+    pub(super) fn accepts_cursors(&self) -> bool {
+        !self.listings.lock().are_ended
     }
 }
 
+/// Reserves the memory for the values of `pages` that the threads decode at the same time.
+fn reserve_for_decoding<'a>(
+    pages: impl Iterator<Item = &'a Page>,
+    pool: &Arc<PagePool>,
+) -> snapsync_common::Result<Option<Reservation>> {
+    let mut largest_bytes = 0;
+    let mut total_bytes = 0;
+    for page in pages {
+        largest_bytes = page.raw_bytes().max(largest_bytes);
+        total_bytes += page.raw_bytes();
+    }
+    // Even a single thread has two values when it compares two versions of a record.
+    let values_at_once = rayon::current_num_threads().max(2) as u64;
+    Reservation::for_scratch(pool, total_bytes.min(largest_bytes * values_at_once))
+}
+
 /// Returns the hash of each key that was added, changed or removed between two tables.
-fn changed_keys(old: &PageTable, new: &PageTable) -> Vec<KeyHash> {
+///
+/// Returns `None` if there are so many that the indexes should be built again.
+fn changed_keys_if_few(old: &PageTable, new: &PageTable) -> Option<Vec<KeyHash>> {
     let mut keys = Vec::new();
     for change in new.changes_since(old) {
         yield_cpu();
+        if keys.len() as u64 == new.records() / INDEX_REBUILD_DIVISOR {
+            return None;
+        }
         keys.push(KeyHash::of(change.key()));
     }
-    keys
+    Some(keys)
 }
 
 #[cfg(test)]

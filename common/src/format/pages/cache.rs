@@ -1,4 +1,4 @@
-//! The interface through which a load reuses pages that are already in memory.
+//! The interface through which a load reuses pages, and stays within a memory limit.
 
 use std::sync::Arc;
 
@@ -12,7 +12,15 @@ pub trait PageCache: Send + Sync {
 
     /// Adds a new page. Fails if there is no room for it.
     fn insert(&self, page: &Page) -> Result<()>;
+
+    /// Reserves `bytes` for buffers that a load is about to allocate. Fails if there is no room.
+    fn reserve_scratch(&self, _bytes: usize) -> Result<ScratchGuard> {
+        Ok(None)
+    }
 }
+
+/// Keeps scratch space reserved until it is dropped. It is `None` if nothing had to be reserved.
+pub type ScratchGuard = Option<Box<dyn Send + Sync>>;
 
 /// A cache that keeps nothing, for a reader that has only one version at a time.
 #[derive(Debug)]

@@ -17,7 +17,7 @@ mod table;
 mod training;
 
 pub use self::{
-    cache::{NoCache, PageCache},
+    cache::{NoCache, PageCache, ScratchGuard},
     diff::RecordDiff,
     page::{Entry, Page},
     symbols::{SymbolTable, ValueEncoder},

@@ -123,9 +123,10 @@ impl Page {
             if tag != hash.tag() || !is_in_order || !SymbolTable::is_complete(encoded_value) {
                 return Err(malformed());
             }
-            let value = symbols.decode_into(encoded_value, &mut buffer);
-            digest = digest + hash.digest(value);
-            raw_bytes += (key.len() + value.len()) as u64;
+            let (record_digest, value_bytes) =
+                symbols.digest_and_size(hash, encoded_value, &mut buffer);
+            digest = digest + record_digest;
+            raw_bytes += (key.len() + value_bytes) as u64;
             previous = Some((hash, key));
         }
         Ok(Self::new(PageHeader { digest, raw_bytes, symbols: symbols.clone() }, bytes))
@@ -169,6 +170,15 @@ impl Page {
         }
         let header = PageHeader { digest, raw_bytes, symbols: encoder.symbols().clone() };
         Some(Self::new(header, &write_rows(&rows)))
+    }
+
+    /// Returns about how much memory [`Self::merge`] allocates. It decodes the replaced values and
+    /// encodes the new ones, and then copies all rows twice.
+    pub(super) fn merge_scratch_bytes(old: Option<&Self>, changes: &[Change<'_>]) -> usize {
+        let old_bytes = old.map_or(0, |page| page.raw_bytes() as usize + page.size());
+        let new_bytes: usize =
+            changes.iter().flat_map(|change| change.value).map(<[u8]>::len).sum();
+        old_bytes + 2 * new_bytes
     }
 
     /// Returns the page's rows, encoded with the symbols of `encoder`.

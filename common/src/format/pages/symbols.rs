@@ -8,10 +8,12 @@ use std::{fmt, sync::Arc};
 use fsst::{Compressor, CompressorBuilder, Decompressor, ESCAPE_CODE, Symbol};
 
 use super::training;
-use crate::{Error, Result};
+use crate::{Digest, Error, KeyHash, Result};
 
 pub(super) const MAX_SYMBOLS: usize = 255;
 pub(super) const MAX_SYMBOL_BYTES: usize = 8;
+/// A longer encoded value is hashed in pieces of this size, so that the buffer stays small.
+const MAX_PIECE_BYTES: usize = 32 << 10;
 
 /// An FSST symbol table, which has the symbol for each one-byte code.
 #[derive(PartialEq, Eq)]
@@ -85,11 +87,40 @@ impl SymbolTable {
         trailing_escapes % 2 == 0
     }
 
+    /// Returns the digest of the record with this key and encoded value, and the value's decoded
+    /// size. `buffer` is scratch space that calls can share.
+    #[inline]
+    pub(super) fn digest_and_size(
+        &self,
+        key: KeyHash,
+        mut encoded: &[u8],
+        buffer: &mut Vec<u8>,
+    ) -> (Digest, usize) {
+        if encoded.len() <= MAX_PIECE_BYTES {
+            let value = self.decode_into(encoded, buffer);
+            return (key.digest(value), value.len());
+        }
+        let mut hasher = key.digest_hasher();
+        let mut size = 0;
+        while !encoded.is_empty() {
+            let mut end = encoded.len().min(MAX_PIECE_BYTES);
+            // An escape code must stay together with the byte after it.
+            if !Self::is_complete(&encoded[..end]) {
+                end += 1;
+            }
+            let piece = self.decode_into(&encoded[..end], buffer);
+            hasher.update(piece);
+            size += piece.len();
+            encoded = &encoded[end..];
+        }
+        (hasher.digest128().into(), size)
+    }
+
     /// Decodes a value into `buffer`, which saves one allocation for each record.
     ///
     /// It is written by hand, because `fsst` has no safe function that reuses a buffer.
     #[inline]
-    pub(super) fn decode_into<'a>(&self, encoded: &[u8], buffer: &'a mut Vec<u8>) -> &'a [u8] {
+    fn decode_into<'a>(&self, encoded: &[u8], buffer: &'a mut Vec<u8>) -> &'a [u8] {
         let max_decoded_bytes = MAX_SYMBOL_BYTES * encoded.len();
         if buffer.len() < max_decoded_bytes {
             buffer.resize(max_decoded_bytes, 0);
@@ -160,5 +191,26 @@ impl ValueEncoder {
             &mut ends,
         );
         (encoded, ends)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_value_is_hashed_with_a_small_buffer_wherever_its_escapes_are() {
+        let symbols = Arc::new(SymbolTable::train([&b"aaaaaaaa bbbb"[..]; 50]));
+        let encoder = ValueEncoder::new(symbols.clone());
+        let key = KeyHash::of(b"key");
+        for prefix in [&b""[..], b"a", b"aaaaaaaa", b"aaaaaaaa bbbb"] {
+            for filler in [b'a', b'z', ESCAPE_CODE] {
+                let value = [prefix, &vec![filler; 1 << 20]].concat();
+                let mut buffer = Vec::new();
+                let result = symbols.digest_and_size(key, &encoder.encode(&value), &mut buffer);
+                assert_eq!(result, (key.digest(&value), value.len()));
+                assert!(buffer.len() < value.len() / 2);
+            }
+        }
     }
 }

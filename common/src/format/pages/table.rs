@@ -154,6 +154,8 @@ impl PageTable {
         for page_changes in changes.chunk_by(|a, b| self.page_index(a) == self.page_index(b)) {
             let slot = &mut slots[self.page_index(&page_changes[0]) % PAGES_PER_CHUNK];
             let old_page = slot.take();
+            let scratch_bytes = Page::merge_scratch_bytes(old_page.as_ref(), page_changes);
+            let _scratch = cache.reserve_scratch(scratch_bytes)?;
             if let Some(new_page) = Page::merge(old_page.as_ref(), page_changes, encoder) {
                 growth = growth.plus(PageTotals::of(&new_page));
                 cache.insert(&new_page)?;

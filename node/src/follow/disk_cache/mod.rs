@@ -2,7 +2,11 @@
 //!
 //! A full copy is written to a temporary file, which is then renamed. A small change is appended
 //! instead, as its deltas followed by a manifest. A reader ignores deltas that have no manifest
-//! after them, so a crash during an append loses only that append.
+//! after them, so a crash during an append loses only that append. If the disk is too full for a
+//! tombstone, that is written over the file, so that a deleted dataset never comes back.
+
+#[cfg(test)]
+mod tests;
 
 use std::{io, path::PathBuf, pin::pin, sync::Arc, time::Duration};
 
@@ -16,10 +20,10 @@ use tokio::{
     fs::{self, File, OpenOptions},
     io::AsyncWriteExt,
     sync::{Notify, Semaphore},
-    time::sleep,
+    time::{sleep, timeout},
 };
 
-use crate::memory::Dataset;
+use crate::{Node, memory::Dataset};
 
 const FILE_SUFFIX: &str = ".copy";
 /// The shortest time between two writes, so that many small versions share one fsync.
@@ -167,27 +171,49 @@ impl DiskCache {
     /// Keeps the file at the current version of `dataset`. This never returns.
     ///
     /// `on_disk` is the version that was read from the file at the start.
-    pub(super) async fn run_writer(&self, dataset: &Dataset, on_disk: Option<VersionId>) {
+    pub(super) async fn run_writer(
+        &self,
+        node: &Node,
+        dataset: &Dataset,
+        on_disk: Option<VersionId>,
+    ) {
         let mut file = FileState { version_id: on_disk, ..FileState::default() };
-        let mut is_failing = false;
+        self.switched.notified().await;
         loop {
-            if !is_failing {
-                self.switched.notified().await;
-            }
             match self.update_file(dataset, file).await {
                 Ok(updated) => {
                     file = updated;
-                    is_failing = false;
+                    dataset.status.lock().cache_error = None;
                     sleep(MIN_WRITE_INTERVAL).await;
+                    self.switched.notified().await;
                 }
                 Err(error) => {
-                    if !is_failing {
-                        tracing::warn!("cannot write {}: {error}", self.path.display());
-                    }
                     file = FileState::default();
-                    is_failing = true;
-                    sleep(RETRY_DELAY).await;
+                    self.report_failure(node, dataset, &error);
+                    // A delete ends the wait early. Either way, the next attempt is due.
+                    let _ = timeout(RETRY_DELAY, self.wait_for_delete(dataset)).await;
                 }
+            }
+        }
+    }
+
+    /// Shows a failed write in the metrics and the node's report. Only the first one is logged.
+    fn report_failure(&self, node: &Node, dataset: &Dataset, error: &io::Error) {
+        node.state.metrics.count_cache_failure(&dataset.name);
+        let message = format!("cannot write {}: {error}", self.path.display());
+        let previous = dataset.status.lock().cache_error.replace(message.clone());
+        if previous.is_none() {
+            tracing::warn!("{message}");
+            node.state.report_now.notify_one();
+        }
+    }
+
+    /// Waits until `dataset` switches to a tombstone.
+    async fn wait_for_delete(&self, dataset: &Dataset) {
+        loop {
+            self.switched.notified().await;
+            if dataset.current.load().as_ref().is_some_and(|current| current.is_deleted()) {
+                return;
             }
         }
     }
@@ -206,7 +232,11 @@ impl DiskCache {
             return Ok(file);
         }
 
-        let length = self.write_full_copy(&current.loaded).await?;
+        let written = self.write_full_copy(&current.loaded).await;
+        if written.is_err() && current.is_deleted() {
+            self.erase_records(&current.loaded).await;
+        }
+        let length = written?;
         let append_allowance = MIN_APPEND_ALLOWANCE_BYTES.max(length / APPEND_ALLOWANCE_DIVISOR);
         Ok(FileState { version_id: Some(current.stamp()), length, append_allowance })
     }
@@ -225,157 +255,46 @@ impl DiskCache {
     async fn write_full_copy(&self, loaded: &LoadedVersion) -> io::Result<u64> {
         fs::create_dir_all(&self.dir.path).await?;
         let temporary_path = self.path.with_added_extension("draft");
-        let mut file = File::create(&temporary_path).await?;
-        let mut segments = pin!(archive::write(loaded.table(), loaded.manifest()));
-        while let Some(segment) = segments.try_next().await.map_err(io::Error::other)? {
-            file.write_all(segment.bytes()).await?;
+        let replace = async {
+            let length = write_archive(File::create(&temporary_path).await?, loaded).await?;
+            fs::rename(&temporary_path, &self.path).await?;
+            Ok(length)
+        };
+        let result = replace.await;
+        if result.is_err() {
+            // A partial copy would keep the disk full. The removal fails if there is none.
+            let _ = fs::remove_file(&temporary_path).await;
         }
-        file.flush().await?;
-        file.sync_all().await?;
-        fs::rename(temporary_path, &self.path).await?;
-        Ok(file.metadata().await?.len())
+        result
+    }
+
+    /// Writes `tombstone` over the file, which needs no free space on most file systems. If even
+    /// that fails, it removes the file.
+    async fn erase_records(&self, tombstone: &LoadedVersion) {
+        let overwrite = async {
+            let file = OpenOptions::new().write(true).open(&self.path).await?;
+            write_archive(file, tombstone).await
+        };
+        if overwrite.await.is_err()
+            && let Err(error) = fs::remove_file(&self.path).await
+            && error.kind() != io::ErrorKind::NotFound
+        {
+            let path = self.path.display();
+            tracing::error!("{path} may still have a deleted dataset, so remove it: {error}");
+        }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use snapsync_common::{NoCache, Version};
-    use tempfile::TempDir;
-
-    use super::*;
-    use crate::{
-        Snapshot,
-        testing::{EncodedVersion, ITEMS, first_version},
-    };
-
-    /// A dataset and its cache file, whose writer the test runs one step at a time.
-    struct Fixture {
-        dataset: Dataset,
-        cache: DiskCache,
-        file: FileState,
-        _root: TempDir,
+/// Makes an archive of `loaded` the whole content of `file`, and returns its length.
+async fn write_archive(mut file: File, loaded: &LoadedVersion) -> io::Result<u64> {
+    let mut length = 0;
+    let mut segments = pin!(archive::write(loaded.table(), loaded.manifest()));
+    while let Some(segment) = segments.try_next().await.map_err(io::Error::other)? {
+        file.write_all(segment.bytes()).await?;
+        length += segment.bytes().len() as u64;
     }
-
-    impl Fixture {
-        /// Returns a fixture whose file has a full copy of version 1.
-        async fn new() -> Self {
-            let root = TempDir::new().unwrap();
-            let dir = Arc::new(CacheDir::new(root.path().join("namespace")));
-            let dataset = Dataset::new(ITEMS.parse().unwrap());
-            dataset.switch_to(Snapshot::new(first_version(&[("a", "{}")], &[]), None));
-            let cache = DiskCache::new(dir, &dataset.name);
-            let mut fixture = Self { dataset, cache, file: FileState::default(), _root: root };
-            fixture.write().await;
-            fixture
-        }
-
-        /// Switches to a version that adds `key`, and queues its delta.
-        fn add_record(&self, key: &str) {
-            let current = self.dataset.current.load_full().unwrap();
-            let next = EncodedVersion::delta(&current.loaded, &[(key, Some("{}"))]);
-            self.cache.queue_append(current.stamp(), next.segments.clone(), &next.loaded());
-            self.dataset.switch_to(Snapshot::new(next.loaded(), None));
-        }
-
-        async fn write(&mut self) {
-            self.file = self.cache.update_file(&self.dataset, self.file).await.unwrap();
-        }
-
-        async fn version_on_disk(&self) -> Option<VersionId> {
-            self.cache.read(&NoCache::shared()).await.map(|loaded| loaded.id())
-        }
-
-        fn bytes(&self) -> Vec<u8> {
-            std::fs::read(&self.cache.path).unwrap()
-        }
-
-        fn overwrite(&self, bytes: &[u8]) {
-            std::fs::write(&self.cache.path, bytes).unwrap();
-        }
-    }
-
-    #[tokio::test]
-    async fn a_full_copy_is_listed_and_read_back() {
-        let fixture = Fixture::new().await;
-        std::fs::write(fixture.cache.dir.path.join("notes.txt"), "").unwrap();
-
-        assert_eq!(fixture.cache.dir.datasets().await, [ITEMS.parse::<DatasetName>().unwrap()]);
-        assert_eq!(fixture.version_on_disk().await, fixture.dataset.current_id());
-    }
-
-    #[tokio::test]
-    async fn deltas_are_appended_to_the_full_copy() {
-        let mut fixture = Fixture::new().await;
-        let full_copy = fixture.bytes();
-        fixture.add_record("b");
-        fixture.add_record("c");
-        fixture.write().await;
-        fixture.add_record("d");
-        fixture.write().await;
-
-        assert!(fixture.bytes().starts_with(&full_copy));
-        assert_eq!(fixture.version_on_disk().await, fixture.dataset.current_id());
-    }
-
-    #[tokio::test]
-    async fn the_file_is_rewritten_if_a_delta_is_missing() {
-        let mut fixture = Fixture::new().await;
-        fixture.add_record("b");
-        fixture.cache.pending.lock().clear();
-        fixture.add_record("c");
-        fixture.write().await;
-
-        assert_eq!(fixture.version_on_disk().await, fixture.dataset.current_id());
-    }
-
-    #[tokio::test]
-    async fn the_file_is_rewritten_if_an_append_exceeds_the_allowance() {
-        let mut fixture = Fixture::new().await;
-        let full_copy = fixture.bytes();
-        fixture.file.append_allowance = 1;
-        fixture.add_record("b");
-        fixture.write().await;
-
-        assert!(!fixture.bytes().starts_with(&full_copy));
-        assert_eq!(fixture.version_on_disk().await, fixture.dataset.current_id());
-    }
-
-    #[tokio::test]
-    async fn the_file_is_rewritten_if_another_process_changed_it() {
-        let mut fixture = Fixture::new().await;
-        fixture.overwrite(b"something else");
-        fixture.add_record("b");
-        fixture.write().await;
-
-        assert_eq!(fixture.version_on_disk().await, fixture.dataset.current_id());
-    }
-
-    #[tokio::test]
-    async fn an_append_that_was_cut_short_leaves_the_previous_version() {
-        let mut fixture = Fixture::new().await;
-        let full_copy_length = fixture.bytes().len();
-        fixture.add_record("b");
-        fixture.write().await;
-
-        let bytes = fixture.bytes();
-        assert!(bytes.len() > full_copy_length);
-        for length in full_copy_length..bytes.len() {
-            fixture.overwrite(&bytes[..length]);
-            assert_eq!(fixture.version_on_disk().await.unwrap().version, Version(1));
-        }
-    }
-
-    #[tokio::test]
-    async fn a_file_without_a_complete_version_is_ignored() {
-        let fixture = Fixture::new().await;
-        let full_copy = fixture.bytes();
-        let cut_short = &full_copy[..full_copy.len() - 1];
-        for bytes in [&[], &[0xAB; 100][..], cut_short] {
-            fixture.overwrite(bytes);
-            assert_eq!(fixture.version_on_disk().await, None);
-        }
-
-        std::fs::remove_file(&fixture.cache.path).unwrap();
-        assert_eq!(fixture.version_on_disk().await, None);
-    }
+    file.flush().await?;
+    file.set_len(length).await?;
+    file.sync_all().await?;
+    Ok(length)
 }

@@ -1,7 +1,7 @@
 // The status page. Every string from the server is inserted as text, never as markup.
 
 /** @typedef {{version: number, records: number, age_seconds: number, paused?: boolean, deleted?: boolean, held?: string | null, error?: string}} Dataset */
-/** @typedef {{version: number | null, state: string, lag_seconds: number, error: string | null}} NodeProgress */
+/** @typedef {{version: number | null, state: string, lag_seconds: number, error: string | null, cache_error?: string | null}} NodeProgress */
 /** @typedef {{name: string, live: boolean, reported_seconds_ago: number, datasets: Record<string, NodeProgress>}} NodeView */
 /** @typedef {{name: string, ready: boolean, served: Record<string, Dataset>, overview: {datasets: Record<string, Dataset>, nodes: NodeView[]} | null, error: string | null}} Status */
 /** @typedef {{version: number, time: string, reason: string, added: number, changed: number, removed: number}} Version */
@@ -95,9 +95,9 @@ function datasetTable(datasets) {
 /** @param {NodeView[] | undefined} nodes */
 function nodeTable(nodes) {
   const rows = (nodes ?? []).filter((node) => Object.hasOwn(node.datasets, selectedDataset)).map((node) => {
-    const { version, state, lag_seconds, error } = node.datasets[selectedDataset];
-    const tone = error ? "bad" : state === "current" ? "good" : "warn";
-    const progressPill = node.live ? pill(tone, error ?? state) : pill("bad", `silent for ${formatDuration(node.reported_seconds_ago)}`);
+    const { version, state, lag_seconds, error, cache_error } = node.datasets[selectedDataset];
+    const tone = error ? "bad" : state === "current" && !cache_error ? "good" : "warn";
+    const progressPill = node.live ? pill(tone, error ?? cache_error ?? state) : pill("bad", `silent for ${formatDuration(node.reported_seconds_ago)}`);
     return [node.name, String(version ?? "none"), formatDuration(lag_seconds), progressPill];
   });
   return table(["Name", "Version", "Lag", "State"], rows, nodes ? "No node follows it." : "This needs Redis.");

@@ -34,6 +34,9 @@ pub(in crate::http) struct Served {
     /// Why the node cannot switch to a newer version.
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<String>,
+    /// Why the node cannot write its disk cache.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cache_error: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -59,6 +62,7 @@ pub(super) fn served_datasets(node: &Node) -> BTreeMap<String, Served> {
             age_seconds: age.as_secs(),
             paused: report.controls.paused.then_some(true),
             error: report.failure.map(|failure| failure.message),
+            cache_error: report.cache_error,
         };
         datasets.insert(name.to_string(), served);
     }

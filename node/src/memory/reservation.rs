@@ -1,0 +1,54 @@
+//! Counts memory other than pages against the memory limit, before that memory is allocated.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use snapsync_common::Result;
+
+use super::PagePool;
+
+/// Scratch space up to this size is not counted. Every load needs some, and the documented margin
+/// above the limit has room for it.
+const MAX_UNCOUNTED_SCRATCH_BYTES: u64 = 6 << 20;
+
+/// Bytes that count against the limit until this is dropped. One thread at a time may change it.
+#[derive(Debug)]
+pub(super) struct Reservation {
+    pool: Arc<PagePool>,
+    bytes: AtomicU64,
+}
+
+impl Reservation {
+    /// Reserves `bytes`. Fails if they do not fit within the limit.
+    pub(super) fn new(pool: &Arc<PagePool>, bytes: u64) -> Result<Self> {
+        pool.resize_reservation(0, bytes)?;
+        Ok(Self { pool: pool.clone(), bytes: AtomicU64::new(bytes) })
+    }
+
+    /// Reserves scratch space, which a load needs only while it runs. Returns `None` if the amount
+    /// is too small to be counted.
+    pub(super) fn for_scratch(pool: &Arc<PagePool>, bytes: u64) -> Result<Option<Self>> {
+        (bytes > MAX_UNCOUNTED_SCRATCH_BYTES).then(|| Self::new(pool, bytes)).transpose()
+    }
+
+    pub(super) fn bytes(&self) -> u64 {
+        self.bytes.load(Relaxed)
+    }
+
+    /// Moves bytes from `other` to this reservation, until it has `total` or `other` has none. The
+    /// pool's total stays the same, so this cannot fail.
+    pub(super) fn take_from(&self, other: &Self, total: u64) {
+        let moved = total.saturating_sub(self.bytes()).min(other.bytes());
+        other.bytes.fetch_sub(moved, Relaxed);
+        self.bytes.fetch_add(moved, Relaxed);
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        // A reservation can always shrink.
+        let _ = self.pool.resize_reservation(self.bytes(), 0);
+    }
+}
