@@ -18,6 +18,7 @@ use super::{
     flow::{TenantSection, Window},
     kind::check_key,
 };
+use crate::model::without_json_nulls;
 
 const DEFAULT_HIGH_WATER_MARK: usize = 10_000;
 const DEFAULT_BATCH_SIZE: usize = 1000;
@@ -201,6 +202,15 @@ impl VerifyConfig {
 }
 
 impl RouteConfig {
+    /// Returns the JSON of a row as the route's target gets it. Only a table can keep the JSON
+    /// value null apart from NULL.
+    pub(crate) fn document(&self, json: String) -> String {
+        match self.target {
+            TargetConfig::Sql(_) => json,
+            _ => without_json_nulls(json),
+        }
+    }
+
     /// Fails if the route has settings that cannot be combined.
     fn validate(&self) -> Result<(), String> {
         let stores_rows = self.target.stores_rows();

@@ -166,13 +166,18 @@ impl LeaderLoop {
     fn process_batch(&mut self, batch: &EventBatch, now: Instant) {
         for event in &batch.events {
             match event {
-                Event::Malformed { message, cause } => self.dead_letters.park(DeadLetter {
-                    route: None,
-                    key: None,
-                    cause: cause.clone(),
-                    time: self.task.context.clock.now(),
-                    payload: DeadLetterPayload::Message(message.clone()),
-                }),
+                Event::Malformed { message, cause } => {
+                    let dead_letter = DeadLetter {
+                        route: None,
+                        key: None,
+                        cause: cause.clone(),
+                        time: self.task.context.clock.now(),
+                        payload: DeadLetterPayload::Message(message.clone()),
+                    };
+                    // The broker is told the offset of the slowest route, so one guard is enough.
+                    let guard = self.routes[0].guard_next_batch();
+                    self.dead_letters.park_with_guard(dead_letter, guard);
+                }
                 Event::PrefetchFull => {
                     let blocking = memory_limit::route_blocking_broker(&self.config, &self.routes);
                     if let Some(index) = blocking {

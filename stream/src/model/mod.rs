@@ -19,6 +19,6 @@ pub(crate) use self::{
     event::{Event, EventBatch, ResyncRequired, RowChange},
     operation::{KeyOperation, Location, RowAction},
     position::{BinlogPosition, GtidSet, Offset, Position},
-    row::{Key, Row, RowHeader, json_to_text, split_key},
+    row::{JSON_NULL, Key, Row, RowHeader, json_to_text, split_key, without_json_nulls},
     schema::{Column, ColumnType, IndexSchema, TableSchema, schema_fingerprint},
 };

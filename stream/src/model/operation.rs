@@ -8,6 +8,8 @@ use super::Row;
 
 /// The estimated cost of one heap allocation, in addition to its contents.
 const ALLOCATION_OVERHEAD_BYTES: usize = 32;
+/// A list of at most this many locations has its repeats removed by every merge.
+const MAX_ALWAYS_SORTED_LOCATIONS: usize = 64;
 
 /// A place in a target where a row may be: the number of a shard, or a cache key.
 pub(crate) type Location = Box<str>;
@@ -41,23 +43,21 @@ pub(crate) struct KeyOperation {
     /// True if this only repeats an earlier delete, and so must not be repeated itself.
     #[serde(skip)]
     pub(crate) is_repeat: bool,
+    /// How many of the merged changes gave a row this key, if another row could have it too.
+    #[serde(skip)]
+    pub(crate) ambiguous_inserts: u8,
 }
 
 impl KeyOperation {
     pub(crate) fn new(action: RowAction, old_locations: Vec<Location>) -> Self {
-        Self { action, old_locations, table: None, is_repeat: false }
+        Self { action, old_locations, table: None, is_repeat: false, ambiguous_inserts: 0 }
     }
 
     /// Changes this operation so that it has the effect of itself followed by `later`.
     pub(crate) fn merge(&mut self, later: Self) {
-        self.old_locations.extend(later.old_locations);
-        // Duplicates are removed only when the length is a power of two. If every merge sorted
-        // the list, each change to a busy key would cost more than the one before.
-        if self.old_locations.len().is_power_of_two() {
-            self.old_locations.sort_unstable();
-            self.old_locations.dedup();
-        }
+        self.add_old_locations(later.old_locations);
         self.is_repeat &= later.is_repeat;
+        self.ambiguous_inserts = self.ambiguous_inserts.saturating_add(later.ambiguous_inserts);
         let is_other_table = match (&self.table, &later.table) {
             (Some(table), Some(later_table)) => table != later_table,
             _ => false,
@@ -73,6 +73,21 @@ impl KeyOperation {
             (_, action) => action,
         };
         self.table = later.table;
+    }
+
+    /// Adds `new` to the old locations, and removes repeats.
+    ///
+    /// If every merge sorted a long list, each change to a busy key would cost more than the one
+    /// before. Such a list is therefore sorted only when it is full, and is then left half empty.
+    fn add_old_locations(&mut self, new: Vec<Location>) {
+        let locations = &mut self.old_locations;
+        let is_full = locations.len() + new.len() > locations.capacity();
+        locations.extend(new);
+        if is_full || locations.len() <= MAX_ALWAYS_SORTED_LOCATIONS {
+            locations.sort_unstable();
+            locations.dedup();
+            locations.reserve(locations.len());
+        }
     }
 
     /// Estimates the heap memory that the operation uses, without the size of the struct itself.
@@ -115,6 +130,16 @@ mod tests {
         let delete = KeyOperation::new(Delete, vec!["c".into()]);
         let operation = merged([moved_from("a"), moved_from("b"), delete]);
         assert_eq!(operation, KeyOperation::new(Delete, vec!["a".into(), "b".into(), "c".into()]));
+    }
+
+    #[test]
+    fn repeated_locations_are_removed_however_many_each_change_has() {
+        for count in 1..200 {
+            let locations: Vec<Location> = (0..count).map(|n| n.to_string().into()).collect();
+            let operation = merged(vec![KeyOperation::new(Delete, locations); 50]);
+            let limit = if count <= 32 { count } else { 4 * count };
+            assert!((count..=limit).contains(&operation.old_locations.len()), "{count}");
+        }
     }
 
     #[test]

@@ -11,6 +11,12 @@ const ESTIMATED_BYTES_PER_COLUMN: usize = 32;
 /// The limit for the results of [`split_key`]. A key with many colons has very many splits.
 const MAX_KEY_SPLITS: usize = 256;
 
+/// Stands for the value `null` in a JSON column, whereas a plain `null` stands for SQL's NULL.
+///
+/// The two differ only in white space, so a row stays valid JSON, and keeps the difference wherever
+/// it is passed as text. Only a target that is an SQL table gets to see it.
+pub(crate) const JSON_NULL: &str = "\tnull";
+
 /// The values of a row's key columns, joined with `:`.
 pub(crate) type Key = Arc<str>;
 
@@ -18,9 +24,11 @@ pub(crate) type Key = Arc<str>;
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct RowHeader {
     columns: Vec<HeaderColumn>,
+    /// The columns whose values are still in a message's encoding, and not as a query gives them.
+    inexact_columns: Vec<String>,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 struct HeaderColumn {
     name: String,
     /// The text that comes before the column's value in the JSON object, such as `,"name":`.
@@ -34,7 +42,7 @@ impl RowHeader {
             let prefix = field_prefix(index, &name);
             HeaderColumn { name, prefix }
         });
-        Arc::new(Self { columns: columns.collect() })
+        Arc::new(Self { columns: columns.collect(), inexact_columns: Vec::new() })
     }
 }
 
@@ -82,12 +90,43 @@ impl Row {
     pub(crate) fn parse(json: &str) -> Result<Self, String> {
         let fields: IndexMap<String, &RawValue> =
             serde_json::from_str(json).map_err(|error| format!("no JSON object: {error}"))?;
-        Ok(Self::from_fields(fields.iter().map(|(name, value)| (name.as_str(), value.get()))))
+        let fields = fields.iter().map(|(name, value)| {
+            let value = value.get();
+            // The value is a slice of `json`, without the white space before it.
+            let start = value.as_ptr().addr() - json.as_ptr().addr();
+            let is_json_null = value == "null" && json[..start].ends_with(":\t");
+            (name.as_str(), if is_json_null { JSON_NULL } else { value })
+        });
+        Ok(Self::from_fields(fields))
     }
 
     /// Returns a row with the columns of both rows. Where both have a column, `other` wins.
     pub(crate) fn merged_with(&self, other: &Self) -> Self {
         Self::from_fields(self.fields().chain(other.fields()))
+    }
+
+    /// Marks the columns whose values a message did not determine. Such a row must be fetched.
+    pub(crate) fn with_inexact_columns(mut self, inexact_columns: Vec<String>) -> Self {
+        if !inexact_columns.is_empty() {
+            self.header =
+                Arc::new(RowHeader { columns: self.header.columns.clone(), inexact_columns });
+        }
+        self
+    }
+
+    pub(crate) fn is_exact(&self) -> bool {
+        self.header.inexact_columns.is_empty()
+    }
+
+    /// Fails if the value of `column` is inexact.
+    pub(crate) fn require_exact(&self, column: &str) -> Result<(), String> {
+        if self.header.inexact_columns.iter().any(|name| name.eq_ignore_ascii_case(column)) {
+            return Err(format!(
+                "the value of {column:?} cannot be read exactly: if the message is Debezium's and \
+                 lacks a schema, set `value.converter.schemas.enable = true`"
+            ));
+        }
+        Ok(())
     }
 
     pub(crate) fn json(&self) -> &str {
@@ -115,8 +154,10 @@ impl Row {
         Some(value)
     }
 
-    /// Returns a column's value as text, or `None` if it is NULL. Fails if the column is missing.
+    /// Returns a column's value as text, or `None` if it is NULL. Fails if the column is missing
+    /// or inexact.
     pub(crate) fn text(&self, column: &str) -> Result<Option<Cow<'_, str>>, String> {
+        self.require_exact(column)?;
         match self.get(column) {
             Some(json) => Ok(json_to_text(json)),
             None => Err(format!("the row has no column {column:?}")),
@@ -137,13 +178,19 @@ impl Row {
     }
 }
 
+/// Replaces each [`JSON_NULL`] in `json` with a plain `null`.
+pub(crate) fn without_json_nulls(json: String) -> String {
+    // JSON has no raw tab inside a string, so the search cannot match a user's text.
+    if json.contains('\t') { json.replace(JSON_NULL, "null") } else { json }
+}
+
 /// Returns the contents of a JSON string, `None` for null, and any other value as it is written.
 pub(crate) fn json_to_text(json: &str) -> Option<Cow<'_, str>> {
     let unquoted = json.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
     match unquoted {
         Some(text) if !text.contains('\\') => Some(text.into()),
         Some(_) => Some(serde_json::from_str::<String>(json).map_or(json.into(), Cow::Owned)),
-        None if json == "null" => None,
+        None if json == "null" || json == JSON_NULL => None,
         None => Some(json.into()),
     }
 }
@@ -187,6 +234,12 @@ mod tests {
 
         let merged = row.merged_with(&Row::from_fields([("a", "2")]));
         assert_eq!(merged.json(), r#"{"Z":1.10,"a":2,"n":null}"#);
+    }
+
+    #[test]
+    fn a_json_null_stays_apart_from_null_when_a_row_is_parsed_again() {
+        let row = Row::from_fields([("a", JSON_NULL), ("b", "null")]);
+        assert_eq!(Row::parse(row.json()), Ok(row));
     }
 
     #[test]

@@ -10,7 +10,7 @@ use serde_json::{json, value::RawValue};
 use snapsync_collector::{CellType, sql::row_writer::write_cell};
 use snapsync_common::net::http::describe_error;
 
-use super::{Origin, RowFilter};
+use super::{Origin, RowFilter, shared_keys::SharedKeyLog};
 use crate::{
     Error,
     config::{Endpoint, FetchConfig, RouteConfig},
@@ -35,6 +35,7 @@ pub(crate) struct Fetcher {
     method: FetchMethod,
     /// The cached result of [`tables`](Self::tables).
     cached_tables: Mutex<Option<Vec<Arc<TableSchema>>>>,
+    shared_keys: SharedKeyLog,
 }
 
 /// Where the document of a key comes from.
@@ -65,7 +66,13 @@ impl Fetcher {
                 FetchMethod::Sql { database, query, batch_size: batch }
             }
         };
-        Ok(Self { route, origin, method, cached_tables: Mutex::new(None) })
+        Ok(Self {
+            route,
+            origin,
+            method,
+            cached_tables: Mutex::new(None),
+            shared_keys: SharedKeyLog::default(),
+        })
     }
 
     /// Returns the origin, or an error if the stream's config names none.
@@ -120,6 +127,7 @@ impl Fetcher {
     pub(crate) async fn get_rows(&self, keys: &[Key], columns: &[String]) -> Result<Documents> {
         let key_columns = self.route.key_columns();
         let mut documents = all_absent(keys);
+        let mut key_owners = self.shared_keys.start_lookup(&self.route);
         for table in self.tables().await? {
             for chunk in keys.chunks(MAX_KEYS_PER_QUERY) {
                 let rows = self.origin()?.get(&table, key_columns, chunk, columns).await;
@@ -127,7 +135,9 @@ impl Fetcher {
                     // The query may have failed because the table has changed.
                     self.invalidate_cache();
                 }
-                self.add_rows(&mut documents, rows?)?;
+                let rows = rows?;
+                key_owners.add(&table.name, &rows);
+                self.add_rows(&mut documents, rows)?;
             }
         }
         Ok(documents)
@@ -162,6 +172,7 @@ impl Fetcher {
         let tables = if self.origin.is_some() { self.tables().await? } else { Vec::new() };
         let key_table = tables.first().map(Arc::as_ref);
         let rows = database.query(query, key_table, self.route.key_columns(), keys).await?;
+        self.shared_keys.start_lookup(&self.route).add("`fetch`", &rows);
         let mut documents = all_absent(keys);
         self.add_rows(&mut documents, rows)?;
         Ok(documents)
@@ -176,7 +187,7 @@ impl Fetcher {
                 .key(self.route.key_columns())
                 .map_err(|cause| Error::Setup(cause).context("`fetch` must return the key"))?;
             if let Some(document) = key.and_then(|key| documents.get_mut(&key)) {
-                *document = Some(row.into_json());
+                *document = Some(self.route.document(row.into_json()));
             }
         }
         Ok(())

@@ -4,9 +4,11 @@
 //!
 //! - `mysql` implements it for MySQL and MariaDB.
 //! - `fetch` reads a route's current rows and documents, from an origin or an HTTP service.
+//! - `shared_keys` logs the keys that several rows have.
 
 mod fetch;
 pub(crate) mod mysql;
+mod shared_keys;
 
 use std::{sync::Arc, time::Duration};
 

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 
 use crate::{
-    model::{Row, json_to_text},
+    model::{JSON_NULL, Row, json_to_text},
     targets::TargetRow,
 };
 
@@ -161,6 +161,10 @@ fn values_equal(source: &str, target: &str, converts_types: bool, depth: usize) 
     }
     if depth > MAX_DEPTH {
         return false;
+    }
+    if source == JSON_NULL || target == JSON_NULL {
+        // A text column stores the JSON value null as a word.
+        return source == r#""null""# || target == r#""null""#;
     }
     // The first byte of a JSON value shows its type.
     match (source.as_bytes()[0], target.as_bytes()[0]) {

@@ -167,15 +167,15 @@ impl Verifier {
         self.checked_rows.load(Relaxed)
     }
 
-    /// Asks the stream to deliver `keys` again. Returns how many of them no longer differ.
+    /// Asks the stream to deliver `keys` again. Returns how many of them were then seen equal.
     async fn repair(&self, keys: Vec<Key>) -> Result<u64> {
         let request = AdminRequest::Refresh {
             route: self.route.clone(),
             scope: RefreshScope::Keys(keys.iter().map(|key| key.to_string()).collect()),
         };
         Box::pin(request.submit_and_wait(&self.context, &self.stream, &self.config)).await?;
-        let key_count = keys.len();
-        let still_differing = self.recheck(keys).await?.differences.len();
-        Ok((key_count - still_differing) as u64)
+        let key_count = keys.len() as u64;
+        let result = self.recheck(keys).await?;
+        Ok(key_count - result.differences.len() as u64 - result.unsettled)
     }
 }

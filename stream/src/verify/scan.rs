@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use futures_util::{
     FutureExt, Stream, StreamExt, TryStreamExt,
     stream::{self, BoxStream, TryChunksError},
@@ -164,7 +164,7 @@ impl Verifier {
         if self.fetcher.route.fetch.is_none() {
             let rows = rows.into_iter().filter_map(|row| {
                 let key = self.key_of(&row)?;
-                Some(expected(key, row.into_json()))
+                Some(expected(key, self.fetcher.route.document(row.into_json())))
             });
             return Ok(rows.collect());
         }
@@ -184,13 +184,19 @@ impl Verifier {
         let filter = RowFilter::ChangedWithin { column, age: max_age };
         let chunks = self.fetcher.scan(route.key_columns().to_vec(), filter);
         let limiter = Arc::new(Mutex::default());
-        Ok(chunks.and_then(move |rows| {
+        let key_chunks = chunks.and_then(move |rows| {
             let limiter = limiter.clone();
             async move {
                 self.checked_rows.fetch_add(rows.len() as u64, Relaxed);
                 self.count_and_throttle(rows.len(), &limiter).await;
                 Ok(self.keys_of(&rows))
             }
+        });
+        // Several rows can have one key, such as those in different tables of a glob.
+        let mut seen = HashSet::default();
+        Ok(key_chunks.map_ok(move |mut keys| {
+            keys.retain(|key| seen.insert(key.clone()));
+            keys
         }))
     }
 

@@ -257,7 +257,7 @@ async fn check_unique_values(engine: DatabaseKind) {
         shop.database.url()
     );
     shop.configure(&route_config("copy", &settings));
-    let _stream = shop.start_stream().await;
+    let stream = shop.start_stream().await;
     wait_for_backfill(env, "copy").await;
     shop.execute("UPDATE copy SET own = id").await;
     let wait_until_copied = async || {
@@ -282,4 +282,51 @@ async fn check_unique_values(engine: DatabaseKind) {
     wait_for_route(env, "copy", |route| route["error"].to_string().contains("Duplicate entry"))
         .await;
     wait_until_copied().await;
+    kill_stream(env, stream).await;
+    check_json_columns(&shop).await;
+}
+
+/// A copy of a JSON value reads the same as the original, by backfill and through the binlog.
+async fn check_json_columns(shop: &Shop) {
+    let values = [
+        "'null'",
+        "NULL",
+        "'\"null\"'",
+        "JSON_OBJECT('sum', 1234567890123456789.012345, 'a \"b', JSON_ARRAY(1, 12.50, '1.10', NULL))",
+        "JSON_ARRAY(0.1e0 + 0.2e0, 1e300, 0.9999999999999999e0, 913.8400000000001e0, 1.5)",
+        "JSON_EXTRACT(JSON_ARRAY(-123456789012345678901234567890), '$[0]')",
+    ];
+    let insert = async |first_id: usize| {
+        for (id, value) in (first_id..).zip(values) {
+            shop.execute(&format!("INSERT INTO doc VALUES ({id}, {value})")).await;
+        }
+    };
+    let read = async |table| {
+        shop.query(&format!("SELECT id, CAST(body AS CHAR) AS body FROM {table}")).await
+    };
+    shop.execute(
+        "CREATE TABLE doc (id INT PRIMARY KEY, body JSON); CREATE TABLE doc_copy LIKE doc",
+    )
+    .await;
+    insert(0).await;
+    let target = format!("target = {{ sql = '{}', table = 'doc_copy' }}", shop.database.url());
+    let table = "table = 'shop.doc'\nkey = 'id'";
+    shop.configure(
+        &(route_config("docs", &format!("{table}\n{target}"))
+            + &route_config("served", &format!("{table}\ntarget.dataset = 'docs'"))),
+    );
+    let _stream = shop.start_stream().await;
+    wait_for_backfill(&shop.env, "docs").await;
+    assert_eq!(read("doc_copy").await, read("doc").await);
+
+    shop.execute("UPDATE doc SET body = IF(id = 0, NULL, 'null') WHERE id < 2").await;
+    insert(10).await;
+    wait_for_rows(&read("doc").await, async || read("doc_copy").await).await;
+    for route in ["docs", "served"] {
+        shop.env.run(&format!("verify -c s.toml {route}")).await.succeeds();
+    }
+    assert!(!shop.env.run("export docs").await.stdout.contains('\t'));
+
+    shop.execute_unlogged("UPDATE doc_copy SET body = NULL WHERE id = 10").await;
+    shop.env.run("verify -c s.toml docs").await.fails(3, "1 difference");
 }

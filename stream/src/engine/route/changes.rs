@@ -65,6 +65,11 @@ impl Route {
         self.offsets.advance(batch);
     }
 
+    /// Returns a guard that keeps the route's checkpoint before the batch that it gets next.
+    pub(in crate::engine) fn guard_next_batch(&mut self) -> AckGuard {
+        self.offsets.track(self.clock.now())
+    }
+
     /// Retries a row change that was parked.
     pub(in crate::engine) fn retry_change(
         &mut self,
@@ -129,6 +134,7 @@ impl Route {
             target: &*self.writer.target,
             table,
             has_origin: self.writer.fetcher.origin.is_some(),
+            tenant_filter: &self.flow.tenant_filter,
         };
         let mut key_changes = match transform.apply(change) {
             Ok(key_changes) => key_changes,
@@ -158,7 +164,11 @@ impl Route {
     }
 
     fn dead_letter_for(&self, change: &RowChange, cause: String) -> DeadLetter {
-        let to_json = |row: &Row| row.json().to_owned();
+        // An inexact value is left out, so that a retry cannot take it for an exact one.
+        let to_json = |row: &Row| {
+            let exact = row.fields().filter(|(name, _)| row.require_exact(name).is_ok());
+            Row::from_fields(exact).into_json()
+        };
         let payload = DeadLetterPayload::Row {
             table: change.table.clone(),
             before: change.before.as_ref().map(to_json),

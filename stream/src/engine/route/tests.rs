@@ -144,6 +144,19 @@ fn a_tenant_that_becomes_allowed_is_resynced() {
 }
 
 #[test]
+fn a_row_that_moves_to_an_excluded_tenant_is_removed_from_its_old_tenant() {
+    let settings = "tenant = { column = 'tenant', deny = ['south', 'east'] }";
+    for stores_rows in [false, true] {
+        let capabilities = TargetCapabilities { stores_rows, ..TargetCapabilities::KEY_VALUE };
+        let mut route = RouteSetup { settings, capabilities, ..RouteSetup::default() }.build();
+        let moves = [(1, "north"), (2, "east")]
+            .map(|(id, from)| Event::Row(change(Some(row(id, from)), Some(row(id, "south")))));
+        read_batch(&mut route, 20, moves);
+        assert_eq!(write_next(&mut route), [("1".into(), RowAction::Delete)]);
+    }
+}
+
+#[test]
 fn a_retry_without_an_origin_does_not_overwrite_a_newer_change() {
     let mut route = RouteSetup { has_origin: false, ..RouteSetup::default() }.build();
     read_batch(&mut route, 20, [insert(1, "a")]);

@@ -1,7 +1,7 @@
 //! Turns a row change into operations on the keys of a route's target. It changes no state.
 
 use crate::{
-    config::{RouteConfig, TableConfig},
+    config::{RouteConfig, TableConfig, TenantFilter},
     engine::scheduler::Lane,
     model::{Key, KeyOperation, Location, Row, RowAction, RowChange},
     targets::{MissingColumn, Target},
@@ -24,6 +24,7 @@ pub(super) struct Transform<'a> {
     /// A reference to one of the elements of `route.tables`.
     pub(super) table: &'a TableConfig,
     pub(super) has_origin: bool,
+    pub(super) tenant_filter: &'a TenantFilter,
 }
 
 impl Transform<'_> {
@@ -41,6 +42,11 @@ impl Transform<'_> {
         let old_key = self.key(before)?;
         let new_key = self.key(after)?;
 
+        if let Some(key) = old_key.clone().filter(|_| self.moves_to_excluded_tenant(change)) {
+            // The new tenant gets nothing, but the old one must still lose the row.
+            let operation = self.operation(change, RowAction::Delete, self.locations(before)?);
+            return Ok(vec![KeyChange { key, operation, lane: self.lane(before) }]);
+        }
         if !self.target.capabilities().stores_rows {
             let mut cache_keys = self.locations(before)?;
             cache_keys.extend(self.locations(after)?);
@@ -48,7 +54,15 @@ impl Transform<'_> {
             cache_keys.dedup();
             let key = new_key.or(old_key).unwrap_or_default();
             let operation = self.operation(change, RowAction::Delete, cache_keys);
-            return Ok(vec![KeyChange { key, operation, lane: self.lane(after.or(before)) }]);
+            let mut lane = self.lane(after.or(before));
+            // A resync of one tenant replaces its lane, and would not delete another tenant's keys.
+            if before.is_some()
+                && lane != self.lane(before)
+                && matches!(&lane, Lane::Tenant(tenant) if self.tenant_filter.allows(tenant))
+            {
+                lane = Lane::Common;
+            }
+            return Ok(vec![KeyChange { key, operation, lane }]);
         }
 
         let mut key_changes = Vec::new();
@@ -61,7 +75,8 @@ impl Transform<'_> {
             (Some(row), Some(key)) => {
                 let action = self.write_action(row, updated_fields);
                 let old_locations = if keeps_key { self.locations(before)? } else { Vec::new() };
-                let operation = self.operation(change, action, old_locations);
+                let mut operation = self.operation(change, action, old_locations);
+                operation.ambiguous_inserts = u8::from(!keeps_key && self.may_share_key(&key));
                 key_changes.push(KeyChange { key, operation, lane: self.lane(after) });
             }
             (Some(_), None) if self.is_first_table() => return Err("the row's key is NULL".into()),
@@ -69,6 +84,25 @@ impl Transform<'_> {
             _ => {}
         }
         Ok(key_changes)
+    }
+
+    /// Returns true if `change` takes a key from an allowed tenant to one that is shut out.
+    fn moves_to_excluded_tenant(&self, change: &RowChange) -> bool {
+        let (Some(before), Some(after)) = (&change.before, &change.after) else { return false };
+        let column = self.route.tenant_column.as_deref();
+        // A document stays when a row of one of its later tables moves.
+        let is_removed = self.is_first_table() || !self.target.capabilities().stores_rows;
+        is_removed
+            && !self.tenant_filter.allows_all()
+            && self.tenant_filter.excludes_row(after, column)
+            && !self.tenant_filter.excludes_row(before, column)
+    }
+
+    /// Returns true if another row of the origin could have `key`, despite any unique index.
+    fn may_share_key(&self, key: &str) -> bool {
+        let column_count = self.table.key.names().len();
+        let has_colon_in_value = column_count > 1 && key.matches(':').count() >= column_count;
+        self.is_first_table() && (self.table.table.is_glob() || has_colon_in_value)
     }
 
     /// Returns true for the route's first table, which has one row for each key of the target.
@@ -115,15 +149,18 @@ impl Transform<'_> {
 
     /// Returns the action for a row that was inserted, or whose `updated_fields` have changed.
     fn write_action(&self, row: &Row, updated_fields: Option<Vec<Field<'_>>>) -> RowAction {
+        if !row.is_exact() {
+            return RowAction::Fetch;
+        }
         if self.route.fetch.is_none() {
-            return RowAction::Put(row.json().into());
+            return RowAction::Put(self.route.document(row.json().into()).into());
         }
         let is_patchable = |(name, _): &Field<'_>| {
             self.route.patch.iter().any(|column| column.eq_ignore_ascii_case(name))
         };
         match updated_fields {
             Some(fields) if self.is_first_table() && fields.iter().all(is_patchable) => {
-                RowAction::Patch(Row::from_fields(fields).into_json().into())
+                RowAction::Patch(self.route.document(Row::from_fields(fields).into_json()).into())
             }
             _ => RowAction::Fetch,
         }
@@ -132,6 +169,9 @@ impl Transform<'_> {
     /// Returns the shards or the cache keys of `row`.
     fn locations(&self, row: Option<&Row>) -> Result<Vec<Location>, String> {
         let Some(row) = row else { return Ok(Vec::new()) };
+        for column in &self.target.capabilities().location_columns {
+            row.require_exact(column)?;
+        }
         if !self.is_first_table() {
             return self.target.locations(&self.with_route_key(row), MissingColumn::Skip);
         }
@@ -193,8 +233,13 @@ mod tests {
     fn update(settings: &str, before: &str, after: &str) -> Result<Vec<(Key, RowAction)>, String> {
         let route = route_config(settings);
         let target = StubTarget(TargetCapabilities::KEY_VALUE);
-        let transform =
-            Transform { route: &route, target: &target, table: &route.tables[0], has_origin: true };
+        let transform = Transform {
+            route: &route,
+            target: &target,
+            table: &route.tables[0],
+            has_origin: true,
+            tenant_filter: &route.flow.tenant_filter,
+        };
         let key_changes =
             transform.apply(&change(Row::parse(before).ok(), Row::parse(after).ok()))?;
         Ok(key_changes.into_iter().map(|change| (change.key, change.operation.action)).collect())

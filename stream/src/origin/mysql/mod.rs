@@ -3,12 +3,14 @@
 //! - `adapter` implements [`Origin`](super::Origin) with the other files.
 //! - `schema` describes tables, and `types` handles the types of their columns.
 //! - `rows` reads the rows of some keys, and `scan` reads a whole table.
+//! - `expression` writes the SQL that stores a value exactly.
 //! - `position` asks where the binlog ends, and which commits are visible.
 //! - `checks` finds problems in settings, grants and tables.
 //! - `statement` tells what an SQL statement does, from the tokens that `tokenizer` finds in it.
 
 mod adapter;
 mod checks;
+mod expression;
 mod position;
 mod rows;
 mod scan;
@@ -29,6 +31,7 @@ use tokio::time::timeout;
 
 pub(crate) use self::{
     adapter::MysqlOrigin,
+    expression::value_expression,
     rows::{convert_rows, key_condition},
     schema::quote_identifier,
     types::member_labels,

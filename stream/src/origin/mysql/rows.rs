@@ -10,7 +10,7 @@ use super::{MysqlDatabase, quote_identifier};
 use crate::{
     Error,
     error::Result,
-    model::{Column, Key, Row, RowHeader, TableSchema, split_key},
+    model::{Column, JSON_NULL, Key, Row, RowHeader, TableSchema, split_key},
 };
 
 /// The text in a route's `fetch` query that is replaced with the list of keys.
@@ -142,7 +142,13 @@ pub(crate) fn convert_rows(rows: &[mysql_async::Row], omitted_columns: usize) ->
     let header = RowHeader::new(columns.iter().map(|column| column.name_str()));
     let encodings: Vec<_> = columns.iter().map(JsonEncoding::for_column).collect();
     let convert = |row: &mysql_async::Row| {
-        Row::build(&header, |index, out| encodings[index].write(&row[index], out))
+        Row::build(&header, |index, out| match (&row[index], encodings[index]) {
+            (Value::Bytes(json), JsonEncoding::Json) if json == b"null" => {
+                out.extend_from_slice(JSON_NULL.as_bytes());
+                Ok(())
+            }
+            (value, encoding) => encoding.write(value, out),
+        })
     };
     rows.iter().map(convert).collect::<Result<_, _>>().map_err(Error::Setup)
 }

@@ -3,7 +3,7 @@
 use base64::{Engine, engine::general_purpose::STANDARD};
 use mysql_async::Value;
 
-use crate::model::{Column, ColumnType, json_to_text};
+use crate::model::{Column, ColumnType, JSON_NULL, json_to_text};
 
 impl ColumnType {
     /// Parses a type as it is written in CREATE TABLE, in any letter case.
@@ -59,6 +59,7 @@ impl Column {
     /// Returns the statement parameter that stores `json` in this column.
     pub(crate) fn json_to_param(&self, json: &str) -> Result<Value, String> {
         match (json_to_text(json), &self.column_type) {
+            _ if json == JSON_NULL => Ok("null".into()),
             (None, _) if self.is_nullable => Ok(Value::NULL),
             // In a JSON column that is NOT NULL, `null` is stored as the JSON value null.
             (_, ColumnType::Json) => Ok(json.into()),

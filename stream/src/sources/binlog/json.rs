@@ -9,10 +9,14 @@ use mysql_common::binlog::jsonb::{JsonContainer, JsonDom, JsonNumber, JsonScalar
 use snapsync_collector::sql::row_writer::write_json;
 
 use super::cells::normalize_decimal;
+use crate::model::JSON_NULL;
 
 /// Appends `value` to `out` as JSON text.
 pub(super) fn write(value: Value<'_>, out: &mut Vec<u8>) -> io::Result<()> {
-    write_dom(&value.parse()?, out)
+    match value.parse()? {
+        JsonDom::Scalar(JsonScalar::Null) => out.write_all(JSON_NULL.as_bytes()),
+        dom => write_dom(&dom, out),
+    }
 }
 
 fn write_dom(dom: &JsonDom, out: &mut Vec<u8>) -> io::Result<()> {

@@ -5,6 +5,8 @@
 //! only rows whose key already exists are upserted. The others are inserted, and a conflict with
 //! another row is reported as an error.
 
+use std::borrow::Cow;
+
 use foldhash::{HashMap, HashSet};
 use mysql_async::Value;
 
@@ -12,7 +14,7 @@ use super::SqlWriter;
 use crate::{
     error::Result,
     model::{Column, Key, Row, TableSchema},
-    origin::mysql::quote_identifier,
+    origin::mysql::{quote_identifier, value_expression},
     targets::KeyError,
 };
 
@@ -51,7 +53,7 @@ pub(super) struct KeyedRow<'a> {
     pub(super) row: Row,
 }
 
-/// A row as statement parameters, with one value for each column of its [`InsertTemplate`].
+/// A row as statement parameters, in the order of the expressions of its [`InsertTemplate`].
 struct RowParams<'a> {
     key: &'a Key,
     values: Vec<Value>,
@@ -61,6 +63,8 @@ struct RowParams<'a> {
 #[derive(PartialEq, Eq, Hash)]
 struct InsertTemplate<'a> {
     columns: Vec<&'a str>,
+    /// For each column, the SQL that gives its value from parameters.
+    expressions: Vec<Cow<'static, str>>,
     /// True if the table already has the rows' keys, so that the rows must be updated.
     is_update: bool,
 }
@@ -174,8 +178,10 @@ impl InsertTemplate<'_> {
     ///
     /// The number is a power of two, so that few different statements must be prepared.
     fn chunk_size(&self, remaining: usize) -> usize {
-        let params_per_row = self.columns.len().max(1);
-        let max_rows = (MAX_PARAMS_PER_STATEMENT / params_per_row).min(MAX_ROWS_PER_STATEMENT);
+        let params_per_row: usize =
+            self.expressions.iter().map(|sql| sql.matches('?').count()).sum();
+        let max_rows = MAX_PARAMS_PER_STATEMENT / params_per_row.max(1);
+        let max_rows = max_rows.clamp(1, MAX_ROWS_PER_STATEMENT);
         1 << remaining.min(max_rows).ilog2()
     }
 
@@ -183,7 +189,7 @@ impl InsertTemplate<'_> {
     fn statement(&self, table: &TableSchema, row_count: usize) -> String {
         let names: Vec<_> = self.columns.iter().map(|name| quote_identifier(name)).collect();
         let column_list = names.join(",");
-        let tuple = format!("({})", vec!["?"; names.len()].join(","));
+        let tuple = format!("({})", self.expressions.join(","));
         let tuples = vec![tuple; row_count].join(",");
         let insert = format!("INSERT INTO {} ({column_list}) VALUES {tuples}", table.quoted_name);
         if !self.is_update {
@@ -208,13 +214,18 @@ fn group_by_template<'a>(
     let mut groups = HashMap::<_, Vec<_>>::default();
     for &KeyedRow { key, ref row } in rows {
         let fields = writable_fields(table, row)?;
-        let template = InsertTemplate {
-            columns: fields.iter().map(|(column, _)| column.name.as_str()).collect(),
-            is_update: existing_keys.contains(key),
-        };
-        let values = fields.iter().map(|(column, json)| column.json_to_param(json)).collect();
-        match values {
-            Ok(values) => groups.entry(template).or_default().push(RowParams { key, values }),
+        let mut values = Vec::with_capacity(fields.len());
+        let expressions =
+            fields.iter().map(|(column, json)| value_expression(column, json, &mut values));
+        match expressions.collect() {
+            Ok(expressions) => {
+                let template = InsertTemplate {
+                    columns: fields.iter().map(|(column, _)| column.name.as_str()).collect(),
+                    expressions,
+                    is_update: existing_keys.contains(key),
+                };
+                groups.entry(template).or_default().push(RowParams { key, values });
+            }
             Err(cause) => key_errors.push(KeyError::permanent(key, cause)),
         }
     }
