@@ -6,8 +6,9 @@ ARG FEATURES=""
 RUN cargo install --locked --path cli --features "$FEATURES" --root /out
 
 FROM debian:bookworm-slim
+# The Kafka client links to OpenSSL.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates \
+    && apt-get install --yes --no-install-recommends ca-certificates libssl3 \
     && rm -rf /var/lib/apt/lists/* \
     && install -d -o 65532 /var/cache/snapsync
 COPY --from=build /out/bin/snapsync /usr/local/bin/

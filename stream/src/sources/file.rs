@@ -4,7 +4,7 @@
 
 use std::{
     fs::File,
-    io::{self, BufRead, BufReader, Read},
+    io::{BufRead, BufReader, Read},
     mem::take,
     path::{Path, PathBuf},
 };
@@ -12,15 +12,14 @@ use std::{
 use async_trait::async_trait;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use snapsync_common::runtime::propagate_panic;
-use tokio::task::spawn_blocking;
+use tokio::{runtime::Handle, task::spawn_blocking};
 
 use super::{
     ChangeSource, FULL_BATCH_BYTES, FULL_BATCH_EVENTS, SourceChannels, StartPoint,
-    messages::{self, MAX_MESSAGE_BYTES},
+    messages::{MAX_MESSAGE_BYTES, MessageDecoder},
 };
 use crate::{
     Error,
-    config::DecodingOptions,
     error::Result,
     model::{Event, EventBatch, Finding},
 };
@@ -31,7 +30,7 @@ const FULL_REPLAY_BATCH_EVENTS: usize = 16 * FULL_BATCH_EVENTS;
 /// Replays the messages in a file.
 pub(super) struct FileSource {
     pub(super) path: PathBuf,
-    pub(super) decoding: DecodingOptions,
+    pub(super) decoder: MessageDecoder,
 }
 
 #[async_trait]
@@ -42,11 +41,8 @@ impl ChangeSource for FileSource {
     }
 
     async fn run(self: Box<Self>, _: Option<StartPoint>, channels: SourceChannels) -> Result<()> {
-        let Self { path, decoding } = *self;
-        let task = spawn_blocking(move || {
-            let file = open(&path)?;
-            replay(file, &decoding, &channels).map_err(|error| file_error(&path, error))
-        });
+        let Self { path, mut decoder } = *self;
+        let task = spawn_blocking(move || replay(&path, &mut decoder, &channels));
         propagate_panic(task.await)
     }
 }
@@ -58,16 +54,14 @@ fn open(path: &Path) -> Result<impl BufRead + use<>> {
     Ok(BufReader::new(decoded))
 }
 
-fn file_error(path: &Path, error: io::Error) -> Error {
+fn file_error(path: &Path, error: impl ToString) -> Error {
     Error::Setup(error.to_string()).context(path.display())
 }
 
 /// Sends the file's messages to the engine, until the file ends or the engine stops.
-fn replay(
-    mut file: impl BufRead,
-    decoding: &DecodingOptions,
-    channels: &SourceChannels,
-) -> io::Result<()> {
+fn replay(path: &Path, decoder: &mut MessageDecoder, channels: &SourceChannels) -> Result<()> {
+    let mut file = open(path)?;
+    let runtime = Handle::current();
     let mut batch = EventBatch::default();
     let mut batch_bytes = 0;
     let mut line = Vec::new();
@@ -76,10 +70,11 @@ fn replay(
     for line_number in 1.. {
         line.clear();
         let mut limited = file.by_ref().take(MAX_MESSAGE_BYTES as u64 + 1);
-        let length = limited.read_until(b'\n', &mut line)?;
+        let length =
+            limited.read_until(b'\n', &mut line).map_err(|error| file_error(path, error))?;
         if length > MAX_MESSAGE_BYTES {
             let cause = format!("line {line_number} is longer than the limit of 64 MiB");
-            return Err(io::Error::other(cause));
+            return Err(file_error(path, cause));
         }
 
         let text = line.trim_ascii();
@@ -87,13 +82,16 @@ fn replay(
             comment_start = Some(line_number);
         }
         if comment_start.is_none() {
-            decode_line(text, line_number, decoding, &mut batch);
+            runtime.block_on(decode_line(text, line_number, decoder, &mut batch))?;
         } else if text.ends_with(b"*/") {
             comment_start = None;
         }
 
         batch_bytes += length;
         let is_end_of_file = length == 0;
+        if is_end_of_file {
+            decoder.release_held_statement(&mut batch);
+        }
         let is_full =
             batch.events.len() >= FULL_REPLAY_BATCH_EVENTS || batch_bytes >= FULL_BATCH_BYTES;
         if is_end_of_file || is_full {
@@ -107,16 +105,22 @@ fn replay(
         }
     }
     match comment_start {
-        Some(line) => Err(io::Error::other(format!("the comment at line {line} is never closed"))),
+        Some(line) => Err(file_error(path, format!("the comment at line {line} is never closed"))),
         None => Ok(()),
     }
 }
 
 /// Adds the events of one line to `batch`. If the line is malformed, the cause names its number.
-fn decode_line(text: &[u8], line_number: u64, decoding: &DecodingOptions, batch: &mut EventBatch) {
+async fn decode_line(
+    text: &[u8],
+    line_number: u64,
+    decoder: &mut MessageDecoder,
+    batch: &mut EventBatch,
+) -> Result<()> {
     let first_new_event = batch.events.len();
-    messages::decode(text, decoding, batch);
-    if let Some(Event::Malformed { cause, .. }) = batch.events.get_mut(first_new_event) {
+    decoder.decode(text, batch).await?;
+    if let Some(Event::Malformed { cause, .. }) = batch.events[first_new_event..].last_mut() {
         *cause = format!("line {line_number}: {cause}");
     }
+    Ok(())
 }

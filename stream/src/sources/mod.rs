@@ -24,6 +24,7 @@ use tokio::{
     time::sleep,
 };
 
+use self::messages::MessageDecoder;
 use crate::{
     Error,
     config::{Name, StreamConfig, TablePattern, Transport},
@@ -95,24 +96,32 @@ impl SourceChannels {
     /// Clears the reported error, and resets the delay between attempts.
     fn report_connected(&self, backoff: &mut Backoff) {
         backoff.reset();
+        self.clear_error();
+    }
+
+    fn clear_error(&self) {
         let previous_error = self.error.send_replace(None);
         if previous_error.is_some() {
             tracing::info!("the source is back");
         }
     }
 
-    /// Reports `error` and waits until the next attempt is due. Only the first error of an outage
-    /// is logged.
+    /// Shows `error` in the stream's status. Only the first error of an outage is logged.
+    fn report_error(&self, error: &Error) {
+        let previous_error = self.error.send_replace(Some(error.to_string()));
+        if previous_error.is_none() {
+            tracing::warn!("{error}");
+        }
+    }
+
+    /// Reports `error` and waits until the next attempt is due.
     ///
     /// Returns `error` instead if a person must fix it, because a retry would not help.
     async fn wait_before_retry(&self, error: Error, backoff: &mut Backoff) -> Result<()> {
         if let Error::Setup(_) = error {
             return Err(error);
         }
-        let previous_error = self.error.send_replace(Some(error.to_string()));
-        if previous_error.is_none() {
-            tracing::warn!("{error}");
-        }
+        self.report_error(&error);
         sleep(backoff.next_wait()).await;
         Ok(())
     }
@@ -128,17 +137,20 @@ pub(crate) fn build(
     stream: &Name,
     config: &StreamConfig,
 ) -> Result<StreamInputs> {
-    let decoding = config.source.decoding.clone();
+    let origin = origin::build(&config.source)?;
+    let decoder = MessageDecoder::new(config, origin.clone());
     let changes: Box<dyn ChangeSource> = match config.source.transport.clone() {
         Transport::Binlog { server_id } => return binlog::build(config, server_id),
         Transport::Amqp { url, queue, prefetch } => {
-            Box::new(amqp::AmqpSource { url: url.0, queue, prefetch, decoding })
+            Box::new(amqp::AmqpSource { url: url.0, queue, prefetch, decoder })
         }
         #[cfg(feature = "kafka")]
         Transport::Kafka { topic, properties, prefetch } => {
             let group = format!("{}.{stream}", context.store.namespace());
             let properties = properties.0;
-            Box::new(kafka::KafkaSource { topic, group, properties, prefetch, decoding })
+            let has_origin = origin.is_some();
+            let topic = kafka::Topic { name: topic, group, properties, prefetch, has_origin };
+            Box::new(kafka::KafkaSource { topic, decoder })
         }
         #[cfg(not(feature = "kafka"))]
         Transport::Kafka { .. } => {
@@ -147,8 +159,7 @@ pub(crate) fn build(
             let error = Error::Setup("this snapsync was built without Kafka".into());
             return Err(error.context(stream));
         }
-        Transport::File(path) => Box::new(file::FileSource { path, decoding }),
+        Transport::File(path) => Box::new(file::FileSource { path, decoder }),
     };
-    let origin = origin::build(&config.source)?;
     Ok(StreamInputs { changes, origin })
 }

@@ -4,8 +4,10 @@ use std::{fs, net::Ipv4Addr, path::Path, process::Command};
 
 use lapin::{
     BasicProperties, Channel, Connection, ConnectionProperties,
-    options::{BasicPublishOptions, ConfirmSelectOptions, QueueDeclareOptions},
-    types::FieldTable,
+    options::{
+        BasicConsumeOptions, BasicPublishOptions, ConfirmSelectOptions, QueueDeclareOptions,
+    },
+    types::{AMQPValue, FieldTable},
 };
 use tempfile::TempDir;
 use tokio::net::TcpStream;
@@ -63,6 +65,11 @@ impl RabbitMq {
 
     /// Publishes `messages`, and waits until the server has them on its disk.
     pub async fn publish(&self, messages: impl IntoIterator<Item = String>) {
+        self.publish_to(QUEUE, messages).await;
+    }
+
+    /// Does the same as [`Self::publish`] for another queue.
+    pub async fn publish_to(&self, queue: &str, messages: impl IntoIterator<Item = String>) {
         let (connection, channel) = self.connect().await;
         channel.confirm_select(ConfirmSelectOptions::default()).await.unwrap();
         let mut confirmations = Vec::new();
@@ -70,13 +77,36 @@ impl RabbitMq {
             let options = BasicPublishOptions::default();
             let properties = BasicProperties::default().with_delivery_mode(PERSISTENT);
             let payload = message.as_bytes();
-            let sent = channel.basic_publish("".into(), QUEUE.into(), options, payload, properties);
+            let sent = channel.basic_publish("".into(), queue.into(), options, payload, properties);
             confirmations.push(sent.await.unwrap());
         }
         for confirmation in confirmations {
             assert!(confirmation.await.unwrap().is_ack());
         }
         connection.close(REPLY_SUCCESS, "".into()).await.unwrap();
+    }
+
+    /// Creates a durable queue. Its type is `classic`, `quorum` or `stream`.
+    pub async fn create_queue(&self, name: &str, queue_type: &str, has_single_consumer: bool) {
+        let (connection, channel) = self.connect().await;
+        let mut arguments = FieldTable::default();
+        arguments.insert("x-queue-type".into(), AMQPValue::LongString(queue_type.into()));
+        if has_single_consumer {
+            arguments.insert("x-single-active-consumer".into(), AMQPValue::Boolean(true));
+        }
+        let durable = QueueDeclareOptions { durable: true, ..QueueDeclareOptions::default() };
+        channel.queue_declare(name.into(), durable, arguments).await.unwrap();
+        connection.close(REPLY_SUCCESS, "".into()).await.unwrap();
+    }
+
+    /// Subscribes to `queue`, as another application would, until the result is dropped.
+    pub async fn consume(&self, queue: &str) -> impl Sized + use<> {
+        let (connection, channel) = self.connect().await;
+        let options = BasicConsumeOptions { no_ack: true, ..BasicConsumeOptions::default() };
+        let consumer =
+            channel.basic_consume(queue.into(), "".into(), options, FieldTable::default());
+        let consumer = consumer.await.unwrap();
+        (consumer, channel, connection)
     }
 
     /// Returns how many messages are in the queue and are not sent to a consumer.

@@ -14,12 +14,15 @@ use snapsync_common::Timestamp;
 
 use super::{
     ParsedMessage, RawRow, build_row, format_fraction, parse_json, statement_events,
-    write_unconverted,
+    write_json_column, write_unconverted,
 };
 use crate::{
     config::DecodingOptions,
     model::{ColumnType, Event, Row, RowChange, json_to_text},
-    origin::mysql::member_labels,
+    origin::mysql::{
+        member_labels,
+        statement::{Statement, classify},
+    },
 };
 
 /// MySQL's limit for the digits after the point in a time.
@@ -65,8 +68,13 @@ pub(super) fn parse(message: &[u8], decoding: &DecodingOptions) -> Result<Parsed
         {
             sql = format!("TRUNCATE {table}");
         }
-        let events = statement_events(&sql, &database.unwrap_or_default());
-        return Ok(ParsedMessage { events, time });
+        let database = database.unwrap_or_default();
+        // Canal uses this type both for the text that a server logs before a statement's rows, and
+        // for a statement that is logged instead of its rows.
+        let may_precede_rows =
+            kind == "QUERY" && matches!(classify(&sql, &database), Statement::WritesRows(_));
+        let events = statement_events(&sql, &database);
+        return Ok(ParsedMessage { may_precede_rows, ..ParsedMessage::with_events(events, time) });
     };
 
     let table = table.ok_or("it names no database and table")?;
@@ -89,7 +97,7 @@ pub(super) fn parse(message: &[u8], decoding: &DecodingOptions) -> Result<Parsed
         };
         events.push(Event::Row(RowChange { table: Arc::clone(&table), before, after }));
     }
-    Ok(ParsedMessage { events, time })
+    Ok(ParsedMessage::with_events(events, time))
 }
 
 fn convert_row(
@@ -123,7 +131,7 @@ fn write_value(
         ColumnType::Integer { .. } | ColumnType::Number | ColumnType::Bits => {
             write_cell(text, CellType::Number, out)?;
         }
-        ColumnType::Json => write_cell(text, CellType::Json, out)?,
+        ColumnType::Json => write_json_column(text, out)?,
         ColumnType::Binary(padded_length) => {
             // Canal turns bytes into text as ISO 8859-1, so each character stands for one byte.
             let bytes: Result<Vec<_>, _> = text.chars().map(u8::try_from).collect();
@@ -153,7 +161,7 @@ fn write_value(
 /// Splits `time` before the fraction of its second.
 ///
 /// The fraction gets as many digits as the type declares, such as three for `datetime(3)`.
-fn split_fraction<'a>(time: &'a str, declared_type: &str) -> (&'a str, String) {
+pub(super) fn split_fraction<'a>(time: &'a str, declared_type: &str) -> (&'a str, String) {
     let (whole, digits) = time.split_once('.').unwrap_or((time, ""));
     let in_parentheses = declared_type.split(['(', ')']).nth(1);
     let declared_precision = in_parentheses.and_then(|precision| precision.parse().ok());

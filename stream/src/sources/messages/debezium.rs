@@ -4,18 +4,16 @@
 //! schema, these values are converted to a readable form.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
+use jiff::{SignedDuration, civil::date};
 use num_bigint::{BigInt, Sign};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
-use snapsync_collector::{
-    CellType,
-    sql::row_writer::{write_cell, write_json},
-};
+use snapsync_collector::sql::row_writer::write_json;
 use snapsync_common::Timestamp;
 
 use super::{
     ParsedMessage, RawRow, build_row, format_fraction, parse_json, statement_events,
-    truncation_event, write_unconverted,
+    truncation_event, write_json_column, write_unconverted,
 };
 use crate::model::{Event, Row, RowChange, json_to_text};
 
@@ -31,7 +29,8 @@ const MAX_DECIMAL_BYTES: usize = 64;
 #[derive(Deserialize)]
 struct Envelope<'a> {
     schema: Option<Schema>,
-    #[serde(borrow)]
+    /// This is `None` only if the field is absent. A tombstone has `null` here.
+    #[serde(borrow, default, deserialize_with = "deserialize_present")]
     payload: Option<&'a RawValue>,
     /// The operation: `c`reate, `r`ead in a snapshot, `u`pdate, `d`elete or `t`runcate.
     op: Option<String>,
@@ -69,16 +68,25 @@ struct Source {
     ts_ms: Option<u64>,
 }
 
+fn deserialize_present<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<&'de RawValue>, D::Error> {
+    Deserialize::deserialize(deserializer).map(Some)
+}
+
 pub(super) fn parse(message: &[u8]) -> Result<ParsedMessage, String> {
     let mut envelope: Envelope<'_> = parse_json(message)?;
     let schema = envelope.schema.take().unwrap_or_default();
     if let Some(payload) = envelope.payload {
+        if payload.get() == "null" {
+            return Ok(ParsedMessage::default());
+        }
         envelope = parse_json(payload.get().as_bytes())?;
     }
     let Envelope { op, before, after, source, ddl, .. } = envelope;
     let Source { db, table, ts_ms } = source.ok_or("it has no `source`")?;
     if let Some(sql) = ddl {
-        return Ok(ParsedMessage { events: statement_events(&sql, &db), time: None });
+        return Ok(ParsedMessage::with_events(statement_events(&sql, &db), None));
     }
 
     let table = table.ok_or("it names no table")?;
@@ -97,7 +105,10 @@ pub(super) fn parse(message: &[u8]) -> Result<ParsedMessage, String> {
         _ => return Err("its `op` is unknown, or lacks its row".into()),
     };
     let time = ts_ms.filter(|&millis| millis > 0).map(Timestamp);
-    Ok(ParsedMessage { events: vec![event], time })
+    Ok(ParsedMessage {
+        lacks_schema: columns.is_empty(),
+        ..ParsedMessage::with_events(vec![event], time)
+    })
 }
 
 fn find_field<'a>(fields: &'a [Schema], name: &str) -> Option<&'a Schema> {
@@ -118,7 +129,7 @@ fn write_value(json: &str, column: &Schema, out: &mut Vec<u8>) -> Result<(), Str
     let as_integer = || text.parse::<i64>().map_err(|_| "the value is no integer");
     let logical_type = column.name.rsplit('.').next().unwrap_or_default();
     match logical_type {
-        "Json" => write_cell(&text, CellType::Json, out)?,
+        "Json" => write_json_column(&text, out)?,
         "Decimal" if json.starts_with('"') => {
             let scale = column.parameters.scale.as_ref().and_then(|scale| scale.parse::<u8>().ok());
             let decimal = format_decimal(&as_bytes()?, scale.unwrap_or(0).into())?;
@@ -129,15 +140,13 @@ fn write_value(json: &str, column: &Schema, out: &mut Vec<u8>) -> Result<(), Str
             let bits = as_bytes()?.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
             write_json(&bits, out);
         }
-        "Date" => {
-            let micros = as_integer()?.saturating_mul(MICROS_PER_DAY);
-            write_json(&format_instant(micros, DATE_FORMAT)?, out);
-        }
+        "Date" => write_json(&format_date(as_integer()?)?, out),
         "Timestamp" => {
             let micros = as_integer()?.saturating_mul(MICROS_PER_MILLI);
             write_json(&format_instant(micros, DATE_TIME_FORMAT)?, out);
         }
         "MicroTimestamp" => write_json(&format_instant(as_integer()?, DATE_TIME_FORMAT)?, out),
+        "Time" => write_json(&format_time(as_integer()?.saturating_mul(MICROS_PER_MILLI)), out),
         "MicroTime" => write_json(&format_time(as_integer()?), out),
         _ => write_unconverted(json, out)?,
     }
@@ -158,9 +167,16 @@ fn format_decimal(bytes: &[u8], scale: usize) -> Result<String, &'static str> {
     Ok(format!("{sign}{whole}{fraction}"))
 }
 
+/// Formats the date that lies `days` days after the start of 1970.
+pub(super) fn format_date(days: i64) -> Result<String, &'static str> {
+    format_instant(days.saturating_mul(MICROS_PER_DAY), DATE_FORMAT)
+}
+
 /// Formats the time that lies `micros` microseconds after the start of 1970, in UTC.
 fn format_instant(micros: i64, format: &str) -> Result<String, &'static str> {
-    match jiff::Timestamp::from_microsecond(micros) {
+    // A `jiff::Timestamp` ends before the last day of the year 9999, and a civil time does not.
+    let epoch = date(1970, 1, 1).at(0, 0, 0, 0);
+    match epoch.checked_add(SignedDuration::from_micros(micros)) {
         Ok(instant) => Ok(instant.strftime(format).to_string()),
         Err(_) => Err("the time is out of range"),
     }

@@ -1,4 +1,4 @@
-//! Parses Maxwell's messages. Their values need no conversion.
+//! Parses Maxwell's messages. Their values are plain JSON.
 
 use serde::Deserialize;
 use snapsync_common::Timestamp;
@@ -37,13 +37,13 @@ pub(super) fn parse(message: &[u8]) -> Result<ParsedMessage, String> {
         "bootstrap-start" | "bootstrap-complete" => return Ok(ParsedMessage::default()),
         _ => {
             let sql = sql.ok_or_else(|| format!("the type {kind:?} is unknown"))?;
-            return Ok(ParsedMessage { events: statement_events(&sql, &database), time: None });
+            return Ok(ParsedMessage::with_events(statement_events(&sql, &database), None));
         }
     };
     let table = table.ok_or("it names no table")?;
     let change = RowChange { table: format!("{database}.{table}").into(), before, after };
     let time = ts.map(|seconds| Timestamp(seconds.saturating_mul(1000)));
-    Ok(ParsedMessage { events: vec![Event::Row(change)], time })
+    Ok(ParsedMessage::with_events(vec![Event::Row(change)], time))
 }
 
 fn convert_row(raw: &RawRow<'_>) -> Result<Row, String> {

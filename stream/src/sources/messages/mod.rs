@@ -1,10 +1,14 @@
 //! Decodes the JSON messages that Canal, Debezium and Maxwell send.
 //!
-//! `canal`, `debezium` and `maxwell` each parse one format. This file has what they share.
+//! - `canal`, `debezium` and `maxwell` each parse one format. This file has what they share.
+//! - `decoder` decodes a source's messages in order.
+//! - `origin_types` spells the values of Debezium and Maxwell as the origin does.
 
 mod canal;
 mod debezium;
+mod decoder;
 mod maxwell;
+mod origin_types;
 #[cfg(test)]
 mod tests;
 
@@ -14,9 +18,10 @@ use serde_json::value::RawValue;
 use snapsync_collector::{CellType, sql::row_writer::write_cell};
 use snapsync_common::Timestamp;
 
+pub(crate) use self::decoder::MessageDecoder;
 use crate::{
     config::{DecodingOptions, MessageFormat},
-    model::{Event, EventBatch, ResyncRequired, Row, RowHeader},
+    model::{Event, EventBatch, JSON_NULL, ResyncRequired, Row, RowHeader},
     origin::mysql::statement::{Statement, classify},
 };
 
@@ -31,30 +36,42 @@ struct ParsedMessage {
     events: Vec<Event>,
     /// When the change was made, if the message says so.
     time: Option<Timestamp>,
+    /// True for a statement that writes rows, if those rows may follow in messages of their own.
+    may_precede_rows: bool,
+    /// True for a Debezium message that does not say how its values are encoded.
+    lacks_schema: bool,
 }
 
-/// Adds all events of `message` to `batch`.
-///
-/// If any part of the message cannot be read, it adds only one [`Event::Malformed`].
-pub(crate) fn decode(message: &[u8], decoding: &DecodingOptions, batch: &mut EventBatch) {
-    // After a delete, Debezium sends an empty message for Kafka's log compaction.
-    if matches!(message.trim_ascii(), b"" | b"null") {
-        return;
-    }
-    match parse(message, decoding) {
-        Ok(ParsedMessage { events, time }) => {
-            batch.events.extend(events);
-            batch.time = batch.time.or(time);
-        }
-        Err(cause) => {
+impl ParsedMessage {
+    /// Parses `message`. If any part of it cannot be read, its only event is [`Event::Malformed`].
+    fn new(message: &[u8], decoding: &DecodingOptions) -> Self {
+        parse(message, decoding).unwrap_or_else(|cause| {
             let cause = format!("no {:?} message (is `format` right?): {cause}", decoding.format);
             let message = String::from_utf8_lossy(message).into();
-            batch.events.push(Event::Malformed { message, cause });
-        }
+            Self::with_events(vec![Event::Malformed { message, cause }], None)
+        })
     }
+
+    fn with_events(events: Vec<Event>, time: Option<Timestamp>) -> Self {
+        Self { events, time, ..Self::default() }
+    }
+
+    fn add_to(self, batch: &mut EventBatch) {
+        batch.events.extend(self.events);
+        batch.time = batch.time.or(self.time);
+    }
+}
+
+/// Adds all events of one `message` to `batch`, without regard to other messages or to an origin.
+pub(crate) fn decode(message: &[u8], decoding: &DecodingOptions, batch: &mut EventBatch) {
+    ParsedMessage::new(message, decoding).add_to(batch);
 }
 
 fn parse(message: &[u8], decoding: &DecodingOptions) -> Result<ParsedMessage, String> {
+    // After a delete, Debezium sends an empty message for Kafka's log compaction.
+    if matches!(message.trim_ascii(), b"" | b"null") {
+        return Ok(ParsedMessage::default());
+    }
     if message.len() > MAX_MESSAGE_BYTES {
         return Err("the message is larger than the limit of 64 MiB".into());
     }
@@ -91,6 +108,15 @@ fn write_unconverted(json: &str, out: &mut Vec<u8>) -> Result<(), String> {
     }
     out.extend_from_slice(json.as_bytes());
     Ok(())
+}
+
+/// Appends the value of a JSON column that a message has as `text`.
+fn write_json_column(text: &str, out: &mut Vec<u8>) -> Result<(), String> {
+    if text == "null" {
+        out.extend_from_slice(JSON_NULL.as_bytes());
+        return Ok(());
+    }
+    write_cell(text, CellType::Json, out)
 }
 
 /// Returns the events for a message that contains an SQL statement instead of rows.

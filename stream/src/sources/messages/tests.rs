@@ -104,6 +104,25 @@ fn debezium_dates_and_decimals_are_converted_if_the_message_has_a_schema() {
 }
 
 #[test]
+fn debezium_times_reach_both_ends_of_the_calendar() {
+    for (name, sent, expected) in [
+        ("Date", 2_932_896_i64, "9999-12-31"),
+        ("Date", -719_162, "0001-01-01"),
+        ("Timestamp", 253_402_300_799_000, "9999-12-31T23:59:59"),
+        ("MicroTimestamp", 253_402_300_799_999_999, "9999-12-31T23:59:59.999999"),
+        ("Timestamp", -1, "1969-12-31T23:59:59.999"),
+    ] {
+        let column = json!({ "field": "v", "name": format!("io.debezium.time.{name}") });
+        let message = json!({
+            "schema": { "fields": [{ "field": "after", "fields": [column] }] },
+            "payload": { "op": "c", "after": { "v": sent }, "source": { "db": "d", "table": "t" } },
+        });
+        let [_, after] = decode_change(&options(MessageFormat::Debezium), message);
+        assert_eq!(after, json!({ "v": expected }).to_string());
+    }
+}
+
+#[test]
 fn an_unreadable_message_becomes_one_malformed_event() {
     let maxwell = r#"{"type":"insert","database":"d","table":"t","data":{"a":1}}"#;
     let nested_arrays = "[".repeat(500) + &"]".repeat(500);
@@ -122,4 +141,6 @@ fn an_unreadable_message_becomes_one_malformed_event() {
 #[test]
 fn the_null_message_after_a_debezium_delete_produces_no_event() {
     assert_eq!(decode_events(&options(MessageFormat::Debezium), "null"), []);
+    let wrapped = r#"{"schema":null,"payload":null}"#;
+    assert_eq!(decode_events(&options(MessageFormat::Debezium), wrapped), []);
 }

@@ -1,4 +1,12 @@
 //! Change messages from RabbitMQ, Kafka and files.
+//!
+//! - `kafka`: lost messages and TLS.
+//! - `queue_types`: RabbitMQ's types of queues.
+//! - `values`: how the content of messages is understood.
+
+mod kafka;
+mod queue_types;
+mod values;
 
 use rdkafka::{
     ClientConfig,
@@ -16,6 +24,9 @@ use crate::support::LAB;
 
 /// A route setting under which changes are received, but not delivered during a test.
 const NEVER_DELIVER: &str = "window.time = '1h'";
+/// Kafka properties under which a consumer group soon forgets a member that has gone.
+const SHORT_SESSION: &str =
+    "properties.'session.timeout.ms' = '3000', properties.'heartbeat.interval.ms' = '500'";
 
 fn item(id: u32, price: u32) -> Value {
     json!({ "id": id, "price": price })
@@ -82,6 +93,9 @@ async fn rabbitmq_messages_are_acknowledged_only_after_they_are_delivered_or_par
     env.run("parked -c s.toml retry").await.fails(3, "2 parked again");
     assert_eq!(env.json("parked -c s.toml drop").await["dropped"], 2);
     assert_eq!(env.json("parked -c s.toml list").await["parked"], json!([]));
+
+    // These cases share this test's server, because starting one takes long.
+    queue_types::check_queue_types(&rabbitmq).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -97,10 +111,7 @@ async fn kafka_offsets_are_committed_only_after_their_messages_are_delivered() {
         let message = canal_message(kind, &item(id, 1), None);
         producer.send(FutureRecord::to("canal").key(&key).payload(&message), None).await.unwrap();
     };
-    let source = format!(
-        "kafka = '{servers}', topic = 'canal', typed = true, \
-         properties.'session.timeout.ms' = '3000', properties.'heartbeat.interval.ms' = '500'"
-    );
+    let source = format!("kafka = '{servers}', topic = 'canal', typed = true, {SHORT_SESSION}");
 
     for id in 1..5 {
         send("INSERT", id).await;
