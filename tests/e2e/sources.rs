@@ -1,4 +1,10 @@
 //! HTTP APIs, commands and files as the sources of datasets.
+//!
+//! - `http_replies`: replies that have the status 200, but not the whole dataset.
+//! - `unclear_files`: files that could be misread.
+
+mod http_replies;
+mod unclear_files;
 
 use std::{
     fs::{self, OpenOptions},

@@ -286,6 +286,18 @@ pub(crate) struct PublishArgs {
     #[arg(long, value_name = "CHARACTER")]
     pub(crate) delimiter: Option<Delimiter>,
 
+    /// Double quotes enclose CSV cells, even where the lines of a cell look like rows
+    #[arg(long, conflicts_with = "no_quote")]
+    pub(crate) quote: bool,
+
+    /// Double quotes are ordinary text, as they are in many TSV files
+    #[arg(long)]
+    pub(crate) no_quote: bool,
+
+    /// Drop this many lines from the top of a CSV file
+    #[arg(long, value_name = "N")]
+    pub(crate) skip: Option<u32>,
+
     /// Where the array of records is in a JSON document, such as /data
     #[arg(long, value_name = "POINTER")]
     pub(crate) at: Option<String>,

@@ -37,6 +37,8 @@ fn dataset_config(
         format: args.format.or(Format::from_extension(&args.file)),
         encoding: args.encoding,
         delimiter: args.delimiter,
+        quote: (args.quote || args.no_quote).then_some(args.quote),
+        skip: args.skip,
         at: args.at,
     };
     if let Some(configured) = configured {
@@ -73,8 +75,15 @@ fn dataset_config(
 
 /// Rewrites the config keys in the collector's message as the flags of this command.
 fn replace_keys_with_flags(mut failure: Failure) -> Failure {
-    for key in ["format", "encoding", "delimiter", "at"] {
+    for key in ["format", "encoding", "delimiter", "skip", "at"] {
         failure.message = failure.message.replace(&format!("`{key}`"), &format!("`--{key}`"));
+    }
+    for (setting, flag) in [
+        ("`quote = false`", "`--no-quote`"),
+        ("`quote = true`", "`--quote`"),
+        ("`skip = ", "`--skip "),
+    ] {
+        failure.message = failure.message.replace(setting, flag);
     }
     failure
 }

@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-use memchr::{memchr, memchr_iter};
+use memchr::{memchr, memchr_iter, memrchr2};
 
 use crate::{Limits, formats::error::ParseError, publish::collection::record_too_large};
 
@@ -24,6 +24,17 @@ pub(super) trait Framer {
     ///
     /// `is_last` says that the input ends with these bytes.
     fn last_record_end(&self, bytes: &[u8], is_last: bool) -> Result<usize, FramingError>;
+}
+
+/// Ends a record at every line end.
+pub(super) struct LineFramer;
+
+impl Framer for LineFramer {
+    const TOO_LARGE_HINT: &str = "";
+
+    fn last_record_end(&self, bytes: &[u8], _is_last: bool) -> Result<usize, FramingError> {
+        Ok(memrchr2(b'\n', b'\r', bytes).map_or(0, |offset| offset + 1))
+    }
 }
 
 /// A syntax error that makes it impossible to tell where a record ends.

@@ -2,30 +2,23 @@
 
 use std::{collections::BTreeMap, io::Read};
 
-use memchr::{memchr2_iter, memrchr2};
+use memchr::{memchr2_iter, memrchr};
 use serde_json::value::RawValue;
 
 use super::{
-    blocks::{BLOCK_SIZE, Block, BlockReader, Framer, FramingError, LineCounter},
+    blocks::{BLOCK_SIZE, Block, BlockReader, LineCounter, LineFramer},
     object::{ObjectReader, invalid_json},
     parser::{InputParser, NOT_UTF8_MESSAGE},
 };
 use crate::{
+    Limits,
     formats::error::ParseError,
-    publish::collection::RecordBatch,
+    publish::collection::{RecordBatch, dataset_too_large, record_too_large},
     quoting::{Quoted, quoted_list},
 };
 
-/// Ends a record at every line end.
-struct LineFramer;
-
-impl Framer for LineFramer {
-    const TOO_LARGE_HINT: &str = "";
-
-    fn last_record_end(&self, bytes: &[u8], _is_last: bool) -> Result<usize, FramingError> {
-        Ok(memrchr2(b'\n', b'\r', bytes).map_or(0, |offset| offset + 1))
-    }
-}
+/// How many times larger than its record the text of an object may be, because of its white space.
+const MAX_WHITE_SPACE_FACTOR: u64 = 4;
 
 /// Parses a whole input in the JSON Lines format.
 pub(super) fn read_lines(
@@ -71,15 +64,9 @@ pub(super) fn read_document(
     input: impl Read,
     pointer: Option<&str>,
 ) -> Result<Vec<RecordBatch>, ParseError> {
-    let limit = parser.rules.limits.dataset.0;
-    let mut bytes = Vec::new();
-    input.take(limit.saturating_add(1)).read_to_end(&mut bytes).map_err(ParseError::Unreadable)?;
-    if bytes.len() as u64 > limit {
-        return Err(parser.dataset_too_large());
-    }
+    let bytes = read_whole_document(input, parser.rules.limits)?;
     let text = check_json_text(parser, &bytes, 1)?;
-    let first_key_field = &parser.rules.key.names()[0];
-    let objects = find_records(text, pointer, first_key_field)?;
+    let objects = find_records(parser, text, pointer)?;
 
     // Each object is a slice of `text`, so its address gives its offset.
     let offset_of = |object: &RawValue| object.get().as_ptr().addr() - text.as_ptr().addr();
@@ -94,6 +81,37 @@ pub(super) fn read_document(
         Ok(located)
     });
     parser.parse_in_parallel(blocks, |block| parse_objects(parser, &block))
+}
+
+/// Reads a JSON document into memory.
+///
+/// Every record ends with a closing brace. A very long text without one is therefore refused at
+/// once, so that an endless record cannot use all the memory that `limits.dataset` allows.
+pub(super) fn read_whole_document(
+    mut input: impl Read,
+    limits: Limits,
+) -> Result<Vec<u8>, ParseError> {
+    // A low `limits.record` must not restrict the parts of the document that are not records.
+    let max_unclosed = MAX_WHITE_SPACE_FACTOR * limits.record.max(Limits::default().record).0;
+    let mut bytes = Vec::new();
+    let mut last_brace = 0;
+    loop {
+        let start = bytes.len();
+        let mut block = input.by_ref().take(BLOCK_SIZE as u64);
+        let received = block.read_to_end(&mut bytes).map_err(ParseError::Unreadable)?;
+        if bytes.len() as u64 > limits.dataset.0 {
+            return Err(ParseError::WholeInput(dataset_too_large(limits)));
+        }
+        if received < BLOCK_SIZE {
+            return Ok(bytes);
+        }
+        if let Some(offset) = memrchr(b'}', &bytes[start..]) {
+            last_brace = start + offset;
+        }
+        if (bytes.len() - last_brace) as u64 > max_unclosed {
+            return Err(ParseError::WholeInput(record_too_large(limits)));
+        }
+    }
 }
 
 fn parse_objects(
@@ -133,13 +151,14 @@ fn check_json_text<'a>(
 /// They are the items of the array at `pointer`. Without a pointer, the document is either one
 /// array, or a sequence of objects.
 fn find_records<'a>(
+    parser: &InputParser<'_>,
     text: &'a str,
     pointer: Option<&str>,
-    key_field: &str,
 ) -> Result<Vec<&'a RawValue>, ParseError> {
     let syntax_error = |error| invalid_json(&error, 1);
-    let pointer = pointer.unwrap_or_default();
-    if !pointer.is_empty() && !text.trim_ascii().is_empty() {
+    if let Some(pointer) = pointer.filter(|pointer| !pointer.is_empty())
+        && !text.trim_ascii().is_empty()
+    {
         let document = serde_json::from_str(text).map_err(syntax_error)?;
         let array = resolve_pointer(document, pointer)?;
         // `null` counts as an empty array.
@@ -154,7 +173,10 @@ fn find_records<'a>(
     let sequence = serde_json::Deserializer::from_str(text).into_iter();
     let values: Vec<&RawValue> = sequence.collect::<Result<_, _>>().map_err(syntax_error)?;
     if let [only_value] = values[..] {
-        reject_envelope(only_value, key_field)?;
+        reject_envelope(only_value, &parser.rules.key.names()[0])?;
+        if parser.is_reply && pointer.is_none() {
+            reject_object(only_value)?;
+        }
     }
     Ok(values)
 }
@@ -171,8 +193,19 @@ fn reject_envelope(document: &RawValue, key_field: &str) -> Result<(), ParseErro
     let alternative =
         if fields.contains_key(key_field) { ", or wrap this one record in [ ]" } else { "" };
     Err(ParseError::WholeInput(format!(
-        "the document is an object, not an array of records: set `at`, perhaps to {}{alternative}",
+        "the document is one object where an array of records was expected: \
+         set `at`, perhaps to {}{alternative}",
         Quoted(&pointer)
+    )))
+}
+
+/// Fails if the `reply` of a service is an object, which is how most services report an error.
+fn reject_object(reply: &RawValue) -> Result<(), ParseError> {
+    let Some(fields) = object_fields(reply) else { return Ok(()) };
+    Err(ParseError::WholeInput(format!(
+        "the reply is one object where an array of records was expected; its fields are [{}]. \
+         If it is the only record, set `format = \"jsonl\"`, or `at = \"\"` if it has several lines",
+        quoted_list(fields.keys())
     )))
 }
 
@@ -181,7 +214,7 @@ fn is_array_of_objects(value: &RawValue) -> bool {
 }
 
 /// Returns the fields of `value`, or `None` if it is not an object.
-fn object_fields(value: &RawValue) -> Option<BTreeMap<String, &RawValue>> {
+pub(crate) fn object_fields(value: &RawValue) -> Option<BTreeMap<String, &RawValue>> {
     serde_json::from_str(value.get()).ok()
 }
 

@@ -1,6 +1,6 @@
 //! The settings that say how the text of a source is written.
 
-use std::{path::Path, str::FromStr};
+use std::{borrow::Cow, path::Path, str::FromStr};
 
 use serde::Deserialize;
 
@@ -13,6 +13,10 @@ pub struct FormatOptions {
     pub encoding: Option<Encoding>,
     /// The character between CSV cells, if it is not a comma, semicolon, tab or vertical bar.
     pub delimiter: Option<Delimiter>,
+    /// Whether double quotes enclose CSV cells. By default they do, but a doubtful one is refused.
+    pub quote: Option<bool>,
+    /// How many lines to drop from the top of a CSV input.
+    pub skip: Option<u32>,
     /// The JSON Pointer to the array of records, if that is not the whole document.
     pub at: Option<String>,
 }
@@ -24,8 +28,17 @@ impl FormatOptions {
             format: self.format.or(defaults.format),
             encoding: self.encoding.or(defaults.encoding),
             delimiter: self.delimiter.or(defaults.delimiter),
+            quote: self.quote.or(defaults.quote),
+            skip: self.skip.or(defaults.skip),
             at: self.at.or(defaults.at),
         }
+    }
+
+    /// Converts a whole input to UTF-8, and replaces the bytes that are not valid in its encoding.
+    pub(crate) fn decode_lossy<'a>(&self, bytes: &'a [u8]) -> Cow<'a, str> {
+        let encoding = self.encoding.map_or(encoding_rs::UTF_8, |encoding| encoding.0);
+        let (text, _, _) = encoding.decode(bytes);
+        text
     }
 }
 

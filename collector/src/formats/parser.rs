@@ -14,7 +14,7 @@ use super::blocks::line_at;
 use crate::{
     RecordRules,
     formats::error::ParseError,
-    publish::collection::{RecordBatch, RecordSlot},
+    publish::collection::{OVERHEAD_PER_RECORD, RecordBatch, RecordSlot, dataset_too_large},
 };
 
 pub(super) const NOT_UTF8_MESSAGE: &str =
@@ -26,6 +26,8 @@ pub(super) struct InputParser<'a> {
     pub(super) rules: &'a RecordRules,
     /// The encoding that the text was converted from, if the settings name one.
     pub(super) converted_from: Option<&'static encoding_rs::Encoding>,
+    /// Whether the input is the reply of a service, and so may be an error instead of data.
+    pub(super) is_reply: bool,
     /// The size of the keys and values of the whole collection so far.
     pub(super) raw_bytes: &'a AtomicU64,
     /// The slots of the whole collection so far.
@@ -93,19 +95,21 @@ impl InputParser<'_> {
 
     /// Adds a batch's slots and size to those of the collection, and enforces `limits.dataset`.
     fn register(&self, index: usize, mut batch: RecordBatch) -> Result<RecordBatch, ParseError> {
-        batch.move_slots_to(self.earlier_batches + index, &mut self.slots.lock());
+        let limits = self.rules.limits;
+        let mut slots = self.slots.lock();
+        batch.move_slots_to(self.earlier_batches + index, &mut slots);
         let batch_bytes = batch.raw_bytes();
         let total_bytes = self.raw_bytes.fetch_add(batch_bytes, Relaxed) + batch_bytes;
-        if total_bytes > self.rules.limits.dataset.0 {
-            return Err(self.dataset_too_large());
+        if total_bytes > limits.dataset.0 {
+            return Err(ParseError::WholeInput(dataset_too_large(limits)));
+        }
+        // Without this check, tiny records could take many times more memory than the limit.
+        if slots.len() as u64 * OVERHEAD_PER_RECORD > limits.dataset.0 {
+            return Err(ParseError::WholeInput(format!(
+                "{}, because each record takes at least {OVERHEAD_PER_RECORD} bytes",
+                dataset_too_large(limits)
+            )));
         }
         Ok(batch)
-    }
-
-    pub(super) fn dataset_too_large(&self) -> ParseError {
-        let limit = self.rules.limits.dataset;
-        ParseError::WholeInput(format!(
-            "the dataset is larger than the limit of {limit} (`limits.dataset`)"
-        ))
     }
 }

@@ -5,12 +5,12 @@ use std::{collections::BTreeMap, io::Read};
 use super::*;
 use crate::{CellType, CollectError, Limits, RecordRules};
 
-fn rules(key: &str) -> RecordRules {
+pub(super) fn rules(key: &str) -> RecordRules {
     RecordRules { key: key.parse().unwrap(), types: BTreeMap::new(), limits: Limits::default() }
 }
 
 /// Returns the records of `input` as sorted `key=value` lines, or the error message.
-fn read_with(
+pub(super) fn read_with(
     rules: &RecordRules,
     format: Format,
     options: &FormatOptions,
@@ -35,7 +35,7 @@ fn read(format: Format, input: impl AsRef<[u8]>) -> Result<String, String> {
 }
 
 #[track_caller]
-fn assert_refused(result: Result<String, String>, expected: &str) {
+pub(super) fn assert_refused(result: Result<String, String>, expected: &str) {
     let message = result.unwrap_err();
     assert!(message.contains(expected), "{message}");
 }
@@ -110,6 +110,62 @@ fn the_encoding_comes_from_the_byte_order_mark_or_the_setting_and_is_never_guess
     assert_eq!(read_latin_as("latin1").as_deref(), Ok(SAMPLE_RECORDS));
     assert_refused(read_latin_as("utf-8"), "line 3: the text is not UTF-8");
     assert_refused(read_latin_as("gbk"), "line 3: the text is not GBK");
+}
+
+#[test]
+fn binary_input_is_named_and_gets_no_advice_about_settings() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let noise: Vec<u8> = (0..10_000).map(|_| random.u8(..)).collect();
+    let inputs: [(&[u8], &str); 7] = [
+        (b"PK\x03\x04\x14\0\ncode\n1\n", "spreadsheet or a zip archive"),
+        (b"\xD0\xCF\x11\xE0\xA1\xB1\x1A\xE1", "spreadsheet"),
+        (b"\x1F\x8B\x08\0\0\0", "gzip"),
+        (b"PAR1\x15\x04\x15", "Parquet"),
+        (b"\x89PNG\r\n\x1A\n\0\0\0\rIHDR\0\0\0\x01", "binary"),
+        (&[0; 100], "binary"),
+        (&noise, "binary"),
+    ];
+    for (input, expected) in inputs {
+        for format in [Format::Csv, Format::Json, Format::Jsonl] {
+            for encoding in [None, "gbk".parse().ok(), "utf-16le".parse().ok()] {
+                let options = FormatOptions { encoding, ..FormatOptions::default() };
+                let message = read_with(&rules("code"), format, &options, input).unwrap_err();
+                assert!(message.contains(expected), "{message}");
+                assert!(!message.contains("encoding") && !message.contains("format"), "{message}");
+            }
+        }
+    }
+}
+
+#[test]
+fn text_in_another_encoding_or_with_control_characters_is_not_called_binary() {
+    let text = "code,name\n1,北京😀上海\n";
+    let encoded = [
+        ("gb18030", encoding_rs::GB18030.encode(text).0.into_owned()),
+        ("utf-16le", text.encode_utf16().flat_map(u16::to_le_bytes).collect()),
+        ("utf-16be", text.encode_utf16().flat_map(u16::to_be_bytes).collect()),
+    ];
+    for (name, bytes) in encoded {
+        assert_refused(read(Format::Csv, &bytes), "set `encoding`");
+        let options = FormatOptions { encoding: name.parse().ok(), ..FormatOptions::default() };
+        assert_eq!(
+            read_with(&rules("code"), Format::Csv, &options, &bytes),
+            read(Format::Csv, text)
+        );
+    }
+    assert!(read(Format::Csv, "PAR1,code\n\0\0\0,1\n").is_ok());
+    assert_refused(read(Format::Csv, "code\x01name\n1\x01a\n"), "`delimiter`");
+}
+
+#[test]
+fn an_input_that_fails_adds_no_records() {
+    let options = FormatOptions::default();
+    let lines: String = (0..50_000).map(|n| format!("{{\"code\":{n}}}\n")).collect();
+    let broken = lines.as_bytes().chain(&b"{"[..]);
+    let mut builder = CollectionBuilder::new(rules("code"));
+    builder.add_input("in", broken, Format::Jsonl, &options).unwrap_err();
+    builder.add_input("in", lines.as_bytes(), Format::Jsonl, &options).unwrap();
+    assert_eq!(builder.finish().unwrap().records(), 50_000);
 }
 
 #[test]

@@ -16,6 +16,8 @@ const PAGES_PER_BATCH: usize = 16;
 const MIN_RECORDS_PER_TASK: usize = 1024;
 /// The size of the key length that precedes each record in a buffer.
 const KEY_LENGTH_BYTES: usize = size_of::<u16>();
+/// The memory that a record takes in a collection, besides its key and its value.
+pub(crate) const OVERHEAD_PER_RECORD: u64 = (size_of::<RecordSlot>() + KEY_LENGTH_BYTES) as u64;
 /// The input name that errors use for records that do not come from a source.
 const IN_MEMORY_INPUT_NAME: &str = "records";
 
@@ -34,7 +36,7 @@ pub struct Collection {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RecordSlot {
     pub(super) hash: KeyHash,
-    pub(super) digest: Digest,
+    pub(crate) digest: Digest,
     buffer_index: u32,
     start: u32,
     end: u32,
@@ -103,6 +105,10 @@ impl RecordBatch {
         if value.len() as u64 > self.limits.record.0 {
             return Err(record_too_large(self.limits));
         }
+        // Short rows under a long header can make a single batch very large.
+        if self.raw_bytes() > self.limits.dataset.0 {
+            return Err(dataset_too_large(self.limits));
+        }
         self.push_without_limits(key.as_bytes(), value, line)
     }
 
@@ -142,6 +148,11 @@ impl RecordBatch {
 /// Returns the error message for a record that exceeds `limits.record`.
 pub(crate) fn record_too_large(limits: Limits) -> String {
     format!("the record is larger than the limit of {} (`limits.record`)", limits.record)
+}
+
+/// Returns the error message for a dataset that exceeds `limits.dataset`.
+pub(crate) fn dataset_too_large(limits: Limits) -> String {
+    format!("the dataset is larger than the limit of {} (`limits.dataset`)", limits.dataset)
 }
 
 impl Collection {

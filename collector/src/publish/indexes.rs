@@ -1,14 +1,18 @@
 //! Checks a collection against the dataset's indexes. Nodes build the indexes themselves.
 
+use std::collections::BTreeSet;
+
 use rayon::prelude::*;
+use serde_json::value::RawValue;
 use snapsync_common::{DatasetName, Field, KeyHash, Record, format::Indexes};
 
 use super::{CollectError, Collection};
-use crate::quoting::Quoted;
+use crate::{formats::object_fields, quoting::Quoted};
 
-/// Fails if two records have the same value in a unique field.
+/// Fails if two records have the same value in a unique field, or if the records spell an indexed
+/// field in another letter case.
 ///
-/// It also logs a warning for an indexed field that no record has, because that is probably a typo.
+/// Any other indexed field without a value only causes a warning, because it may be optional.
 pub(super) fn check(
     dataset: &DatasetName,
     collection: &Collection,
@@ -17,6 +21,7 @@ pub(super) fn check(
     for field in indexes.all() {
         let is_used = collection.par_records().any(|record| field.is_in(record.value));
         if !is_used {
+            check_letter_case(collection, field)?;
             let field = Quoted(field.as_str());
             tracing::warn!(%dataset, "no record has a value in the indexed field {field}");
         }
@@ -25,6 +30,48 @@ pub(super) fn check(
         check_unique(collection, field)?;
     }
     Ok(())
+}
+
+/// Fails if no record has `field`, and some have it in another letter case.
+fn check_letter_case(collection: &Collection, field: &Field) -> Result<(), CollectError> {
+    let lowercase_path = field.as_str().to_lowercase();
+    let spellings_in = |record: Record<'_>| match serde_json::from_slice(record.value) {
+        Ok(object) => spellings(object, &lowercase_path),
+        Err(_) => Vec::new(),
+    };
+    let add = |mut found: BTreeSet<String>, record| {
+        found.extend(spellings_in(record));
+        found
+    };
+    let found: BTreeSet<String> =
+        collection.par_records().fold(BTreeSet::new, add).flatten_iter().collect();
+    match found.first() {
+        Some(spelling) if !found.contains(field.as_str()) => Err(CollectError::Input(format!(
+            "no record has the indexed field {}: spell it {}, as the records do",
+            Quoted(field.as_str()),
+            Quoted(spelling),
+        ))),
+        _ => Ok(()),
+    }
+}
+
+/// Returns each path in `json` that equals `lowercase_path` except for its letter case.
+fn spellings(json: &RawValue, lowercase_path: &str) -> Vec<String> {
+    if json.get().starts_with('[') {
+        let elements: Vec<&RawValue> = serde_json::from_str(json.get()).unwrap_or_default();
+        return elements.iter().flat_map(|element| spellings(element, lowercase_path)).collect();
+    }
+    let mut found = Vec::new();
+    for (name, value) in object_fields(json).unwrap_or_default() {
+        let Some(rest) = lowercase_path.strip_prefix(&name.to_lowercase()) else { continue };
+        if rest.is_empty() {
+            found.push(name);
+        } else if let Some(inner_path) = rest.strip_prefix('.') {
+            let inner_spellings = spellings(value, inner_path);
+            found.extend(inner_spellings.iter().map(|inner| format!("{name}.{inner}")));
+        }
+    }
+    found
 }
 
 fn check_unique(collection: &Collection, field: &Field) -> Result<(), CollectError> {
@@ -68,4 +115,30 @@ fn field_values(field: &Field, record: &Record<'_>) -> Vec<String> {
     let mut values = Vec::new();
     field.values(record.value, &mut |value| values.push(value.into_owned()));
     values
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check_case(records: &[&str], field: &str) -> Result<(), String> {
+        let keyed = records.iter().enumerate().map(|(index, json)| (index.to_string(), json));
+        let collection = Collection::from_records(keyed).unwrap();
+        check_letter_case(&collection, &field.into()).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn another_letter_case_is_found_along_a_whole_path() {
+        let record = r#"{"Shops":[{"Ort":"x"}],"A.b":1,"Été":2}"#;
+        for (field, spelling) in [("shops.ort", "Shops.Ort"), ("a.B", "A.b"), ("été", "Été")] {
+            let message = check_case(&["{}", record], field).unwrap_err();
+            assert!(message.contains(&format!("spell it \"{spelling}\"")), "{message}");
+        }
+        assert_eq!(check_case(&[record], "ort"), Ok(()));
+    }
+
+    #[test]
+    fn a_blank_field_with_the_right_spelling_is_accepted() {
+        assert_eq!(check_case(&[r#"{"region":null}"#, r#"{"Region":"x"}"#], "region"), Ok(()));
+    }
 }

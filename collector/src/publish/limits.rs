@@ -19,7 +19,8 @@ pub struct Limits {
     /// The maximum size of a record.
     #[serde(deserialize_with = "size_up_to::<_, MAX_RECORD_LIMIT>")]
     pub record: ByteSize,
-    /// The maximum size of all keys and values together.
+    /// The maximum size of all keys and values together. It also limits the memory that is
+    /// needed to keep track of the records.
     pub dataset: ByteSize,
 }
 

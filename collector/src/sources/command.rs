@@ -44,7 +44,7 @@ impl CommandSource {
         let (mut process, stdout) =
             self.spawn().map_err(|error| source_error(format!("cannot start: {error}")))?;
 
-        let mut builder = context.collection_builder();
+        let mut builder = context.collection_builder().for_replies();
         let mut stdout = context.monitor().wrap(stdout);
         let input_name = format!("the output of {}", self.name());
         let options = self.options.clone();

@@ -60,6 +60,11 @@ impl ReadContext {
         ReadMonitor { progress: self.progress.clone(), cancellation: self.cancellation.clone() }
     }
 
+    /// Returns a future that completes when the read is cancelled.
+    pub(super) fn cancelled(&self) -> impl Future<Output = ()> + use<> {
+        self.cancellation.clone().cancelled_owned()
+    }
+
     /// Runs `work`, which may block on its input, on a separate thread.
     ///
     /// If a thread from an earlier read of this source is still running, it first waits for that.

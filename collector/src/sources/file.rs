@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io,
+    io::{self, IsTerminal},
     path::{Path, PathBuf},
     time::SystemTime,
 };
@@ -13,7 +13,10 @@ use super::{
     CollectResult,
     context::{ReadContext, ReadMonitor},
 };
-use crate::{CollectError, Format, FormatOptions, formats::CollectionBuilder};
+use crate::{
+    CollectError, Format, FormatOptions,
+    formats::{CollectionBuilder, Sample},
+};
 
 /// The files that together contain a dataset. The path `-` means standard input.
 #[derive(Clone, Debug, PartialEq)]
@@ -74,8 +77,12 @@ impl FileSource {
             Box::new(File::open(path).map_err(|error| input_error(&error.to_string()))?)
         };
         let Some(format) = self.options.format.or_else(|| Format::from_extension(path)) else {
-            let cause = "the name does not tell the format: set `format` to csv, json or jsonl";
-            return Err(input_error(cause));
+            // Reading a sample from a terminal would wait for the user.
+            let is_terminal = is_stdin(path) && io::stdin().is_terminal();
+            let sample = if is_terminal { None } else { Sample::read(input).ok() };
+            let description = sample.and_then(|sample| sample.describe_if_binary());
+            let advice = "the name does not tell the format: set `format` to csv, json or jsonl";
+            return Err(input_error(description.unwrap_or(advice)));
         };
         let record_count = builder.add_input(&name, monitor.wrap(input), format, &self.options)?;
         // The guards see only the total, so they would not notice one empty file among many.

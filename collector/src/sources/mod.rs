@@ -32,7 +32,7 @@ use self::{
     command::CommandSource,
     context::ReadContext,
     file::FileSource,
-    http::{HttpSource, ResponseCache},
+    http::{HttpSource, HttpState},
     sql::SqlSource,
 };
 use crate::{CollectError, Collection, Format, FormatOptions, RecordRules};
@@ -132,7 +132,7 @@ pub struct SourceReader {
     /// Allows one reading thread at a time. A thread that hangs in a read cannot be stopped, so
     /// later reads wait for it instead of starting more threads.
     thread_limit: Arc<Semaphore>,
-    http_cache: ResponseCache,
+    http_state: HttpState,
 }
 
 impl SourceReader {
@@ -142,7 +142,7 @@ impl SourceReader {
             source,
             rules,
             thread_limit: Arc::new(Semaphore::new(1)),
-            http_cache: ResponseCache::default(),
+            http_state: HttpState::default(),
         }
     }
 
@@ -154,7 +154,7 @@ impl SourceReader {
             match &self.source.kind {
                 SourceKind::File(source) => source.collect(&context).await,
                 SourceKind::Command(source) => source.collect(&context).await,
-                SourceKind::Http(source) => source.collect(&context, &mut self.http_cache).await,
+                SourceKind::Http(source) => source.collect(&context, &mut self.http_state).await,
                 SourceKind::Sql(source) => source.collect(&context).await,
                 SourceKind::Function(FunctionSource(collect)) => collect().await,
             }

@@ -31,6 +31,8 @@ pub(super) struct SourceSection {
     format: Option<Format>,
     encoding: Option<Encoding>,
     delimiter: Option<Delimiter>,
+    quote: Option<bool>,
+    skip: Option<u32>,
     at: Option<String>,
     headers: Option<BTreeMap<String, String>>,
     next: Option<String>,
@@ -107,6 +109,8 @@ impl SourceSection {
             format: self.format.take(),
             encoding: self.encoding.take(),
             delimiter: self.delimiter.take(),
+            quote: self.quote.take(),
+            skip: self.skip.take(),
             at: self.at.take(),
         }
     }
@@ -120,6 +124,8 @@ impl SourceSection {
             ("format", self.format.is_some()),
             ("encoding", self.encoding.is_some()),
             ("delimiter", self.delimiter.is_some()),
+            ("quote", self.quote.is_some()),
+            ("skip", self.skip.is_some()),
             ("at", self.at.is_some()),
             ("headers", self.headers.is_some()),
             ("next", self.next.is_some()),

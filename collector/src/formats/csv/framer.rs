@@ -3,11 +3,19 @@
 //! The `csv` crate accepts any quoting. Without this check, one stray quote would silently turn
 //! the rows after it into one cell.
 
-use crate::formats::blocks::{Framer, FramingError};
+use super::dialect::Dialect;
+use crate::formats::blocks::{Framer, FramingError, LineFramer};
+
+const SPACE_BEFORE_QUOTE: &str = "remove the space before the opening quote, \
+    or set `quote = false` if quotes are ordinary text";
+const TEXT_AFTER_QUOTE: &str = "a quoted cell is not closed and would swallow what follows, or a \
+    quote in it is not doubled: correct it, or set `quote = false` if quotes are ordinary text";
+const UNCLOSED_QUOTE: &str = "a quote is never closed, and would swallow the rows after it: \
+    close it, or set `quote = false` if quotes are ordinary text";
 
 /// Finds the line ends that are outside quoted cells.
 pub(super) struct CsvFramer {
-    pub(super) delimiter: u8,
+    pub(super) dialect: Dialect,
 }
 
 /// Where in a cell the framer is.
@@ -29,6 +37,9 @@ impl Framer for CsvFramer {
 
     fn last_record_end(&self, bytes: &[u8], is_last: bool) -> Result<usize, FramingError> {
         use CellState::*;
+        if !self.dialect.has_quoting() {
+            return LineFramer.last_record_end(bytes, is_last);
+        }
         let mut state = CellStart;
         let mut opening_quote = 0;
         let mut last_row_end = 0;
@@ -40,26 +51,24 @@ impl Framer for CsvFramer {
                     last_row_end = offset + 1;
                     CellStart
                 }
-                _ if byte == self.delimiter => CellStart,
+                _ if byte == self.dialect.delimiter => CellStart,
                 (CellStart, b'"') => {
                     opening_quote = offset;
                     Quoted
                 }
                 (CellStart | LeadingSpace, b' ') => LeadingSpace,
                 (LeadingSpace, b'"') => {
-                    let cause = "remove the space before the opening quote";
-                    return Err(FramingError { offset, cause });
+                    return Err(FramingError { offset, cause: SPACE_BEFORE_QUOTE });
                 }
                 (AfterQuote | TrailingSpace, b' ') => TrailingSpace,
                 (AfterQuote | TrailingSpace, _) => {
-                    let cause = "a quoted cell is not closed, or a quote in it is not doubled";
-                    return Err(FramingError { offset: opening_quote, cause });
+                    return Err(FramingError { offset: opening_quote, cause: TEXT_AFTER_QUOTE });
                 }
                 _ => Unquoted,
             };
         }
         if is_last && state == Quoted {
-            return Err(FramingError { offset: opening_quote, cause: "a quote is never closed" });
+            return Err(FramingError { offset: opening_quote, cause: UNCLOSED_QUOTE });
         }
         Ok(last_row_end)
     }

@@ -2,26 +2,36 @@
 //!
 //! Each row under the header becomes a JSON object.
 //!
-//! - `header`: finds the header line and the delimiter.
+//! - `start`: reads the first lines.
+//! - `search`: finds the header line and the delimiter among them.
+//! - `header`: the columns.
+//! - `dialect`: splits rows into cells, and notices a quote that swallows rows.
 //! - `framer`: finds where rows end, and checks the quoting.
 //! - `cell`: converts one cell to JSON.
 
 pub(super) mod cell;
+mod dialect;
 mod framer;
 mod header;
+mod search;
+mod start;
+#[cfg(test)]
+mod tests;
 
-use std::io::Read;
+use std::io::{BufReader, Read};
 
-use csv::{Position, ReaderBuilder, StringRecord};
+use csv::{Position, StringRecord};
 
 use self::{
     cell::{write_cell, write_key_part},
+    dialect::SWALLOWED_ROWS_MESSAGE,
     framer::CsvFramer,
     header::Header,
+    start::FirstBlock,
 };
 use super::{
-    Delimiter,
-    blocks::{BLOCK_SIZE, Block, BlockReader, LineCounter, line_at},
+    FormatOptions,
+    blocks::{Block, BlockReader, LineCounter},
     parser::InputParser,
 };
 use crate::{formats::error::ParseError, publish::collection::RecordBatch, quoting::Quoted};
@@ -29,27 +39,21 @@ use crate::{formats::error::ParseError, publish::collection::RecordBatch, quotin
 /// Parses a whole CSV input. Without a `delimiter`, the header decides which one is used.
 pub(super) fn read(
     parser: &InputParser<'_>,
-    mut input: impl Read + Send,
-    delimiter: Option<Delimiter>,
+    input: impl Read + Send,
+    options: &FormatOptions,
 ) -> Result<Vec<RecordBatch>, ParseError> {
-    let mut first_block = Vec::new();
-    let mut limited_input = input.by_ref().take(BLOCK_SIZE as u64);
-    limited_input.read_to_end(&mut first_block).map_err(ParseError::Unreadable)?;
-    if first_block.trim_ascii().is_empty() {
+    let limits = parser.rules.limits;
+    let mut input = BufReader::new(input);
+    let first_block = FirstBlock::read(&mut input, options.skip.unwrap_or(0), limits)?;
+    if first_block.bytes.trim_ascii().is_empty() {
         return Ok(Vec::new());
     }
-    let header = Header::find(parser, &first_block, delimiter)?;
+    let header = Header::find(parser, &first_block, options)?;
 
-    let rows = first_block[header.end..].chain(input);
-    let first_line = line_at(&first_block, 1, header.end);
-    let framer = CsvFramer { delimiter: header.delimiter };
-    let blocks = BlockReader::new(rows, framer, parser.rules.limits, first_line);
+    let rows = first_block.bytes[header.end..].chain(input);
+    let framer = CsvFramer { dialect: header.dialect };
+    let blocks = BlockReader::new(rows, framer, limits, first_block.line_at(header.end));
     parser.parse_in_parallel(blocks, |block| parse_block(parser, &header, &block))
-}
-
-/// Returns a reader that treats no row as a header, and accepts rows of any length.
-fn row_reader(bytes: &[u8], delimiter: u8) -> csv::Reader<&[u8]> {
-    ReaderBuilder::new().has_headers(false).flexible(true).delimiter(delimiter).from_reader(bytes)
 }
 
 fn parse_block(
@@ -60,7 +64,7 @@ fn parse_block(
     parser.check_text(&block.bytes, block.first_line)?;
     // A record is larger than its row, because it repeats the column names.
     let mut batch = parser.new_batch(2 * block.bytes.len());
-    let mut rows = row_reader(&block.bytes, header.delimiter);
+    let mut rows = header.dialect.row_reader(&block.bytes);
     let mut lines = LineCounter::new(&block.bytes, block.first_line);
 
     // Every row reuses these buffers.
@@ -76,8 +80,13 @@ fn parse_block(
         if is_blank || header.is_repeated_by(&row) {
             continue;
         }
-        let line = lines.advance_to(row_start(&row, &block.bytes));
+        let start = row_start(&row, &block.bytes);
+        let line = lines.advance_to(start);
         let row_error = |cause| ParseError::AtLine(line, cause);
+        let text = &block.bytes[start..rows.position().byte() as usize];
+        if header.dialect.swallows_rows(text, header.columns.len()) {
+            return Err(row_error(SWALLOWED_ROWS_MESSAGE.into()));
+        }
         write_object(header, &row, &mut object).map_err(row_error)?;
         write_key(header, &row, &mut key).map_err(row_error)?;
         batch.push(&key, &object, line).map_err(row_error)?;

@@ -1,17 +1,10 @@
-//! Downloads one whole page, with redirects, conditional requests and retries.
+//! Requests one page, with redirects and conditional requests, and decides when to try again.
 
-use std::{
-    io::Cursor,
-    time::{Duration, UNIX_EPOCH},
-};
+use std::time::{Duration, UNIX_EPOCH};
 
-use bytes::Bytes;
 use reqwest::{
     Client, Response, StatusCode,
-    header::{
-        DATE, ETAG, HeaderMap, HeaderName, IF_MODIFIED_SINCE, IF_NONE_MATCH, LAST_MODIFIED,
-        LOCATION, RETRY_AFTER,
-    },
+    header::{ACCEPT_ENCODING, HeaderMap, HeaderValue, LOCATION, RETRY_AFTER},
 };
 use snapsync_common::{
     Clock,
@@ -21,7 +14,11 @@ use snapsync_common::{
 use tokio::time::sleep;
 use url::Url;
 
-use super::{HttpSource, ReadContext};
+use super::{
+    HttpSource, ReadContext,
+    response::{Body, CachedPage, ResponseHead},
+};
+use crate::CollectError;
 
 const MAX_ATTEMPTS: usize = 5;
 const MAX_REDIRECTS: usize = 10;
@@ -29,46 +26,20 @@ const MAX_BACKOFF: Duration = Duration::from_secs(5);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const USER_AGENT: &str = concat!("snapsync/", env!("CARGO_PKG_VERSION"));
 
-/// A successful response, with its whole body.
-#[derive(Clone)]
-pub(super) struct ResponsePage {
-    /// The URL that it came from, after any redirects.
-    pub(super) url: Url,
-    pub(super) headers: HeaderMap,
-    pub(super) body: Bytes,
-}
-
-impl ResponsePage {
-    pub(super) fn header(&self, name: &HeaderName) -> Option<&str> {
-        self.headers.get(name)?.to_str().ok()
-    }
-
-    pub(super) fn body_reader(&self) -> Cursor<Bytes> {
-        Cursor::new(self.body.clone())
-    }
-
-    /// Returns the request header that asks the server whether this page has changed.
-    pub(super) fn conditional_header(&self) -> Option<(HeaderName, &str)> {
-        if let Some(etag) = self.header(&ETAG) {
-            return Some((IF_NONE_MATCH, etag));
-        }
-        let modified_at = self.header(&LAST_MODIFIED)?;
-        let sent_at = self.header(&DATE)?;
-        // HTTP dates have whole seconds. If the page was sent in the second in which it changed, it
-        // could change again in that second and keep its date.
-        if modified_at == sent_at {
-            return None;
-        }
-        Some((IF_MODIFIED_SINCE, modified_at))
-    }
-}
-
-/// Why an attempt to download a page failed.
-enum AttemptError {
+/// Why an attempt to read a page failed.
+pub(super) enum AttemptError {
     /// A later attempt may work. `retry_after` is how long the server asked us to wait.
     Temporary { cause: String, retry_after: Option<Duration> },
     /// Another attempt would fail in the same way.
     Permanent(String),
+    /// The page arrived, but its records were refused. The error already names the page.
+    Refused(CollectError),
+}
+
+impl AttemptError {
+    pub(super) fn temporary(cause: String) -> Self {
+        Self::Temporary { cause, retry_after: None }
+    }
 }
 
 impl From<reqwest::Error> for AttemptError {
@@ -76,12 +47,51 @@ impl From<reqwest::Error> for AttemptError {
         if error.is_builder() {
             Self::Permanent(describe_error(error))
         } else {
-            Self::Temporary { cause: describe_error(error), retry_after: None }
+            Self::temporary(describe_error(error))
         }
     }
 }
 
-/// Downloads the pages of one read of a source.
+/// Counts the attempts to read one page, and waits between them.
+pub(super) struct Retries<'a> {
+    page_name: &'a str,
+    timeout: Duration,
+    backoff: Backoff,
+    failed_attempts: usize,
+}
+
+impl<'a> Retries<'a> {
+    pub(super) fn new(page_name: &'a str, timeout: Duration) -> Self {
+        Self { page_name, timeout, backoff: Backoff::up_to(MAX_BACKOFF), failed_attempts: 0 }
+    }
+
+    /// Waits until the next attempt is due, or fails if `error` ends the attempts.
+    pub(super) async fn wait_after(&mut self, error: AttemptError) -> Result<(), CollectError> {
+        let page_name = self.page_name;
+        let give_up = |cause| Err(CollectError::Source(format!("{page_name}: {cause}")));
+        let (cause, retry_after) = match error {
+            AttemptError::Temporary { cause, retry_after } => (cause, retry_after),
+            AttemptError::Permanent(cause) => return give_up(cause),
+            AttemptError::Refused(error) => return Err(error),
+        };
+        if let Some(wait) = retry_after
+            && wait >= self.timeout
+        {
+            let seconds = wait.as_secs();
+            return give_up(format!(
+                "{cause}, and asks to wait {seconds} s, which is past `timeout`"
+            ));
+        }
+        self.failed_attempts += 1;
+        if self.failed_attempts == MAX_ATTEMPTS {
+            return give_up(cause);
+        }
+        sleep(self.backoff.next_wait().max(retry_after.unwrap_or_default())).await;
+        Ok(())
+    }
+}
+
+/// Requests the pages of one read of a source.
 ///
 /// It follows redirects itself. reqwest would send all headers, except a few well-known ones, to
 /// any host that a redirect names.
@@ -93,7 +103,12 @@ pub(super) struct PageRequester<'a> {
 
 impl<'a> PageRequester<'a> {
     pub(super) fn new(source: &'a HttpSource, context: &'a ReadContext) -> Result<Self, String> {
+        // reqwest would stop after the first member of a gzip stream, so `Body` unpacks it instead.
+        let accept_gzip =
+            HeaderMap::from_iter([(ACCEPT_ENCODING, HeaderValue::from_static("gzip"))]);
         let client = client_builder(source.ca.as_deref())?
+            .no_gzip()
+            .default_headers(accept_gzip)
             .connect_timeout(CONNECT_TIMEOUT)
             .user_agent(USER_AGENT)
             .build()
@@ -101,59 +116,28 @@ impl<'a> PageRequester<'a> {
         Ok(Self { source, client, context })
     }
 
-    /// Returns the page at `url`. It reuses the `cached` page if the server says it is unchanged.
-    pub(super) async fn fetch(
-        &self,
-        url: &Url,
-        cached: Option<&ResponsePage>,
-    ) -> Result<ResponsePage, String> {
-        let mut backoff = Backoff::up_to(MAX_BACKOFF);
-        let mut attempts = 0;
-        loop {
-            attempts += 1;
-            let (cause, retry_after) = match self.attempt(url.clone(), cached).await {
-                Ok(page) => return Ok(page),
-                Err(AttemptError::Permanent(cause)) => return Err(cause),
-                Err(AttemptError::Temporary { cause, retry_after }) => (cause, retry_after),
-            };
-            if let Some(wait) = retry_after
-                && wait >= self.context.timeout
-            {
-                let seconds = wait.as_secs();
-                return Err(format!(
-                    "{cause}, and asks to wait {seconds} s, which is past `timeout`"
-                ));
-            }
-            if attempts == MAX_ATTEMPTS {
-                return Err(cause);
-            }
-            sleep(backoff.next_wait().max(retry_after.unwrap_or_default())).await;
-        }
-    }
-
-    /// Tries once to download the page, and follows its redirects.
-    async fn attempt(
+    /// Asks once for the page at `url`, and follows its redirects. It reuses the `cached` page if
+    /// the server says that it is unchanged.
+    pub(super) async fn request(
         &self,
         mut url: Url,
-        cached: Option<&ResponsePage>,
-    ) -> Result<ResponsePage, AttemptError> {
+        cached: Option<&CachedPage>,
+    ) -> Result<(ResponseHead, Body), AttemptError> {
         for _ in 0..=MAX_REDIRECTS {
-            let cached = cached.filter(|page| page.url == url);
+            let cached = cached.filter(|page| page.head.url == url);
             let response = self.send(&url, cached).await?;
             let status = response.status();
             let headers = response.headers().clone();
 
             if matches!(status, StatusCode::OK | StatusCode::NO_CONTENT) {
-                let body = self.read_body(response).await?;
-                return Ok(ResponsePage { url, headers, body });
+                let head = ResponseHead { url, headers };
+                let body = Body::download(&head, response, self.context);
+                return Ok((head, body));
             }
             if status == StatusCode::NOT_MODIFIED
                 && let Some(cached) = cached
             {
-                // The new headers matter: an unchanged last page may now link to a next page.
-                let mut page = cached.clone();
-                page.headers.extend(headers);
-                return Ok(page);
+                return Ok(cached.reuse(headers, self.context));
             }
             match location(&url, &headers) {
                 Some(target) if status.is_redirection() => url = target,
@@ -164,7 +148,7 @@ impl<'a> PageRequester<'a> {
     }
 
     /// Sends one request. Only the origin of the source's URL gets its credentials and headers.
-    async fn send(&self, url: &Url, cached: Option<&ResponsePage>) -> reqwest::Result<Response> {
+    async fn send(&self, url: &Url, cached: Option<&CachedPage>) -> reqwest::Result<Response> {
         let source_url = &self.source.url;
         let is_same_origin = url.origin() == source_url.origin();
         let username = if is_same_origin { source_url.username() } else { "" };
@@ -180,24 +164,10 @@ impl<'a> PageRequester<'a> {
         if is_same_origin {
             request = request.headers(self.source.headers.clone());
         }
-        if let Some((name, value)) = cached.and_then(ResponsePage::conditional_header) {
+        if let Some((name, value)) = cached.and_then(|page| page.head.conditional_header()) {
             request = request.header(name, value);
         }
         request.send().await
-    }
-
-    async fn read_body(&self, mut response: Response) -> Result<Bytes, AttemptError> {
-        let limit = self.context.rules.limits.dataset;
-        let mut body = Vec::new();
-        while let Some(chunk) = response.chunk().await? {
-            if (body.len() + chunk.len()) as u64 > limit.0 {
-                let cause =
-                    format!("the answer is larger than the limit of {limit} (`limits.dataset`)");
-                return Err(AttemptError::Permanent(cause));
-            }
-            body.extend_from_slice(&chunk);
-        }
-        Ok(body.into_boxed_slice().into())
     }
 }
 

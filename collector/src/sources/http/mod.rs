@@ -1,10 +1,18 @@
 //! Reads a dataset from an HTTP API, which may split it into pages.
 //!
-//! - `fetch`: downloads one page.
+//! - `fetch`: requests one page, and decides when to try again.
+//! - `response`: a response's headers, and its body as a stream.
+//! - `pages`: turns each page into records.
+//! - `envelope`: what a JSON page says besides its records, such as an error.
 //! - `paging`: finds the URL of the next page.
+//! - `link`: parses the `Link` header.
 
+mod envelope;
 mod fetch;
+mod link;
+mod pages;
 mod paging;
+mod response;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -13,14 +21,20 @@ use std::{
 };
 
 use reqwest::header::{CONTENT_TYPE, HeaderMap};
-use snapsync_common::KeyHash;
 use url::Url;
 
-use self::fetch::{PageRequester, ResponsePage};
 pub(super) use self::paging::{CursorPaging, NumberPaging, Paging};
+use self::{
+    fetch::{PageRequester, Retries},
+    pages::{PageParser, ParsedPage},
+    response::{CachedPage, ResponseHead},
+};
 use super::{CollectResult, context::ReadContext};
-use crate::{CollectError, Format, FormatOptions, formats::CollectionBuilder};
+use crate::{CollectError, Format, FormatOptions};
 
+/// Shorter values of headers and parameters are not treated as secrets. Hiding a value such as
+/// `1` would make a message unreadable.
+const MIN_SECRET_LENGTH: usize = 6;
 const MAX_PAGES: usize = 100_000;
 
 /// An HTTP API that returns a dataset.
@@ -35,10 +49,12 @@ pub(super) struct HttpSource {
     pub(super) options: FormatOptions,
 }
 
-/// The pages of the last read for which the server can answer 304 Not Modified.
+/// What is kept from one read of the source to the next.
 #[derive(Default)]
-pub(super) struct ResponseCache {
-    pages: HashMap<Url, ResponsePage>,
+pub(super) struct HttpState {
+    /// The pages of the last read for which the server can answer 304 Not Modified.
+    cached_pages: HashMap<Url, CachedPage>,
+    logged_warnings: HashSet<String>,
 }
 
 impl HttpSource {
@@ -51,14 +67,14 @@ impl HttpSource {
     pub(super) async fn collect(
         &self,
         context: &ReadContext,
-        cache: &mut ResponseCache,
+        state: &mut HttpState,
     ) -> CollectResult {
-        let fetcher = PageRequester::new(self, context)
+        let requester = PageRequester::new(self, context)
             .map_err(|cause| CollectError::Source(format!("{}: {cause}", self.name())))?;
-        let mut builder = context.collection_builder();
+        let mut parser = PageParser::new(self.clone(), context.collection_builder());
         let mut cacheable_pages = HashMap::new();
         let mut seen_urls = HashSet::new();
-        let mut seen_bodies = HashSet::new();
+        let mut seen_digests = HashSet::new();
         let mut next_url = Some(self.paging.first_url(&self.url));
 
         while let Some(url) = next_url {
@@ -71,25 +87,30 @@ impl HttpSource {
                 return Err(page_error(cause));
             }
 
-            let page = fetcher.fetch(&url, cache.pages.get(&url)).await.map_err(page_error)?;
-            let record_count;
-            (builder, record_count) = self.parse_page(context, builder, &page, &page_name).await?;
-            if record_count > 0 && !seen_bodies.insert(KeyHash::of(&page.body)) {
+            let cached = state.cached_pages.get(&url);
+            let page;
+            (parser, page) =
+                read_page(context, &requester, parser, &url, cached, &page_name).await?;
+            if page.record_count > 0 && !seen_digests.insert(page.digest) {
                 return Err(page_error("the pages run in a loop: this one came before".into()));
             }
+            if let Some(warning) = page.warning
+                && state.logged_warnings.insert(warning.clone())
+            {
+                tracing::warn!("{page_name}: {warning}");
+            }
 
-            let found = self.paging.next_url(&self.url, &page, page_number, record_count);
-            next_url = found.map_err(page_error)?;
+            next_url = page.next_url;
             // Some APIs end with an empty page that names itself as the next page.
-            if record_count == 0 && next_url.as_ref() == Some(&url) {
+            if page.record_count == 0 && next_url.as_ref() == Some(&url) {
                 next_url = None;
             }
-            if page.conditional_header().is_some() {
-                cacheable_pages.insert(url, page);
+            if let Some(copy) = page.copy_for_cache {
+                cacheable_pages.insert(url, copy);
             }
         }
-        cache.pages = cacheable_pages;
-        context.run_blocking(move || builder.finish()).await
+        state.cached_pages = cacheable_pages;
+        context.run_blocking(move || parser.finish()).await
     }
 
     /// Returns the name that messages use for a page.
@@ -97,42 +118,73 @@ impl HttpSource {
         if page_number == 1 { self.name() } else { format!("{}, page {page_number}", self.name()) }
     }
 
-    /// Adds the records of `page` to `builder`, which moves to another thread for this.
-    ///
-    /// Returns the builder, and the number of records in the page.
-    async fn parse_page(
-        &self,
-        context: &ReadContext,
-        mut builder: CollectionBuilder,
-        page: &ResponsePage,
-        page_name: &str,
-    ) -> Result<(CollectionBuilder, usize), CollectError> {
-        let body = context.monitor().wrap(page.body_reader());
-        let format = self.format_of(page);
-        let options = self.options.clone();
-        let page_name = page_name.to_owned();
-        let parse = move || {
-            let record_count = builder.add_input(&page_name, body, format, &options)?;
-            Ok((builder, record_count))
-        };
-        context.run_blocking(parse).await
+    /// Removes what may be a secret of this source from `text`, in which the API may repeat it.
+    fn hide_secrets(&self, mut text: String) -> String {
+        let header_values = self.headers.values().filter_map(|value| value.to_str().ok());
+        let mut secrets: Vec<String> =
+            header_values.flat_map(str::split_whitespace).map(String::from).collect();
+        secrets.extend(self.url.query_pairs().map(|(_, value)| value.into_owned()));
+        secrets.extend(self.url.password().map(String::from));
+        // Some APIs take a key in the path. Unlike the other parts of a path, it has digits.
+        let segments = self.url.path_segments().into_iter().flatten();
+        let has_digit = |segment: &&str| segment.bytes().any(|byte| byte.is_ascii_digit());
+        secrets.extend(segments.filter(has_digit).map(String::from));
+
+        for secret in secrets.iter().filter(|secret| secret.len() >= MIN_SECRET_LENGTH) {
+            text = text.replace(secret, "…");
+        }
+        text
     }
 
     /// Returns the format of a page.
     ///
     /// The settings decide first, then the URL's extension, then the media type. The default is
     /// JSON.
-    fn format_of(&self, page: &ResponsePage) -> Format {
+    fn format_of(&self, head: &ResponseHead) -> Format {
         let url_path = Path::new(self.url.path());
         if let Some(format) = self.options.format.or_else(|| Format::from_extension(url_path)) {
             return format;
         }
-        let content_type = page.header(&CONTENT_TYPE).unwrap_or_default().to_ascii_lowercase();
+        let content_type = head.header(&CONTENT_TYPE).unwrap_or_default().to_ascii_lowercase();
         let subtype = content_type.split([';', '/']).nth(1).unwrap_or_default();
         match subtype.trim() {
             "csv" | "tab-separated-values" => Format::Csv,
             "x-ndjson" | "ndjson" | "jsonl" | "x-jsonlines" => Format::Jsonl,
             _ => Format::Json,
+        }
+    }
+}
+
+/// Adds the page at `url` to `parser`, and tries again after a temporary failure.
+///
+/// The parser moves to another thread for this, so it is returned together with the page.
+async fn read_page(
+    context: &ReadContext,
+    requester: &PageRequester<'_>,
+    mut parser: PageParser,
+    url: &Url,
+    cached: Option<&CachedPage>,
+    page_name: &str,
+) -> Result<(PageParser, ParsedPage), CollectError> {
+    let mut retries = Retries::new(page_name, context.timeout);
+    loop {
+        let (head, body) = match requester.request(url.clone(), cached).await {
+            Ok(response) => response,
+            Err(error) => {
+                retries.wait_after(error).await?;
+                continue;
+            }
+        };
+        let page_name = page_name.to_owned();
+        let parse = move || {
+            let result = parser.add_page(&page_name, head, body);
+            (parser, result)
+        };
+        let result;
+        (parser, result) = context.run_blocking(parse).await;
+        match result {
+            Ok(page) => return Ok((parser, page)),
+            Err(error) => retries.wait_after(error).await?,
         }
     }
 }
@@ -143,8 +195,8 @@ impl fmt::Debug for HttpSource {
     }
 }
 
-impl fmt::Debug for ResponseCache {
+impl fmt::Debug for HttpState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("ResponseCache").field(&self.pages.len()).finish()
+        f.debug_tuple("HttpState").field(&self.cached_pages.len()).finish()
     }
 }

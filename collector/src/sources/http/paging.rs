@@ -5,10 +5,8 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use url::Url;
 
-use super::fetch::ResponsePage;
+use super::{link::next_link, response::ResponseHead};
 use crate::{formats::resolve_pointer, quoting::Quoted};
-
-const BYTE_ORDER_MARK: &[u8] = "\u{FEFF}".as_bytes();
 
 /// How an API leads from one page to the next.
 #[derive(Clone, Debug, PartialEq)]
@@ -43,12 +41,25 @@ pub(in crate::sources) struct NumberPaging {
 impl Paging {
     /// Returns `self`, or an error if it has an invalid JSON Pointer.
     pub(in crate::sources) fn validated(self) -> Result<Self, &'static str> {
-        if let Self::NextUrl(pointer) | Self::Cursor(CursorPaging { at: pointer, .. }) = &self
-            && !pointer.starts_with('/')
-        {
+        if self.pointer().is_some_and(|pointer| !pointer.starts_with('/')) {
             return Err("a JSON Pointer starts with /");
         }
         Ok(self)
+    }
+
+    /// Returns the JSON Pointer at which a page names the next one, if the body does that.
+    pub(super) fn pointer(&self) -> Option<&str> {
+        match self {
+            Self::NextUrl(pointer) | Self::Cursor(CursorPaging { at: pointer, .. }) => {
+                Some(pointer)
+            }
+            Self::LinkHeader | Self::Number(_) => None,
+        }
+    }
+
+    /// Returns whether only a page without records shows that the pages have ended.
+    pub(super) fn ends_with_empty_page(&self) -> bool {
+        matches!(self, Self::Number(_))
     }
 
     pub(super) fn first_url(&self, source_url: &Url) -> Url {
@@ -58,35 +69,37 @@ impl Paging {
         }
     }
 
-    /// Returns the URL of the page after `page`, or `None` if that was the last page.
+    /// Returns the URL of the page after the one with `head`, or `None` if that was the last.
     ///
-    /// `page_number` counts from 1, and `record_count` is the number of records in `page`.
+    /// `document` is the page's body, if that is one JSON value. `page_number` counts from 1, and
+    /// `record_count` is the number of records in the page.
     pub(super) fn next_url(
         &self,
         source_url: &Url,
-        page: &ResponsePage,
+        head: &ResponseHead,
+        document: Option<&RawValue>,
         page_number: usize,
         record_count: usize,
     ) -> Result<Option<Url>, String> {
         let to_absolute = |link: &str| {
-            page.url.join(link).map_err(|_| String::from("the next page has no valid URL"))
+            head.url.join(link).map_err(|_| String::from("the next page has no valid URL"))
         };
         match self {
             Self::LinkHeader => {
-                for header in page.headers.get_all(LINK) {
+                for header in head.headers.get_all(LINK) {
                     let header = String::from_utf8_lossy(header.as_bytes());
-                    if let Some(link) = next_link(&header) {
+                    if let Some(link) = next_link(&header, &head.url)? {
                         return to_absolute(link).map(Some);
                     }
                 }
                 Ok(None)
             }
-            Self::NextUrl(pointer) => match paging_value(page, pointer)? {
+            Self::NextUrl(pointer) => match paging_value(document, pointer)? {
                 Some(link) => to_absolute(&link).map(Some),
                 None => Ok(None),
             },
             Self::Cursor(paging) => {
-                let cursor = paging_value(page, &paging.at)?;
+                let cursor = paging_value(document, &paging.at)?;
                 Ok(cursor.map(|cursor| with_param(source_url, &paging.param, &cursor)))
             }
             Self::Number(_) if record_count == 0 => Ok(None),
@@ -108,9 +121,8 @@ impl NumberPaging {
 /// Returns the string or number at `pointer` in the page.
 ///
 /// Returns `None` if the value is absent, `null`, `false` or empty. All of these mark a last page.
-fn paging_value(page: &ResponsePage, pointer: &str) -> Result<Option<String>, String> {
-    let body = page.body.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&page.body);
-    let document: &RawValue = serde_json::from_slice(body).map_err(|_| {
+fn paging_value(document: Option<&RawValue>, pointer: &str) -> Result<Option<String>, String> {
+    let document = document.ok_or_else(|| {
         format!("the page is not one JSON document, so it has no {}", Quoted(pointer))
     })?;
     match resolve_pointer(document, pointer).map(RawValue::get) {
@@ -127,39 +139,4 @@ fn with_param(base: &Url, name: &str, value: &str) -> Url {
     let other_params = base.query_pairs().filter(|(other_name, _)| other_name != name);
     url.query_pairs_mut().clear().extend_pairs(other_params).append_pair(name, value);
     url
-}
-
-/// Returns the target of the link whose `rel` includes `next`.
-///
-/// A `Link` header looks like `<a>; rel="prev", <b>; rel="next last"`.
-fn next_link(header: &str) -> Option<&str> {
-    for link in header.split('<') {
-        if let Some((target, parameters)) = link.split_once('>')
-            && parameters.split(';').any(is_rel_next)
-        {
-            return Some(target);
-        }
-    }
-    None
-}
-
-fn is_rel_next(parameter: &str) -> bool {
-    let Some((name, value)) = parameter.split_once('=') else { return false };
-    name.trim().eq_ignore_ascii_case("rel")
-        && value.split([' ', '"', ',']).any(|relation| relation.eq_ignore_ascii_case("next"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn finds_the_next_link_among_others() {
-        assert_eq!(
-            next_link(r#"</a?x=1,2>; rel="prev", </b;c>; title=x; REL="last Next""#),
-            Some("/b;c")
-        );
-        assert_eq!(next_link("</a>; rel=next, </b>; rel=last"), Some("/a"));
-        assert_eq!(next_link(r#"</a>; rel="next-archive"; title="next""#), None);
-    }
 }
