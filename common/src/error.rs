@@ -8,6 +8,9 @@ pub enum Error {
     /// may still have taken effect.
     #[error("{0}")]
     Unavailable(String),
+    /// The Redis at this address refuses writes. Reads work, and writes may after a failover.
+    #[error("Redis at {0} is a read-only replica")]
+    ReadOnly(String),
     /// Redis is full. Free some memory, then try again.
     #[error("Redis is out of memory: free some, or raise its `maxmemory`")]
     OutOfMemory,

@@ -43,6 +43,8 @@ pub struct HeadView {
     pub deleted: bool,
     /// Why a collection is held, if one is.
     pub held: Option<String>,
+    /// The newest version that a live node serves and that the store has lost, if there is one.
+    pub lost_version: Option<Version>,
 }
 
 /// A node, as its last report describes it.
@@ -77,12 +79,16 @@ pub struct NodeProgress {
 
 impl Overview {
     /// Reads every dataset's manifests, and every report.
+    ///
+    /// Ages are measured on the store's clock. `local_time` is for a store that has none.
     pub async fn read(
         source: &dyn VersionSource,
         registry: &dyn NodeRegistry,
-        now: Timestamp,
+        local_time: Timestamp,
     ) -> Result<Self> {
+        let now = source.time().await?.unwrap_or(local_time);
         let catalog = source.catalog().await?;
+        // The reports are read before the manifests, so that a node is ahead only after a loss.
         let reports = registry.reports().await?;
         let reported_names = reports.iter().flat_map(|received| received.report.datasets.keys());
         let names: BTreeSet<_> = catalog.keys().chain(reported_names).collect();
@@ -91,7 +97,9 @@ impl Overview {
         let mut datasets = BTreeMap::new();
         for name in names {
             let history = History::read(source, name, Version(0)).await?;
+            let known = held::known_versions(history.manifests(), reports_on(name, &reports));
             let held = held::manifest(source, name).await.ok().flatten();
+            let held = held.filter(|held| !held::is_obsolete(held, &known));
             // A dataset whose first collection is held has no head yet. It is listed anyway,
             // because it needs an operator's decision.
             let placeholder =
@@ -99,7 +107,12 @@ impl Overview {
             let head = history.head().ok().flatten();
             if let Some(manifest) = head.or(placeholder.as_ref()) {
                 let held_reason = held.and_then(|held| held.note);
-                let view = HeadView::new(manifest, catalog.get(name), held_reason, now);
+                let mut view = HeadView::new(manifest, catalog.get(name), held_reason, now);
+                let live = reports.iter().filter(|received| received.is_live());
+                view.lost_version = reports_on(name, live)
+                    .filter(|report| report.is_ahead_of(manifest.id()))
+                    .filter_map(|report| Some(report.serving?.version))
+                    .max();
                 datasets.insert(name.clone(), view);
             }
             histories.insert(name.clone(), history);
@@ -108,6 +121,14 @@ impl Overview {
             reports.into_iter().map(|received| NodeView::new(received, &histories, now)).collect();
         Ok(Self { datasets, nodes })
     }
+}
+
+/// Returns the part of each report that is about `dataset`.
+fn reports_on<'a>(
+    dataset: &DatasetName,
+    reports: impl IntoIterator<Item = &'a ReceivedReport>,
+) -> impl Iterator<Item = &'a DatasetReport> {
+    reports.into_iter().filter_map(move |received| received.report.datasets.get(dataset))
 }
 
 impl HeadView {
@@ -129,6 +150,7 @@ impl HeadView {
             paused: manifest.controls.paused,
             deleted: manifest.controls.deleted,
             held: held_reason,
+            lost_version: None,
         }
     }
 }

@@ -10,6 +10,7 @@ use futures_util::Stream;
 use snapsync_common::{
     Version,
     format::{Manifest, Report, Segment, archive},
+    store::StoreClock,
 };
 use tokio::sync::{Notify, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
@@ -37,6 +38,7 @@ pub struct Node {
 pub(crate) struct NodeState {
     pub(crate) config: NodeConfig,
     pub(crate) services: NodeServices,
+    pub(crate) store_clock: StoreClock,
     pub(crate) name: String,
     advertised_url: Option<Url>,
     pub(crate) metrics: Metrics,
@@ -95,6 +97,7 @@ impl Node {
         });
         let stopped = CancellationToken::new();
         let state = NodeState {
+            store_clock: StoreClock::new(services.source.clone(), services.clock.clone()),
             services,
             name: config.node_name(),
             advertised_url: config.advertised_url(),
@@ -205,7 +208,7 @@ impl Node {
     pub fn age(&self, dataset: &str) -> Option<Duration> {
         let datasets = self.state.datasets.load();
         let dataset = datasets.get(dataset).filter(|dataset| dataset.is_loaded())?;
-        let now = self.state.services.clock.now();
+        let now = self.state.store_clock.now();
         Some(now.since(dataset.status.lock().source_checked))
     }
 

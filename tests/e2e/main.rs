@@ -27,6 +27,7 @@ mod model;
 mod network_faults;
 mod overload;
 mod publisher_failures;
+mod publishers;
 mod redis_data_loss;
 mod redis_deployments;
 mod sources;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use snapsync_tests::harness::{Node, Process, Proxy, Redis, TestEnv, wait_until};
+use snapsync_tests::harness::{Node, Process, Proxy, Redis, Signal, TestEnv, wait_until};
 
 use crate::support::{
     COLLECT_ONCE, COLLECTOR, Items, LAB, head_version, items, items_config, node_progress,
@@ -90,6 +90,53 @@ async fn nodes_converge_after_redis_loads_an_older_dump_that_equals_the_source()
     assert_eq!(items(2).wait_until_served(&node).await, lost_version);
     assert!(items(1).publish(&env).await > lost_version);
     items(1).wait_until_served(&node).await;
+}
+
+#[tokio::test]
+async fn an_old_dump_misleads_neither_a_new_node_nor_status_nor_approve() {
+    let mut env = TestEnv::start(LAB).await;
+    let node = env.start_node("").await;
+    items(1).publish(&env).await;
+    items(2).publish(&env).await;
+    env.run("publish other items.jsonl --key id").await.succeeds();
+    env.run("publish guarded items.jsonl --key id").await.succeeds();
+    env.write("few.csv", "id\n1\n");
+    env.run("publish guarded few.csv --key id").await.fails(3, "held");
+    env.redis.execute("SAVE").await;
+
+    items(3).write(&env);
+    let good = env.json("publish guarded items.jsonl --key id --wait").await;
+    env.run("rollback items --wait").await.succeeds();
+    env.run("delete other").await.succeeds();
+    wait_until("the node has the tombstone", async || {
+        node.record("other", "0").await.status == 404
+    })
+    .await;
+    env.redis.restart().await;
+    wait_until("the node has reported again", async || {
+        node_progress(&env).await["state"] == "ahead"
+    })
+    .await;
+
+    let status = env.run("status --max-age 1h").await.fails(3, "Redis is behind");
+    assert!(status.stdout.contains("Redis is behind") && !status.stdout.contains("held"));
+    for flags in [format!("--peer {}", node.url), "--dataset items --dataset other".into()] {
+        let new_node = ready_node(&env, &flags).await;
+        assert_eq!(new_node.record("items", "0").await.json(), items(1).record(0));
+        assert_eq!(new_node.record("other", "0").await.status, 404);
+    }
+    env.run("approve guarded").await.fails(2, "nothing is held");
+    assert_eq!(node.version("guarded").await, good["version"].as_u64());
+
+    // The same records can be held again, and a pause does not make them obsolete.
+    env.run("publish guarded few.csv --key id").await.fails(3, "held");
+    env.run("pause guarded").await.succeeds();
+    assert_eq!(env.json("approve guarded").await["records"], 1);
+
+    // A frozen peer cannot supply its version, so a new node takes what Redis has.
+    node.process.signal(Signal::STOP);
+    let new_node = ready_node(&env, &format!("--dataset items --peer {}", node.url)).await;
+    items(2).wait_until_served(&new_node).await;
 }
 
 #[tokio::test]

@@ -1,8 +1,8 @@
 //! Redis as it runs in production: with ACLs and TLS, behind Sentinel, or as a cluster.
 
-use std::fs;
+use std::{fs, time::Instant};
 
-use snapsync_common::store::{RedisStore, contract};
+use snapsync_common::store::{Notice, RedisStore, VersionStore, contract};
 use snapsync_tests::harness::{
     Certificates, Node, Process, Redis, Signal, TestEnv, free_port, wait_until,
 };
@@ -12,6 +12,8 @@ use crate::support::{COLLECTOR, LAB, PUBLISH_ITEMS, items, items_config};
 async fn run_store_contract(url: &str) {
     let store = RedisStore::new(url.parse().unwrap(), "contract".parse().unwrap());
     contract::run(&store).await;
+    let subscribers = store.notify(&Notice::ReportRequest).await.unwrap();
+    assert_eq!(subscribers.is_none(), url.starts_with("redis+cluster"));
 }
 
 /// Starts a collector with a mirror, and a node that polls so rarely that it depends on notices.
@@ -114,6 +116,30 @@ async fn the_collector_and_nodes_follow_a_sentinel_failover() {
     })
     .await;
     assert_change_reaches(&env, &node, 3).await;
+}
+
+#[tokio::test]
+async fn a_node_follows_a_replica_quietly_and_reports_once_that_is_promoted() {
+    let env = TestEnv::with_redis(LAB, Redis::start("repl-diskless-sync-delay 0").await);
+    let replica = Redis::start(&format!("replicaof 127.0.0.1 {}", env.redis.port)).await;
+    wait_for_reply(&replica, "INFO replication", "master_link_status:up").await;
+    let node = env.start_node(&format!("--redis {}", replica.url())).await;
+    node.process.wait_for_log("replica").await;
+
+    let started = Instant::now();
+    let connections_before = replica.info("total_connections_received").await;
+    for revision in [1, 2] {
+        items(revision).publish(&env).await;
+        items(revision).wait_until_served(&node).await;
+    }
+    let connections = replica.info("total_connections_received").await - connections_before;
+    assert!(connections <= 2 * started.elapsed().as_secs() + 4, "{connections}");
+    assert_eq!(node.process.log_count("is a read-only replica"), 1, "{}", node.process.log());
+    assert_eq!(node.process.log_count("`status` and `--wait`"), 1);
+
+    replica.execute("REPLICAOF NO ONE").await;
+    wait_until("the node reports", async || replica.query("HLEN snapsync:nodes").await == Ok(1))
+        .await;
 }
 
 /// A server in a Redis cluster.

@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use snapsync_collector::{
-    LeaseGuard, Operation, Outcome, PublishPolicy, PublishSummary, Publisher,
-};
+use snapsync_collector::{Operation, Outcome, PublishPolicy, PublishSummary, Publisher};
 use snapsync_common::DatasetName;
 
 use super::{App, outcome, wait};
@@ -20,13 +18,8 @@ pub(super) async fn run(
     let mut context = app.publish_context(store.clone());
     context.progress = bytes_progress();
 
-    // The lease is taken by force, so that the operator does not wait for a running collection,
-    // which may take minutes.
-    let lease = LeaseGuard::force_acquire(&context, dataset).await?;
     let mut publisher = Publisher::new(context.clone(), dataset.clone(), PublishPolicy::default());
-    let operate = async { Ok(publisher.run_operation(&lease, operation).await?) };
-    let result = app.interruptible(operate).await;
-    lease.release().await;
+    let result = publisher.operate(operation, app.shutdown).await;
     context.progress.finish_and_clear();
 
     let published = result?;

@@ -42,7 +42,7 @@ pub(super) async fn run(app: &App<'_>, max_age: Option<Duration>) -> Result<(), 
     combine_failures(alerts.into_iter().map(Failure::attention).collect())
 }
 
-/// Returns a message for each dataset that is missing or too old, and each live node that lags.
+/// Returns a message for each dataset that is missing, lost or too old, and each node that lags.
 fn dataset_and_node_alerts(overview: &Overview, max_age_seconds: u64) -> BTreeSet<String> {
     let mut alerts = BTreeSet::new();
     for (name, head) in overview.datasets.iter().filter(|(_, head)| !head.deleted) {
@@ -51,6 +51,12 @@ fn dataset_and_node_alerts(overview: &Overview, max_age_seconds: u64) -> BTreeSe
         } else if head.age_seconds > max_age_seconds {
             alerts.insert(format!("{name} is {} old", format_seconds(head.age_seconds)));
         }
+    }
+    for (name, _) in overview.datasets.iter().filter(|(_, head)| head.lost_version.is_some()) {
+        alerts.insert(format!(
+            "Redis is behind the nodes on {name}: start its collector, \
+             or run `snapsync pause {name}`, and then `resume` unless it was paused"
+        ));
     }
     for node in overview.nodes.iter().filter(|node| node.live) {
         for (name, progress) in &node.datasets {
@@ -94,6 +100,9 @@ fn dataset_table(overview: &Overview) -> String {
 
 fn dataset_state(head: &HeadView) -> String {
     match head {
+        HeadView { lost_version: Some(version), .. } => {
+            format!("Redis is behind: a node serves version {version}")
+        }
         HeadView { deleted: true, .. } => "deleted".into(),
         HeadView { paused: true, held: Some(reason), .. } => format!("paused; held: {reason}"),
         HeadView { paused: true, .. } => "paused".into(),

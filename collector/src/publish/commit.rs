@@ -6,7 +6,9 @@ use snapsync_common::{
     Error, History, LoadPath, LoadedVersion, PageTable, Result, Timestamp, Version,
     format::{Controls, Manifest, Reason, Retention, Settings, delta::Delta, snapshot},
     runtime::offload,
+    store::TrimBounds,
 };
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::{
     LeaseGuard, PublishError, Publisher,
@@ -27,6 +29,16 @@ pub(super) struct PendingVersion {
 }
 
 impl Publisher {
+    /// Waits until this process may write one more dataset, and renews `lease` meanwhile.
+    pub(super) async fn wait_for_write_permit(
+        &self,
+        lease: &LeaseGuard,
+    ) -> Result<OwnedSemaphorePermit> {
+        let permits = self.context.write_permits.clone();
+        let acquire = async { Ok(permits.acquire_owned().await.expect("it is never closed")) };
+        lease.with_keep_alive(acquire).await
+    }
+
     /// Commits `pending`, adds a snapshot if one is due, and trims old versions.
     ///
     /// Only a failed commit is an error, because the version is published after that step.
@@ -56,7 +68,7 @@ impl Publisher {
     ) -> Result<LoadedVersion> {
         let PendingVersion { draft, reason, checked, controls, settings, checkpoint } = pending;
         let VersionDraft { table, counts, delta } = draft;
-        let time = self.context.clock.now();
+        let time = self.context.store_clock.now();
         let mut manifest = Manifest {
             version: state.highest_version().next(time),
             parent: state.head.as_ref().map(LoadedVersion::id),
@@ -69,6 +81,7 @@ impl Publisher {
             checkpoint,
             ..Manifest::of(&table)
         };
+        manifest.set_sequence(state.history.manifests().last());
 
         self.context.progress.set_message("writing");
         let write = write_segments(lease, &mut manifest, &table, delta);
@@ -147,7 +160,18 @@ impl Publisher {
         let reports = self.context.report_cache.fresh_reports().await?;
         let loading = NodeReports::new(&reports, &self.dataset).oldest_loading_snapshot();
         let keep_from = loading.into_iter().chain(keep_from).min();
-        let bounds = retention::trim_bounds(history, keep, self.context.clock.now(), keep_from);
+        let now = self.context.store_clock.now();
+        let bounds = if history.is_partial() {
+            let is_enough =
+                |oldest: &History| retention::are_ends_enough(oldest, history, keep, now);
+            let oldest =
+                History::read_oldest(&*self.context.store, &self.dataset, is_enough).await?;
+            let ends = retention::join_ends(&oldest, history);
+            let TrimBounds { oldest, .. } = retention::trim_bounds(&ends, keep, now, keep_from);
+            TrimBounds { oldest, ..retention::committed_bounds(history) }
+        } else {
+            retention::trim_bounds(history, keep, now, keep_from)
+        };
         lease.trim(bounds).await?;
         history.trim(bounds.oldest);
         Ok(())

@@ -8,11 +8,16 @@ use snapsync_common::{
     Clock, DatasetName, Services,
     format::CatalogEntry,
     load::peers::Peers,
-    store::{Notice, Store},
+    store::{Notice, Store, StoreClock},
 };
+use tokio::sync::Semaphore;
 use url::Url;
 
 use super::recovery::ReportCache;
+
+/// How many datasets of one process may be compressed and written at the same time. Even a tiny
+/// dataset needs about 160 KB meanwhile, and thousands can be due at once.
+const MAX_CONCURRENT_WRITES: usize = 64;
 
 /// The services and caches that all publishers of one process share.
 #[derive(Clone, Debug)]
@@ -23,8 +28,12 @@ pub struct PublishContext {
     pub progress: ProgressBar,
     pub(crate) store: Arc<dyn Store>,
     pub(crate) peers: Arc<dyn Peers>,
+    /// The local clock, which only schedules use.
     pub(crate) clock: Clock,
+    /// The clock for version numbers, and for every time that is written to the store.
+    pub(crate) store_clock: Arc<StoreClock>,
     pub(crate) report_cache: Arc<ReportCache>,
+    pub(super) write_permits: Arc<Semaphore>,
     /// The random id of this collector, or `None` if the process does not collect on a schedule.
     pub(crate) collector_id: Option<String>,
 }
@@ -36,9 +45,11 @@ impl PublishContext {
             notify: Vec::new(),
             progress: ProgressBar::hidden(),
             report_cache: Arc::new(ReportCache::new(store.clone())),
+            store_clock: Arc::new(StoreClock::new(store.clone(), clock.clone())),
             store,
             peers,
             clock,
+            write_permits: Arc::new(Semaphore::new(MAX_CONCURRENT_WRITES)),
             collector_id: None,
         }
     }

@@ -31,7 +31,8 @@ impl Publisher {
         lease: &LeaseGuard,
         collect: impl Future<Output = Result<Collection, CollectError>>,
     ) -> Result<PublishSummary, PublishError> {
-        let started = self.context.clock.now();
+        self.context.store_clock.sync(lease.acquired_at).await?;
+        let started = self.context.store_clock.now();
         // The source's result is wrapped in `Ok`, so that its failure does not cancel a restore.
         let collect = async { Ok::<_, Error>(collect.await) };
         let both = async { tokio::try_join!(biased; collect, self.read_initial_state(lease)) };
@@ -53,7 +54,7 @@ impl Publisher {
             }
             Outcome::Held { reason, .. } => {
                 self.record_check(&state, digest, started).await?;
-                let hold = self.hold_for_approval(lease, collection, reason, started);
+                let hold = self.hold_for_approval(lease, &state, collection, reason, started);
                 lease.with_keep_alive(hold).await?
             }
             Outcome::Unchanged | Outcome::Paused => {
@@ -165,6 +166,7 @@ impl Publisher {
             controls.paused = true;
         }
         let reason = if self.policy.force { Reason::Forced } else { Reason::Collected };
+        let _permit = self.wait_for_write_permit(lease).await?;
         let draft = lease.with_keep_alive(self.draft(collection)).await?;
         let counts = draft.counts;
         let settings = self.settings();
@@ -179,22 +181,29 @@ impl Publisher {
     async fn hold_for_approval(
         &self,
         lease: &LeaseGuard,
+        state: &DatasetState,
         collection: Collection,
         violation: &str,
         checked: Timestamp,
     ) -> Result<ChangeCounts> {
         let note = Some(violation.into());
+        let known = state.known_versions();
         let settings = self.settings();
         if let Ok(Some(held)) = held::manifest(&*self.context.store, &self.dataset).await
             && held.digest == collection.digest()
             && held.note == note
             && held.settings == settings
+            && !held::is_obsolete(&held, &known)
         {
             return Ok(held.counts);
         }
+        let _permit = self.wait_for_write_permit(lease).await?;
         let VersionDraft { table, counts, .. } = self.draft(collection).await?;
+        // No earlier check may look later than this one, even if the store's clock was set back.
+        let time = known.iter().map(|known| known.checked).fold(checked, Timestamp::max);
+        let parent = state.latest_id();
         let manifest =
-            Manifest { counts, time: checked, checked, settings, note, ..Manifest::of(&table) };
+            Manifest { parent, counts, time, checked, settings, note, ..Manifest::of(&table) };
         lease.replace_held(&table, manifest).await?;
         Ok(counts)
     }

@@ -122,7 +122,8 @@ impl LeaseGuard {
         let mut backoff = Backoff::up_to(MAX_COMMIT_CHECK_DELAY);
         loop {
             match self.release_and_read_manifest(version).await {
-                Ok(stored) => return Ok(stored.is_some_and(|stored| stored.id() == manifest.id())),
+                // The id is not enough, because a commit may only add a snapshot to its version.
+                Ok(stored) => return Ok(stored.as_ref() == Some(manifest)),
                 Err(_) if Instant::now() < deadline => sleep(backoff.next_wait()).await,
                 Err(error) => {
                     return Err(Error::Unavailable(format!(
@@ -169,5 +170,26 @@ impl LeaseGuard {
 
     pub(super) async fn trim(&self, bounds: TrimBounds) -> Result<()> {
         self.store.trim(&self.lease, bounds).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use snapsync_common::{Services, store::EmbeddedStore};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_failed_commit_that_adds_a_snapshot_is_not_taken_for_the_earlier_commit() {
+        let context = PublishContext::new(Services::new(Arc::new(EmbeddedStore::default())));
+        let lease = LeaseGuard::force_acquire(&context, &"items".parse().unwrap()).await.unwrap();
+        let mut history = History::default();
+        let head = Manifest { version: Version(1), ..Manifest::default() };
+        lease.commit(&mut history, &head).await.unwrap();
+
+        let never_written = SegmentStats { segments: 1, bytes: 1 };
+        let with_snapshot = Manifest { snapshot: Some(never_written), ..head.clone() };
+        assert!(matches!(lease.commit(&mut history, &with_snapshot).await, Err(Error::Corrupt(_))));
+        assert_eq!(history.manifests(), [head]);
     }
 }

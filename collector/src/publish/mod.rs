@@ -5,7 +5,7 @@
 //!
 //! - `full` publishes a whole [`Collection`].
 //! - `incremental` publishes the changes of a stream.
-//! - `operations` approves, rolls back, pauses, resumes and deletes.
+//! - `operations` approves, rolls back, pauses, resumes and deletes, unless `refusals` objects.
 //!
 //! They share these steps:
 //!
@@ -38,6 +38,7 @@ mod operations;
 mod outcome;
 mod publisher;
 mod recovery;
+mod refusals;
 mod retention;
 
 pub(crate) use self::recovery::REPORT_CACHE_TTL;

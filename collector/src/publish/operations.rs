@@ -2,15 +2,16 @@
 
 use snapsync_common::{
     Digest, History, LoadPath, LoadedVersion, PageTable, Timestamp, Version,
-    format::{ChangeCounts, Controls, Indexes, Manifest, Reason, delta::Delta},
+    format::{ChangeCounts, Indexes, Manifest, Reason, delta::Delta},
     load::load_uncached,
     runtime::offload,
     store::held,
 };
+use tokio_util::sync::CancellationToken;
 
 use super::{
     Collection, LeaseGuard, Outcome, PublishError, PublishSummary, Publisher,
-    commit::PendingVersion, draft::VersionDraft, recovery::DatasetState,
+    commit::PendingVersion, draft::VersionDraft, recovery::DatasetState, refusals::rollback_target,
 };
 
 /// The maximum number of rolled-back digests that a dataset remembers.
@@ -33,8 +34,53 @@ pub enum Operation {
     Delete,
 }
 
+/// How an operation that is not refused begins.
+enum OperationStart {
+    Leased(LeaseGuard),
+    /// There is nothing to do, so the lease stays with its holder.
+    AlreadyDone(PublishSummary),
+}
+
 impl Publisher {
-    /// Runs `operation`. The guard does not apply to it.
+    /// Takes the lease, runs `operation`, and releases the lease. `shutdown` interrupts it.
+    ///
+    /// The lease is taken by force, so that the operator does not wait for a running collection,
+    /// which may take minutes. That ends the collection, so it is done only for a command that acts.
+    pub async fn operate(
+        &mut self,
+        operation: Operation,
+        shutdown: &CancellationToken,
+    ) -> Result<PublishSummary, PublishError> {
+        let started = shutdown.run_until_cancelled(self.start_operation(operation)).await;
+        let lease = match started.ok_or(PublishError::Interrupted)?? {
+            OperationStart::Leased(lease) => lease,
+            OperationStart::AlreadyDone(summary) => return Ok(summary),
+        };
+        let result = shutdown.run_until_cancelled(self.run_operation(&lease, operation)).await;
+        lease.release().await;
+        result.unwrap_or(Err(PublishError::Interrupted))
+    }
+
+    async fn start_operation(
+        &mut self,
+        operation: Operation,
+    ) -> Result<OperationStart, PublishError> {
+        self.check_before_lease(operation).await?;
+        if operation == Operation::Resume {
+            // Even if the dataset is not paused, `resume` repairs the store, which needs the lease.
+            if let Some(lease) = LeaseGuard::acquire(&self.context, &self.dataset).await? {
+                return Ok(OperationStart::Leased(lease));
+            }
+            let state = self.request_state().await?;
+            if !state.is_broken() && !state.controls().paused {
+                let summary = state.summary(ChangeCounts::default(), Outcome::Unchanged);
+                return Ok(OperationStart::AlreadyDone(summary));
+            }
+        }
+        Ok(OperationStart::Leased(LeaseGuard::force_acquire(&self.context, &self.dataset).await?))
+    }
+
+    /// Runs `operation` under `lease`. The guard does not apply to it.
     pub async fn run_operation(
         &mut self,
         lease: &LeaseGuard,
@@ -78,15 +124,10 @@ impl Publisher {
         state: &DatasetState,
         expected_digest: Option<Digest>,
     ) -> Result<PendingVersion, PublishError> {
-        let Some(held) = held::load(&*self.context.store, &self.dataset).await? else {
-            return Err(PublishError::Refused(format!("nothing is held for {}", self.dataset)));
-        };
+        let held = held::load(&*self.context.store, &self.dataset).await?;
+        let held = held.ok_or_else(|| self.nothing_is_held())?;
+        self.check_approval(state, held.manifest(), expected_digest)?;
         let Manifest { digest, checked, .. } = *held.manifest();
-        if expected_digest.is_some_and(|expected| expected != digest) {
-            return Err(PublishError::Refused(format!(
-                "what is held now has the digest {digest}: look again"
-            )));
-        }
         let draft = self.draft_from_table(held.table()).await?;
         let mut pending = self.pending_version(state, draft, Reason::Approved, checked);
         pending.controls.mark_published(digest);
@@ -100,8 +141,10 @@ impl Publisher {
         version: Option<Version>,
     ) -> Result<PendingVersion, PublishError> {
         let head = self.require_head(state)?;
-        let path = rollback_path(&state.history, &state.controls(), head, version)?;
         let store = &*self.context.store;
+        let history = History::read(store, &self.dataset, Version(0)).await?;
+        let target = rollback_target(&history, state, version)?;
+        let path = LoadPath::to(target, Some(head.id().digest), &history)?;
         let target = load_uncached(store, &self.dataset, &path, Some(head.table())).await?;
         let draft = self.draft_from_table(target.table()).await?;
         let checked = target.manifest().checked;
@@ -144,13 +187,10 @@ impl Publisher {
     }
 
     async fn prepare_delete(&self, state: &DatasetState) -> Result<PendingVersion, PublishError> {
-        // A dataset whose first collection was held has no version, but it can still be deleted.
-        if held::manifest(&*self.context.store, &self.dataset).await?.is_none() {
-            self.require_any_version(state)?;
-        }
+        self.check_deletion(state).await?;
         let no_records = Collection::from_records::<&str, &str>([])?;
         let draft = self.draft(no_records).await?;
-        let now = self.context.clock.now();
+        let now = self.context.store_clock.now();
         let mut pending = self.pending_version(state, draft, Reason::Deleted, now);
         pending.controls.paused = true;
         pending.controls.deleted = true;
@@ -179,45 +219,8 @@ impl Publisher {
         Ok(self.draft(collection).await?)
     }
 
-    fn require_any_version(&self, state: &DatasetState) -> Result<(), PublishError> {
-        if state.highest_version() == Version(0) {
-            return Err(PublishError::Refused(format!(
-                "there is no dataset {}; `status` lists them",
-                self.dataset
-            )));
-        }
-        Ok(())
-    }
-
     fn require_head<'a>(&self, state: &'a DatasetState) -> Result<&'a LoadedVersion, PublishError> {
         self.require_any_version(state)?;
         state.usable_head().ok_or(PublishError::VersionLost)
     }
-}
-
-/// Chooses the version that a rollback publishes again, and returns the path from `head` to it.
-fn rollback_path(
-    history: &History,
-    controls: &Controls,
-    head: &LoadedVersion,
-    requested: Option<Version>,
-) -> Result<LoadPath, PublishError> {
-    let head_digest = head.id().digest;
-    let is_wanted = |manifest: &Manifest| match requested {
-        Some(version) => manifest.version == version,
-        None => manifest.digest != head_digest && !controls.rejected.contains(&manifest.digest),
-    };
-    let target = history.manifests().iter().rfind(|manifest| {
-        !manifest.controls.deleted && is_wanted(manifest) && history.can_restore(manifest.version)
-    });
-    let Some(target) = target else {
-        let missing = match requested {
-            Some(version) => format!("version {version}"),
-            None => "earlier content".into(),
-        };
-        return Err(PublishError::Refused(format!(
-            "Redis has no {missing} to go back to; `history` marks those it has"
-        )));
-    };
-    Ok(LoadPath::to(target, Some(head_digest), history)?)
 }

@@ -67,25 +67,76 @@ pub(super) fn trim_bounds(
     now: Timestamp,
     keep_from: Option<Version>,
 ) -> TrimBounds {
-    let mut oldest = history.head_version().unwrap_or_default();
-    let mut counted_versions = 1;
-    let newest_first = history.manifests().array_windows().rev();
-    for [manifest, successor] in newest_first.take(Retention::MAX_VERSIONS as usize - 1) {
-        // A pause or a restore has the same records as its parent. It does not count, so that it
-        // does not cause an older version to be removed.
-        if manifest.digest != successor.digest {
-            counted_versions += 1;
-        }
-        let seconds_since_replaced = now.since(successor.time).as_secs();
-        if counted_versions > keep.versions && seconds_since_replaced >= keep.seconds {
-            break;
-        }
-        oldest = manifest.version;
-    }
+    let mut oldest = oldest_covered(history, keep, now);
     if let Some(keep_from) = keep_from {
         oldest = oldest.min(keep_from);
     }
     TrimBounds { oldest: newest_snapshot_up_to(history, oldest), ..committed_bounds(history) }
+}
+
+/// Returns the oldest version that `keep` covers.
+fn oldest_covered(history: &History, keep: Retention, now: Timestamp) -> Version {
+    let mut oldest = history.head_version().unwrap_or_default();
+    let mut versions: u64 = 1;
+    let mut contents: u64 = 1;
+    for [manifest, successor] in history.manifests().array_windows().rev() {
+        // A pause or a restore has the same records as its parent. It does not count as a content,
+        // so that it does not cause an older version to be removed.
+        let one_step =
+            Distance { versions: 1, contents: (manifest.digest != successor.digest).into() };
+        let distance = Distance::between(manifest, successor).unwrap_or(one_step);
+        versions = versions.saturating_add(distance.versions);
+        contents = contents.saturating_add(distance.contents);
+        let seconds_since_replaced = now.since(successor.time).as_secs();
+        let is_covered = contents <= keep.versions.into() || seconds_since_replaced < keep.seconds;
+        if !is_covered || versions > Retention::MAX_VERSIONS.into() {
+            break;
+        }
+        oldest = manifest.version;
+    }
+    oldest
+}
+
+/// How many versions lead from one version to a later one, and how many of them changed records.
+struct Distance {
+    versions: u64,
+    contents: u64,
+}
+
+impl Distance {
+    /// Returns `None` if the two manifests do not tell, because an earlier release was involved.
+    fn between(older: &Manifest, newer: &Manifest) -> Option<Self> {
+        let older = older.sequence?;
+        let newer = newer.sequence.filter(|newer| newer.start == older.start)?;
+        Some(Self {
+            versions: newer.versions.checked_sub(older.versions)?,
+            contents: newer.contents.checked_sub(older.contents)?,
+        })
+    }
+}
+
+/// Returns one history with the manifests of both ends of the stored history.
+pub(super) fn join_ends(oldest: &History, newest: &History) -> History {
+    let boundary = newest.manifests().first().map_or(Version::MAX, |first| first.version);
+    let older = oldest.manifests().iter().take_while(|manifest| manifest.version < boundary);
+    older.chain(newest.manifests()).cloned().collect()
+}
+
+/// Returns true if the manifests between the two ends cannot change the result of a trim. That is
+/// so if there are none, or if `keep` covers them all.
+pub(super) fn are_ends_enough(
+    oldest: &History,
+    newest: &History,
+    keep: Retention,
+    now: Timestamp,
+) -> bool {
+    let Some(before_gap) = oldest.manifests().last() else { return false };
+    let Some(after_gap) = newest.manifests().first() else { return false };
+    if before_gap.version >= after_gap.version {
+        return true;
+    }
+    Distance::between(before_gap, after_gap).is_some()
+        && oldest_covered(&join_ends(oldest, newest), keep, now) < before_gap.version
 }
 
 /// Returns the newest version that has a snapshot and is not above `version`, or 0 if none is.
@@ -148,6 +199,31 @@ mod tests {
     fn consecutive_versions_with_the_same_records_count_as_one() {
         let history = history(|version| version.min(6));
         assert_eq!(oldest_kept(&history, 2, 0, None), 4);
+    }
+
+    #[test]
+    fn the_ends_of_a_history_are_enough_only_if_they_give_the_same_trim_as_all_of_it() {
+        let uncounted = history(|version| version / 2).manifests().to_vec();
+        let mut counted: Vec<Manifest> = Vec::new();
+        for mut manifest in uncounted.clone() {
+            manifest.set_sequence(counted.last());
+            counted.push(manifest);
+        }
+        let part = |manifests: &[Manifest]| manifests.iter().cloned().collect::<History>();
+        let now = Timestamp(9000);
+        let mut enough = 0;
+        for (versions, seconds) in (1..7).flat_map(|n| (0..9).map(move |seconds| (n, seconds))) {
+            let keep = Retention { versions, seconds };
+            let expected = oldest_covered(&part(&uncounted), keep, now);
+            assert!(!are_ends_enough(&part(&uncounted[..4]), &part(&uncounted[7..]), keep, now));
+            let oldest = part(&counted[..4]);
+            let newest = part(&counted[7..]);
+            if are_ends_enough(&oldest, &newest, keep, now) {
+                assert_eq!(oldest_covered(&join_ends(&oldest, &newest), keep, now), expected);
+                enough += 1;
+            }
+        }
+        assert!(enough > 10, "{enough}");
     }
 
     #[test]

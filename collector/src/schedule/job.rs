@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use snapsync_common::{DatasetName, History, Result, Version};
+use snapsync_common::{DatasetName, History, Result};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
@@ -104,7 +104,7 @@ impl DatasetJob {
             return Ok(lease);
         }
         // A route or a migration that owns the dataset keeps the lease, so waiting would not help.
-        let history = History::read(&*self.context.store, &self.dataset, Version(0)).await?;
+        let history = History::read_newest(&*self.context.store, &self.dataset, None).await?;
         if let Some(head) = history.manifests().last() {
             self.publisher.check_not_owned(&head.controls)?;
         }

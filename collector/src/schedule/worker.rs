@@ -1,9 +1,9 @@
 //! The loop for one dataset. It collects when a collection is due, and checks and repairs the store
 //! between collections.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use snapsync_common::{Result, Timestamp, format::CatalogEntry, runtime::Backoff};
+use snapsync_common::{Result, Timestamp, format::CatalogEntry, runtime::Backoff, store::Catalog};
 use tokio::time::{Instant, sleep};
 
 use super::{
@@ -80,17 +80,20 @@ impl DatasetWorker {
     pub(super) async fn run(mut self, is_reload: bool) {
         let shutdown = self.job.shutdown.clone();
         let mut lease_backoff = Backoff::up_to(MAX_LEASE_RETRY_DELAY);
-        if self.schedule.is_cron() && !is_reload {
-            let read_catalog = self.job.context.report_cache.catalog();
-            if let Some(Ok(catalog)) = shutdown.run_until_cancelled(read_catalog).await {
-                self.last_start = catalog.get(&self.job.dataset).map(|entry| entry.time);
-            }
+        if self.schedule.is_cron()
+            && !is_reload
+            && let Some(Ok(catalog)) = shutdown.run_until_cancelled(self.read_catalog()).await
+            && let Some(entry) = catalog.get(&self.job.dataset)
+        {
+            self.last_start = Some(self.job.context.store_clock.to_local(entry.time));
         }
 
         while !shutdown.is_cancelled() {
             let mut min_sleep = MIN_SLEEP;
             if self.time_until_due().is_zero() {
-                match self.try_collect().await {
+                // This future and that of a repair are large. Boxed, they take no memory while the
+                // dataset is idle.
+                match Box::pin(self.try_collect()).await {
                     Ok(()) => lease_backoff.reset(),
                     Err(_) => min_sleep = min_sleep.max(lease_backoff.next_wait()),
                 }
@@ -99,7 +102,7 @@ impl DatasetWorker {
             let sleep_time = self.time_until_due().min(REPORT_CACHE_TTL).max(min_sleep);
             shutdown.run_until_cancelled(sleep(sleep_time)).await;
             match shutdown.run_until_cancelled(self.poll_store()).await {
-                Some(Ok(StoreHealth::NeedsRepair)) => self.repair().await,
+                Some(Ok(StoreHealth::NeedsRepair)) => Box::pin(self.repair()).await,
                 Some(Ok(StoreHealth::Healthy)) => self.has_tried_source = false,
                 _ => {}
             }
@@ -148,9 +151,15 @@ impl DatasetWorker {
 
     /// Looks for collections by other collectors, and checks the health of the store.
     async fn poll_store(&mut self) -> Result<StoreHealth> {
-        let catalog = self.job.context.report_cache.catalog().await?;
+        let catalog = self.read_catalog().await?;
         self.defer_to_another_collector(catalog.get(&self.job.dataset));
         self.store_check.run(&mut self.job.publisher, &self.job.dataset, &catalog).await
+    }
+
+    /// Reads the catalog, and also the store's clock, which is needed to interpret its times.
+    async fn read_catalog(&self) -> Result<Arc<Catalog>> {
+        self.job.context.store_clock.refresh().await?;
+        self.job.context.report_cache.catalog().await
     }
 
     /// Makes this worker a standby, if `entry` shows that another collector has collected since
@@ -166,8 +175,9 @@ impl DatasetWorker {
         let Some(entry) = entry else { return };
         let is_from_another_collector =
             entry.collector.is_some() && entry.collector != self.job.context.collector_id;
-        let other_start = entry.attempted.unwrap_or(entry.time);
-        // The other collector's clock may be a little ahead, but a time far ahead is not trusted.
+        let other_start =
+            self.job.context.store_clock.to_local(entry.attempted.unwrap_or(entry.time));
+        // A time far ahead is not trusted. An earlier release wrote times by its own clock.
         let latest_trusted = Timestamp(now.0 + TAKEOVER_DELAY_MILLIS);
         if is_from_another_collector && (last_start..=latest_trusted).contains(&other_start) {
             self.last_start = Some(other_start);

@@ -16,8 +16,12 @@ pub struct Manifest {
     pub records: u64,
     /// The size of its keys and values.
     pub raw_bytes: u64,
-    /// The head that this version replaced, if that head's manifest was readable.
+    /// The head that this version replaced, if that head's manifest was readable. For a held
+    /// collection, it is the newest version at the time.
     pub parent: Option<VersionId>,
+    /// Its place in the history. Versions from earlier releases have none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sequence: Option<Sequence>,
     /// How it differs from the version before.
     pub counts: ChangeCounts,
     /// The segments that turn the parent into this version.
@@ -65,6 +69,19 @@ impl Manifest {
         VersionId { version: self.version, digest: self.digest }
     }
 
+    /// Sets the version's place in the history, in which it follows `previous`.
+    pub fn set_sequence(&mut self, previous: Option<&Self>) {
+        let has_other_records = previous.is_some_and(|previous| previous.digest != self.digest);
+        self.sequence = Some(match previous.and_then(|previous| previous.sequence) {
+            Some(Sequence { start, versions, contents }) => Sequence {
+                start,
+                versions: versions.saturating_add(1),
+                contents: contents.saturating_add(has_other_records.into()),
+            },
+            None => Sequence { start: self.version, versions: 0, contents: 0 },
+        });
+    }
+
     /// Returns the number and size of this version's segments of one kind, which may be zero.
     pub fn segment_stats(&self, kind: SegmentKind) -> SegmentStats {
         match kind {
@@ -73,6 +90,18 @@ impl Manifest {
             SegmentKind::Manifest => SegmentStats::default(),
         }
     }
+}
+
+/// Running counts of a dataset's versions. They tell how far apart two versions with the same
+/// `start` are, so that a trim does not need to read the manifests between them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sequence {
+    /// The version at which both counts were 0.
+    pub start: Version,
+    /// How many versions have been published since, including this one.
+    pub versions: u64,
+    /// How many of those changed the records.
+    pub contents: u64,
 }
 
 /// The number and size of the segments of one kind and version. Their positions count from 0.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 
 use super::{Controls, Document, settings::is_default};
-use crate::{DatasetName, Version, VersionId};
+use crate::{DatasetName, Timestamp, Version, VersionId};
 
 /// What a node says about itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,6 +39,9 @@ pub struct DatasetReport {
     pub serving: Option<VersionId>,
     /// How many records that version has.
     pub records: u64,
+    /// When the source was last seen to have those records, or 0 if the node does not say.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub checked: Timestamp,
     /// The operators' decisions, as that version's manifest has them.
     #[serde(default, skip_serializing_if = "is_default")]
     pub controls: Controls,
@@ -51,6 +54,14 @@ pub struct DatasetReport {
     /// Why the node cannot write its disk cache.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cache_error: Option<String>,
+}
+
+impl DatasetReport {
+    /// Returns true if the node will never switch to `head`, because it serves a higher version, or
+    /// other records under the same number.
+    pub fn is_ahead_of(&self, head: VersionId) -> bool {
+        self.serving.is_some_and(|id| id.version >= head.version && id != head)
+    }
 }
 
 /// A snapshot load in progress.

@@ -1,10 +1,17 @@
 //! The stored manifests of a dataset, from which a reader plans what to load.
 
+use std::ops::RangeInclusive;
+
+use bytes::Bytes;
+
 use crate::{
     DatasetName, Error, LoadPath, Result, Version,
     format::{Document, Manifest},
-    store::VersionSource,
+    store::{VersionSource, VersionStore},
 };
+
+/// How many manifests are read first from one end of the history. Each further read doubles that.
+const FIRST_READ_MANIFESTS: i64 = 16;
 
 /// The manifests that the store has for one dataset.
 #[derive(Clone, Debug, Default)]
@@ -13,6 +20,8 @@ pub struct History {
     manifests: Vec<Manifest>,
     /// Set if the manifest with the highest score cannot be used.
     unreadable_head: Option<UnreadableHead>,
+    /// Whether only one end of the history was read, so that the store may have more.
+    is_partial: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -29,8 +38,72 @@ impl History {
         dataset: &DatasetName,
         since: Version,
     ) -> Result<Self> {
+        Ok(Self::decode(store.manifests(dataset, since).await?))
+    }
+
+    /// Reads the newest manifests: at least those that lead from a snapshot to the head, and those
+    /// from version `since` on.
+    pub async fn read_newest(
+        store: &dyn VersionStore,
+        dataset: &DatasetName,
+        since: Option<Version>,
+    ) -> Result<Self> {
+        let mut count = FIRST_READ_MANIFESTS;
+        let mut history = Self::read_ranks(store, dataset, -count..=-1).await?;
+        while history.is_partial && !history.leads_to_head(since) {
+            history.merge(Self::read_ranks(store, dataset, -2 * count..=-count - 1).await?);
+            count *= 2;
+        }
+        Ok(history)
+    }
+
+    /// Reads more and more of the oldest manifests, until `is_enough` accepts them or all are read.
+    pub async fn read_oldest(
+        store: &dyn VersionStore,
+        dataset: &DatasetName,
+        is_enough: impl Fn(&Self) -> bool,
+    ) -> Result<Self> {
+        let mut count = FIRST_READ_MANIFESTS;
+        let mut history = Self::read_ranks(store, dataset, 0..=count - 1).await?;
+        while history.is_partial && !is_enough(&history) {
+            history.merge(Self::read_ranks(store, dataset, count..=2 * count - 1).await?);
+            count *= 2;
+        }
+        Ok(history)
+    }
+
+    async fn read_ranks(
+        store: &dyn VersionStore,
+        dataset: &DatasetName,
+        ranks: RangeInclusive<i64>,
+    ) -> Result<Self> {
+        let stored = store.manifests_by_rank(dataset, ranks.clone()).await?;
+        let is_partial = stored.len() == ranks.count();
+        Ok(Self { is_partial, ..Self::decode(stored) })
+    }
+
+    /// Adds the manifests of a further read. A commit between two reads makes them overlap.
+    fn merge(&mut self, more: Self) {
+        self.manifests.extend(more.manifests);
+        self.manifests.sort_by_key(|manifest| manifest.version);
+        self.manifests.dedup_by_key(|manifest| manifest.version);
+        self.is_partial = more.is_partial;
+    }
+
+    /// Returns true if the head can be restored, and no manifest from `since` on is left out.
+    fn leads_to_head(&self, since: Option<Version>) -> bool {
+        self.head_version().is_some_and(|head| self.can_restore(head))
+            && since.is_none_or(|since| self.starts_by(since))
+    }
+
+    /// Returns true if the oldest manifest is not above `version`.
+    fn starts_by(&self, version: Version) -> bool {
+        self.manifests.first().is_some_and(|first| first.version <= version)
+    }
+
+    fn decode(stored: Vec<(Version, Bytes)>) -> Self {
         let mut history = Self::default();
-        for (score, bytes) in store.manifests(dataset, since).await? {
+        for (score, bytes) in stored {
             match decode_manifest(score, &bytes) {
                 Ok(manifest) => history.push(manifest),
                 Err(error) => {
@@ -38,7 +111,12 @@ impl History {
                 }
             }
         }
-        Ok(history)
+        history
+    }
+
+    /// Returns true if only one end of the history was read.
+    pub fn is_partial(&self) -> bool {
+        self.is_partial
     }
 
     /// Adds a new head, or replaces the manifest that has the same version.
@@ -52,6 +130,9 @@ impl History {
 
     /// Removes the manifests below `oldest`, as a trim of the store does.
     pub fn trim(&mut self, oldest: Version) {
+        if self.starts_by(oldest) {
+            self.is_partial = false;
+        }
         self.manifests.retain(|manifest| manifest.version >= oldest);
     }
 
@@ -88,7 +169,7 @@ impl History {
 
 impl FromIterator<Manifest> for History {
     fn from_iter<I: IntoIterator<Item = Manifest>>(oldest_first: I) -> Self {
-        Self { manifests: oldest_first.into_iter().collect(), unreadable_head: None }
+        Self { manifests: oldest_first.into_iter().collect(), ..Self::default() }
     }
 }
 

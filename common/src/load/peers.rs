@@ -23,6 +23,8 @@ use crate::{
 
 /// The timeout for resolving a node's name, for connecting, and for each read of a response.
 const PEER_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a node may take to begin its report. A starting node waits this long for a frozen peer.
+const REPORT_TIMEOUT: Duration = Duration::from_millis(1500);
 /// The most addresses of one host name that are asked for their reports.
 const MAX_ADDRESSES_PER_HOST: usize = 32;
 /// The most nodes that are tried for one version, before an older version is tried.
@@ -146,7 +148,10 @@ impl HttpPeers {
 
     async fn report(&self, node: Url) -> Result<Report> {
         let route = format!("peer/{}/report", self.namespace);
-        let response = self.request(Method::GET, &node, &route).await?;
+        let response =
+            timeout(REPORT_TIMEOUT, self.request(Method::GET, &node, &route)).await.map_err(
+                |_| unavailable(&node, format_args!("no answer in {REPORT_TIMEOUT:?}")),
+            )??;
         let body =
             response.bytes().await.map_err(|error| unavailable(&node, describe_error(error)))?;
         let report = Report::decode(&body)?;

@@ -4,12 +4,14 @@
 //! - `traits`: one trait for each job of a store.
 //! - `redis`: [`RedisStore`], which keeps the data in Redis.
 //! - `embedded`: [`EmbeddedStore`], which keeps the data in this process.
+//! - `clock`: the [`StoreClock`], which gives every process the same time.
 //! - `lease`: the [`Lease`] that protects writes, and the loop that renews it.
 //! - `state_table`: typed access to the state of streams and migrations.
 //! - [`held`]: reads a collection that a guard has stopped.
 //! - `contract`: the tests that both stores must pass.
 //! - `seed`: publishes a few records, for examples.
 
+mod clock;
 #[cfg(any(test, feature = "testing"))]
 pub mod contract;
 mod embedded;
@@ -28,6 +30,7 @@ pub use self::embedded::faults::Dump;
 #[cfg(feature = "testing")]
 pub use self::seed::seed;
 pub use self::{
+    clock::StoreClock,
     embedded::EmbeddedStore,
     lease::{Lease, LeaseRenewer},
     redis::{InvalidUrl, RedisClient, RedisStore, RedisUrl},

@@ -11,7 +11,7 @@ use futures_util::stream::BoxStream;
 
 use super::{Catalog, Entries, EntryUpdate, Lease, Notice, ReceivedReport, TrimBounds};
 use crate::{
-    DatasetName, LoadedVersion, Namespace, Result, Version,
+    DatasetName, LoadedVersion, Namespace, Result, Timestamp, Version,
     format::{CatalogEntry, Manifest, Mirror, Report, Segment, SegmentKind},
 };
 
@@ -20,6 +20,10 @@ use crate::{
 pub trait VersionSource: Debug + Send + Sync {
     /// Returns the namespace, which distinguishes this installation from others.
     fn namespace(&self) -> Namespace;
+
+    /// Returns the time by the store's clock, or `None` if the store is part of this process and
+    /// has no clock of its own.
+    async fn time(&self) -> Result<Option<Timestamp>>;
 
     /// Lists the datasets.
     async fn catalog(&self) -> Result<Catalog>;
@@ -80,6 +84,14 @@ pub trait VersionStore: VersionSource + LeaseStore {
     /// Removes every manifest and segment outside `bounds`.
     async fn trim(&self, lease: &Lease, bounds: TrimBounds) -> Result<()>;
 
+    /// Returns the manifests at `ranks` with their scores, oldest first. As in `ZRANGE`, the oldest
+    /// has the rank 0 and the newest has -1.
+    async fn manifests_by_rank(
+        &self,
+        dataset: &DatasetName,
+        ranks: RangeInclusive<i64>,
+    ) -> Result<Vec<(Version, Bytes)>>;
+
     /// Returns how many segments of one kind the versions in `range` have.
     async fn count_segments(
         &self,
@@ -101,8 +113,8 @@ pub trait VersionStore: VersionSource + LeaseStore {
     /// Writes a dataset's entry in the catalog.
     async fn put_catalog_entry(&self, dataset: &DatasetName, entry: &CatalogEntry) -> Result<()>;
 
-    /// Sends a notice, and returns a lower bound on the number of subscribers that it was sent to.
-    async fn notify(&self, notice: &Notice) -> Result<usize>;
+    /// Sends a notice, and returns the number of subscribers if the store can count them all.
+    async fn notify(&self, notice: &Notice) -> Result<Option<usize>>;
 }
 
 /// Where each node puts a report of what it serves, for publishers and operators to read.

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use snapsync_common::{
-    Error, Version,
+    Error, Plan, Version,
     format::{Failure, Manifest},
 };
 use tokio::time::Instant;
@@ -13,6 +13,9 @@ use tokio::time::Instant;
 /// How long after its start a follower that has data still asks its peers for a newer version.
 /// One attempt is not enough, because the peers may be starting too.
 const STARTUP_PERIOD: Duration = Duration::from_secs(60);
+/// How long after its start a follower refuses a version that is older than a running peer's. If no
+/// copy has arrived by then, old data is better than none.
+const MAX_WAIT_FOR_NEWER_COPY: Duration = Duration::from_secs(30);
 
 /// How an attempt to reach the store's head ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +26,8 @@ pub(super) enum CatchUpOutcome {
     TooLarge,
     /// The store is down, empty or behind, or its data cannot be used. A peer may do better.
     StoreUnusable,
+    /// A peer serves this version, and the store has lost it. Nothing was loaded.
+    PeerIsAhead(Version),
 }
 
 impl CatchUpOutcome {
@@ -34,9 +39,34 @@ impl CatchUpOutcome {
     }
 }
 
+/// Returns the version `on_peers` if the node would serve an older one after following `plan`.
+///
+/// `on_peers` must have been learned before the plan was made. Otherwise it may simply have been
+/// published since.
+pub(super) fn newer_on_peers(
+    plan: &Plan,
+    current: Option<Version>,
+    on_peers: Option<Version>,
+) -> Option<Version> {
+    let planned = match plan {
+        Plan::Load(path) => path.target.version,
+        Plan::UpToDate | Plan::StoreIsBehind => current?,
+    };
+    on_peers.filter(|on_peers| *on_peers > planned)
+}
+
+/// Returns true if a follower that knows of a newer version on a peer should accept nothing older.
+pub(super) fn should_wait_for_copy(uptime: Duration) -> bool {
+    uptime < MAX_WAIT_FOR_NEWER_COPY
+}
+
 /// Returns true if the follower should ask other nodes for a copy.
 pub(super) fn should_ask_peers(outcome: CatchUpOutcome, uptime: Duration, has_data: bool) -> bool {
-    outcome == CatchUpOutcome::StoreUnusable && (uptime < STARTUP_PERIOD || !has_data)
+    match outcome {
+        CatchUpOutcome::AtHead | CatchUpOutcome::TooLarge => false,
+        CatchUpOutcome::StoreUnusable => uptime < STARTUP_PERIOD || !has_data,
+        CatchUpOutcome::PeerIsAhead(_) => true,
+    }
 }
 
 /// Returns what the node's report says about `error`.
@@ -77,6 +107,8 @@ impl FailedLoad {
 
 #[cfg(test)]
 mod tests {
+    use snapsync_common::LoadPath;
+
     use super::*;
 
     const SECOND: Duration = Duration::from_secs(1);
@@ -105,6 +137,17 @@ mod tests {
     fn peers_are_not_asked_if_the_store_is_not_at_fault() {
         assert!(!should_ask_peers(CatchUpOutcome::AtHead, SECOND, true));
         assert!(!should_ask_peers(CatchUpOutcome::of_failed_load(&too_large()), SECOND, false));
+    }
+
+    #[test]
+    fn a_peer_is_ahead_only_if_the_node_would_otherwise_serve_an_older_version() {
+        let path = LoadPath { target: manifest(5, 0), snapshot: None, deltas: Vec::new() };
+        let load_5 = Plan::Load(Box::new(path));
+        let version = |number| Some(Version(number));
+        assert_eq!(newer_on_peers(&load_5, None, version(6)), version(6));
+        assert_eq!(newer_on_peers(&load_5, version(4), version(5)), None);
+        assert_eq!(newer_on_peers(&Plan::UpToDate, version(5), version(6)), version(6));
+        assert_eq!(newer_on_peers(&Plan::StoreIsBehind, None, version(6)), None);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 //!
 //! Each round plans a path to the head, loads the new version beside the current one, switches to
 //! it, and frees the old version. A follower that starts reads the disk cache first. It asks other
-//! nodes if the store cannot help.
+//! nodes if the store cannot help, or if they have a newer version than the store.
 
 use std::{sync::Arc, time::Duration};
 
@@ -20,7 +20,10 @@ use tokio::{
 };
 
 use super::{
-    decisions::{CatchUpOutcome, FailedLoad, failure_to_report, should_ask_peers},
+    decisions::{
+        CatchUpOutcome, FailedLoad, failure_to_report, newer_on_peers, should_ask_peers,
+        should_wait_for_copy,
+    },
     disk_cache::DiskCache,
 };
 use crate::{
@@ -119,14 +122,21 @@ impl Follower {
     }
 
     async fn follow(&mut self) {
+        self.node.state.peer_discovery.wait_for_first_reports().await;
         let started = Instant::now();
         loop {
-            let outcome = self.catch_up().await;
+            let outcome = self.catch_up(started.elapsed()).await;
             let needs_peer = should_ask_peers(outcome, started.elapsed(), self.dataset.is_loaded());
+            let required = match outcome {
+                CatchUpOutcome::PeerIsAhead(version) => Some(version),
+                _ => None,
+            };
             if needs_peer {
-                self.load_from_peer().await;
+                self.load_from_peer(required).await;
             }
-            self.end_attempt();
+            if self.current_version() >= required {
+                self.end_attempt();
+            }
             self.wait_for_next_attempt(needs_peer).await;
         }
     }
@@ -151,9 +161,30 @@ impl Follower {
         }
     }
 
-    /// Tries to reach the store's head.
-    async fn catch_up(&mut self) -> CatchUpOutcome {
-        match self.plan(self.dataset.current_id()).await {
+    fn current_version(&self) -> Option<Version> {
+        self.dataset.current_id().map(|id| id.version)
+    }
+
+    /// Tries to reach the store's head, unless the follower has just started and a peer is ahead.
+    async fn catch_up(&mut self, uptime: Duration) -> CatchUpOutcome {
+        let on_peers = self.node.state.peer_discovery.newest_version(&self.dataset.name);
+        let plan = self.plan(self.dataset.current_id()).await;
+        let newer = plan
+            .as_ref()
+            .ok()
+            .and_then(|plan| newer_on_peers(plan, self.current_version(), on_peers));
+        match newer {
+            Some(version) if should_wait_for_copy(uptime) => CatchUpOutcome::PeerIsAhead(version),
+            Some(_) => match self.follow_plan(plan).await {
+                CatchUpOutcome::AtHead => CatchUpOutcome::StoreUnusable,
+                outcome => outcome,
+            },
+            None => self.follow_plan(plan).await,
+        }
+    }
+
+    async fn follow_plan(&mut self, plan: Result<Plan, PlanError>) -> CatchUpOutcome {
+        match plan {
             Ok(Plan::UpToDate) => {
                 self.clear_failure();
                 CatchUpOutcome::AtHead
@@ -304,17 +335,18 @@ impl Follower {
         permit
     }
 
-    /// Copies the newest version that another node has, if it is newer than the current one.
-    async fn load_from_peer(&mut self) {
+    /// Copies the newest version that another node has, if it is newer than the current one and
+    /// not older than `required`.
+    async fn load_from_peer(&mut self, required: Option<Version>) {
         let node = self.node.clone();
-        let current = self.dataset.current_id();
+        let current = self.current_version();
         let reports = node.state.peer_discovery.peer_reports(&node).await;
         let _permit = node.state.snapshot_load_permits.acquire().await;
         let started = Instant::now();
 
         let client = &*node.state.services.peers;
         let reports = reports.iter().collect();
-        let is_newer = |id: VersionId| current.is_none_or(|current| id.version > current.version);
+        let is_newer = |id: VersionId| Some(id.version) > current && Some(id.version) >= required;
         let fetched =
             fetch_newest(client, reports, &self.dataset.name, is_newer, &self.page_cache()).await;
         let result = match fetched {

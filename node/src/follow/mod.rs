@@ -5,7 +5,7 @@
 //! - `follower`: loads the next version of one dataset, and switches to it.
 //! - `decisions`: the follower's decisions, as pure functions.
 //! - `disk_cache`: keeps a copy of each dataset on disk, to start from while the store is down.
-//! - `peers`: finds other nodes to copy from while the store is down or empty.
+//! - `peers`: finds other nodes to copy from while the store is down, empty or behind.
 //! - `reporter`: tells the node registry what this node serves.
 
 mod decisions;
@@ -25,7 +25,13 @@ use crate::Node;
 /// Follows the store until `shutdown` is cancelled, and then deletes the node's report.
 pub(crate) async fn run(node: &Node, shutdown: CancellationToken) {
     let follow = async {
-        tokio::join!(biased; watcher::poll(node), watcher::listen(node), reporter::run(node))
+        tokio::join!(
+            biased;
+            watcher::poll(node),
+            watcher::listen(node),
+            reporter::run(node),
+            peers::check_after_start(node),
+        )
     };
     shutdown.run_until_cancelled(follow).await;
     reporter::delete_report(node).await;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use snapsync_common::format::Report;
+use snapsync_common::{Error, format::Report};
 use tokio::time::{sleep, timeout};
 
 use crate::Node;
@@ -18,9 +18,21 @@ const DELETE_TIMEOUT: Duration = Duration::from_secs(1);
 /// Sends the node's report at a fixed interval, and soon after each change.
 pub(super) async fn run(node: &Node) {
     let Some(registry) = &node.state.services.registry else { return };
+    let mut is_on_replica = false;
     loop {
         let interval = match registry.put_report(&node.report()).await {
-            Ok(()) => Report::INTERVAL,
+            Ok(()) => {
+                if is_on_replica {
+                    is_on_replica = false;
+                    tracing::info!("Redis accepts this node's reports");
+                }
+                Report::INTERVAL
+            }
+            Err(error @ Error::ReadOnly(_)) if !is_on_replica => {
+                is_on_replica = true;
+                tracing::warn!("{error}, so `status` and `--wait` will not see this node");
+                RETRY_DELAY
+            }
             Err(_) => RETRY_DELAY,
         };
         sleep(MIN_REPORT_INTERVAL).await;

@@ -35,7 +35,13 @@ pub(super) async fn poll(node: &Node) {
     let mut followers = JoinSet::new();
     start_followers(node, &mut followers, &node.state.config.datasets);
     for round in 0.. {
-        let catalog = node.state.services.source.catalog().await.ok();
+        // If the store's clock cannot be read, ages go on from the last reading.
+        let (_, catalog) = tokio::join!(
+            biased;
+            node.state.store_clock.refresh(),
+            node.state.services.source.catalog(),
+        );
+        let catalog = catalog.ok();
         node.state.store_reachable.store(catalog.is_some(), Relaxed);
 
         let mut names = catalog.as_ref().map(published_datasets).unwrap_or_default();

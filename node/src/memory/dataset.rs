@@ -196,6 +196,7 @@ impl Dataset {
         if let Some(current) = &*self.current.load() {
             report.serving = Some(current.stamp());
             report.records = current.records();
+            report.checked = status.source_checked;
             report.controls = current.manifest().controls.clone();
         }
         report

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use snapsync_common::{
-    DatasetName, LoadedVersion, Namespace, Result, Version,
+    DatasetName, LoadedVersion, Namespace, Result, Timestamp, Version,
     format::{CatalogEntry, Manifest, Mirror, Report, Segment, SegmentKind},
     store::{
         Catalog, Entries, EntryUpdate, Lease, LeaseStore, NodeRegistry, Notice, ReceivedReport,
@@ -73,6 +73,7 @@ forward! {
             self.store.namespace()
         }
     ]
+    time() -> Option<Timestamp> = StoreCall::Other;
     catalog() -> Catalog = StoreCall::Other;
     manifests(dataset: &DatasetName, since: Version) -> Vec<(Version, Bytes)> = StoreCall::Other;
     segment(dataset: &DatasetName, kind: SegmentKind, version: Version, position: u32)
@@ -95,13 +96,15 @@ forward! {
     commit(lease: &Lease, head: Option<Version>, manifest: &Manifest)
         -> () = StoreCall::Commit(manifest);
     trim(lease: &Lease, bounds: TrimBounds) -> () = StoreCall::Other;
+    manifests_by_rank(dataset: &DatasetName, ranks: RangeInclusive<i64>)
+        -> Vec<(Version, Bytes)> = StoreCall::Other;
     count_segments(dataset: &DatasetName, kind: SegmentKind, range: RangeInclusive<Version>)
         -> u64 = StoreCall::Other;
     put_held(lease: &Lease, index: u32, segment: &Segment) -> () = StoreCall::Other;
     delete_held(lease: &Lease) -> () = StoreCall::Other;
     write_mirror(mirror: &Mirror, version: &LoadedVersion) -> () = StoreCall::Other;
     put_catalog_entry(dataset: &DatasetName, entry: &CatalogEntry) -> () = StoreCall::Other;
-    notify(notice: &Notice) -> usize = StoreCall::Notify;
+    notify(notice: &Notice) -> Option<usize> = StoreCall::Notify;
 }
 
 forward! {

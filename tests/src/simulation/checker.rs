@@ -3,7 +3,6 @@
 use std::{
     collections::{BTreeMap, HashMap},
     fmt::Display,
-    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -12,19 +11,19 @@ use snapsync_common::{
     Digest, VersionId,
     format::{Manifest, Reason},
 };
-use snapsync_node::{Node, Snapshot, Unserved};
+use snapsync_node::Node;
 use tokio::time::Instant;
 
 use super::{
-    Trace, cluster::DATASET, network::NetworkCondition, process::SimulatedProcess,
-    source::SourceState,
+    Trace, cluster::true_time, network::NetworkCondition, process::SimulatedProcess,
+    source::SourceState, watched_node::WatchedNode,
 };
 
-/// How long a node's network must have been healthy before a publisher is expected to reach it.
-const MIN_HEALTHY_DURATION: Duration = Duration::from_secs(13);
+/// How far a version's number may be ahead of the time, because commits shared a millisecond.
+const MAX_VERSION_LEAD: u64 = 10;
 
 /// The result of a check. The error describes the violated invariant.
-type CheckResult = Result<(), &'static str>;
+pub(super) type CheckResult = Result<(), &'static str>;
 
 /// Checks every commit and every node. It sees them directly, so no fault affects it.
 #[derive(Debug)]
@@ -44,21 +43,6 @@ struct History {
     first_violation: Option<String>,
     /// Whether the last `resume` found that the newest version is lost everywhere.
     needs_forced_collection: bool,
-}
-
-#[derive(Debug)]
-struct WatchedNode {
-    node: Node,
-    process: SimulatedProcess,
-    /// What the node served at the last check.
-    served: Option<ServedVersion>,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct ServedVersion {
-    id: VersionId,
-    /// When the checker first saw the node serve this version.
-    since: Instant,
 }
 
 impl InvariantChecker {
@@ -84,9 +68,12 @@ impl InvariantChecker {
     }
 
     /// Watches a node that has just started. It replaces any earlier node with the same name.
-    pub(super) fn watch_node(&self, node: Node, process: SimulatedProcess) {
+    pub(super) fn watch_node(&self, node: Node, process: SimulatedProcess, peers: &[&str]) {
         let name = process.name.clone();
-        self.history.lock().nodes.insert(name, WatchedNode { node, process, served: None });
+        let nodes = &mut self.history.lock().nodes;
+        let peers: Vec<_> = peers.iter().filter_map(|peer| nodes.get(*peer)).collect();
+        let watched = WatchedNode::new(node, process, &peers);
+        nodes.insert(name, watched);
     }
 
     /// Returns the node with this name, unless it has crashed or is partitioned.
@@ -124,14 +111,29 @@ impl InvariantChecker {
                 Err("a guard was bypassed")
             }
             (Reason::Collected, _) if is_new => history.check_controls_obeyed(publisher, manifest),
+            (Reason::Approved, _) if is_new => history.check_approval(publisher, manifest),
             _ => Ok(()),
         };
-        if let Err(violation) = result {
+        let time_result = if is_new { self.check_time(publisher, manifest) } else { Ok(()) };
+        if let Err(violation) = result.and(time_result) {
             history.first_violation.get_or_insert(violation.into());
         }
         if is_new {
             history.commits.push(manifest.clone());
         }
+    }
+
+    /// Checks that the number and the times of a new version do not follow its publisher's clock.
+    fn check_time(&self, publisher: &SimulatedProcess, manifest: &Manifest) -> CheckResult {
+        let earliest = true_time(self.started_at, publisher.state.lock().lease_requested_at);
+        let now = true_time(self.started_at, Instant::now());
+        if !(earliest.0..=now.0 + MAX_VERSION_LEAD).contains(&manifest.version.0) {
+            return Err("a version's number could be used again, or be below a lost version's");
+        }
+        if !(earliest..=now).contains(&manifest.time) || manifest.checked > now {
+            return Err("a version has a wrong time");
+        }
+        Ok(())
     }
 
     /// Checks what each node serves.
@@ -197,13 +199,7 @@ impl History {
         publisher: &SimulatedProcess,
         manifest: &Manifest,
     ) -> CheckResult {
-        let Some(newest) = self.newest_commit() else { return Ok(()) };
-        let lease_requested_at = publisher.state.lock().lease_requested_at;
-        let is_remembered =
-            self.nodes.values().any(|node| node.could_report(newest.id(), lease_requested_at));
-        if !is_remembered {
-            return Ok(());
-        }
+        let Some(newest) = self.remembered_commit(publisher) else { return Ok(()) };
         if newest.controls.paused {
             return Err("a pause was ignored");
         }
@@ -211,6 +207,24 @@ impl History {
             return Err("rolled-back data returned");
         }
         Ok(())
+    }
+
+    /// Checks that an approval does not replace records that the source had later.
+    fn check_approval(&self, publisher: &SimulatedProcess, manifest: &Manifest) -> CheckResult {
+        match self.remembered_commit(publisher) {
+            Some(newest) if newest.checked > manifest.checked => {
+                Err("an old held collection replaced newer data")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Returns the newest commit, if a node that `publisher` can reach serves it.
+    fn remembered_commit(&self, publisher: &SimulatedProcess) -> Option<&Manifest> {
+        let asked_at = publisher.state.lock().lease_requested_at;
+        self.newest_commit().filter(|newest| {
+            self.nodes.values().any(|node| node.could_report(newest.id(), asked_at))
+        })
     }
 
     /// Returns the commit with the highest version number, unless several commits have that number.
@@ -224,72 +238,4 @@ impl History {
             _ => None,
         }
     }
-}
-
-impl WatchedNode {
-    fn served_id(&self) -> Option<VersionId> {
-        self.served.map(|served| served.id)
-    }
-
-    /// Returns true if the node has been reachable and has served `id` since before `asked_at`.
-    fn could_report(&self, id: VersionId, asked_at: Instant) -> bool {
-        let state = self.process.state.lock();
-        let is_reachable = state.network == NetworkCondition::Healthy
-            && state.network_changed_at + MIN_HEALTHY_DURATION < asked_at
-            && !self.process.has_crashed();
-        is_reachable && self.served.is_some_and(|served| served.id == id && served.since < asked_at)
-    }
-
-    /// Checks that the node keeps its data, and only moves forward to whole, committed versions.
-    fn check(
-        &mut self,
-        commits: &[Manifest],
-        source_states: &HashMap<Digest, SourceState>,
-    ) -> CheckResult {
-        let snapshot = self.node.snapshot(DATASET);
-        let previous = self.served_id();
-        let current = match &snapshot {
-            Ok(snapshot) => snapshot.stamp(),
-            Err(Unserved::Deleted) => self.node.report().datasets[DATASET].serving.unwrap(),
-            Err(_) if previous.is_some() => return Err("lost its data"),
-            Err(_) if self.node.is_ready() => return Err("is ready without data"),
-            Err(_) => return Ok(()),
-        };
-        if previous == Some(current) {
-            return Ok(());
-        }
-
-        self.served = Some(ServedVersion { id: current, since: Instant::now() });
-        if previous.is_some_and(|previous| previous.version >= current.version) {
-            return Err("went backwards");
-        }
-        let Some(commit) = commits.iter().find(|commit| commit.id() == current) else {
-            return Err("serves a version that was never committed");
-        };
-        match snapshot {
-            Ok(snapshot) => {
-                let state = source_states.get(&current.digest);
-                let expected = state.map(|state| state.records()).unwrap_or_default();
-                check_records(&snapshot, expected)
-            }
-            Err(_) if commit.controls.deleted => Ok(()),
-            Err(_) => Err("dropped a dataset that was not deleted"),
-        }
-    }
-}
-
-/// Checks that `snapshot` has exactly the `expected` records.
-fn check_records(snapshot: &Snapshot, expected: BTreeMap<String, String>) -> CheckResult {
-    const VIOLATION: &str = "serves records that are not its version's";
-
-    if snapshot.table().entries_after(None).count() != expected.len() {
-        return Err(VIOLATION);
-    }
-    for (key, value) in expected {
-        let served = snapshot.get(&key).map(|record| record.to_vec());
-        if served != Some(value.into_bytes()) {
-            return Err(VIOLATION);
-        }
-    }
-    Ok(())
 }

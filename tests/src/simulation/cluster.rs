@@ -4,18 +4,17 @@ use std::{sync::Arc, time::Duration};
 
 use reqwest::Url;
 use snapsync_collector::{
-    CollectorStatus, DatasetConfig, DatasetJob, LeaseGuard, Operation, PublishContext,
-    PublishPolicy, Publisher,
+    CollectorStatus, DatasetConfig, DatasetJob, Operation, PublishContext, PublishPolicy, Publisher,
 };
 use snapsync_common::{Clock, DatasetName, Services, Timestamp, store::EmbeddedStore};
 use snapsync_node::{Node, NodeConfig};
-use tokio::{sync::watch, task::JoinSet};
+use tokio::{sync::watch, task::JoinSet, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::{
     checker::InvariantChecker,
     network::{NetworkCondition, SimulatedNetwork},
-    process::{MAX_CLOCK_SKEW_MS, SimulatedProcess},
+    process::SimulatedProcess,
 };
 use crate::harness::InterceptedStore;
 
@@ -23,8 +22,17 @@ pub(super) const DATASET: &str = "d";
 pub(super) const NODES: [&str; 3] = ["node0", "node1", "node2"];
 pub(super) const COLLECTORS: [&str; 2] = ["collector0", "collector1"];
 
+/// The node that starts after the faults. It cannot reach any peer, so it tests whether the store
+/// alone has the data.
+pub(super) const NEWCOMER: &str = "newcomer";
+
 /// The true wall-clock time at the start of a run. It leaves room for clocks that are behind.
-const START_TIME_MS: u64 = 1_000_000;
+const START_TIME_MS: u64 = 100_000_000;
+
+/// Returns what a correct clock shows at `instant`, in a run that began at `started_at`.
+pub(super) fn true_time(started_at: Instant, instant: Instant) -> Timestamp {
+    Timestamp(START_TIME_MS + (instant - started_at).as_millis() as u64)
+}
 
 /// The store, and all processes that use it.
 pub(super) struct Cluster {
@@ -33,15 +41,19 @@ pub(super) struct Cluster {
     config: DatasetConfig,
     /// Every one-shot command that was started.
     commands: Vec<SimulatedProcess>,
-    /// Whether a new command may get a flaky network and a wrong clock.
+    /// Whether a new command may get a flaky network.
     injects_faults: bool,
     tasks: JoinSet<()>,
 }
 
 impl Cluster {
     pub(super) fn new(checker: Arc<InvariantChecker>, config: DatasetConfig) -> Self {
+        let started_at = checker.started_at;
+        let clock = Clock::new(move || true_time(started_at, Instant::now()));
+        // In a quarter of the runs, the store cannot count its subscribers, like a Redis Cluster.
+        let counts_subscribers = fastrand::u8(..4) > 0;
         Self {
-            store: Arc::default(),
+            store: Arc::new(EmbeddedStore::like_redis(clock, counts_subscribers)),
             checker,
             config,
             commands: Vec::new(),
@@ -95,28 +107,26 @@ impl Cluster {
     }
 
     /// Starts a node whose peers are a random subset of [`NODES`].
-    ///
-    /// A node that is not in that list cannot reach any peer. It therefore tests whether the store
-    /// alone has the data.
     fn start_node(&mut self, process: &SimulatedProcess) {
         let name = process.name.as_str();
         let mut services = self.services(process);
         let mut config = NodeConfig::default();
         config.name = Some(name.into());
         config.advertise = Some(node_address(name));
-        for peer in NODES {
-            if fastrand::bool() {
-                config.peers.push(node_address(peer));
-            }
+        let peers: Vec<_> = NODES.into_iter().filter(|_| fastrand::bool()).collect();
+        config.peers = peers.iter().map(|peer| node_address(peer)).collect();
+        if fastrand::bool() {
+            config.datasets.insert(dataset());
         }
-        if !NODES.contains(&name) {
+        if name == NEWCOMER {
             let partitioned = SimulatedProcess::new(name);
             partitioned.set_network_condition(NetworkCondition::Partitioned);
             services.peers = Arc::new(SimulatedNetwork::new(partitioned, self.checker.clone()));
         }
 
+        let reachable_peers = if name == NEWCOMER { &[] } else { &peers[..] };
         let node = Node::new(config, services);
-        self.checker.watch_node(node.clone(), process.clone());
+        self.checker.watch_node(node.clone(), process.clone(), reachable_peers);
         let never_cancelled = CancellationToken::new();
         self.spawn(process, async move { node.run(never_cancelled).await });
     }
@@ -152,12 +162,9 @@ impl Cluster {
         let context = PublishContext::new(self.services(&process));
         let checker = self.checker.clone();
         self.spawn(&process, async move {
-            let Ok(lease) = LeaseGuard::force_acquire(&context, &dataset()).await else { return };
-            let result = Publisher::new(context, dataset(), PublishPolicy::default())
-                .run_operation(&lease, operation)
-                .await;
+            let mut publisher = Publisher::new(context, dataset(), PublishPolicy::default());
+            let result = publisher.operate(operation, &CancellationToken::new()).await;
             checker.record_operation(operation, result);
-            lease.release().await;
         });
         process
     }
@@ -167,7 +174,6 @@ impl Cluster {
         let process = SimulatedProcess::new(&format!("command{}", self.commands.len()));
         if self.injects_faults && fastrand::u8(..3) == 0 {
             process.set_network_condition(NetworkCondition::Flaky);
-            process.set_clock_skew(fastrand::i64(-MAX_CLOCK_SKEW_MS..MAX_CLOCK_SKEW_MS));
         }
         self.commands.push(process.clone());
         process
@@ -183,8 +189,8 @@ impl Cluster {
         let started_at = self.checker.started_at;
         let state = process.state.clone();
         services.clock = Clock::new(move || {
-            let true_time = START_TIME_MS + started_at.elapsed().as_millis() as u64;
-            Timestamp(true_time.saturating_add_signed(state.lock().clock_skew_ms))
+            let now = true_time(started_at, Instant::now());
+            Timestamp(now.0.saturating_add_signed(state.lock().clock_skew_ms))
         });
         services
     }

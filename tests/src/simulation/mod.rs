@@ -9,6 +9,7 @@
 //! - `network`: delays and loses the calls of a process.
 //! - `source`: the records that the collectors read.
 //! - `checker`: checks the invariants after every call to the store.
+//! - `watched_node`: the invariants of one node.
 
 mod checker;
 mod cluster;
@@ -16,6 +17,7 @@ mod network;
 mod process;
 mod scenario;
 mod source;
+mod watched_node;
 
 use clap::Args;
 use indicatif::{ProgressBar, ProgressIterator};

@@ -8,8 +8,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::network::NetworkCondition;
 
-/// A clock fault sets a wall clock ahead or behind by up to this many milliseconds.
-pub(super) const MAX_CLOCK_SKEW_MS: i64 = 60_000;
+/// A wall clock is ahead or behind by less than one of these limits, which is chosen at random.
+const MAX_CLOCK_SKEWS_MS: [i64; 3] = [10, 60_000, 5 * 3_600_000];
 
 /// A handle to a node, a collector or an operator's command. Clones refer to the same process.
 #[derive(Clone, Debug)]
@@ -36,7 +36,7 @@ impl SimulatedProcess {
         let state = ProcessState {
             network: NetworkCondition::Healthy,
             network_changed_at: now,
-            clock_skew_ms: 0,
+            clock_skew_ms: random_clock_skew_ms(),
             lease_requested_at: now,
         };
         Self {
@@ -62,7 +62,21 @@ impl SimulatedProcess {
         }
     }
 
-    pub(super) fn set_clock_skew(&self, milliseconds: i64) {
-        self.state.lock().clock_skew_ms = milliseconds;
+    /// Returns true if the process has been running on a healthy network since `time`.
+    pub(super) fn is_healthy_since(&self, time: Instant) -> bool {
+        let state = self.state.lock();
+        state.network == NetworkCondition::Healthy
+            && state.network_changed_at <= time
+            && !self.has_crashed()
     }
+
+    /// Sets the wall clock to another wrong time.
+    pub(super) fn jump_clock(&self) {
+        self.state.lock().clock_skew_ms = random_clock_skew_ms();
+    }
+}
+
+fn random_clock_skew_ms() -> i64 {
+    let limit = fastrand::choice(MAX_CLOCK_SKEWS_MS).unwrap();
+    fastrand::i64(-limit..limit)
 }

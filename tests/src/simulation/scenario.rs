@@ -13,9 +13,9 @@ use tokio::time::sleep;
 use super::{
     Trace,
     checker::InvariantChecker,
-    cluster::{COLLECTORS, Cluster, NODES},
+    cluster::{COLLECTORS, Cluster, NEWCOMER, NODES},
     network::NetworkCondition,
-    process::{MAX_CLOCK_SKEW_MS, SimulatedProcess},
+    process::SimulatedProcess,
     source::{MIN_RECORDS, SourceState},
 };
 
@@ -100,9 +100,9 @@ impl Scenario {
 
         // The width of a range is the chance of that event, in percent.
         match rng.u8(..100) {
-            0..22 => self.set_source(SourceState::Good(self.latest_revision + 1)),
-            22..25 => self.set_source(SourceState::Good(rng.u32(..=self.latest_revision))),
-            25..28 => self.set_source(SourceState::Shrunk(self.latest_revision + 1)),
+            0..19 => self.set_source(SourceState::Good(self.latest_revision + 1)),
+            19..22 => self.set_source(SourceState::Good(rng.u32(..=self.latest_revision))),
+            22..28 => self.set_source(SourceState::Shrunk(self.latest_revision + 1)),
             28..31 => self.set_source(SourceState::Down),
             31..43 => {
                 let command = self.cluster.start_collection();
@@ -124,7 +124,7 @@ impl Scenario {
                 format!("{} restarts", daemon.name)
             }
             70..73 => {
-                daemon.set_clock_skew(rng.i64(-MAX_CLOCK_SKEW_MS..MAX_CLOCK_SKEW_MS));
+                daemon.jump_clock();
                 format!("the clock of {} jumps", daemon.name)
             }
             73..80 => {
@@ -134,7 +134,7 @@ impl Scenario {
             80..88 => {
                 let number = rng.usize(..self.dumps.len());
                 store.restart(self.dumps[number].clone());
-                format!("the store restarts from dump {number}")
+                format!("the store restarts from dump {number}{}", self.use_old_dump())
             }
             88..92 => {
                 store.flush();
@@ -148,6 +148,23 @@ impl Scenario {
                 store.corrupt(&mut rng);
                 "a segment is corrupted".into()
             }
+        }
+    }
+
+    /// May start something that would be misled by a dump that the store has just loaded. Returns
+    /// the end of a line for the trace.
+    fn use_old_dump(&mut self) -> String {
+        match fastrand::u8(..3) {
+            0 => {
+                let node = self.cluster.start(&format!("node{}", self.daemons.len()));
+                self.daemons.push(node.clone());
+                format!(", and {} starts", node.name)
+            }
+            1 => {
+                let command = self.cluster.start_operation(Operation::Approve(None));
+                format!(", and {} approves", command.name)
+            }
+            _ => String::new(),
         }
     }
 
@@ -180,7 +197,7 @@ impl Scenario {
                 if has_started_new_node {
                     return Ok(());
                 }
-                self.cluster.start("newcomer");
+                self.cluster.start(NEWCOMER);
                 has_started_new_node = true;
             }
             self.act_as_operator(second, expected);
@@ -197,7 +214,8 @@ impl Scenario {
     /// Does what a person would do about a pause or a held collection, in a cycle of 8 seconds.
     /// If no collector runs, it also collects, as cron would.
     fn act_as_operator(&mut self, second: usize, expected: Digest) {
-        let has_collector = self.daemons.len() > NODES.len();
+        let has_collector =
+            self.daemons.iter().any(|daemon| COLLECTORS.contains(&daemon.name.as_str()));
         match second % 8 {
             1 => {
                 self.cluster.start_operation(Operation::Resume);

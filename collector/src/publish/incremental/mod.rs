@@ -186,7 +186,7 @@ impl IncrementalPublisher {
         let pending = PendingVersion {
             draft,
             reason: Reason::Streamed,
-            checked: self.publisher.context.clock.now(),
+            checked: self.publisher.context.store_clock.now(),
             controls,
             settings: self.publisher.settings(),
             checkpoint: Some(checkpoint),

@@ -68,8 +68,9 @@ impl OpenDataset {
         self.lease.renew().await?;
         let Some(head) = self.state.head.as_ref().map(LoadedVersion::id) else { return Ok(()) };
         self.check_store(publisher, head.version).await?;
+        publisher.context.store_clock.refresh().await?;
         if is_caught_up {
-            publisher.checked = publisher.context.clock.now();
+            publisher.checked = publisher.context.store_clock.now();
         }
         let entry = publisher.catalog_entry(head, publisher.checked);
         publisher.context.store.put_catalog_entry(&publisher.dataset, &entry).await?;

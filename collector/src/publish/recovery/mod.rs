@@ -16,4 +16,8 @@ mod restore;
 mod state;
 
 pub(crate) use self::report_cache::REPORT_CACHE_TTL;
-pub(super) use self::{node_reports::NodeReports, report_cache::ReportCache, state::DatasetState};
+pub(super) use self::{
+    node_reports::NodeReports,
+    report_cache::{ReportCache, Reports},
+    state::DatasetState,
+};

@@ -35,8 +35,7 @@ impl<'a> NodeReports<'a> {
     /// Returns true if some node will never switch to `head`. Such a node serves a higher version,
     /// or other records under the same version number.
     pub(super) fn any_is_ahead_of(self, head: VersionId) -> bool {
-        let mut served = self.all().filter_map(|report| report.serving);
-        served.any(|id| id.version >= head.version && id != head)
+        self.all().any(|report| report.is_ahead_of(head))
     }
 
     /// Returns true if a running node has found the stored bytes of `head`, or of a later version,

@@ -13,8 +13,12 @@ use tokio::time::{Instant, sleep};
 pub(crate) const REPORT_CACHE_TTL: Duration = Duration::from_secs(1);
 /// The time that nodes need to reconnect to a store that has just started, and to report to it.
 const NODE_RECONNECT_TIME: Duration = Duration::from_millis(1500);
+/// The time within which a healthy node answers a request for reports.
+const NODE_ANSWER_TIME: Duration = Duration::from_millis(50);
 /// How long a request for reports waits for nodes that do not answer.
 const REPORT_REQUEST_TIMEOUT: Duration = Duration::from_secs(1);
+/// The shortest time between two reads while a request waits for answers.
+const MIN_POLL_INTERVAL: Duration = Duration::from_micros(100);
 /// The age at which the report of a node that has stopped reporting is deleted.
 const MAX_REPORT_AGE: Duration = Duration::from_secs(600);
 
@@ -30,6 +34,38 @@ pub(crate) struct ReportCache {
     stored_reports: SingleFlightCache<Result<Reports>>,
     /// The answers to the last request for new reports.
     requested_reports: SingleFlightCache<Result<Reports>>,
+    /// The answers to the last request that followed a loss of data.
+    requested_after_loss: SingleFlightCache<Result<Reports>>,
+}
+
+/// Whether the stored reports can be expected to name every running node.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Registry {
+    Intact,
+    MaybeLost,
+}
+
+/// How far a request for reports has come.
+#[derive(Clone, Copy)]
+struct RequestProgress {
+    /// The number of processes that got the request, if the store can count them.
+    subscribers: Option<usize>,
+    live_nodes: usize,
+    answers: usize,
+    waited: Duration,
+}
+
+impl RequestProgress {
+    /// Returns true if no further answer is expected.
+    fn is_complete(self, registry: Registry) -> bool {
+        let have_all_answered = match self.subscribers {
+            Some(subscribers) => self.answers >= subscribers.max(self.live_nodes),
+            // Only the reports say which nodes exist. If they may not, the whole timeout must pass.
+            None if registry == Registry::MaybeLost || self.live_nodes == 0 => false,
+            None => self.answers >= self.live_nodes && self.waited >= NODE_ANSWER_TIME,
+        };
+        have_all_answered || self.waited >= REPORT_REQUEST_TIMEOUT
+    }
 }
 
 impl ReportCache {
@@ -39,6 +75,7 @@ impl ReportCache {
             catalog: SingleFlightCache::default(),
             stored_reports: SingleFlightCache::default(),
             requested_reports: SingleFlightCache::default(),
+            requested_after_loss: SingleFlightCache::default(),
         }
     }
 
@@ -49,7 +86,7 @@ impl ReportCache {
     }
 
     /// Returns the stored reports, from a read that is at most [`REPORT_CACHE_TTL`] old.
-    pub(super) async fn cached_reports(&self) -> Result<Reports> {
+    pub(crate) async fn cached_reports(&self) -> Result<Reports> {
         self.stored_reports.within(REPORT_CACHE_TTL, self.read_reports()).await
     }
 
@@ -61,14 +98,23 @@ impl ReportCache {
     /// Returns reports that the running nodes have sent after `since`, asking them if necessary.
     /// This works even if the store has lost all earlier reports.
     pub(super) async fn request_reports(&self, since: Instant) -> Result<Reports> {
-        self.requested_reports.since(since, self.request_until_nodes_have_reconnected()).await
+        let request = self.request_until_nodes_have_reconnected(Registry::Intact);
+        self.requested_reports.since(since, request).await
+    }
+
+    /// Does the same as [`request_reports`](Self::request_reports), for a store that may have lost
+    /// the reports of some nodes.
+    pub(crate) async fn request_reports_after_loss(&self, since: Instant) -> Result<Reports> {
+        sleep(NODE_ANSWER_TIME).await;
+        let request = self.request_until_nodes_have_reconnected(Registry::MaybeLost);
+        self.requested_after_loss.since(since, request).await
     }
 
     /// Requests reports, and repeats that while the store is too new for all nodes to be connected.
-    async fn request_until_nodes_have_reconnected(&self) -> Result<Reports> {
+    async fn request_until_nodes_have_reconnected(&self, registry: Registry) -> Result<Reports> {
         loop {
             let requested_at = Instant::now();
-            let reports = self.request_once().await?;
+            let reports = self.request_once(registry).await?;
             // The uptime is read afterwards, because the store may restart during the request.
             let uptime_at_request =
                 self.store.uptime().await?.saturating_sub(requested_at.elapsed());
@@ -81,7 +127,7 @@ impl ReportCache {
     }
 
     /// Asks all nodes to report, and polls the store until they have or the request times out.
-    async fn request_once(&self) -> Result<Reports> {
+    async fn request_once(&self, registry: Registry) -> Result<Reports> {
         let requested_at = Instant::now();
         // The reports of all polls are merged, because the store may evict one node's report while
         // another node has not answered yet.
@@ -95,7 +141,8 @@ impl ReportCache {
             }
             let live_nodes = by_node.values().filter(|received| received.is_live()).count();
             let answers = reports.iter().filter(|received| received.age <= waited).count();
-            if answers >= subscribers.max(live_nodes) || waited >= REPORT_REQUEST_TIMEOUT {
+            let progress = RequestProgress { subscribers, live_nodes, answers, waited };
+            if progress.is_complete(registry) {
                 return self.delete_expired(by_node.into_values()).await;
             }
             // A notice can be lost, so it is repeated if answers are slow.
@@ -103,7 +150,7 @@ impl ReportCache {
                 subscribers = self.store.notify(&Notice::ReportRequest).await?;
             }
             // Each sleep doubles the total wait, up to the timeout.
-            sleep(waited.min(REPORT_REQUEST_TIMEOUT - waited)).await;
+            sleep(waited.max(MIN_POLL_INTERVAL).min(REPORT_REQUEST_TIMEOUT - waited)).await;
         }
     }
 
@@ -122,5 +169,27 @@ impl ReportCache {
             self.store.delete_report(&received.report.name).await?;
         }
         Ok(kept.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn without_a_count_of_subscribers_only_intact_reports_end_a_request_early() {
+        let progress = |subscribers, nodes, waited| RequestProgress {
+            subscribers,
+            live_nodes: nodes,
+            answers: nodes,
+            waited,
+        };
+        assert!(progress(Some(0), 0, Duration::ZERO).is_complete(Registry::MaybeLost));
+        assert!(!progress(Some(2), 1, NODE_ANSWER_TIME).is_complete(Registry::Intact));
+
+        assert!(progress(None, 1, NODE_ANSWER_TIME).is_complete(Registry::Intact));
+        assert!(!progress(None, 1, NODE_ANSWER_TIME).is_complete(Registry::MaybeLost));
+        assert!(!progress(None, 0, NODE_ANSWER_TIME).is_complete(Registry::Intact));
+        assert!(progress(None, 0, REPORT_REQUEST_TIMEOUT).is_complete(Registry::MaybeLost));
     }
 }

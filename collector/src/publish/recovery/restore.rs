@@ -1,13 +1,11 @@
 //! Reads a dataset's state, and publishes its newest version again if the store has lost it.
 
-use std::time::Duration;
-
 use snapsync_common::{
-    Error, History, LoadedVersion, NoCache, Result, Version, VersionId,
+    Error, History, LoadedVersion, NoCache, Result, VersionId,
     format::{ChangeCounts, Reason},
     load::peers::fetch_newest,
 };
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::{
     DatasetState, NodeReports,
@@ -16,9 +14,6 @@ use super::{
 use crate::publish::{
     LeaseGuard, PublishError, Publisher, commit::PendingVersion, draft::VersionDraft, retention,
 };
-
-/// The time within which every node that receives a request for reports has answered it.
-const NODE_ANSWER_TIME: Duration = Duration::from_millis(50);
 
 /// The problems with a publisher's current version that the nodes' recent reports show.
 pub(crate) struct ReportedProblems {
@@ -67,14 +62,23 @@ impl Publisher {
         Ok(DatasetState::new(&self.dataset, stored, self.current(), reports))
     }
 
+    /// Returns the dataset's state according to new reports. It writes nothing, and needs no lease.
+    pub(crate) async fn request_state(&mut self) -> Result<DatasetState> {
+        let reports = self.context.report_cache.request_reports(Instant::now()).await?;
+        let stored = self.read_head().await?;
+        Ok(DatasetState::new(&self.dataset, stored, self.current(), reports))
+    }
+
     /// Returns the dataset's state according to reports sent after the lease was acquired.
     ///
     /// It also removes uncommitted segments. If the store has lost the newest version and a copy
     /// exists, it restores that version.
     pub(crate) async fn recover_state(&mut self, lease: &LeaseGuard) -> Result<DatasetState> {
         let report_cache = self.context.report_cache.clone();
-        let (stored, mut reports) = tokio::try_join!(
+        let store_clock = self.context.store_clock.clone();
+        let ((), stored, mut reports) = tokio::try_join!(
             biased;
+            store_clock.sync(lease.acquired_at),
             self.read_head(),
             report_cache.request_reports(lease.acquired_at),
         )?;
@@ -82,8 +86,7 @@ impl Publisher {
         // A node that has just started can complete the count before an older node reports.
         // Therefore, ask a second time.
         if stored.history.head_version().is_none() && !reports.is_empty() {
-            sleep(NODE_ANSWER_TIME).await;
-            reports = report_cache.request_reports(Instant::now()).await?;
+            reports = report_cache.request_reports_after_loss(Instant::now()).await?;
         }
 
         let mut state = DatasetState::new(&self.dataset, stored, self.current(), reports);
@@ -100,7 +103,8 @@ impl Publisher {
     async fn read_head(&mut self) -> Result<StoredVersions> {
         let store = &*self.context.store;
         let dataset = &self.dataset;
-        let history = History::read(store, dataset, Version(0)).await?;
+        let current_version = self.current().map(|current| current.id().version);
+        let history = History::read_newest(store, dataset, current_version).await?;
         let loaded = load_head(store, dataset, &history, self.current(), self.must_reload).await;
         let head = match loaded {
             Ok(head) => head,
@@ -158,6 +162,7 @@ impl Publisher {
             settings: manifest.settings.clone(),
             checkpoint: manifest.checkpoint.clone(),
         };
+        let _permit = self.wait_for_write_permit(lease).await?;
         self.commit_and_trim(lease, state, pending).await?;
         tracing::warn!(
             dataset = %self.dataset,

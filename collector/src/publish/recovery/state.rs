@@ -3,6 +3,7 @@
 use snapsync_common::{
     DatasetName, Digest, History, LoadedVersion, Version, VersionId,
     format::{ChangeCounts, Controls, DatasetReport, Manifest},
+    store::held::{self, KnownVersion},
 };
 
 use super::{NodeReports, head::StoredVersions, report_cache::Reports};
@@ -12,7 +13,7 @@ use crate::publish::{Outcome, PublishSummary};
 #[derive(Debug)]
 pub(crate) struct DatasetState {
     dataset: DatasetName,
-    /// The manifests in the store.
+    /// The newest manifests in the store.
     pub(crate) history: History,
     /// The store's head, if a starting node could load it and this publisher has nothing newer.
     pub(crate) head: Option<LoadedVersion>,
@@ -58,6 +59,11 @@ impl DatasetState {
         Self { dataset: dataset.clone(), history, head, latest, reports }
     }
 
+    /// Combines the store's manifests and the nodes' `reports`, without a loaded head.
+    pub(crate) fn without_head(dataset: &DatasetName, history: History, reports: Reports) -> Self {
+        Self::new(dataset, StoredVersions { history, head: None }, None, reports)
+    }
+
     /// Records that `head` has just been committed.
     pub(crate) fn set_head(&mut self, head: LoadedVersion) {
         self.latest = Some(LatestKnown::from_manifest(head.manifest()));
@@ -82,9 +88,20 @@ impl DatasetState {
         latest.max(self.history.head_version()).unwrap_or_default()
     }
 
+    /// Returns the number and digest of the latest known version.
+    pub(crate) fn latest_id(&self) -> Option<VersionId> {
+        self.latest.as_ref().map(|latest| latest.id)
+    }
+
+    /// Returns the versions that tell whether a held collection is obsolete.
+    pub(crate) fn known_versions(&self) -> Vec<KnownVersion> {
+        let reports = NodeReports::new(&self.reports, &self.dataset).all();
+        held::known_versions(self.history.manifests(), reports)
+    }
+
     /// Returns the digest of the latest known version.
     pub(crate) fn latest_digest(&self) -> Option<Digest> {
-        self.latest.as_ref().map(|latest| latest.id.digest)
+        self.latest_id().map(|id| id.digest)
     }
 
     /// Returns the number of records in the latest known version.

@@ -53,12 +53,12 @@ pub(super) async fn the_catalog_has_the_last_entry_of_each_dataset(store: &dyn V
 
 pub(super) async fn subscribers_receive_notices(store: &dyn VersionStore) {
     let early = Notice::Published("early".parse().unwrap());
-    assert_eq!(store.notify(&early).await, Ok(0));
+    assert!(matches!(store.notify(&early).await, Ok(None | Some(0))));
     // The early notice is ignored, because in a Cluster it may still be on its way to the
     // subscriber's server.
     let mut notices = store.subscribe().await.unwrap().filter(|notice| ready(*notice != early));
     for notice in [Notice::Published("news".parse().unwrap()), Notice::ReportRequest] {
-        store.notify(&notice).await.unwrap();
+        assert!(matches!(store.notify(&notice).await, Ok(None | Some(1))));
         assert_eq!(timeout(Duration::from_secs(5), notices.next()).await, Ok(Some(notice)));
     }
 }

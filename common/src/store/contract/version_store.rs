@@ -44,6 +44,12 @@ pub(super) async fn a_commit_needs_its_parent_and_its_segments(store: &dyn Versi
     store.commit(&lease, head, &second).await.unwrap();
     assert_eq!(read_manifests(store, &lease, 0).await, [amended, second.clone()]);
     assert_eq!(read_manifests(store, &lease, BASE + 1).await, [second]);
+
+    let all = store.manifests(&lease.dataset, Version(0)).await.unwrap();
+    for (first, last, expected) in [(0, 0, 0..1), (1, 9, 1..2), (-9, -1, 0..2), (-9, -3, 0..0)] {
+        let found = store.manifests_by_rank(&lease.dataset, first..=last).await.unwrap();
+        assert_eq!(found, all[expected]);
+    }
 }
 
 pub(super) async fn a_trim_removes_old_versions_and_uncommitted_segments(store: &dyn VersionStore) {

@@ -4,13 +4,18 @@ use fastrand::Rng;
 use tokio::time::Instant;
 
 use super::{EmbeddedStore, Server, State};
-use crate::format::SegmentKind;
+use crate::{Clock, format::SegmentKind};
 
 /// All data of a store at one moment, like a Redis dump file. The default is empty.
 #[derive(Clone, Debug, Default)]
 pub struct Dump(State);
 
 impl EmbeddedStore {
+    /// Creates a store with a clock of its own. Without `counts_subscribers`, it is like a Cluster.
+    pub fn like_redis(clock: Clock, counts_subscribers: bool) -> Self {
+        Self { clock: Some(clock), counts_subscribers, ..Self::default() }
+    }
+
     /// Returns a copy of the store's data.
     pub fn dump(&self) -> Dump {
         Dump(self.state.lock().clone())

@@ -22,7 +22,7 @@ use super::{
     StateStore, TrimBounds, VersionSource, VersionStore,
 };
 use crate::{
-    DatasetName, Error, LoadedVersion, Namespace, Result, Version,
+    Clock, DatasetName, Error, LoadedVersion, Namespace, Result, Timestamp, Version,
     format::{CatalogEntry, Document, Manifest, Mirror, Report, Segment, SegmentKind},
 };
 
@@ -34,6 +34,9 @@ const NOTICE_CAPACITY: usize = 1024;
 pub struct EmbeddedStore {
     state: Mutex<State>,
     server: Mutex<Server>,
+    /// The store's own clock. It has one only in a simulation of several machines.
+    clock: Option<Clock>,
+    counts_subscribers: bool,
 }
 
 /// The part of the store that corresponds to the Redis process, and not to its data.
@@ -110,7 +113,12 @@ impl Default for EmbeddedStore {
         // A publisher gives nodes time to reconnect to a store that has just started. No node can
         // have used this store before, so it claims to have been running for a while.
         let started = Instant::now().checked_sub(Lease::TTL).unwrap_or_else(Instant::now);
-        Self { state: Mutex::default(), server: Mutex::new(Server::started_at(started)) }
+        Self {
+            state: Mutex::default(),
+            server: Mutex::new(Server::started_at(started)),
+            clock: None,
+            counts_subscribers: true,
+        }
     }
 }
 
@@ -137,6 +145,10 @@ impl EmbeddedStore {
 impl VersionSource for EmbeddedStore {
     fn namespace(&self) -> Namespace {
         Namespace::default()
+    }
+
+    async fn time(&self) -> Result<Option<Timestamp>> {
+        Ok(self.clock.as_ref().map(Clock::now))
     }
 
     async fn catalog(&self) -> Result<Catalog> {
@@ -263,6 +275,20 @@ impl VersionStore for EmbeddedStore {
         })
     }
 
+    async fn manifests_by_rank(
+        &self,
+        dataset: &DatasetName,
+        ranks: RangeInclusive<i64>,
+    ) -> Result<Vec<(Version, Bytes)>> {
+        self.read(dataset, |dataset| {
+            let count = dataset.manifests.len() as i64;
+            let from_oldest = |rank: i64| if rank < 0 { count + rank } else { rank };
+            let wanted = from_oldest(*ranks.start())..=from_oldest(*ranks.end());
+            let in_range = (0..).zip(&dataset.manifests).filter(|(rank, _)| wanted.contains(rank));
+            in_range.map(|(_, (version, bytes))| (*version, bytes.clone())).collect()
+        })
+    }
+
     async fn count_segments(
         &self,
         dataset: &DatasetName,
@@ -296,8 +322,9 @@ impl VersionStore for EmbeddedStore {
         Ok(())
     }
 
-    async fn notify(&self, notice: &Notice) -> Result<usize> {
-        Ok(self.server.lock().notices.send(notice.clone()).unwrap_or(0))
+    async fn notify(&self, notice: &Notice) -> Result<Option<usize>> {
+        let subscribers = self.server.lock().notices.send(notice.clone()).unwrap_or(0);
+        Ok(self.counts_subscribers.then_some(subscribers))
     }
 }
 

@@ -5,7 +5,7 @@
 
 use std::{fmt, io, time::Duration};
 
-use futures_util::{Stream, StreamExt, TryStreamExt, stream};
+use futures_util::{Stream, StreamExt};
 use redis::{Cmd, FromRedisValue, RedisError, RedisResult, ScriptInvocation};
 use tokio::{
     sync::{Mutex, watch},
@@ -15,7 +15,7 @@ use tokio::{
 use super::{
     adaptive_timeout::{AdaptiveTimeout, BASE_TIMEOUT},
     connect::Connection,
-    url::{Address, RedisUrl},
+    url::{Address, RedisUrl, Topology},
 };
 use crate::{Error, Result, runtime::Backoff};
 
@@ -27,8 +27,8 @@ const MASTER_CHECK_INTERVAL: Duration = Duration::from_secs(2);
 const MASTER_CHECK_TIMEOUT: Duration = Duration::from_millis(500);
 /// The longest wait between attempts to connect.
 const MAX_RECONNECT_DELAY: Duration = Duration::from_secs(1);
-/// The `COUNT` argument of `SCAN`.
-const SCAN_COUNT: usize = 1000;
+/// How often a write that a replica has refused is tried on a new connection.
+const MASTER_SEARCH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A Redis client. It connects on first use, and reconnects whenever that is necessary.
 pub struct RedisClient {
@@ -37,6 +37,8 @@ pub struct RedisClient {
     state: Mutex<ClientState>,
     /// The number of connections that have been closed. Subscriptions end when it changes.
     generation: watch::Sender<u64>,
+    /// When a refused write was last tried on a new connection. It is locked during that attempt.
+    last_master_search: Mutex<Option<Instant>>,
 }
 
 struct ClientState {
@@ -63,18 +65,6 @@ struct ConnectFailure {
     retry_at: Instant,
 }
 
-/// A scan in progress.
-struct KeyScan {
-    pattern: String,
-    /// One cursor for each master that is not finished yet.
-    cursors: Vec<ScanCursor>,
-}
-
-struct ScanCursor {
-    master: Option<Address>,
-    position: u64,
-}
-
 impl RedisClient {
     /// Creates a client. It does not connect yet.
     pub fn new(url: RedisUrl) -> Self {
@@ -89,35 +79,17 @@ impl RedisClient {
             timeout: AdaptiveTimeout::default(),
             state: Mutex::new(state),
             generation: watch::Sender::new(0),
+            last_master_search: Mutex::new(None),
         }
+    }
+
+    pub(super) fn is_cluster(&self) -> bool {
+        self.url.topology == Topology::Cluster
     }
 
     /// Runs a command, which must be safe to repeat.
     pub async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
         self.call(|mut connection| async move { command.query_async(&mut connection).await }).await
-    }
-
-    /// Returns the keys that match `pattern` on all masters, in small batches.
-    pub fn scan(&self, pattern: String) -> impl Stream<Item = Result<Vec<Vec<u8>>>> + '_ {
-        let scan_masters = move |masters: Vec<Option<Address>>| {
-            let cursors = masters.into_iter().map(|master| ScanCursor { master, position: 0 });
-            let scan = KeyScan { pattern: pattern.clone(), cursors: cursors.collect() };
-            stream::try_unfold(scan, move |scan| self.continue_scan(scan))
-        };
-        stream::once(self.call(Connection::masters)).map_ok(scan_masters).try_flatten()
-    }
-
-    /// Returns the next batch of keys and the rest of the scan, or `None` if the scan is finished.
-    async fn continue_scan(&self, mut scan: KeyScan) -> Result<Option<(Vec<Vec<u8>>, KeyScan)>> {
-        let Some(ScanCursor { master, position }) = scan.cursors.pop() else { return Ok(None) };
-        let mut command = redis::cmd("SCAN");
-        command.arg((position, "MATCH", &scan.pattern, "COUNT", SCAN_COUNT));
-        let (position, keys) =
-            self.call(|connection| connection.query_at(master.clone(), command.clone())).await?;
-        if position != 0 {
-            scan.cursors.push(ScanCursor { master, position });
-        }
-        Ok(Some((keys, scan)))
     }
 
     /// Runs a script, which must be safe to repeat.
@@ -162,7 +134,7 @@ impl RedisClient {
     ///
     /// Unless it timed out, the request is then tried once more. That is because a connection which
     /// Redis closed while it was idle fails only when it is next used.
-    async fn call<T, F>(&self, request: impl Fn(Connection) -> F) -> Result<T>
+    pub(super) async fn call<T, F>(&self, request: impl Fn(Connection) -> F) -> Result<T>
     where
         F: Future<Output = RedisResult<T>>,
     {
@@ -174,6 +146,9 @@ impl RedisClient {
                     Ok(reply) => return Ok(reply),
                     Err(error) => error,
                 };
+            if is_read_only(&error) {
+                return self.search_for_master(request, session.generation).await;
+            }
             if !needs_new_connection(&error) {
                 return Err(self.convert_error(&error));
             }
@@ -190,6 +165,40 @@ impl RedisClient {
             }
             is_retry = true;
         }
+    }
+
+    /// Repeats a write that a replica has refused on the connection of `generation`.
+    ///
+    /// After a failover, the same address may lead to the new master, so a new connection is tried.
+    /// The old one stays unless that helps, because a replica still serves reads and notices.
+    async fn search_for_master<T, F>(
+        &self,
+        request: impl Fn(Connection) -> F,
+        generation: u64,
+    ) -> Result<T>
+    where
+        F: Future<Output = RedisResult<T>>,
+    {
+        let mut last_search = self.last_master_search.lock().await;
+        let is_replaced = *self.generation.borrow() != generation;
+        let mut session = if is_replaced {
+            self.session().await?
+        } else if last_search.is_some_and(|time| time.elapsed() < MASTER_SEARCH_INTERVAL) {
+            return Err(Error::ReadOnly(self.url.to_string()));
+        } else {
+            *last_search = Some(Instant::now());
+            let connected = with_timeout(BASE_TIMEOUT, self.connect()).await;
+            connected.map_err(|error| self.convert_error(&error))?
+        };
+
+        let reply = with_timeout(self.timeout.current(), request(session.connection.clone())).await;
+        if reply.is_ok() && !is_replaced {
+            let mut state = self.state.lock().await;
+            self.close(&mut state);
+            session.generation = *self.generation.borrow();
+            state.session = Some(session);
+        }
+        reply.map_err(|error| self.convert_error(&error))
     }
 
     /// Returns the current session. It connects first if there is none, or if the master has moved.
@@ -269,18 +278,20 @@ impl RedisClient {
     fn convert_error(&self, error: &RedisError) -> Error {
         match error.code() {
             Some("OOM") => Error::OutOfMemory,
+            _ if is_read_only(error) => Error::ReadOnly(self.url.to_string()),
             _ => Error::Unavailable(format!("Redis at {}: {error}", self.url)),
         }
     }
 }
 
+fn is_read_only(error: &RedisError) -> bool {
+    error.code() == Some("READONLY")
+}
+
 fn needs_new_connection(error: &RedisError) -> bool {
     error.is_io_error()
         || error.is_unrecoverable_error()
-        || matches!(
-            error.code(),
-            Some("READONLY" | "MASTERDOWN" | "LOADING" | "NOAUTH" | "CLUSTERDOWN")
-        )
+        || matches!(error.code(), Some("MASTERDOWN" | "LOADING" | "NOAUTH" | "CLUSTERDOWN"))
 }
 
 async fn with_timeout<T>(

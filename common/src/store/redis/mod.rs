@@ -4,15 +4,21 @@
 //! - `connect`: opens a connection to a single server, through Sentinel, or to a Cluster.
 //! - `client`: runs commands with a timeout, and reconnects.
 //! - `adaptive_timeout`: extends that timeout for large transfers.
+//! - `scan`: lists keys.
 //! - `mirror` and `mirror.lua`: write a plain copy of a dataset.
 //! - `dataset.lua`: the lease, and every write that needs it.
 //! - `hash.lua`: the catalog and the nodes' reports.
 //! - `state.lua`: writes to state tables.
+//! - `time.lua`: reads the clock.
+//!
+//! Each `redis.call` in a script names its command as a literal and its keys as `KEYS[n]`, because
+//! some proxies for clusters refuse any other form.
 
 mod adaptive_timeout;
 mod client;
 mod connect;
 mod mirror;
+mod scan;
 mod url;
 
 use std::{ops::RangeInclusive, time::Duration};
@@ -20,7 +26,7 @@ use std::{ops::RangeInclusive, time::Duration};
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::{StreamExt, future::ready, stream::BoxStream};
-use redis::{InfoDict, Script, ToRedisArgs, Value, cmd};
+use redis::{Cmd, InfoDict, Script, ToRedisArgs, Value, cmd};
 
 pub use self::{
     client::RedisClient,
@@ -31,7 +37,7 @@ use super::{
     StateStore, TrimBounds, VersionSource, VersionStore,
 };
 use crate::{
-    DatasetName, Error, LoadedVersion, Namespace, Result, Version,
+    DatasetName, Error, LoadedVersion, Namespace, Result, Timestamp, Version,
     format::{CatalogEntry, Document, Manifest, Mirror, Report, Segment, SegmentKind},
 };
 
@@ -53,6 +59,7 @@ pub struct RedisStore {
     dataset_script: Script,
     hash_script: Script,
     state_script: Script,
+    time_script: Script,
 }
 
 impl RedisStore {
@@ -66,6 +73,7 @@ impl RedisStore {
             dataset_script: Script::new(include_str!("dataset.lua")),
             hash_script: Script::new(include_str!("hash.lua")),
             state_script: Script::new(include_str!("state.lua")),
+            time_script: Script::new(include_str!("time.lua")),
         }
     }
 
@@ -101,6 +109,12 @@ impl RedisStore {
             "incomplete" => Err(super::missing_segments_error()),
             _ => Err(Error::Fenced),
         }
+    }
+
+    /// Runs a command that returns manifests with their scores.
+    async fn query_manifests(&self, command: &Cmd) -> Result<Vec<(Version, Bytes)>> {
+        let scored: Vec<(Bytes, f64)> = self.client.query(command).await?;
+        Ok(scored.into_iter().map(|(bytes, score)| (Version(score as u64), bytes)).collect())
     }
 
     /// Writes a field of the catalog or of the reports.
@@ -171,6 +185,12 @@ impl VersionSource for RedisStore {
         self.namespace.clone()
     }
 
+    async fn time(&self) -> Result<Option<Timestamp>> {
+        let call = self.time_script.key(self.hash_key(CATALOG_HASH));
+        let (seconds, microseconds): (u64, u64) = self.client.invoke(&call).await?;
+        Ok(Some(Timestamp(seconds * 1000 + microseconds / 1000)))
+    }
+
     async fn catalog(&self) -> Result<Catalog> {
         let mut catalog = Catalog::new();
         for field in self.read_fields(CATALOG_HASH).await? {
@@ -188,8 +208,7 @@ impl VersionSource for RedisStore {
     ) -> Result<Vec<(Version, Bytes)>> {
         let mut command = cmd("ZRANGEBYSCORE");
         command.arg(self.key(dataset, "versions")).arg((since.0, "+inf", "WITHSCORES"));
-        let scored: Vec<(Bytes, f64)> = self.client.query(&command).await?;
-        Ok(scored.into_iter().map(|(bytes, score)| (Version(score as u64), bytes)).collect())
+        self.query_manifests(&command).await
     }
 
     async fn segment(
@@ -271,6 +290,16 @@ impl VersionStore for RedisStore {
         self.run_dataset_script("trim", lease, args).await
     }
 
+    async fn manifests_by_rank(
+        &self,
+        dataset: &DatasetName,
+        ranks: RangeInclusive<i64>,
+    ) -> Result<Vec<(Version, Bytes)>> {
+        let mut command = cmd("ZRANGE");
+        command.arg(self.key(dataset, "versions")).arg((ranks.start(), ranks.end(), "WITHSCORES"));
+        self.query_manifests(&command).await
+    }
+
     async fn count_segments(
         &self,
         dataset: &DatasetName,
@@ -299,8 +328,12 @@ impl VersionStore for RedisStore {
         self.set_field(CATALOG_HASH, dataset.as_str(), entry.encode()).await
     }
 
-    async fn notify(&self, notice: &Notice) -> Result<usize> {
-        self.client.query(cmd("PUBLISH").arg(&self.channel).arg(encode_notice(notice))).await
+    async fn notify(&self, notice: &Notice) -> Result<Option<usize>> {
+        let mut command = cmd("PUBLISH");
+        command.arg(&self.channel).arg(encode_notice(notice));
+        let subscribers = self.client.query(&command).await?;
+        // A Cluster delivers the notice everywhere, but counts the subscribers of one server only.
+        Ok((!self.client.is_cluster()).then_some(subscribers))
     }
 }
 

@@ -1,0 +1,123 @@
+//! Checks what one node serves.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::Duration,
+};
+
+use snapsync_common::{Digest, Version, VersionId, format::Manifest};
+use snapsync_node::{Node, Snapshot, Unserved};
+use tokio::time::Instant;
+
+use super::{
+    checker::CheckResult, cluster::DATASET, network::NetworkCondition, process::SimulatedProcess,
+    source::SourceState,
+};
+
+/// How long a node's network must have been healthy before a publisher is expected to reach it.
+const MIN_HEALTHY_DURATION: Duration = Duration::from_secs(13);
+
+/// A node, and what the checker remembers about it.
+#[derive(Debug)]
+pub(super) struct WatchedNode {
+    pub(super) node: Node,
+    pub(super) process: SimulatedProcess,
+    started_at: Instant,
+    /// The node's configured peers, each with the version that it served when this node started.
+    peers_at_start: Vec<(SimulatedProcess, Version)>,
+    /// What the node served at the last check.
+    served: Option<ServedVersion>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct ServedVersion {
+    id: VersionId,
+    /// When the checker first saw the node serve this version.
+    since: Instant,
+}
+
+impl WatchedNode {
+    /// Watches a node that has just started with these `peers`.
+    pub(super) fn new(node: Node, process: SimulatedProcess, peers: &[&Self]) -> Self {
+        let with_version = |peer: &&Self| Some((peer.process.clone(), peer.served_id()?.version));
+        let peers_at_start = peers.iter().filter_map(with_version).collect();
+        Self { node, process, started_at: Instant::now(), peers_at_start, served: None }
+    }
+
+    pub(super) fn served_id(&self) -> Option<VersionId> {
+        self.served.map(|served| served.id)
+    }
+
+    /// Returns true if the node has been reachable and has served `id` since before `asked_at`.
+    pub(super) fn could_report(&self, id: VersionId, asked_at: Instant) -> bool {
+        let state = self.process.state.lock();
+        let is_reachable = state.network == NetworkCondition::Healthy
+            && state.network_changed_at + MIN_HEALTHY_DURATION < asked_at
+            && !self.process.has_crashed();
+        is_reachable && self.served.is_some_and(|served| served.id == id && served.since < asked_at)
+    }
+
+    /// Returns true if the node could have copied a version above `version` ever since it started.
+    fn had_newer_peer(&self, version: Version) -> bool {
+        let is_newer = |(peer, served): &(SimulatedProcess, Version)| {
+            *served > version && peer.is_healthy_since(self.started_at)
+        };
+        self.process.is_healthy_since(self.started_at) && self.peers_at_start.iter().any(is_newer)
+    }
+
+    /// Checks that the node keeps its data, and only moves forward to whole, committed versions.
+    pub(super) fn check(
+        &mut self,
+        commits: &[Manifest],
+        source_states: &HashMap<Digest, SourceState>,
+    ) -> CheckResult {
+        let snapshot = self.node.snapshot(DATASET);
+        let previous = self.served_id();
+        let current = match &snapshot {
+            Ok(snapshot) => snapshot.stamp(),
+            Err(Unserved::Deleted) => self.node.report().datasets[DATASET].serving.unwrap(),
+            Err(_) if previous.is_some() => return Err("lost its data"),
+            Err(_) if self.node.is_ready() => return Err("is ready without data"),
+            Err(_) => return Ok(()),
+        };
+        if previous == Some(current) {
+            return Ok(());
+        }
+
+        self.served = Some(ServedVersion { id: current, since: Instant::now() });
+        if previous.is_some_and(|previous| previous.version >= current.version) {
+            return Err("went backwards");
+        }
+        if self.had_newer_peer(current.version) {
+            return Err("started with an older version than its peer had");
+        }
+        let Some(commit) = commits.iter().find(|commit| commit.id() == current) else {
+            return Err("serves a version that was never committed");
+        };
+        match snapshot {
+            Ok(snapshot) => {
+                let state = source_states.get(&current.digest);
+                let expected = state.map(|state| state.records()).unwrap_or_default();
+                check_records(&snapshot, expected)
+            }
+            Err(_) if commit.controls.deleted => Ok(()),
+            Err(_) => Err("dropped a dataset that was not deleted"),
+        }
+    }
+}
+
+/// Checks that `snapshot` has exactly the `expected` records.
+fn check_records(snapshot: &Snapshot, expected: BTreeMap<String, String>) -> CheckResult {
+    const VIOLATION: &str = "serves records that are not its version's";
+
+    if snapshot.table().entries_after(None).count() != expected.len() {
+        return Err(VIOLATION);
+    }
+    for (key, value) in expected {
+        let served = snapshot.get(&key).map(|record| record.to_vec());
+        if served != Some(value.into_bytes()) {
+            return Err(VIOLATION);
+        }
+    }
+    Ok(())
+}
