@@ -1,6 +1,6 @@
 //! Looks for problems that would stop a stream from running. It writes nothing.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
     Error,
@@ -8,9 +8,10 @@ use crate::{
     context::StreamContext,
     error::Result,
     model::Finding,
-    origin::{Fetcher, Origin},
+    origin::{self, Fetcher, Origin},
     sources,
-    targets::{self, SqlTarget},
+    state::{Checkpoint, StreamStore},
+    targets::{self, SqlTarget, Target},
 };
 
 /// Returns the problems with a stream's source, tables and targets.
@@ -28,19 +29,49 @@ pub async fn check(
         add_distinct(&mut findings, table_findings.or_else(setup_error_to_findings)?);
     }
     let can_read_source = findings.iter().all(|finding| !finding.is_fatal);
+    let checkpoints = StreamStore::for_stream(context, stream).read::<Checkpoint>().await?;
     for (name, route) in &config.routes {
         let route = Arc::new(route.clone());
-        let mut results = vec![check_target(context, format!("{stream}.{name}"), &route).await];
+        let saved = checkpoints.get(name.as_str());
+        let target = check_target(context, format!("{stream}.{name}"), &route, saved).await;
+        let mut errors = Vec::from_iter(target.as_ref().err().cloned());
         if can_read_source {
-            results.push(check_documents(&route, source.origin.clone()).await);
+            errors.extend(check_documents(&route, source.origin.clone()).await.err());
         }
-        for result in results {
-            if let Err(error) = result {
-                findings.extend(setup_error_to_findings(error.context(name))?);
+        if let Ok(target) = target
+            && can_read_source
+            && errors.is_empty()
+        {
+            let fetcher = Fetcher::new(route, source.origin.clone())?;
+            match targets::target_warnings(&*target, &fetcher, saved).await {
+                Ok(warnings) => {
+                    let to_finding = |warning| Finding::warning(format!("{name}: {warning}"));
+                    findings.extend(warnings.into_iter().map(to_finding));
+                }
+                Err(error) => errors.push(error),
             }
+        }
+        for error in errors {
+            findings.extend(setup_error_to_findings(error.context(name))?);
         }
     }
     Ok(findings)
+}
+
+/// Returns an example of each key that the stream deletes from a cache, by route.
+///
+/// If the messages alone decide how a value is spelled, a key has the column's name in its place.
+pub async fn example_keys(config: &StreamConfig) -> Result<BTreeMap<Name, Vec<String>>> {
+    let has_origin_spelling = config.source.reads_log() || config.source.decoding.is_typed;
+    let origin = origin::build(&config.source)?.filter(|_| has_origin_spelling);
+    let mut examples = BTreeMap::new();
+    for (name, route) in &config.routes {
+        if !route.target.stores_rows() {
+            let fetcher = Fetcher::new(Arc::new(route.clone()), origin.clone())?;
+            examples.insert(name.clone(), targets::example_keys(&fetcher).await?);
+        }
+    }
+    Ok(examples)
 }
 
 /// Returns the problems with a stream's source and its tables. It does not check the targets.
@@ -65,12 +96,19 @@ async fn check_tables(origin: &dyn Origin, config: &StreamConfig) -> Result<Vec<
     Ok(findings)
 }
 
+/// Returns the route's target, if the route can write it. `saved` is the route's checkpoint.
 async fn check_target(
     context: &StreamContext,
     owner: String,
     route: &Arc<RouteConfig>,
-) -> Result<()> {
-    targets::build(context, owner, route)?.check().await
+    saved: Option<&Checkpoint>,
+) -> Result<Arc<dyn Target>> {
+    let target = targets::build(context, owner, route)?;
+    if let Some(token) = saved.and_then(|saved| saved.state_token.as_ref()) {
+        target.restore_state(token);
+    }
+    target.check().await?;
+    Ok(target)
 }
 
 /// Checks that the route's `fetch` works. Without `fetch`, it checks that an SQL target has a

@@ -55,7 +55,7 @@ mod state;
 mod targets;
 mod verify;
 
-pub use check::check;
+pub use check::{check, example_keys};
 pub use config::{Name, StreamConfig, Streams, find_route};
 pub use context::StreamContext;
 pub use error::Error;

@@ -1,6 +1,6 @@
 //! `check`: previews each dataset's publish, and checks each stream and migration.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde_json::json;
 use snapsync_collector::{DatasetJob, Outcome, PublishSummary};
@@ -69,6 +69,8 @@ struct CheckResult<'a> {
     kind: &'static str,
     name: &'a Name,
     findings: Result<Vec<Finding>, snapsync_stream::Error>,
+    /// An example of each cache key that a route deletes, by route.
+    example_keys: BTreeMap<Name, Vec<String>>,
 }
 
 /// Prints the findings of each stream and migration. Returns a failure for each fatal one.
@@ -80,20 +82,35 @@ async fn check_streams_and_migrations(
     let mut results = Vec::new();
     for (name, config) in &app.config.streams {
         let findings = snapsync_stream::check(&context, name, config).await;
-        results.push(CheckResult { kind: "stream", name, findings });
+        // Whatever keeps the examples from being read is already among the findings.
+        let example_keys = match findings {
+            Ok(_) => snapsync_stream::example_keys(config).await.unwrap_or_default(),
+            Err(_) => BTreeMap::new(),
+        };
+        results.push(CheckResult { kind: "stream", name, findings, example_keys });
     }
     for (name, config) in &app.config.migrations {
         let migration = Migration::new(&context, name, config, &app.config.streams)?;
         let findings = migration.check().await;
-        results.push(CheckResult { kind: "migration", name, findings });
+        results.push(CheckResult {
+            kind: "migration",
+            name,
+            findings,
+            example_keys: BTreeMap::new(),
+        });
     }
 
     let mut failures = Vec::new();
-    for CheckResult { kind, name, findings } in results {
+    for CheckResult { kind, name, findings, example_keys } in results {
         match findings {
             Ok(findings) => {
-                let json = json!({ kind: name, "findings": findings });
-                app.output.print(&json, || describe_findings(kind, name, &findings))?;
+                let mut json = json!({ kind: name, "findings": findings });
+                if !example_keys.is_empty() {
+                    json["example_keys"] = json!(example_keys);
+                }
+                app.output.print(&json, || {
+                    describe_findings(kind, name, &findings) + &describe_keys(name, &example_keys)
+                })?;
                 for finding in findings.iter().filter(|finding| finding.is_fatal) {
                     failures.push(Failure::input(&finding.message).context(name));
                 }
@@ -102,6 +119,15 @@ async fn check_streams_and_migrations(
         }
     }
     Ok(failures)
+}
+
+/// Returns a line for each route that deletes cache keys. Each line starts with a line break.
+fn describe_keys(stream: &Name, example_keys: &BTreeMap<Name, Vec<String>>) -> String {
+    let mut text = String::new();
+    for (route, keys) in example_keys {
+        text += &format!("\n{stream}: {route} deletes keys such as {keys:?}");
+    }
+    text
 }
 
 /// Returns a summary and the warnings. Fatal findings are only counted, as they become errors.

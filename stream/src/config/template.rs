@@ -1,6 +1,6 @@
 //! The templates that turn a row into the cache keys to delete.
 
-use std::str::Chars;
+use std::{fmt, str::Chars};
 
 use serde::Deserialize;
 
@@ -75,6 +75,11 @@ impl KeyTemplate {
         })
     }
 
+    /// Returns true if `character` is in the template's fixed text.
+    pub(crate) fn has_literal(&self, character: char) -> bool {
+        self.0.contains(&TemplatePart::Literal(character))
+    }
+
     /// Returns the cache key for `row`, or `None` if one of the template's columns is NULL.
     pub(crate) fn render(&self, row: &Row) -> Result<Option<Location>, String> {
         let mut key = String::with_capacity(self.0.len() + ESTIMATED_VALUE_BYTES);
@@ -109,6 +114,20 @@ impl KeyTemplate {
             }
         }
         pattern
+    }
+}
+
+/// Writes the template as the config has it.
+impl fmt::Display for KeyTemplate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for part in &self.0 {
+            match part {
+                TemplatePart::Literal(brace @ ('{' | '}')) => write!(f, "{brace}{brace}")?,
+                TemplatePart::Literal(character) => write!(f, "{character}")?,
+                TemplatePart::Column(name) => write!(f, "{{{name}}}")?,
+            }
+        }
+        Ok(())
     }
 }
 

@@ -118,7 +118,7 @@ impl BatchWriter {
             return Ok(documents);
         }
         let keys: Vec<_> = patches.keys().cloned().collect();
-        let existing_rows = self.target.get(&keys).await?;
+        let existing_rows = self.target.get_for_patch(&keys).await?;
         for existing in existing_rows {
             if let Ok(document) = Row::parse(&existing.json)
                 && let Some(patch) = patches.get(&existing.key)

@@ -17,6 +17,7 @@ use crate::{
     error::Result,
     model::Offset,
     state::{AdminRequest, Checkpoint, LastLeader, StreamStatus, StreamStore, status_store},
+    targets::LeaseDeadline,
 };
 
 /// A leader stops delivering if it could not renew its lease for this long. That is before the
@@ -30,7 +31,7 @@ pub(super) struct Checkpointer {
     writer: StateWriter,
     /// The checkpoints that the store is known to have, by route.
     saved: BTreeMap<String, Checkpoint>,
-    lease_renewed_at: Instant,
+    lease_deadline: LeaseDeadline,
     last_heartbeat: Option<Instant>,
     is_saving: bool,
 }
@@ -112,7 +113,7 @@ impl Checkpointer {
         Self {
             writer,
             saved: BTreeMap::new(),
-            lease_renewed_at: now,
+            lease_deadline: LeaseDeadline::new(now + LEASE_SAFETY_TIMEOUT),
             last_heartbeat: None,
             is_saving: false,
         }
@@ -120,7 +121,11 @@ impl Checkpointer {
 
     /// Returns true if the lease was renewed so recently that no other process can lead.
     pub(super) fn may_deliver(&self, now: Instant) -> bool {
-        now < self.lease_renewed_at + LEASE_SAFETY_TIMEOUT
+        self.lease_deadline.is_valid_at(now)
+    }
+
+    pub(super) fn lease_deadline(&self) -> &LeaseDeadline {
+        &self.lease_deadline
     }
 
     /// Returns true while an update runs.
@@ -156,7 +161,7 @@ impl Checkpointer {
         if let Ok(CommitResult::Saved(heartbeat)) = result {
             self.saved.append(&mut update.checkpoints);
             if let Some(heartbeat) = heartbeat {
-                self.lease_renewed_at = heartbeat.started;
+                self.lease_deadline.extend_to(heartbeat.started + LEASE_SAFETY_TIMEOUT);
             }
             return;
         }

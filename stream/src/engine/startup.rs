@@ -66,6 +66,9 @@ pub(super) async fn start(
         (Role::OneShot(_), _) => SourceHandle::idle(),
     };
     let checkpointer = Checkpointer::new(stream_store, lease, task, Instant::now());
+    for route in &routes {
+        route.writer().target.start_term(checkpointer.lease_deadline());
+    }
     let task = task.clone();
     Ok(LeaderLoop::new(task, config, routes, excluded_routes, dead_letters, checkpointer, source))
 }
@@ -82,6 +85,9 @@ async fn open_route(
     let config = Arc::new(config.clone());
     let owner = format!("{}.{name}", task.name);
     let target = task.connectors.target(&task.context, owner, &config)?;
+    if let Some(token) = saved.as_ref().and_then(|saved| saved.state_token.as_ref()) {
+        target.restore_state(token);
+    }
     let start_mode = target.open(saved).await?;
     let origin_and_log = origin.map(Arc::as_ref).zip(log);
     let (checkpoint, recovery) = choose_checkpoint(start_mode, &config, origin_and_log).await?;

@@ -1,23 +1,22 @@
 //! A target that keeps a Redis hash with a field for each row.
 //!
-//! A second key, the marker, counts the writes. If that count goes down, Redis has lost writes.
+//! A second key is the marker. One script checks it and writes the hash, so no write comes between.
 
-use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
+use std::fmt;
 
 use async_trait::async_trait;
 use futures_util::{StreamExt, stream, stream::BoxStream};
-use redis::cmd;
+use redis::{ToRedisArgs, cmd};
 use snapsync_common::store::{RedisClient, RedisUrl};
 
 use super::{
-    KeyError, Mutation, ScanContent, StartMode, Target, TargetCapabilities, TargetRow, WriteBatch,
+    KeyError, LeaseDeadline, ScanContent, Target, TargetCapabilities, TargetRow, WriteBatch,
+    ownership::{ClaimResult, Marker, MarkerState, Ownership, format_counts, restore_counts},
 };
-use crate::{Error, error::Result, model::Key, state::Checkpoint};
+use crate::{Error, error::Result, model::Key};
 
-const WRITE_SCRIPT: &str = include_str!("mirror.lua");
-const WRITE_SCRIPT_KEY_COUNT: usize = 2;
-/// The write count before Redis has returned any. It is lower than every real count.
-const UNKNOWN_WRITE_COUNT: i64 = -1;
+const SCRIPT: &str = include_str!("mirror.lua");
+const SCRIPT_KEY_COUNT: usize = 2;
 /// The COUNT of each HSCAN. It is small, because Redis serves no other client during the call.
 const SCAN_PAGE_FIELDS: usize = 250;
 
@@ -28,46 +27,65 @@ pub(super) struct MirrorTarget {
     client: RedisClient,
     hash_key: String,
     marker_key: String,
-    /// The highest write count that Redis has returned.
-    write_count: AtomicI64,
+    ownership: Ownership,
 }
 
 impl MirrorTarget {
-    pub(super) fn new(url: RedisUrl, hash_key: String) -> Self {
+    pub(super) fn new(url: RedisUrl, hash_key: String, ownership: Ownership) -> Self {
         // In a Redis cluster, both keys must be in the same slot. The text in a key's first pair of
         // braces decides its slot, so the marker either repeats that pair or adds one.
-        let marker_key = if hash_key.contains('}') {
+        let preferred_name = if hash_key.contains('}') {
             format!("{hash_key}:snapsync")
         } else {
             format!("{{{hash_key}}}:snapsync")
         };
-        Self {
-            client: RedisClient::new(url),
-            hash_key,
-            marker_key,
-            write_count: AtomicI64::new(UNKNOWN_WRITE_COUNT),
+        let marker_key = url.key_beside(&hash_key, preferred_name);
+        Self { client: RedisClient::new(url), hash_key, marker_key, ownership }
+    }
+
+    /// Runs an operation of the script. Returns the marker afterwards, or `None` if it has refused.
+    async fn run_script(&self, args: impl ToRedisArgs) -> Result<Option<MarkerState>> {
+        let mut eval = cmd("EVAL");
+        eval.arg((SCRIPT, SCRIPT_KEY_COUNT, &self.hash_key, &self.marker_key)).arg(args);
+        let (status, claim, writes): (String, String, u64) = self.client.query(&eval).await?;
+        match status.as_str() {
+            "refused" => Ok(None),
+            "foreign marker" => Err(Error::Setup(format!(
+                "the key {} shows that {self} is a dataset's `mirror`: \
+                 to hand it over, remove that setting and {}",
+                self.marker_key,
+                self.how_to_release()
+            ))),
+            "no hash" => Err(Error::Setup(format!(
+                "the key {} is no hash: choose another `hash`, or delete that key",
+                self.hash_key
+            ))),
+            _ => Ok(Some(MarkerState { claim: (!claim.is_empty()).then_some(claim), writes })),
+        }
+    }
+}
+
+#[async_trait]
+impl Marker for MirrorTarget {
+    async fn read(&self) -> Result<MarkerState> {
+        Ok(self.run_script("read").await?.unwrap_or_default())
+    }
+
+    async fn replace_claim(&self, old: Option<&str>, new: &str) -> Result<ClaimResult> {
+        match self.run_script(("claim", old.unwrap_or(""), new)).await? {
+            Some(_) => Ok(ClaimResult::Stored),
+            None => Ok(ClaimResult::Outdated),
         }
     }
 
-    /// Applies `mutations` to the hash. Fails with `Diverged` if Redis has lost earlier writes.
-    async fn write_fields(&self, mutations: &[Mutation<'_>]) -> Result<()> {
-        let count_before = self.write_count.load(SeqCst);
-        let mut eval = cmd("EVAL");
-        eval.arg(WRITE_SCRIPT)
-            .arg(WRITE_SCRIPT_KEY_COUNT)
-            .arg(&self.hash_key)
-            .arg(&self.marker_key);
-        for mutation in mutations {
-            eval.arg(&**mutation.key).arg(mutation.json.as_deref().unwrap_or(""));
-        }
-        let count_after: i64 = self.client.query(&eval).await?;
-        if count_after <= count_before {
-            self.write_count.store(count_after, SeqCst);
-            let cause = format!("Redis has lost writes to the hash {:?}", self.hash_key);
-            return Err(Error::Diverged(cause));
-        }
-        self.write_count.fetch_max(count_after, SeqCst);
-        Ok(())
+    fn how_to_release(&self) -> String {
+        format!("run DEL {}", self.marker_key)
+    }
+}
+
+impl fmt::Display for MirrorTarget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the hash {:?}", self.hash_key)
     }
 }
 
@@ -78,15 +96,21 @@ impl Target for MirrorTarget {
         &CAPABILITIES
     }
 
-    async fn open(&self, saved: Option<Checkpoint>) -> Result<StartMode> {
-        let state_token = saved.as_ref().and_then(|saved| saved.state_token.as_ref());
-        let saved_count = state_token.and_then(|token| token.parse().ok());
-        self.write_count.store(saved_count.unwrap_or(UNKNOWN_WRITE_COUNT), SeqCst);
-        Ok(saved.into())
+    fn start_term(&self, lease: &LeaseDeadline) {
+        self.ownership.start_term(lease);
     }
 
     async fn write(&self, batch: WriteBatch<'_>) -> Result<Vec<KeyError>> {
-        self.write_fields(&batch.mutations).await?;
+        let claim = self.ownership.claim(self).await?.unwrap_or_default();
+        let expected = self.ownership.writes.expected();
+        let mut fields = Vec::with_capacity(batch.mutations.len());
+        for mutation in &batch.mutations {
+            fields.push((&**mutation.key, mutation.json.as_deref().unwrap_or("")));
+        }
+        let Some(marker) = self.run_script(("write", claim, expected, fields)).await? else {
+            return Err(self.ownership.explain_refusal(self).await);
+        };
+        self.ownership.record_write(expected, marker.writes, self)?;
         Ok(Vec::new())
     }
 
@@ -120,15 +144,18 @@ impl Target for MirrorTarget {
     }
 
     async fn check(&self) -> Result<()> {
-        Ok(self.client.query(cmd("HLEN").arg(&self.hash_key)).await?)
+        self.ownership.check(self).await
     }
 
-    /// Writes an empty batch, so that a loss of data is noticed even while no row changes.
     async fn heartbeat(&self, _: bool) -> Result<()> {
-        self.write_fields(&[]).await
+        self.ownership.confirm(self).await
     }
 
     fn state_token(&self) -> Option<String> {
-        Some(self.write_count.load(SeqCst).to_string())
+        format_counts([&self.ownership.writes])
+    }
+
+    fn restore_state(&self, token: &str) {
+        restore_counts([&self.ownership.writes], token);
     }
 }

@@ -5,10 +5,15 @@
 //! - `mirror`: a Redis hash with a field for each row.
 //! - `search`: an index in Elasticsearch or OpenSearch.
 //! - `sql`: MySQL or MariaDB tables, which may be sharded.
+//!
+//! `ownership` has the marker by which these notice a second writer, a late write and lost data.
+//! `preview` tells `check` what a route would do to its target.
 
 mod dataset;
 mod invalidate;
 mod mirror;
+mod ownership;
+mod preview;
 mod search;
 mod sql;
 
@@ -17,7 +22,12 @@ use std::{borrow::Cow, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use futures_util::stream::BoxStream;
 
-pub(crate) use self::sql::{MIGRATIONS_TABLE, SqlTarget, SqlWriter};
+use self::ownership::Ownership;
+pub(crate) use self::{
+    ownership::LeaseDeadline,
+    preview::{example_keys, keys_not_in_origin, target_warnings},
+    sql::{MIGRATIONS_TABLE, SqlTarget, SqlWriter},
+};
 use crate::{
     config::{RouteConfig, TargetConfig},
     context::StreamContext,
@@ -44,6 +54,9 @@ pub(crate) trait Target: Send + Sync {
         Ok(saved.into())
     }
 
+    /// Tells how long this process is sure to lead. Each leader calls this once, before it writes.
+    fn start_term(&self, _lease: &LeaseDeadline) {}
+
     /// Applies the batch, and returns an error for each key that could not be written.
     ///
     /// If the whole call fails, each mutation may or may not have been applied.
@@ -51,6 +64,12 @@ pub(crate) trait Target: Send + Sync {
 
     /// Returns the rows that the target has under `keys`.
     async fn get(&self, keys: &[Key]) -> Result<Vec<TargetRow>>;
+
+    /// Returns those rows under `keys` that can be written back without losing a field. The route
+    /// fetches the others.
+    async fn get_for_patch(&self, keys: &[Key]) -> Result<Vec<TargetRow>> {
+        self.get(keys).await
+    }
 
     /// Returns all rows of the target, in chunks and in any order.
     fn scan(&self, content: ScanContent) -> BoxStream<'_, Result<Vec<TargetRow>>>;
@@ -79,6 +98,10 @@ pub(crate) trait Target: Send + Sync {
     fn state_token(&self) -> Option<String> {
         None
     }
+
+    /// Takes the token from the route's checkpoint, before the target is opened or checked. The
+    /// token may be another target's, if the config has changed.
+    fn restore_state(&self, _token: &str) {}
 
     /// Releases what the target has acquired, such as a lease.
     async fn close(&self) {}
@@ -240,17 +263,22 @@ pub(crate) fn build(
     owner: String,
     route: &Arc<RouteConfig>,
 ) -> Result<Arc<dyn Target>> {
+    let ownership = || Ownership::new(context, &owner, route);
     Ok(match route.target.clone() {
         TargetConfig::Dataset(name, settings) => {
-            Arc::new(dataset::DatasetTarget::new(context, name, owner, settings))
+            Arc::new(dataset::DatasetTarget::new(context, name, owner.clone(), settings))
         }
         TargetConfig::Invalidate { redis, keys, again_after } => Arc::new(
             invalidate::InvalidateTarget::new(context, &owner, redis, keys, again_after, route),
         ),
-        TargetConfig::Mirror { redis, hash } => Arc::new(mirror::MirrorTarget::new(redis, hash)),
-        TargetConfig::Search { endpoint, index } => {
-            Arc::new(search::SearchTarget::new(context, endpoint, index)?)
+        TargetConfig::Mirror { redis, hash } => {
+            Arc::new(mirror::MirrorTarget::new(redis, hash, ownership()))
         }
-        TargetConfig::Sql(shards) => Arc::new(SqlTarget::new(shards, route.key_columns())?),
+        TargetConfig::Search { endpoint, index } => {
+            Arc::new(search::SearchTarget::new(context, endpoint, index, ownership())?)
+        }
+        TargetConfig::Sql(shards) => {
+            Arc::new(SqlTarget::new(shards, route.key_columns())?.owned_by(ownership))
+        }
     })
 }

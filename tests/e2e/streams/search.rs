@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use snapsync_tests::harness::{Certificates, OpenSearch, Process, wait_until};
 
+use super::search_index::check_changes_to_indexes;
 use super::support::{CHECK, Shop, indexed_items, route_config, wait_for_route, wait_for_rows};
 use crate::support::HttpServer;
 
@@ -101,7 +102,7 @@ async fn an_index_behind_tls_gets_busy_items_again_and_refused_items_are_parked(
     // The index refuses the item 5, because its name is not an integer.
     shop.execute("INSERT INTO item SELECT seq, 0, IF(seq = 5, 'five', seq), 1 FROM seq_1_to_20")
         .await;
-    let _stream = shop.start_stream().await;
+    let mut stream = shop.start_stream().await;
     wait_until_indexed("SELECT * FROM item WHERE id <> 5").await;
     *gateway.pending_rejections.lock() += 1;
     shop.execute("DELETE FROM item WHERE id > 10").await;
@@ -115,8 +116,10 @@ async fn an_index_behind_tls_gets_busy_items_again_and_refused_items_are_parked(
     shop.execute_unlogged("UPDATE item SET name = '5' WHERE id = 5").await;
     assert_eq!(env.json("parked -c s.toml retry items/5").await["delivered"], 1);
     wait_until_indexed("SELECT * FROM item").await;
+    stream.terminate().await;
 
-    // The example shares this test's servers, because they are slow to start.
+    // These checks share this test's servers, because they are slow to start.
+    check_changes_to_indexes(&shop, &search).await;
     check_example(&shop, &search).await;
 }
 

@@ -22,17 +22,17 @@ pub(super) async fn write(
 ) -> Result<()> {
     let version = loaded.id().version.0;
     let table = loaded.table();
-    let (key_type, count_command) = match mirror {
-        Mirror::Hash(_) => ("hash", "HLEN"),
-        Mirror::Zset(_) => ("zset", "ZCARD"),
+    let key_type = match mirror {
+        Mirror::Hash(_) => "hash",
+        Mirror::Zset(_) => "zset",
     };
-    let marker_key = format!("{}:snapsync", same_slot_prefix(mirror.key()));
+    let marker_key = marker_key(mirror.key());
     let draft_key = format!("{marker_key}:{:016x}", fastrand::u64(..));
     let script = Script::new(include_str!("mirror.lua"));
     let prepare = |operation: &str| {
         let mut call = script.prepare_invoke();
         call.key(mirror.key()).key(&marker_key).key(&draft_key);
-        call.arg((operation, key_type, count_command, version, table.records()));
+        call.arg((operation, key_type, version, table.records()));
         call
     };
     let is_current: bool = client.invoke(&prepare("is-current")).await?;
@@ -72,7 +72,8 @@ pub(super) async fn write(
     Ok(())
 }
 
-/// Returns a prefix for keys that a Cluster keeps in the same slot as `key`.
-fn same_slot_prefix(key: &str) -> String {
-    if key.contains('{') { key.into() } else { format!("{{{key}}}") }
+/// Returns the name of the key that has the mirror's version. A Cluster keeps it beside `key`.
+fn marker_key(key: &str) -> String {
+    let prefix = if key.contains('{') { key.into() } else { format!("{{{key}}}") };
+    format!("{prefix}:snapsync")
 }

@@ -1,4 +1,8 @@
 //! Parses the URL of a single Redis, of a set of Sentinels, or of a Cluster.
+//!
+//! `slots` chooses the names of keys where the URL is a Cluster's.
+
+mod slots;
 
 use std::{
     fmt,

@@ -84,6 +84,7 @@ impl Route {
             && !self.throttle.is_overflow_paused(self.protects_tenants(), now);
         let new_plan = |scope: &ResyncScope| {
             let plan = ResyncPlan {
+                route: self.name.clone(),
                 writer: self.writer.clone(),
                 tenants: scope.tenants.iter().cloned().collect(),
                 tenant_filter: self.flow.tenant_filter.clone(),

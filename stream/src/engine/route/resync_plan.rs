@@ -7,12 +7,12 @@ use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
 use tokio::time::Instant;
 
 use crate::{
-    config::TenantFilter,
+    config::{Name, TenantFilter},
     engine::batch_writer::BatchWriter,
     error::Result,
     model::{Key, Position, Row},
     origin::RowFilter,
-    targets::TargetRow,
+    targets::{TargetRow, keys_not_in_origin},
 };
 
 /// The remaining steps of a resync. They do no work unless they are polled, and end at an error.
@@ -31,6 +31,7 @@ pub(super) enum ResyncStep {
 }
 
 pub(super) struct ResyncPlan {
+    pub(super) route: Name,
     pub(super) writer: Arc<BatchWriter>,
     /// The tenants to resync. An empty list stands for all rows.
     pub(super) tenants: Vec<String>,
@@ -51,9 +52,11 @@ impl ResyncPlan {
             // If an older write reached the target after the scan, nothing would remove its row.
             yield ResyncStep::Drain;
 
+            let mut surplus_keys = 0;
             let mut target_chunks = target.resync_candidates(&self.tenants);
             while let Some(existing) = target_chunks.try_next().await? {
                 let keys = self.keys_only_in_target(existing).await?;
+                surplus_keys += keys.len();
                 yield ResyncStep::Enqueue(keys);
             }
             if self.scans_origin() {
@@ -63,6 +66,13 @@ impl ResyncPlan {
                 }
             }
             yield ResyncStep::Drain;
+            if surplus_keys > 0 && self.scans_origin() {
+                tracing::warn!(
+                    route = %self.route,
+                    "removed {surplus_keys} of the target's entries, \
+                     because the source has no row for them"
+                );
+            }
 
             // The fetched rows may be newer than the changes that were read so far. The target is
             // consistent only once those changes are delivered too.
@@ -97,13 +107,12 @@ impl ResyncPlan {
 
     /// Returns the keys of `existing`, without those that the scan of the origin will enqueue.
     async fn keys_only_in_target(&self, existing: Vec<TargetRow>) -> Result<Vec<Key>> {
-        let fetcher = &self.writer.fetcher;
-        let mut keys: Vec<_> = existing.into_iter().map(|row| row.key).collect();
+        let keys = existing.into_iter().map(|row| row.key).collect();
         if self.scans_origin() {
-            let origin_rows = fetcher.get_rows(&keys, fetcher.route.key_columns()).await?;
-            keys.retain(|key| !matches!(origin_rows.get(key), Some(Some(_))));
+            keys_not_in_origin(&self.writer.fetcher, keys).await
+        } else {
+            Ok(keys)
         }
-        Ok(keys)
     }
 
     /// Returns the columns that the scan needs: the key, and the tenant if any tenant is excluded.
@@ -143,10 +152,11 @@ impl ResyncPlan {
 #[cfg(test)]
 mod tests {
     use super::{ResyncStep::*, *};
-    use crate::engine::fixtures::{RouteSetup, TENANTS, position};
+    use crate::engine::fixtures::{RouteSetup, TENANTS, name, position};
 
     fn plan(setup: RouteSetup) -> ResyncPlan {
         ResyncPlan {
+            route: name("items"),
             writer: setup.build().writer().clone(),
             tenants: Vec::new(),
             tenant_filter: TenantFilter::default(),

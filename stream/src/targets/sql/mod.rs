@@ -2,7 +2,11 @@
 //!
 //! - `writer`: writes a batch to its shards, in one transaction on each server.
 //! - `upsert`: inserts and updates the rows of one shard.
+//! - `parents`: holds back the rows whose parent row is missing.
+//! - `marker`: records the owner of the tables, and counts the writes.
 
+mod marker;
+mod parents;
 mod upsert;
 mod writer;
 
@@ -15,9 +19,12 @@ use mysql_async::{IsolationLevel, prelude::Queryable};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
+use self::parents::ForeignKey;
 pub(crate) use self::writer::SqlWriter;
 use super::{
-    KeyError, MissingColumn, ScanContent, Target, TargetCapabilities, TargetRow, WriteBatch,
+    KeyError, LeaseDeadline, MissingColumn, Mutation, ScanContent, Target, TargetCapabilities,
+    TargetRow, WriteBatch,
+    ownership::{Ownership, format_counts, restore_counts},
 };
 use crate::{
     Error,
@@ -47,6 +54,10 @@ pub(crate) struct SqlTarget {
     key_columns: Vec<String>,
     /// The schemas that have been read and validated, by shard.
     schema_cache: Mutex<HashMap<u32, Arc<TableSchema>>>,
+    /// The foreign keys that have been read, by shard.
+    foreign_key_cache: Mutex<HashMap<u32, Arc<[ForeignKey]>>>,
+    /// The route's ownership of the tables on each server. It is empty for a migration.
+    ownerships: Vec<Ownership>,
     /// Set once a check has found that no migration owns the tables.
     ownership_checked: OnceCell<()>,
 }
@@ -66,8 +77,48 @@ impl SqlTarget {
             capabilities,
             key_columns: key_columns.into(),
             schema_cache: Mutex::default(),
+            foreign_key_cache: Mutex::default(),
+            ownerships: Vec::new(),
             ownership_checked: OnceCell::new(),
         })
+    }
+
+    /// Makes this the target of a route, which keeps a marker on each server.
+    pub(super) fn owned_by(self, new_ownership: impl Fn() -> Ownership) -> Self {
+        let ownerships = self.databases.iter().map(|_| new_ownership()).collect();
+        Self { ownerships, ..self }
+    }
+
+    /// Writes the rows, and commits them only if this process is still their one writer.
+    async fn write_as_owner(&self, mut mutations: Vec<Mutation<'_>>) -> Result<Vec<KeyError>> {
+        let markers = self.markers();
+        let mut claims = Vec::new();
+        for marker in &markers {
+            claims.push(marker.ownership.claim(marker).await?);
+        }
+        let mut key_errors = self.remove_orphans(&mut mutations).await?;
+        let mut writer = SqlWriter::new(self, IsolationLevel::RepeatableRead);
+        key_errors.extend(writer.write(&mutations).await?);
+
+        let mut counted_writes = Vec::new();
+        for (marker, claim) in markers.iter().zip(claims) {
+            // The rows are locked by now, so a later leader's writes to them come after the commit.
+            // This is the only protection for a target that has no marker.
+            marker.ownership.check_lease()?;
+            let Some(claim) = claim.filter(|_| writer.has_transaction(marker.shard)) else {
+                continue;
+            };
+            let Some(write) = marker.count_write(&mut writer, &claim).await? else {
+                drop(writer);
+                return Err(marker.ownership.explain_refusal(marker).await);
+            };
+            counted_writes.push((marker, write));
+        }
+        writer.commit().await?;
+        for (marker, write) in counted_writes {
+            marker.ownership.record_write(write.expected, write.count, marker)?;
+        }
+        Ok(key_errors)
     }
 
     fn database(&self, shard: u32) -> &MysqlDatabase {
@@ -100,6 +151,7 @@ impl SqlTarget {
     /// Clears the cached schemas, because someone may have altered the tables to fix an error.
     pub(crate) fn invalidate_cache(&self) {
         self.schema_cache.lock().clear();
+        self.foreign_key_cache.lock().clear();
     }
 
     /// Fails if a migration owns the tables.
@@ -157,16 +209,22 @@ impl Target for SqlTarget {
         }
     }
 
+    fn start_term(&self, lease: &LeaseDeadline) {
+        for ownership in &self.ownerships {
+            ownership.start_term(lease);
+        }
+    }
+
     async fn write(&self, batch: WriteBatch<'_>) -> Result<Vec<KeyError>> {
         self.ownership_checked.get_or_try_init(|| self.check_not_owned_by_migration()).await?;
-        let mut writer = SqlWriter::new(self, IsolationLevel::RepeatableRead);
-        let written = writer.write(&batch.mutations).await;
-        if written.is_err() {
-            self.invalidate_cache();
+        let result = self.write_as_owner(batch.mutations).await;
+        // A row that waits for its parent may be waiting for a foreign key that was dropped.
+        match &result {
+            Ok(key_errors) if key_errors.is_empty() => {}
+            Ok(_) => self.foreign_key_cache.lock().clear(),
+            Err(_) => self.invalidate_cache(),
         }
-        let key_errors = written?;
-        writer.commit().await?;
-        Ok(key_errors)
+        result
     }
 
     async fn get(&self, keys: &[Key]) -> Result<Vec<TargetRow>> {
@@ -205,7 +263,26 @@ impl Target for SqlTarget {
         for shard in 0..self.shards.count {
             self.table_schema(shard).await?;
         }
+        for marker in self.markers() {
+            marker.ownership.check(&marker).await?;
+        }
         Ok(())
+    }
+
+    async fn heartbeat(&self, _: bool) -> Result<()> {
+        self.ownership_checked.get_or_try_init(|| self.check_not_owned_by_migration()).await?;
+        for marker in self.markers() {
+            marker.ownership.confirm(&marker).await?;
+        }
+        Ok(())
+    }
+
+    fn state_token(&self) -> Option<String> {
+        format_counts(self.ownerships.iter().map(|ownership| &ownership.writes))
+    }
+
+    fn restore_state(&self, token: &str) {
+        restore_counts(self.ownerships.iter().map(|ownership| &ownership.writes), token);
     }
 }
 

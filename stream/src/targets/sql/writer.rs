@@ -74,6 +74,11 @@ impl<'a> SqlWriter<'a> {
         }
     }
 
+    /// Returns true if the writer has run a statement on a shard's server.
+    pub(super) fn has_transaction(&self, shard: u32) -> bool {
+        self.transactions.contains_key(&self.target.shards.server_index(shard))
+    }
+
     /// Runs a statement on a shard's server, and returns the rows of its result.
     pub(crate) async fn execute(
         &mut self,

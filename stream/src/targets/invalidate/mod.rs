@@ -1,12 +1,18 @@
 //! A target that deletes the keys of a Redis cache when their rows change.
+//!
+//! Deletes do no harm if they come late or from several routes, so a cache has no owner. Its
+//! `counters` only show when it has lost deletes.
+
+mod counters;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use futures_util::{StreamExt, stream, stream::BoxStream};
-use redis::{Cmd, cmd};
+use redis::cmd;
 use snapsync_common::store::{RedisClient, RedisUrl};
 
+use self::counters::DeleteCounters;
 use super::{
     KeyError, MissingColumn, Mutation, ScanContent, StartMode, Target, TargetCapabilities,
     TargetRow, WriteBatch,
@@ -27,9 +33,7 @@ pub(super) struct InvalidateTarget {
     /// The prefix of snapsync's own keys. The cache may share their Redis, and a resync must not
     /// delete them.
     namespace_prefix: String,
-    /// A key in the cache that exists once the route has run. It distinguishes a lost checkpoint
-    /// from a first start.
-    marker_key: String,
+    counters: DeleteCounters,
 }
 
 impl InvalidateTarget {
@@ -42,7 +46,7 @@ impl InvalidateTarget {
         route: &Arc<RouteConfig>,
     ) -> Self {
         let namespace_prefix = format!("{}:", context.store.namespace());
-        let marker_key = format!("{namespace_prefix}invalidates:{owner}");
+        let counters = DeleteCounters::new(&url, format!("{namespace_prefix}invalidates:{owner}"));
         let capabilities = TargetCapabilities {
             stores_rows: false,
             repeat_delete_after,
@@ -55,7 +59,7 @@ impl InvalidateTarget {
             templates,
             route: route.clone(),
             namespace_prefix,
-            marker_key,
+            counters,
         }
     }
 
@@ -116,13 +120,6 @@ impl InvalidateTarget {
             .map(|key| TargetRow::new(key, ""))
             .collect()
     }
-
-    /// Returns the command that creates the marker key. Its reply is true if the key is new.
-    fn create_marker_command(&self) -> Cmd {
-        let mut command = cmd("SETNX");
-        command.arg(&self.marker_key).arg(1);
-        command
-    }
 }
 
 #[async_trait]
@@ -147,7 +144,7 @@ impl Target for InvalidateTarget {
         if let Some(saved) = saved {
             return Ok(StartMode::Resume(saved.into()));
         }
-        let is_first_start = self.client.query(&self.create_marker_command()).await == Ok(true);
+        let is_first_start = self.counters.create_marker(&self.client).await == Ok(true);
         Ok(if is_first_start { StartMode::FromNow } else { StartMode::Backfill })
     }
 
@@ -166,6 +163,7 @@ impl Target for InvalidateTarget {
         let has_keys = unlink.args_iter().len() > 1;
         if has_keys {
             self.client.query::<()>(&unlink).await?;
+            self.counters.count_write(&self.client).await?;
         }
         Ok(Vec::new())
     }
@@ -191,14 +189,18 @@ impl Target for InvalidateTarget {
     }
 
     async fn check(&self) -> Result<()> {
-        Ok(self.client.query(cmd("EXISTS").arg(&self.marker_key)).await?)
+        Ok(self.client.query(cmd("EXISTS").arg(self.counters.marker_key())).await?)
     }
 
     async fn heartbeat(&self, _: bool) -> Result<()> {
-        match self.client.query(&self.create_marker_command()).await {
-            // A Redis that is out of memory can still delete keys, so the route can continue.
-            Ok(()) | Err(snapsync_common::Error::OutOfMemory) => Ok(()),
-            Err(error) => Err(error.into()),
-        }
+        self.counters.confirm(&self.client).await
+    }
+
+    fn state_token(&self) -> Option<String> {
+        self.counters.state_token()
+    }
+
+    fn restore_state(&self, token: &str) {
+        self.counters.restore_state(token);
     }
 }
