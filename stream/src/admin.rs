@@ -14,14 +14,19 @@ use crate::{
     context::StreamContext,
     engine::{MAX_FAILURE_DURATION, Role, StreamTask, run_stream},
     error::Result,
-    state::{AdminRequest, RefreshScope, StreamState, StreamStatus, StreamStore},
+    state::{
+        AdminRequest, LastLeader, Receipt, RefreshScope, StreamState, StreamStatus, StreamStore,
+    },
 };
 
 /// How often a command checks whether its request is complete.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// A receipt is removed by the first request that comes this long after it.
+const RECEIPT_LIFETIME: Duration = Duration::from_secs(600);
 
 impl AdminRequest {
-    /// Stores the request, and waits until it is complete.
+    /// Stores the request, and waits until it is complete. If the store loses the request, it is
+    /// stored again.
     ///
     /// If no process leads the stream, this process leads it until the request is complete.
     pub async fn submit_and_wait(
@@ -37,12 +42,21 @@ impl AdminRequest {
         }
         let stream_store = StreamStore::for_stream(context, stream);
         let id = fastrand::u64(1..);
-        stream_store.write(None, [(id.to_string(), Some(self))]).await?;
+        remove_old_receipts(context, &stream_store).await?;
+        let submit = || stream_store.write(None, [(id.to_string(), Some(self.clone()))]);
+        submit().await?;
 
         let stop = CancellationToken::new();
         let wait = async {
             let _stop_guard = stop.drop_guard_ref();
-            wait_for_completion(context, stream, &config, id).await
+            loop {
+                wait_for_removal(context, stream, &config, id).await?;
+                if is_completed(&stream_store, id).await? {
+                    return Ok(());
+                }
+                tracing::warn!("Redis has lost the request, so it is sent again");
+                submit().await?;
+            }
         };
         let one_shot = StreamTask::new(context, stream.clone(), Role::OneShot(id));
         let configs = watch::Sender::new(config.clone());
@@ -51,10 +65,26 @@ impl AdminRequest {
     }
 }
 
-/// Waits until the leader deletes the request from the store, which means that it is complete.
+async fn remove_old_receipts(context: &StreamContext, stream_store: &StreamStore) -> Result<()> {
+    let mut receipts = stream_store.read::<Receipt>().await?;
+    receipts.retain(|_, receipt| context.clock.now().since(receipt.time) > RECEIPT_LIFETIME);
+    let removals = receipts.into_keys().map(|id| (id, None));
+    Ok(stream_store.write::<Receipt>(None, removals).await?)
+}
+
+/// Returns true if a request that has left the store was completed, and false if it was lost.
+async fn is_completed(stream_store: &StreamStore, request_id: u64) -> Result<bool> {
+    if stream_store.read::<Receipt>().await?.contains_key(&request_id.to_string()) {
+        return Ok(true);
+    }
+    let last_leaders = stream_store.read::<LastLeader>().await?;
+    Ok(last_leaders.values().any(|leader| !leader.writes_receipts))
+}
+
+/// Waits until the request is no longer in the store.
 ///
 /// It fails if the leader cannot deliver for longer than [`MAX_FAILURE_DURATION`].
-async fn wait_for_completion(
+async fn wait_for_removal(
     context: &StreamContext,
     stream: &Name,
     config: &StreamConfig,

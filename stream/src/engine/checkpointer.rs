@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use snapsync_common::{Error::Fenced, store::Lease};
+use snapsync_common::{Clock, Error::Fenced, store::Lease};
 use tokio::time::Instant;
 
 use super::{
@@ -16,7 +16,9 @@ use super::{
 use crate::{
     error::Result,
     model::Offset,
-    state::{AdminRequest, Checkpoint, LastLeader, StreamStatus, StreamStore, status_store},
+    state::{
+        AdminRequest, Checkpoint, LastLeader, Receipt, StreamStatus, StreamStore, status_store,
+    },
     targets::LeaseDeadline,
 };
 
@@ -73,6 +75,7 @@ pub(super) struct StateWriter {
     stream_store: StreamStore,
     lease: Lease,
     stream_name: String,
+    clock: Clock,
     /// Where the status goes. A process that only carries out a request writes none.
     status_store: Option<StreamStore>,
 }
@@ -108,6 +111,7 @@ impl Checkpointer {
             stream_store: stream_store.clone(),
             lease: lease.clone(),
             stream_name: task.name.to_string(),
+            clock: task.context.clock.clone(),
             status_store: (task.role == Role::Leader).then(|| status_store(&task.context)),
         };
         Self {
@@ -194,7 +198,7 @@ impl StateWriter {
         let lease = Some(&self.lease);
         if update.status.is_some() {
             store.store.renew(&self.lease).await?;
-            let last_leader = LastLeader { token: self.lease.token.clone() };
+            let last_leader = LastLeader { token: self.lease.token.clone(), writes_receipts: true };
             store.write(lease, [("last".into(), Some(last_leader))]).await?;
         }
         // The dead letters go first, because the checkpoints may be past their changes.
@@ -206,6 +210,8 @@ impl StateWriter {
         if let (Some(status_store), Some(status)) = (&self.status_store, &update.status) {
             status_store.write(None, [(self.stream_name.clone(), Some(status.clone()))]).await?;
         }
+        let receipt = |id: &String| (id.clone(), Some(Receipt { time: self.clock.now() }));
+        store.write(lease, update.finished_requests.iter().map(receipt)).await?;
         let removals = update.finished_requests.iter().map(|id| (id.clone(), None));
         store.write::<AdminRequest>(lease, removals).await
     }

@@ -2,7 +2,7 @@
 //!
 //! - `checkpoint`: how far each route has delivered.
 //! - `dead_letter`: changes that a person must fix.
-//! - `request`: what operators ask the leader to do.
+//! - `request`: what operators ask the leader to do, and its receipts.
 //! - `status`: what the leader reports about itself.
 //! - `store`: reads and writes all of these.
 
@@ -17,6 +17,7 @@ pub(crate) use snapsync_common::store::StateEntry;
 pub(crate) use self::{
     checkpoint::{Checkpoint, ResyncScope},
     dead_letter::{DeadLetterPayload, dead_letter_id},
+    request::Receipt,
     status::status_store,
     store::{LastLeader, StreamStore},
 };

@@ -3,7 +3,7 @@
 //! The stream's leader executes them, so that no key is ever in flight twice.
 
 use serde::{Deserialize, Serialize};
-use snapsync_common::format::Document;
+use snapsync_common::{Timestamp, format::Document};
 
 use super::StateEntry;
 use crate::config::Name;
@@ -45,4 +45,21 @@ impl Document for AdminRequest {
 
 impl StateEntry for AdminRequest {
     const TABLE: &str = "requests";
+}
+
+/// The leader's confirmation that it has completed the request with the same id.
+///
+/// That a request is gone proves nothing, because the store may have lost it.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Receipt {
+    /// When the request was completed.
+    pub(crate) time: Timestamp,
+}
+
+impl Document for Receipt {
+    const NAME: &str = "receipt";
+}
+
+impl StateEntry for Receipt {
+    const TABLE: &str = "receipts";
 }

@@ -19,6 +19,9 @@ use crate::{config::Name, context::StreamContext, error::Result};
 pub(crate) struct LastLeader {
     /// The token of that leader's lease.
     pub(crate) token: String,
+    /// This is false for the leader of an earlier release, which only removes a completed request.
+    #[serde(default)]
+    pub(crate) writes_receipts: bool,
 }
 
 impl Document for LastLeader {
