@@ -34,6 +34,7 @@ pub(super) struct PendingBatch {
 impl BatchWriter {
     /// Writes `batch` to the target, and returns the keys that failed.
     pub(super) async fn write(&self, batch: &PendingBatch) -> Result<Vec<KeyError>> {
+        self.look_for_shared_keys(batch).await?;
         let mut documents = self.load_documents(batch).await?;
         let tenant_filter = &batch.checkpoint.tenant_filter;
         let tenant_column = self.fetcher.route.tenant_column.as_deref();
@@ -74,6 +75,34 @@ impl BatchWriter {
         };
         key_errors.extend(self.target.write(write_batch).await?);
         Ok(key_errors)
+    }
+
+    /// Looks up the new rows that seem to take the key of another row, so that the fetcher logs it.
+    ///
+    /// The origin is asked only for the keys that the target or the batch already has, because a
+    /// lookup costs one query for each table of a glob.
+    async fn look_for_shared_keys(&self, batch: &PendingBatch) -> Result<()> {
+        let Some(origin) = &self.fetcher.origin else { return Ok(()) };
+        let mut new_keys = Vec::new();
+        let mut suspects = Vec::new();
+        for item in &batch.items {
+            match item.operation.ambiguous_inserts {
+                0 => {}
+                1 => new_keys.push(item.key.clone()),
+                _ => suspects.push(item.key.clone()),
+            }
+        }
+        // Reading from a sharded target would cost one query for each shard.
+        if !new_keys.is_empty() && self.target.capabilities().all_locations.len() <= 1 {
+            suspects.extend(self.target.get(&new_keys).await?.into_iter().map(|row| row.key));
+        }
+        let changed_at = batch.items.iter().map(|item| item.changed_at).max();
+        let Some(changed_at) = changed_at.filter(|_| !suspects.is_empty()) else { return Ok(()) };
+        // The lookup only leads to a warning, so a failure of the origin must not stop the write.
+        if origin.wait_until_visible(batch.newest_position.as_deref(), changed_at).await.is_ok() {
+            let _ = self.fetcher.get_rows(&suspects, self.fetcher.route.key_columns()).await;
+        }
+        Ok(())
     }
 
     /// Returns the whole documents of the keys that must be patched or fetched.
