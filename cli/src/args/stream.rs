@@ -86,6 +86,9 @@ pub(crate) enum MigrateAction {
         /// Do not ask for confirmation before the last step, which cannot be undone
         #[arg(short, long)]
         yes: bool,
+        /// Advance although rows were written in the old table alone. Nothing else is overruled
+        #[arg(long)]
+        force: bool,
     },
     /// Go back to the previous phase
     Back {

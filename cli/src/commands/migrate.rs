@@ -45,17 +45,31 @@ async fn perform(migration: &Migration, action: MigrateAction) -> Result<Migrati
     let status = migration.status().await?;
     match action {
         MigrateAction::Run { .. } | MigrateAction::Status => Ok(status),
-        MigrateAction::Advance { phase, yes } => {
-            change_phase(migration, MigrationStep::Advance, status, phase, yes).await
+        MigrateAction::Advance { phase, yes, force } => {
+            change_phase(
+                migration,
+                MigrationStep::Advance,
+                status,
+                phase,
+                Overrides { skip_confirmation: yes, force },
+            )
+            .await
         }
         MigrateAction::Back { phase } => {
-            change_phase(migration, MigrationStep::Back, status, phase, false).await
+            change_phase(migration, MigrationStep::Back, status, phase, Overrides::default()).await
         }
         MigrateAction::Reads { percent, allow } => Ok(migration.move_reads(percent, allow).await?),
         MigrateAction::Forget { application } => {
             Ok(migration.forget_application(&application).await?)
         }
     }
+}
+
+/// The flags that let a step go ahead where it would otherwise stop.
+#[derive(Default)]
+struct Overrides {
+    skip_confirmation: bool,
+    force: bool,
 }
 
 /// Takes one step from the phase in `status`.
@@ -66,7 +80,7 @@ async fn change_phase(
     step: MigrationStep,
     status: MigrationStatus,
     wanted_phase: Option<Phase>,
-    skip_confirmation: bool,
+    Overrides { skip_confirmation, force }: Overrides,
 ) -> Result<MigrationStatus, Failure> {
     let next_phase = step.next_phase(status.phase);
     if let Some(wanted_phase) = wanted_phase {
@@ -81,7 +95,7 @@ async fn change_phase(
         }
     }
     if next_phase == Some(Phase::Done) {
-        if !status.blockers.is_empty() {
+        if !force && !status.blockers.is_empty() {
             return Err(Failure::attention(status.blockers.join("\n")));
         }
         if !skip_confirmation && !ask_for_confirmation().await {
@@ -90,7 +104,7 @@ async fn change_phase(
             ));
         }
     }
-    Ok(migration.step(step, status.epoch).await?)
+    Ok(migration.step(step, status.epoch, force).await?)
 }
 
 /// Reads one line from standard input, and returns whether it says yes.
@@ -122,6 +136,20 @@ fn describe(name: &Name, status: &MigrationStatus) -> String {
              meanwhile, something writes without following the switch.",
             plural(status.one_sided, "row")
         ));
+    }
+    if status.kept > 0 {
+        lines.push(format!(
+            "Warning: after a flip, {} had been written in the old table alone, which was undone. \
+             See the table snapsync_one_sided_rows.",
+            plural(status.kept, "row")
+        ));
+    }
+    let is_at_flip = matches!(status.phase, Phase::Dual | Phase::Flipped | Phase::New);
+    if is_at_flip && status.applications.is_empty() {
+        lines.push(
+            "Warning: with no application, any write to the old table after the flip is undone."
+                .into(),
+        );
     }
     if status.blockers.is_empty() {
         lines.push("Ready to advance.".into());

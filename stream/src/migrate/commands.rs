@@ -11,6 +11,7 @@ use tokio::time::sleep;
 
 use super::{
     Migration,
+    one_sided::OneSidedCounts,
     phases::{
         ApplicationStatuses, MIN_PHASE_DURATION, MigrationState, MigrationStep, VerifySummary,
     },
@@ -35,14 +36,22 @@ pub struct MigrationStatus {
     pub applications: BTreeMap<Name, bool>,
     /// The result of the last verify in this phase.
     pub verified: Option<VerifySummary>,
-    /// How many rows had to be copied in this phase, although every application writes both sides.
+    /// How many rows were written on one side only in this phase, against the phase's rules.
     pub one_sided: u64,
+    /// How many writes to the old table alone were undone after a flip. Their rows are kept in the
+    /// table `snapsync_one_sided_rows`.
+    pub kept: u64,
     /// The reasons why the migration cannot advance to the next phase.
     pub blockers: Vec<String>,
 }
 
 impl MigrationStatus {
-    fn new(state: MigrationState, statuses: &ApplicationStatuses, blockers: Vec<String>) -> Self {
+    fn new(
+        state: MigrationState,
+        statuses: &ApplicationStatuses,
+        counts: OneSidedCounts,
+        blockers: Vec<String>,
+    ) -> Self {
         let mut applications = BTreeMap::new();
         for application in &state.switch.applications {
             applications.insert(application.clone(), state.has_confirmed(application, statuses));
@@ -53,7 +62,8 @@ impl MigrationStatus {
             reads: state.switch.reads,
             applications,
             verified: state.last_verify,
-            one_sided: state.one_sided_rows,
+            one_sided: state.one_sided_rows + counts.in_phase,
+            kept: counts.overwritten,
             blockers,
         }
     }
@@ -65,16 +75,22 @@ impl Migration {
         let Some(mut state) = self.sides.state_row.read().await? else {
             let blockers = vec![not_started_error().to_string()];
             let no_applications = ApplicationStatuses::new();
-            let initial =
-                MigrationStatus::new(MigrationState::initial(), &no_applications, blockers);
+            let initial = MigrationStatus::new(
+                MigrationState::initial(),
+                &no_applications,
+                OneSidedCounts::default(),
+                blockers,
+            );
             return Ok(MigrationStatus { epoch: 0, ..initial });
         };
         let applications = self.registry().read().await?;
         state.observe(&applications);
+        let counts = self.sides.state_row.count_one_sided(state.switch.epoch).await?;
         let mut blockers = Vec::new();
         if state.switch.phase != Phase::Done {
             let now = self.context.clock.now();
             blockers = state.blockers(MigrationStep::Advance, &applications, now);
+            blockers.extend(state.one_sided_blocker(MigrationStep::Advance, counts));
             blockers.extend(self.copy_problem(&state).await);
         }
         if self.read_published_switch().await?.is_none() {
@@ -84,7 +100,7 @@ impl Migration {
                 self.dataset
             ));
         }
-        Ok(MigrationStatus::new(state, &applications, blockers))
+        Ok(MigrationStatus::new(state, &applications, counts, blockers))
     }
 
     /// Returns the reason why rows are not being copied, if `state` says that they should be.
@@ -101,14 +117,35 @@ impl Migration {
     /// Moves the migration by one phase, or fails with [`Error::Blocked`] and the reasons.
     ///
     /// `from_epoch` is the epoch that the operator saw. The step is blocked if it has changed.
-    pub async fn step(&self, step: MigrationStep, from_epoch: u64) -> Result<MigrationStatus> {
+    /// With `force`, writes to the old table alone do not block it.
+    pub async fn step(
+        &self,
+        step: MigrationStep,
+        from_epoch: u64,
+        force: bool,
+    ) -> Result<MigrationStatus> {
         // The last verify may be hours old. After this step, any row that the copy has missed
         // since then would be lost permanently.
         if self.read_state().await?.needs_fresh_verify(step) {
-            self.update_unless_blocked(step, from_epoch, MigrationState::request_verify).await?;
+            self.update_unless_blocked(step, from_epoch, force, MigrationState::request_verify)
+                .await?;
             self.wait_for_verify(from_epoch).await?;
         }
-        self.update_unless_blocked(step, from_epoch, |state| state.apply_step(step)).await?;
+        self.update_unless_blocked(step, from_epoch, force, |state| state.apply_step(step)).await?;
+
+        let switch = self.read_state().await?.switch;
+        if switch.applications.is_empty() {
+            match switch.phase {
+                // Writes to the old table count from the first verify. Without an application to
+                // wait for, the operator can expect that to be so when this command returns.
+                Phase::Dual => self.wait_for_verify(switch.epoch).await?,
+                Phase::Flipped | Phase::New => tracing::warn!(
+                    "no application has registered, so nothing follows the switch: any write to \
+                     the old table will be undone"
+                ),
+                Phase::Copy | Phase::Done => {}
+            }
+        }
         self.status().await
     }
 
@@ -119,6 +156,7 @@ impl Migration {
         &self,
         step: MigrationStep,
         from_epoch: u64,
+        force: bool,
         edit: impl Fn(&mut MigrationState),
     ) -> Result<()> {
         loop {
@@ -128,6 +166,9 @@ impl Migration {
             let update = self.update_state(|locked, applications| {
                 let now = self.context.clock.now();
                 let mut blockers = locked.state.blockers(step, applications, now);
+                if !force {
+                    blockers.extend(locked.state.one_sided_blocker(step, locked.one_sided));
+                }
                 blockers.extend(copy_problem);
                 if locked.state.switch.epoch != from_epoch {
                     blockers.push("someone else has just changed the phase".into());

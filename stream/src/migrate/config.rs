@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
-use snapsync_collector::sql::Server;
+use snapsync_collector::{Schedule, sql::Server};
 use snapsync_common::migration::Switch;
 
 use super::copier::MAX_LOCKED_ROWS;
@@ -36,6 +36,8 @@ pub(super) struct MigrationPlan {
     pub(super) forward: StreamConfig,
     /// The streams from the new tables to the old table, one for each new server.
     pub(super) backward: Vec<StreamConfig>,
+    /// The route's `verify.cron`. The migration follows it, and its streams do not.
+    pub(super) verify_schedule: Option<Schedule>,
 }
 
 impl MigrationConfig {
@@ -90,6 +92,7 @@ impl MigrationConfig {
             new: new.clone(),
             forward: single_route_stream(stream, origin, route_name, forward_route),
             backward,
+            verify_schedule: route.verify.schedule.clone(),
         })
     }
 }

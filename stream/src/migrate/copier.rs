@@ -1,36 +1,36 @@
 //! Makes rows equal on both sides of a migration.
 //!
 //! The copier takes the same row locks as an application that writes both sides, in the same order.
-//! It uses only the keys of the changes that its stream delivers, and reads the values under those
-//! locks, so it cannot undo a newer write. It writes only rows that differ, so a change that was
-//! copied in one direction is never copied back.
+//! It copies the values that it reads under those locks, and not those that a stream delivers, so
+//! it cannot undo a newer write. It writes only rows that differ, so a change that was copied in
+//! one direction is never copied back.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
-use async_trait::async_trait;
 use foldhash::HashMap;
-use futures_util::stream::BoxStream;
 use mysql_async::IsolationLevel::{ReadCommitted, RepeatableRead};
-use snapsync_common::migration::Side;
+use snapsync_common::{migration::Side, runtime::Backoff};
+use tokio::time::sleep;
 
-use super::{MigrationTables, phases::MigrationState};
+use super::{
+    MigrationTables,
+    decision::{Decision, Evidence, RowPair, decide},
+    one_sided::OneSidedRow,
+    phases::MigrationState,
+    postponed::PostponedKeys,
+};
 use crate::{
     Error,
-    config::{Name, RouteConfig, StreamConfig},
-    context::StreamContext,
-    engine::Connectors,
     error::Result,
-    model::{Key, Location, Row},
-    sources::{self, StreamInputs},
-    state::Checkpoint,
-    targets::{
-        KeyError, MissingColumn, Mutation, ScanContent, SqlTarget, SqlWriter, StartMode, Target,
-        TargetCapabilities, TargetRow, WriteBatch,
-    },
-    verify::{Difference, compare},
+    model::{Key, Row},
+    targets::{KeyError, Mutation, SqlTarget, SqlWriter},
+    verify::Difference,
 };
 
 /// The most keys that one copy may lock.
@@ -39,13 +39,22 @@ pub(super) const MAX_LOCKED_ROWS: usize = 250;
 /// The old table is not sharded, so it has only this shard.
 const OLD_TABLE_SHARD: u32 = 0;
 
-/// Copies rows in one direction. It is the target of a migration's streams.
+const MAX_REPAIR_RETRIES: u32 = 10;
+const MAX_REPAIR_RETRY_DELAY: Duration = Duration::from_secs(1);
+
+/// Returns what is known about how a key came to differ.
+pub(super) type EvidenceOf<'a> = dyn Fn(&Key) -> Evidence<'a> + Sync + 'a;
+
+/// Copies rows in one direction.
 pub(super) struct Copier {
-    sides: Arc<MigrationTables>,
+    pub(super) sides: Arc<MigrationTables>,
     /// The side that rows are copied from.
     pub(super) from: Side,
-    /// How many rows were written on one side only, since a verify last took this count.
-    one_sided_rows: AtomicU64,
+    pub(super) postponed: PostponedKeys,
+    /// Set when a stream has skipped or dropped changes, so that a verify is needed.
+    pub(super) may_have_missed_changes: AtomicBool,
+    /// The last epoch in which a one-sided row was logged.
+    warned_epoch: AtomicU64,
 }
 
 /// Says whether a copy compares the rows again after it has written them.
@@ -56,25 +65,37 @@ pub(super) enum ReadBack {
 }
 
 /// What one copy did.
+#[derive(Default)]
 pub(super) struct CopyResult {
     /// The number of keys that were written or deleted.
     pub(super) written: usize,
     /// The keys that could not be made equal.
     pub(super) key_errors: Vec<KeyError>,
+    /// The keys that were left as they are, until the streams have caught up.
+    pub(super) postponed: Vec<Key>,
+}
+
+impl CopyResult {
+    pub(super) fn add(&mut self, other: Self) {
+        self.written += other.written;
+        self.key_errors.extend(other.key_errors);
+        self.postponed.extend(other.postponed);
+    }
+}
+
+/// What a copy will do with the keys that differ.
+#[derive(Default)]
+struct CopyPlan<'a> {
+    mutations: Vec<Mutation<'a>>,
+    one_sided: Vec<OneSidedRow<'a>>,
+    key_errors: Vec<KeyError>,
+    postponed: Vec<Key>,
 }
 
 /// The open transactions of one copy.
 struct CopyTransactions<'a> {
     old: SqlWriter<'a>,
     new: SqlWriter<'a>,
-}
-
-/// The rows that the two sides have for one key.
-#[derive(Default)]
-struct RowPair {
-    old: Option<String>,
-    /// There are several rows if the key is in more than one shard.
-    new: Vec<TargetRow>,
 }
 
 /// A key whose rows differ between the two sides.
@@ -86,18 +107,42 @@ struct DifferingKey {
 
 impl Copier {
     pub(super) fn new(sides: Arc<MigrationTables>, from: Side) -> Self {
-        Self { sides, from, one_sided_rows: AtomicU64::new(0) }
+        let postponed = PostponedKeys::default();
+        Self {
+            sides,
+            from,
+            postponed,
+            may_have_missed_changes: AtomicBool::new(false),
+            warned_epoch: AtomicU64::new(0),
+        }
     }
 
-    /// Returns the number of rows that were written on one side only, and resets it.
-    pub(super) fn take_one_sided_rows(&self) -> u64 {
-        self.one_sided_rows.swap(0, Relaxed)
+    /// Copies `keys` and reads them back. It tries several times, because a copy waits only briefly
+    /// for the locks that applications hold.
+    pub(super) async fn repair(
+        &self,
+        keys: &[Key],
+        evidence: &EvidenceOf<'_>,
+    ) -> Result<CopyResult> {
+        let mut backoff = Backoff::up_to(MAX_REPAIR_RETRY_DELAY);
+        for _ in 0..MAX_REPAIR_RETRIES {
+            match self.copy(keys, evidence, ReadBack::Yes).await {
+                Err(Error::Unavailable(_)) => sleep(backoff.next_wait()).await,
+                result => return result,
+            }
+        }
+        self.copy(keys, evidence, ReadBack::Yes).await
     }
 
     /// Locks `keys` on both sides, and copies the rows that differ.
     ///
     /// It fails with [`Error::Blocked`] if the phase no longer allows copies in this direction.
-    pub(super) async fn copy(&self, keys: &[Key], read_back: ReadBack) -> Result<CopyResult> {
+    pub(super) async fn copy(
+        &self,
+        keys: &[Key],
+        evidence: &EvidenceOf<'_>,
+        read_back: ReadBack,
+    ) -> Result<CopyResult> {
         // On the old table, the locks must also cover rows that do not exist, which needs
         // REPEATABLE READ. On the new tables, it is enough to wait for commits in progress.
         let mut writers = CopyTransactions {
@@ -110,7 +155,8 @@ impl Copier {
         };
 
         let differing = self.lock_and_compare(&mut writers, keys).await?;
-        let (mutations, mut key_errors) = self.plan_mutations(&differing).await?;
+        let CopyPlan { mutations, mut one_sided, mut key_errors, postponed } =
+            self.plan(&state, &differing, evidence).await?;
         let destination = match self.from {
             Side::Old => &mut writers.new,
             Side::New => &mut writers.old,
@@ -118,7 +164,10 @@ impl Copier {
         key_errors.extend(destination.write(&mutations).await?);
         let mut written: Vec<_> = mutations.iter().map(|mutation| mutation.key.clone()).collect();
         written.retain(|key| key_errors.iter().all(|key_error| key_error.key != *key));
-        self.count_one_sided_rows(&state, &written);
+        one_sided.retain(|row| written.contains(row.key));
+        for row in &one_sided {
+            self.sides.state_row.one_sided.insert(&mut writers.new, &state, row).await?;
+        }
 
         if read_back == ReadBack::Yes && !written.is_empty() {
             let still_differing = self.lock_and_compare(&mut writers, &written).await?;
@@ -130,11 +179,15 @@ impl Copier {
 
         // Commit on the new database first, because that transaction locks the migration's state
         // row. If the lock was lost, the phase may have changed. This commit then fails, and the
-        // old database is not changed.
+        // old database is not changed. That transaction also keeps the one-sided rows.
         let CopyTransactions { old, new } = writers;
         new.commit().await?;
         old.commit().await?;
-        Ok(CopyResult { written: written.len(), key_errors })
+
+        self.warn_once(&state, &one_sided);
+        let result = CopyResult { written: written.len(), key_errors, postponed };
+        self.postponed.update(keys, &result);
+        Ok(result)
     }
 
     /// Locks `keys` in the old table and then in each new table. Returns the keys that differ.
@@ -152,24 +205,23 @@ impl Copier {
                 pairs.entry(row.key.clone()).or_default().new.push(row);
             }
         }
-        let converts_types = true;
         let mut differing = Vec::new();
         for (key, rows) in pairs {
-            if let Some(difference) = compare(&key, rows.old.as_deref(), &rows.new, converts_types)
-            {
+            if let Some(difference) = rows.difference(&key) {
                 differing.push(DifferingKey { key, rows, difference });
             }
         }
         Ok(differing)
     }
 
-    /// Returns the writes that make the keys equal, and the errors of keys that cannot be copied.
-    async fn plan_mutations<'a>(
+    /// Decides what to do with each key that differs. The keys must be locked.
+    async fn plan<'a>(
         &self,
+        state: &MigrationState,
         differing: &'a [DifferingKey],
-    ) -> Result<(Vec<Mutation<'a>>, Vec<KeyError>)> {
-        let mut mutations = Vec::new();
-        let mut key_errors = Vec::new();
+        evidence: &EvidenceOf<'_>,
+    ) -> Result<CopyPlan<'a>> {
+        let mut plan = CopyPlan::default();
         for DifferingKey { key, rows, .. } in differing {
             let json = match (self.from, rows.new.as_slice()) {
                 (Side::Old, _) => rows.old.clone(),
@@ -179,19 +231,34 @@ impl Copier {
                 }
                 (Side::New, _) => {
                     let cause = format!("{key:?} is in a shard that it does not belong in");
-                    key_errors.push(KeyError::retryable(key, cause));
+                    plan.key_errors.push(KeyError::retryable(key, cause));
                     continue;
                 }
             };
+            match decide(state, key, rows, evidence(key)) {
+                Decision::Copy => {}
+                Decision::RecordAndCopy(written_side) => {
+                    plan.one_sided.push(OneSidedRow {
+                        key,
+                        written_side,
+                        old_row: rows.old.as_deref(),
+                    });
+                }
+                Decision::Postpone => {
+                    self.postponed.insert(key, rows.hashes());
+                    plan.postponed.push(key.clone());
+                    continue;
+                }
+            }
             // If no new table has the key, there is no shard from which it must be removed.
             let is_insert = self.from == Side::Old && rows.new.is_empty();
-            mutations.push(Mutation {
+            plan.mutations.push(Mutation {
                 key,
                 json: json.map(Into::into),
                 old_locations: is_insert.then_some(&[]),
             });
         }
-        Ok((mutations, key_errors))
+        Ok(plan)
     }
 
     /// Returns a row of a new table without the columns that the old table lacks.
@@ -202,102 +269,25 @@ impl Copier {
         Ok(Row::from_fields(fields).into_json())
     }
 
-    /// Counts the `copied` keys if no copy should have been necessary. That is the case once a
-    /// verify has finished in a phase in which the applications write both sides.
-    fn count_one_sided_rows(&self, state: &MigrationState, copied: &[Key]) {
-        let writes_both_sides = state.switch.phase.writes().len() == 2;
-        let should_be_equal = state.last_verify.is_some() && writes_both_sides;
-        if should_be_equal && let Some(key) = copied.first() {
-            let previous_count = self.one_sided_rows.fetch_add(copied.len() as u64, Relaxed);
-            if previous_count == 0 {
-                tracing::warn!(
-                    "{key:?} was written on one side only: by an application that failed, or that \
-                     ignores the switch"
-                );
-            }
+    /// Logs the first of the rows that one copy has found to be one-sided, at most once a phase.
+    fn warn_once(&self, state: &MigrationState, one_sided: &[OneSidedRow<'_>]) {
+        let epoch = state.switch.epoch;
+        if let Some(OneSidedRow { key, .. }) = one_sided.first()
+            && self.warned_epoch.swap(epoch, Relaxed) != epoch
+        {
+            tracing::warn!(
+                "{key:?} was written on one side only: by an application that failed, or that \
+                 ignores the switch. {} lists such rows",
+                self.sides.state_row.one_sided.table
+            );
         }
     }
 
     /// Returns the side that rows are copied to.
-    fn destination(&self) -> &SqlTarget {
+    pub(super) fn destination(&self) -> &SqlTarget {
         match self.from {
             Side::Old => &self.sides.new,
             Side::New => &self.sides.old,
         }
-    }
-}
-
-#[async_trait]
-impl Target for Copier {
-    fn capabilities(&self) -> &TargetCapabilities {
-        self.destination().capabilities()
-    }
-
-    fn locations(&self, row: &Row, missing: MissingColumn) -> Result<Vec<Location>, String> {
-        self.destination().locations(row, missing)
-    }
-
-    /// Starts a backward stream without a backfill. The sides were equal when the direction
-    /// changed, and each verify repairs the rows that the stream has missed.
-    async fn open(&self, saved: Option<Checkpoint>) -> Result<StartMode> {
-        if saved.is_none() && self.from == Side::New {
-            return Ok(StartMode::FromNow);
-        }
-        Ok(saved.into())
-    }
-
-    async fn write(&self, batch: WriteBatch<'_>) -> Result<Vec<KeyError>> {
-        let keys: Vec<_> = batch.mutations.iter().map(|mutation| mutation.key.clone()).collect();
-        let result = self.copy(&keys, ReadBack::No).await;
-        if result.is_err() {
-            self.sides.invalidate_cache();
-        }
-        match result {
-            Ok(CopyResult { mut key_errors, .. }) => {
-                // A migration makes no dead letters. Each verify tries such a row again, and if it
-                // still fails, the cause blocks the next phase.
-                key_errors.retain(|key_error| !key_error.is_permanent);
-                Ok(key_errors)
-            }
-            // These changes are dropped, because their side is no longer the source of truth.
-            Err(Error::Blocked(_)) => Ok(Vec::new()),
-            Err(error) => Err(error),
-        }
-    }
-
-    async fn get(&self, keys: &[Key]) -> Result<Vec<TargetRow>> {
-        self.destination().get(keys).await
-    }
-
-    fn scan(&self, content: ScanContent) -> BoxStream<'_, Result<Vec<TargetRow>>> {
-        self.sides.invalidate_cache();
-        self.destination().scan(content)
-    }
-
-    async fn check(&self) -> Result<()> {
-        self.destination().check().await
-    }
-}
-
-/// Gives a migration's streams their configured source, and the copier as their target.
-pub(super) struct CopierConnectors(pub(super) Arc<Copier>);
-
-impl Connectors for CopierConnectors {
-    fn source(
-        &self,
-        context: &StreamContext,
-        stream: &Name,
-        config: &StreamConfig,
-    ) -> Result<StreamInputs> {
-        sources::build(context, stream, config)
-    }
-
-    fn target(
-        &self,
-        _: &StreamContext,
-        _: String,
-        _: &Arc<RouteConfig>,
-    ) -> Result<Arc<dyn Target>> {
-        Ok(self.0.clone())
     }
 }

@@ -5,7 +5,10 @@
 //! - `state_row` stores the state in the new database, and `publish` copies the switch from there
 //!   to Redis, where the applications read it.
 //! - `runner` runs the streams of the current phase, and `verification` compares the two sides.
-//!   Both write rows only through the `copier`.
+//!   Both write rows only through the `copier`, which `stream_target` connects to the streams.
+//! - `decision` tells an expected difference from a write to one side only, and `one_sided` keeps
+//!   the rows of such writes. `postponed` has the keys for which it is too early to tell.
+//! - `privileges` checks that the users may do all this.
 //! - `commands` has the commands of an operator.
 //!
 //! A *side* is either the old table or the set of new tables. In each phase, one side is the source
@@ -14,17 +17,23 @@
 mod commands;
 mod config;
 mod copier;
+mod decision;
+mod one_sided;
 mod phases;
+mod postponed;
+mod privileges;
 mod publish;
 mod runner;
 #[cfg(test)]
 mod simulation;
 mod state_row;
+mod stream_target;
 mod verification;
 
 use std::sync::Arc;
 
 use futures_util::TryStreamExt;
+use snapsync_collector::Schedule;
 use snapsync_common::migration::ApplicationRegistry;
 
 pub use self::{
@@ -58,6 +67,7 @@ pub struct Migration {
     forward: StreamConfig,
     /// The streams from the new tables to the old table, one for each new server.
     backward: Vec<StreamConfig>,
+    verify_schedule: Option<Schedule>,
     sides: Arc<MigrationTables>,
 }
 
@@ -90,7 +100,8 @@ impl Migration {
         config: &MigrationConfig,
         streams: &Streams,
     ) -> Result<Self> {
-        let MigrationPlan { route, old, new, forward, backward } = config.plan(streams)?;
+        let MigrationPlan { route, old, new, forward, backward, verify_schedule } =
+            config.plan(streams)?;
         let key_columns = forward.routes[&route].key_columns();
         let state_row = StateRow::new(name.clone(), &old, &new, key_columns)?;
         let old = SqlTarget::new(old, key_columns)?;
@@ -102,17 +113,20 @@ impl Migration {
             route,
             forward,
             backward,
+            verify_schedule,
             sides: Arc::new(MigrationTables { old, new, state_row }),
         })
     }
 
-    /// Returns the problems that would stop rows from being copied back to the old table.
+    /// Returns the missing privileges, and the problems that would stop rows from being copied back
+    /// to the old table.
     ///
-    /// [`check`](crate::check) covers the forward direction.
+    /// [`check`](crate::check) covers the rest of the forward direction.
     pub async fn check(&self) -> Result<Vec<Finding>> {
         // The read fails if the migration was started with other tables than the config names.
         self.sides.state_row.read().await?;
-        let mut findings = Vec::new();
+        let key_columns = self.forward.routes[&self.route].key_columns();
+        let mut findings = self.sides.check_privileges(&key_columns[0]).await?;
         for (config, database) in self.backward.iter().zip(&self.sides.new.databases) {
             for finding in check_source(&self.context, &self.name, config).await? {
                 let message = format!("for the way back, {database}: {}", finding.message);
@@ -126,10 +140,11 @@ impl Migration {
         ApplicationRegistry { store: &*self.context.store, migration: &self.name }
     }
 
-    /// Checks both sides and creates the state row. It does nothing if the row already exists.
+    /// Checks both sides and creates the state row. If the row exists, it only creates the
+    /// tables that an earlier release did not have.
     async fn initialize(&self, may_overwrite: bool) -> Result<()> {
         if self.sides.state_row.read().await?.is_some() {
-            return Ok(());
+            return self.sides.state_row.create_tables().await;
         }
         self.sides.old.check().await?;
         self.sides.new.check().await?;

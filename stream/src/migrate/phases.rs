@@ -9,6 +9,7 @@ use snapsync_common::{
     migration::{ApplicationStatus, Phase, Reads, SWITCH_TTL, Side, Switch},
 };
 
+use super::one_sided::{ONE_SIDED_TABLE, OneSidedCounts};
 use crate::config::Name;
 
 /// The shortest time that a phase lasts.
@@ -65,7 +66,11 @@ pub(super) struct MigrationState {
     /// is ignored.
     #[serde(default, rename = "requests")]
     pub(super) verify_requests: u64,
-    /// How many rows had to be copied in this phase, although every application writes both sides.
+    /// True if this phase had a verify whose result was discarded for a fresh one.
+    #[serde(default)]
+    pub(super) was_verified: bool,
+    /// How many one-sided rows an earlier release has counted in this phase. This release keeps
+    /// such rows in a table.
     #[serde(default, rename = "one_sided")]
     pub(super) one_sided_rows: u64,
 }
@@ -102,6 +107,7 @@ impl MigrationState {
             copy_from: Some(Side::Old),
             last_verify: None,
             verify_requests: 0,
+            was_verified: false,
             one_sided_rows: 0,
         }
     }
@@ -142,17 +148,25 @@ impl MigrationState {
         self.published_at.map_or(Duration::ZERO, |published_at| now.since(published_at))
     }
 
-    /// Returns true if `step` ends the copying, or reverses its direction. After such a step, a row
-    /// that the copy has missed can no longer be repaired.
+    /// Returns true if `step` reverses the direction of the copy, or advances after the flip. It
+    /// may then be too late to repair a row that the copy has missed, or that only the old table has.
     pub(super) fn needs_fresh_verify(&self, step: MigrationStep) -> bool {
         let phase = self.switch.phase;
-        step.next_phase(phase)
-            .is_some_and(|next| next == Phase::Done || next.truth() != phase.truth())
+        step.next_phase(phase).is_some_and(|next| {
+            next.truth() != phase.truth() || (next > phase && phase.truth() == Side::New)
+        })
+    }
+
+    /// Returns true if no row should need a copy. That is the case once a verify has finished in a
+    /// phase in which the applications write both sides.
+    pub(super) fn sides_should_be_equal(&self) -> bool {
+        let writes_both_sides = self.switch.phase.writes().len() == 2;
+        writes_both_sides && (self.last_verify.is_some() || self.was_verified)
     }
 
     /// Discards the result of the last verify, and of any verify that is in progress.
     pub(super) fn request_verify(&mut self) {
-        self.last_verify = None;
+        self.was_verified |= self.last_verify.take().is_some();
         self.verify_requests += 1;
     }
 
@@ -181,6 +195,33 @@ impl MigrationState {
             blockers.extend(self.verify_blocker());
         }
         blockers
+    }
+
+    /// Returns a blocker if `step` advances although rows were written in the old table alone in
+    /// this phase. It is the only blocker that an operator may overrule.
+    pub(super) fn one_sided_blocker(
+        &self,
+        step: MigrationStep,
+        counts: OneSidedCounts,
+    ) -> Option<String> {
+        let phase = self.switch.phase;
+        let (count, consequence) = match phase {
+            Phase::Dual => (
+                counts.old_side_in_phase + self.one_sided_rows,
+                "After the flip, such writes would be undone. They are listed",
+            ),
+            Phase::Flipped | Phase::New => {
+                (counts.old_side_in_phase, "They have been undone, and the rows are kept")
+            }
+            Phase::Copy | Phase::Done => return None,
+        };
+        (step == MigrationStep::Advance && count > 0).then(|| {
+            format!(
+                "the old table had writes in {phase} that the new tables did not get ({count} so \
+                 far). {consequence} in the table {ONE_SIDED_TABLE}. Make every writer follow the \
+                 switch, and then pass --force"
+            )
+        })
     }
 
     /// Describes an application that has not confirmed the phase.
@@ -237,6 +278,7 @@ impl MigrationState {
         self.switch.epoch += 1;
         self.published_at = None;
         self.last_verify = None;
+        self.was_verified = false;
         self.one_sided_rows = 0;
     }
 }
@@ -251,5 +293,19 @@ mod tests {
         let state = decode_golden_file::<MigrationState>("migration").remove(0);
         assert_eq!(state.switch.phase, Phase::Dual);
         assert_eq!(state.copy_from, Some(Side::Old));
+    }
+
+    #[test]
+    fn writes_to_the_old_table_alone_block_only_the_way_forward() {
+        let on_new_side = OneSidedCounts { in_phase: 1, ..OneSidedCounts::default() };
+        let on_old_side = OneSidedCounts { old_side_in_phase: 1, ..on_new_side };
+        for phase in [Phase::Dual, Phase::Flipped, Phase::New] {
+            let mut state = MigrationState::initial();
+            state.switch.phase = phase;
+            assert!(state.needs_fresh_verify(MigrationStep::Advance));
+            assert!(state.one_sided_blocker(MigrationStep::Advance, on_old_side).is_some());
+            assert_eq!(state.one_sided_blocker(MigrationStep::Advance, on_new_side), None);
+            assert_eq!(state.one_sided_blocker(MigrationStep::Back, on_old_side), None);
+        }
     }
 }

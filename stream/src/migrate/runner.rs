@@ -10,10 +10,7 @@ use snapsync_common::migration::{Phase, Side};
 use tokio::{sync::watch, time::sleep};
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    Migration, ObservedState,
-    copier::{Copier, CopierConnectors},
-};
+use super::{Migration, ObservedState, copier::Copier, stream_target::CopierTarget};
 use crate::{
     Error,
     config::{Name, StreamConfig},
@@ -35,6 +32,14 @@ pub(super) struct DesiredState {
     pub(super) confirmed_epoch: Option<u64>,
     /// How many times a fresh verify was requested.
     pub(super) verify_requests: u64,
+}
+
+/// One of the streams that run in a phase.
+struct MigrationStream {
+    name: Name,
+    config: StreamConfig,
+    /// The side whose binlog it reads.
+    reads: Side,
 }
 
 impl Migration {
@@ -144,10 +149,12 @@ impl Migration {
         stop: &CancellationToken,
     ) -> Result<()> {
         let copier = Arc::new(Copier::new(self.sides.clone(), from));
+        let backward = self.backward_streams()?;
         let stop_streams = stop.child_token();
-        let streams = self.streams_from(from)?.into_iter().map(async |(name, config)| {
+        let streams = self.streams_from(from)?.into_iter().map(async |stream| {
+            let MigrationStream { name, config, reads } = stream;
             let task = StreamTask {
-                connectors: Arc::new(CopierConnectors(copier.clone())),
+                connectors: Arc::new(CopierTarget { copier: copier.clone(), reads }),
                 statuses: statuses.clone(),
                 ..StreamTask::new(&self.context, name, Role::Leader)
             };
@@ -159,7 +166,8 @@ impl Migration {
             tokio::select! {
                 () = wait_until_not_desired(from, desired.clone()) => {}
                 () = stop_streams.cancelled() => {}
-                () = self.verify_repeatedly(&copier, desired.clone()) => {}
+                () = self.verify_repeatedly(&copier, &backward, desired.clone()) => {}
+                () = self.copy_postponed_repeatedly(&copier, &backward) => {}
             }
             Ok(())
         };
@@ -167,29 +175,36 @@ impl Migration {
         Ok(())
     }
 
-    /// Returns the streams that copy from a side, with their names. Each server has one stream.
-    fn streams_from(&self, side: Side) -> Result<Vec<(Name, StreamConfig)>> {
-        let stream_name = |suffix: &str| {
-            let name = format!("migration.{}{suffix}", self.name);
-            name.parse::<Name>().map_err(|error| Error::Setup(error.to_string()))
-        };
-        let mut streams = Vec::new();
-        match side {
-            Side::Old => streams.push((stream_name("")?, self.forward.clone())),
-            Side::New => {
-                for (index, config) in self.backward.iter().enumerate() {
-                    streams.push((stream_name(&format!(".back{index}"))?, config.clone()));
-                }
+    /// Returns the streams that run while rows are copied from `side`.
+    ///
+    /// The old table is read in every phase. After the flip, each new server has a stream too.
+    fn streams_from(&self, side: Side) -> Result<Vec<MigrationStream>> {
+        let name = self.stream_name("")?;
+        let mut streams =
+            vec![MigrationStream { name, config: self.forward.clone(), reads: Side::Old }];
+        if side == Side::New {
+            for (index, config) in self.backward.iter().enumerate() {
+                let name = self.backward_stream_name(index)?;
+                streams.push(MigrationStream { name, config: config.clone(), reads: Side::New });
             }
         }
         Ok(streams)
+    }
+
+    pub(super) fn backward_stream_name(&self, server_index: usize) -> Result<Name> {
+        self.stream_name(&format!(".back{server_index}"))
+    }
+
+    fn stream_name(&self, suffix: &str) -> Result<Name> {
+        let name = format!("migration.{}{suffix}", self.name);
+        name.parse::<Name>().map_err(|error| Error::Setup(error.to_string()))
     }
 
     /// Deletes the stored statuses of the streams from `sides`, which were stopped on purpose.
     async fn delete_stream_statuses(&self, sides: &[Side]) {
         let mut deletions = Vec::new();
         for &side in sides {
-            for (name, _) in self.streams_from(side).unwrap_or_default() {
+            for MigrationStream { name, .. } in self.streams_from(side).unwrap_or_default() {
                 deletions.push((name.to_string(), None));
             }
         }
@@ -201,7 +216,7 @@ impl Migration {
     pub(super) async fn running_route_statuses(&self, side: Side) -> Option<Vec<RouteStatus>> {
         let mut streams = StreamStatus::read_all(&self.context).await.ok()?;
         let mut routes = Vec::new();
-        for (name, _) in self.streams_from(side).ok()? {
+        for MigrationStream { name, .. } in self.streams_from(side).ok()? {
             let mut stream = streams.remove(name.as_str())?;
             if stream.state != StreamState::Running {
                 return None;

@@ -1,8 +1,9 @@
 //! A randomized test that a migration loses no acknowledged write.
 //!
 //! Several applications write one row. Each learns of a new phase at its own speed, and is killed
-//! at random. The real rules from `phases` decide when the phase may change. The applications, the
-//! copier and the databases are models.
+//! at random. Another writer ignores the switch, and writes only the old table. The real rules from
+//! `phases` decide when the phase may change, and those from `decision` which rows are kept. The
+//! applications, the copier and the databases are models.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +12,12 @@ use snapsync_common::{
     migration::{ApplicationStatus, Phase, Side, Switch},
 };
 
-use super::phases::{ApplicationStatuses, MigrationState, MigrationStep, VerifySummary};
+use super::{
+    decision::{Decision, Evidence, RowPair, decide, new_row},
+    one_sided::OneSidedCounts,
+    phases::{ApplicationStatuses, MigrationState, MigrationStep, VerifySummary},
+};
+use crate::model::{Key, Location};
 
 const APPLICATION_COUNT: usize = 3;
 const EVENTS_PER_RUN: usize = 1500;
@@ -34,6 +40,8 @@ enum BrokenRule {
     CopiesUnlocked,
     /// The copier does not check that its side is still the source of truth.
     CopiesAfterTheFlip,
+    /// The copier does not keep a row that was written in the old table alone.
+    KeepsNoRows,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -93,6 +101,13 @@ struct Simulation {
     copy: Option<CopyTransaction>,
     /// The writes that applications have reported as successful.
     acknowledged: WriteIds,
+    /// The writes to the old table alone that must stay there, or in the new tables, or be kept.
+    one_sided_writes: WriteIds,
+    /// The writes in the rows that the copier has kept.
+    kept: WriteIds,
+    one_sided_counts: OneSidedCounts,
+    /// The rows that the new side had before its changes since the last copy.
+    earlier_new_rows: Vec<Location>,
     last_write_id: u32,
 }
 
@@ -111,6 +126,10 @@ impl Simulation {
             applications,
             copy: None,
             acknowledged: WriteIds::new(),
+            one_sided_writes: WriteIds::new(),
+            kept: WriteIds::new(),
+            one_sided_counts: OneSidedCounts::default(),
+            earlier_new_rows: Vec::new(),
             last_write_id: 0,
         }
     }
@@ -139,7 +158,47 @@ impl Simulation {
 
     /// Commits an application's write on one side, which releases the lock there.
     fn commit(&mut self, side: Side, value: &WriteIds) {
-        *self.row(side) = RowModel { value: value.clone(), locked_by: None };
+        let new_row = RowModel { value: value.clone(), locked_by: None };
+        let replaced = std::mem::replace(self.row(side), new_row).value;
+        match side {
+            // An application that overwrites such a write before the copier has seen it is beyond
+            // the migration's control.
+            Side::Old => {
+                self.one_sided_writes.retain(|id| value.contains(id) || !replaced.contains(id))
+            }
+            Side::New => self.earlier_new_rows.push(to_json(&replaced).into()),
+        }
+    }
+
+    /// Lets the writer that ignores the switch write the old table, unless the row is locked.
+    fn write_old_table_alone(&mut self) {
+        if self.row(Side::Old).locked_by.is_none() {
+            self.last_write_id += 1;
+            let id = self.last_write_id;
+            self.row(Side::Old).value.insert(id);
+            self.one_sided_writes.insert(id);
+        }
+    }
+
+    /// Records the old row if the real rules say so. The copier is about to make the sides equal.
+    fn record_if_one_sided(&mut self) {
+        let earlier_rows = std::mem::take(&mut self.earlier_new_rows);
+        let [old, new] = &self.rows;
+        if old.value == new.value || self.breaks(BrokenRule::KeepsNoRows) {
+            return;
+        }
+        let key = Key::from("1");
+        let new_json = to_json(&new.value);
+        let rows = RowPair { old: Some(to_json(&old.value)), new: vec![new_row(&key, &new_json)] };
+        let evidence = if earlier_rows.is_empty() {
+            Evidence::Unresolved(rows.hashes())
+        } else {
+            Evidence::NewSideChanged { earlier_rows: &earlier_rows, last_row: Some(&new_json) }
+        };
+        if decide(&self.state, &key, &rows, evidence) == Decision::RecordAndCopy(Side::Old) {
+            self.kept.extend(&old.value);
+            self.one_sided_counts.old_side_in_phase += 1;
+        }
     }
 
     /// Lets an application confirm the oldest epoch that it uses, and receive the current switch.
@@ -217,6 +276,7 @@ impl Simulation {
         let epoch = self.state.switch.epoch;
         let ignores_flip = self.breaks(BrokenRule::CopiesAfterTheFlip);
         if self.state.copy_from == Some(copy.from) || ignores_flip {
+            self.record_if_one_sided();
             self.row(opposite(copy.from)).value = copy.value;
             if copy.verifies_epoch == Some(epoch) {
                 self.state.last_verify = Some(VerifySummary::default());
@@ -242,9 +302,14 @@ impl Simulation {
             Some(BrokenRule::StepsUnverified) => !blocker.contains("verify"),
             _ => true,
         };
-        let blockers = self.state.blockers(step, &self.statuses, Timestamp(0));
+        let mut blockers = self.state.blockers(step, &self.statuses, Timestamp(0));
+        let is_forced = self.random.u8(..4) > 0;
+        if !is_forced {
+            blockers.extend(self.state.one_sided_blocker(step, self.one_sided_counts));
+        }
         if !blockers.iter().any(is_respected) {
             self.state.apply_step(step);
+            self.one_sided_counts = OneSidedCounts::default();
         }
     }
 
@@ -266,8 +331,15 @@ impl Simulation {
 
     fn has_lost_a_write(&self) -> bool {
         let truth = self.state.switch.phase.truth();
+        let can_be_found =
+            |id| self.kept.contains(id) || self.rows.iter().any(|row| row.value.contains(id));
         !self.acknowledged.is_subset(&self.rows[truth as usize].value)
+            || !self.one_sided_writes.iter().all(can_be_found)
     }
+}
+
+fn to_json(value: &WriteIds) -> String {
+    format!(r#"{{"writes":"{value:?}"}}"#)
 }
 
 fn opposite(side: Side) -> Side {
@@ -292,7 +364,8 @@ fn simulate(seed: u64, broken_rule: Option<BrokenRule>) -> Option<u64> {
             2 => simulation.kill_copier(),
             3 => simulation.flush_redis(),
             4..14 => simulation.try_step(),
-            14..40 => simulation.confirm(application),
+            14 => simulation.write_old_table_alone(),
+            15..40 => simulation.confirm(application),
             number if number < copy_threshold => simulation.continue_copy(),
             _ => simulation.continue_write(application),
         }
@@ -321,6 +394,7 @@ fn breaking_any_rule_loses_a_write() {
         BrokenRule::AcknowledgesEarly,
         BrokenRule::CopiesUnlocked,
         BrokenRule::CopiesAfterTheFlip,
+        BrokenRule::KeepsNoRows,
     ] {
         let loses_a_write = (0..2000).any(|seed| simulate(seed, Some(rule)).is_none());
         assert!(loses_a_write, "{rule:?} loses nothing");

@@ -6,7 +6,10 @@
 use mysql_async::{IsolationLevel, Transaction, prelude::Queryable};
 use snapsync_common::{Timestamp, format::Document};
 
-use super::phases::MigrationState;
+use super::{
+    one_sided::{ONE_SIDED_COLUMNS, OneSidedCounts, OneSidedRows},
+    phases::MigrationState,
+};
 use crate::{
     Error,
     config::{Name, Shards},
@@ -16,7 +19,11 @@ use crate::{
 };
 
 /// MySQL's error code for a table that does not exist.
-const ER_NO_SUCH_TABLE: u16 = 1146;
+pub(super) const ER_NO_SUCH_TABLE: u16 = 1146;
+
+const STATE_COLUMNS: &str = "name VARBINARY(128) PRIMARY KEY, \
+    state MEDIUMTEXT CHARSET utf8mb4 NOT NULL, first_table VARBINARY(256) NOT NULL, \
+    layout BLOB NOT NULL";
 
 /// The columns that a read selects. The constants below give their positions.
 const SELECT_LIST: &str = "state, CAST(UNIX_TIMESTAMP(SYSDATE(3)) * 1000 AS UNSIGNED), layout";
@@ -26,7 +33,8 @@ const LAYOUT_COLUMN: usize = 2;
 
 /// A handle on the row of one migration.
 pub(super) struct StateRow {
-    database: MysqlDatabase,
+    pub(super) database: MysqlDatabase,
+    pub(super) one_sided: OneSidedRows,
     /// The full name of the table that has the row, ready for use in SQL.
     table: String,
     migration: Name,
@@ -38,6 +46,21 @@ pub(super) struct StateRow {
     layout: String,
 }
 
+/// A table that a migration creates for itself.
+pub(super) struct OwnTable<'a> {
+    /// The full name, ready for use in SQL.
+    pub(super) name: &'a str,
+    columns: &'static str,
+    /// One of the columns that the migration inserts and updates.
+    pub(super) written_column: &'static str,
+}
+
+impl OwnTable<'_> {
+    pub(super) fn create_statement(&self) -> String {
+        format!("CREATE TABLE IF NOT EXISTS {} ({}) ENGINE InnoDB", self.name, self.columns)
+    }
+}
+
 /// The state, while its row is locked exclusively. Dropping it discards any changes.
 pub(super) struct LockedState<'a> {
     state_row: &'a StateRow,
@@ -45,6 +68,8 @@ pub(super) struct LockedState<'a> {
     pub(super) state: MigrationState,
     /// The time on the database server when the row was read.
     pub(super) now: Timestamp,
+    /// No copy can add to these while the row is locked.
+    pub(super) one_sided: OneSidedCounts,
 }
 
 impl StateRow {
@@ -60,22 +85,57 @@ impl StateRow {
         Ok(Self {
             database: MysqlDatabase::new(&new.servers[0])?,
             table: format!("{}.{MIGRATIONS_TABLE}", quote_identifier(&new_database)),
+            one_sided: OneSidedRows::new(&new_database, migration.clone()),
             migration,
             first_table,
             layout: format!("{old_database}.{old_table} by {key} to {}", new.layout()),
         })
     }
 
-    /// Creates the table and the row with the initial state, unless they exist.
+    pub(super) fn tables(&self) -> [OwnTable<'_>; 2] {
+        let one_sided = &self.one_sided.table;
+        [
+            OwnTable { name: &self.table, columns: STATE_COLUMNS, written_column: "state" },
+            OwnTable { name: one_sided, columns: ONE_SIDED_COLUMNS, written_column: "epoch" },
+        ]
+    }
+
+    /// Returns true if `table` exists. It fails if the user may not read it.
+    pub(super) async fn has_table(&self, table: &str) -> Result<bool> {
+        let query = format!("SELECT 1 FROM {table} LIMIT 0");
+        let select = async {
+            match self.database.get_connection().await?.query_drop(query).await {
+                Ok(()) => Ok(true),
+                Err(mysql_async::Error::Server(error)) if error.code == ER_NO_SUCH_TABLE => {
+                    Ok(false)
+                }
+                Err(error) => Err(error.into()),
+            }
+        };
+        self.database.with_timeout(select).await
+    }
+
+    /// Creates the tables that do not exist. If all do, the user does not need the privilege CREATE.
+    pub(super) async fn create_tables(&self) -> Result<()> {
+        for table in self.tables() {
+            if !self.has_table(table.name).await? {
+                let create = async {
+                    let mut connection = self.database.get_connection().await?;
+                    Ok(connection.query_drop(table.create_statement()).await?)
+                };
+                self.database.with_timeout(create).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Creates the tables and the row with the initial state, unless they exist.
     pub(super) async fn create(&self) -> Result<()> {
+        self.create_tables().await?;
         let table = &self.table;
-        let columns = "name VARBINARY(128) PRIMARY KEY, state MEDIUMTEXT CHARSET utf8mb4 NOT NULL, \
-            first_table VARBINARY(256) NOT NULL, layout BLOB NOT NULL";
         let create = async {
             let mut connection = self.database.get_connection().await?;
-            let create_table =
-                format!("CREATE TABLE IF NOT EXISTS {table} ({columns}) ENGINE InnoDB");
-            connection.query_drop(create_table).await?;
+            self.one_sided.clear_epochs(&mut connection).await?;
             let insert = format!("INSERT IGNORE INTO {table} VALUES (?, ?, ?, ?)");
             let state = MigrationState::initial().encode();
             let values = (self.migration.as_str(), state, &self.first_table, &self.layout);
@@ -100,6 +160,13 @@ impl StateRow {
         self.database.with_timeout(read).await
     }
 
+    /// Counts the one-sided rows without a lock. `epoch` is that of the current phase.
+    pub(super) async fn count_one_sided(&self, epoch: u64) -> Result<OneSidedCounts> {
+        let count =
+            async { self.one_sided.count(&mut self.database.get_connection().await?, epoch).await };
+        self.database.with_timeout(count).await
+    }
+
     /// Reads the state in the transaction that `new_tables` has on its first server. The state
     /// cannot change until that transaction ends.
     pub(super) async fn lock_shared(
@@ -121,7 +188,8 @@ impl StateRow {
             let row = rows.first().ok_or_else(not_started_error)?;
             let state = self.decode(row)?;
             let now = Timestamp(row.get(SERVER_TIME_COLUMN).unwrap_or(0));
-            Ok(LockedState { state_row: self, transaction, state, now })
+            let one_sided = self.one_sided.count(&mut transaction, state.switch.epoch).await?;
+            Ok(LockedState { state_row: self, transaction, state, now, one_sided })
         };
         self.database.with_timeout(lock).await
     }

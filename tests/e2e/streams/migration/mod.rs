@@ -1,8 +1,10 @@
 //! Migrations, which move a table to new tables while applications keep writing.
 //!
 //! - `applications`: the writers, and the record of what they have written.
+//! - `one_sided`: a writer that ignores the switch.
 
 mod applications;
+mod one_sided;
 
 use std::{
     collections::BTreeMap,
@@ -131,6 +133,9 @@ async fn sharded_balances(shop: &Shop) -> BTreeMap<i64, i64> {
 }
 
 /// Takes the example through every phase, forwards and backwards.
+///
+/// An application that is killed between its two commits has written one side only, so the steps
+/// that this would block are forced.
 async fn migrate_back_and_forth(operator: &mut Operator<'_>, remote_proxy: &Proxy) {
     operator.step("advance", "dual").await;
     let move_reads = async || operator.migrate("reads 12.5 --allow 7").await;
@@ -138,14 +143,17 @@ async fn migrate_back_and_forth(operator: &mut Operator<'_>, remote_proxy: &Prox
     assert_eq!(status["reads"], json!({ "percent": 12.5, "allow": [7] }));
     operator.step("back", "copy").await;
     operator.step("advance", "dual").await;
-    operator.step("advance", "flipped").await;
+    operator.step("advance --force", "flipped").await;
     operator.step("back", "dual").await;
 
     // One application loses its connection to Redis, and Redis loses its data. The application
     // keeps writing, and blocks the next step.
-    operator.wait_for_status("blockers", json!([])).await;
+    wait_until("dual is verified", async || {
+        operator.migrate("status").await.json()["verified"].is_object()
+    })
+    .await;
     remote_proxy.disconnect();
-    operator.step("advance", "flipped").await;
+    operator.step("advance --force", "flipped").await;
     operator.shop.env.redis.execute("FLUSHALL").await;
     let confirmations = json!({ "java": true, "remote": false, "restless": true });
     operator.wait_for_status("applications", confirmations).await;
@@ -155,16 +163,16 @@ async fn migrate_back_and_forth(operator: &mut Operator<'_>, remote_proxy: &Prox
         .fails(BLOCKED, "no clean verify");
     remote_proxy.restore();
 
-    operator.step("advance", "new").await;
+    operator.step("advance --force", "new").await;
     operator.step("back", "flipped").await;
     operator.step("back", "dual").await;
-    operator.step("advance", "flipped").await;
-    operator.step("advance", "new").await;
+    operator.step("advance --force", "flipped").await;
+    operator.step("advance --force", "new").await;
     wait_until("the last step asks for confirmation", async || {
-        operator.migrate("advance").await.stderr.contains("no way back")
+        operator.migrate("advance --force").await.stderr.contains("no way back")
     })
     .await;
-    operator.step("advance --yes", "done").await;
+    operator.step("advance --yes --force", "done").await;
     operator.migrate("back").await.fails(BLOCKED, "the migration is done");
 }
 
@@ -242,16 +250,17 @@ async fn a_migration_refuses_every_step_that_would_lose_rows() {
     shop.execute("UPDATE item SET price = 5 WHERE id < 3").await;
     wait_until("the writes to one side are counted", async || status().await["one_sided"] == 3)
         .await;
+    migrate("advance flipped").await.fails(BLOCKED, "--force");
 
     // The new table loses its rows after the verify: first while no runner can notice it.
     runner.terminate().await;
     shop.execute("DELETE FROM moved").await;
-    migrate("advance").await.fails(BLOCKED, "is `run` running?");
+    migrate("advance --force").await.fails(BLOCKED, "is `run` running?");
     migrate("reads 50").await.fails(BLOCKED, "may be stale");
     let _runner = env.spawn("migrate -c s.toml m run");
     wait_until("the rows are copied again", async || moved_rows().await == 20).await;
     shop.execute("DELETE FROM moved").await;
-    advance_to("flipped").await;
+    advance_to("flipped --force").await;
     assert_eq!(moved_rows().await, 20);
 
     shop.configure(&config.replace("'moved'", "'other'"));
