@@ -167,7 +167,7 @@ async fn memory_bytes(node: &Node) -> f64 {
 async fn the_scratch_space_of_a_load_counts_against_the_memory_limit() {
     let env = TestEnv::start(LAB).await;
     let small_version = items(1).publish(&env).await;
-    let node = ready_node(&env, "--max-memory 3MB").await;
+    let node = ready_node(&env, "--max-memory 2MB").await;
     let bytes_before = memory_bytes(&node).await;
 
     // The page of this record is below 1 MB, but indexing it decodes all 7 MB.

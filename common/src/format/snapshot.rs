@@ -22,8 +22,8 @@ use crate::{Digest, Error, KeyHash, PageCache, PageTable, Result, Version, runti
 /// How many segments of the usual size are encoded or decoded at the same time.
 const MAX_SEGMENTS_IN_FLIGHT: usize = 4;
 /// How many segments a reader has in stored form for each one that it decodes: that one, the next
-/// two, and one in the connection's buffer.
-const STORED_SEGMENTS_PER_DECODE: usize = 4;
+/// one, and one in the connection's buffer.
+const STORED_SEGMENTS_PER_DECODE: usize = 3;
 /// An upper bound on the bytes that a page's index, digest and length take in a body.
 const PAGE_OVERHEAD_BYTES: usize = 32;
 

@@ -6,7 +6,7 @@ use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 
 use crate::{
     DatasetName, Error, LoadPath, LoadedVersion, NoCache, PageCache, PageTable, Result, Version,
-    format::{Manifest, Segment, SegmentKind, delta, snapshot},
+    format::{Manifest, Segment, SegmentKind, SegmentStats, delta, snapshot},
     store::VersionSource,
 };
 
@@ -15,6 +15,12 @@ use crate::{
 const MIN_READ_AHEAD: usize = 2;
 /// How many segments are requested at once if they are all very small.
 const MAX_READ_AHEAD: usize = 64;
+/// Segments above this size have large records, and are requested one at a time.
+const LARGE_SEGMENT_BYTES: u64 = 2 * Segment::TARGET_BODY_BYTES as u64;
+/// The memory that the load of a snapshot needs beyond its buffers, in segments of the mean size.
+/// The allocator keeps freed buffers for each thread, and the largest segment is a few times larger
+/// than the mean.
+const RETAINED_SEGMENTS: u64 = 8;
 
 /// A version that was loaded, and the parts that it was built from.
 #[derive(Debug)]
@@ -39,6 +45,7 @@ pub async fn load(
 ) -> Result<LoadResult> {
     let base = match (&path.snapshot, current) {
         (Some(manifest), _) => {
+            let _scratch = cache.reserve_scratch(retained_bytes(manifest) as usize)?;
             let manifests = slice::from_ref(manifest);
             let segments = fetch_segments(source, dataset, SegmentKind::Snapshot, manifests);
             snapshot::read(segments, cache).await?
@@ -69,6 +76,20 @@ pub async fn load_uncached(
     Ok(loaded.version)
 }
 
+/// Estimates the memory that freed buffers take during the load of a snapshot with large records.
+fn retained_bytes(snapshot: &Manifest) -> u64 {
+    let stats = snapshot.segment_stats(SegmentKind::Snapshot);
+    if has_large_segments(stats) {
+        stats.bytes.min(RETAINED_SEGMENTS * stats.bytes / u64::from(stats.segments))
+    } else {
+        0
+    }
+}
+
+fn has_large_segments(stats: SegmentStats) -> bool {
+    stats.bytes.checked_div(stats.segments.into()).is_some_and(|mean| mean > LARGE_SEGMENT_BYTES)
+}
+
 /// Fetches the segments of one kind that `manifests` list, in order.
 fn fetch_segments<'a>(
     source: &'a dyn VersionSource,
@@ -94,6 +115,9 @@ fn fetch_segments<'a>(
 /// Small segments are requested in larger numbers. A stream publishes many tiny deltas, which would
 /// otherwise cost one round trip for every two.
 fn read_ahead(kind: SegmentKind, manifests: &[Manifest]) -> usize {
+    if manifests.iter().any(|manifest| has_large_segments(manifest.segment_stats(kind))) {
+        return 1;
+    }
     let sizes = manifests.iter().map(|manifest| manifest.segment_stats(kind).bytes);
     let largest = sizes.max().unwrap_or(0).max(1) as usize;
     (Segment::TARGET_BODY_BYTES / largest).clamp(MIN_READ_AHEAD, MAX_READ_AHEAD)

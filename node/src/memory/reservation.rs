@@ -9,9 +9,9 @@ use snapsync_common::Result;
 
 use super::PagePool;
 
-/// Scratch space up to this size is not counted. Every load needs some, and the documented margin
-/// above the limit has room for it.
-const MAX_UNCOUNTED_SCRATCH_BYTES: u64 = 6 << 20;
+/// This much of each request for scratch space is not counted. Every load needs some, and the
+/// documented margin above the limit has room for it.
+const UNCOUNTED_SCRATCH_BYTES: u64 = 5 << 20;
 
 /// Bytes that count against the limit until this is dropped. One thread at a time may change it.
 #[derive(Debug)]
@@ -30,7 +30,8 @@ impl Reservation {
     /// Reserves scratch space, which a load needs only while it runs. Returns `None` if the amount
     /// is too small to be counted.
     pub(super) fn for_scratch(pool: &Arc<PagePool>, bytes: u64) -> Result<Option<Self>> {
-        (bytes > MAX_UNCOUNTED_SCRATCH_BYTES).then(|| Self::new(pool, bytes)).transpose()
+        let counted_bytes = bytes.saturating_sub(UNCOUNTED_SCRATCH_BYTES);
+        (counted_bytes > 0).then(|| Self::new(pool, counted_bytes)).transpose()
     }
 
     pub(super) fn bytes(&self) -> u64 {
