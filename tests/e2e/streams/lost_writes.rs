@@ -3,7 +3,8 @@
 use snapsync_tests::harness::{Redis, free_port, wait_until};
 
 use super::support::{
-    ITEM_COLUMNS, Shop, route_config, wait_for_backfill, wait_for_rows, wait_until_route_is_idle,
+    ITEM_COLUMNS, Shop, route_config, wait_for_backfill, wait_for_route, wait_for_rows,
+    wait_until_route_is_idle,
 };
 use crate::support::{COLLECT_ONCE, items, items_config};
 
@@ -31,7 +32,12 @@ async fn a_cache_and_a_table_that_are_restored_from_a_backup_are_resynced() {
     shop.insert_items(1..3).await;
     let to_cache = format!("invalidate = '{}', keys = ['p:{{id}}']", cache.url());
     let to_table = format!("sql = '{}', table = 'far.copy'", shop.database.url());
-    shop.configure(&(item_route("cache", &to_cache) + &item_route("copy", &to_table)));
+    // This user may delete keys, and may not count the deletes.
+    shop.env.redis.execute("ACL SETUSER narrow on >pw ~* +ping +setnx +exists +unlink +scan").await;
+    shop.env.redis.execute("SET q:1 old").await;
+    let narrow_url = shop.env.url.replace("//", "//narrow:pw@");
+    let narrow = item_route("narrow", &format!("invalidate = '{narrow_url}', keys = ['q:{{id}}']"));
+    shop.configure(&(narrow + &item_route("cache", &to_cache) + &item_route("copy", &to_table)));
     let stream = shop.start_stream().await;
     wait_for_backfill(&shop.env, "copy").await;
     let wait_until_copied = async || {
@@ -46,6 +52,10 @@ async fn a_cache_and_a_table_that_are_restored_from_a_backup_are_resynced() {
     wait_until_copied().await;
     wait_until_route_is_idle(&shop.env, "cache").await;
     assert_eq!(cache.query("EXISTS p:2").await, Ok(1));
+
+    let status = wait_for_route(&shop.env, "narrow", |status| status["delivered"] == 1).await;
+    assert_eq!(status["failures"], 0);
+    assert_eq!(shop.env.redis.query("EXISTS q:1").await, Ok(0));
 
     cache.restart().await;
     stream.wait_for_log("the cache has lost writes").await;

@@ -114,7 +114,9 @@ async fn a_late_write_of_an_earlier_leader_is_refused() {
         shop.execute(&format!("UPDATE item SET price = {price}")).await;
     };
     set_price(1).await;
-    shop.configure(&routes(&shop, &redis, "item", "", &format!("fetch.http = '{}'", server.url)));
+    // With one request at a time, no heartbeat can notice the new leader before the late write.
+    let settings = format!("fetch.http = '{}'\nconcurrency = 1", server.url);
+    shop.configure(&routes(&shop, &redis, "item", "", &settings));
     let proxy = Proxy::start(env.redis.port).await;
     let first = env.spawn(&format!("{STREAM} {}", proxy.redis_flag()));
     wait_for_backfill(env, "hash").await;

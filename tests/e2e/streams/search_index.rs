@@ -4,7 +4,7 @@
 
 use std::sync::{
     Arc,
-    atomic::{AtomicU64, Ordering::SeqCst},
+    atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
 };
 
 use axum::{
@@ -15,7 +15,9 @@ use axum::{
 use serde_json::{Value, json};
 use snapsync_tests::harness::{OpenSearch, Process, wait_until};
 
-use super::support::{CHECK, Shop, route_config, wait_for_backfill, wait_for_route};
+use super::support::{
+    CHECK, Shop, route_config, wait_for_backfill, wait_for_route, wait_until_route_is_idle,
+};
 use crate::support::HttpServer;
 
 /// The number of rows in the table `book`.
@@ -34,6 +36,7 @@ pub(super) async fn check_changes_to_indexes(shop: &Shop, search: &OpenSearch) {
     let library = Library { shop, search };
     library.check_deleted_indexes().await;
     library.check_moved_alias().await;
+    library.check_alias_that_moves_during_a_write().await;
     library.check_routed_documents().await;
     library.check_patch_of_partial_source().await;
 }
@@ -130,6 +133,30 @@ impl Library<'_> {
         stream.terminate().await;
     }
 
+    /// The owner of the index that gets the write repairs it. That index can then be handed over.
+    async fn check_alias_that_moves_during_a_write(&self) {
+        let env = &self.shop.env;
+        let mover = Arc::new(AliasMover { search_url: self.search.url(), is_armed: false.into() });
+        let proxy =
+            HttpServer::start(Router::new().fallback(forward).with_state(mover.clone())).await;
+        let old_route = self.route("old", "books", "").replace(&self.search.url(), &proxy.url);
+        let mut stream = self.start(&(old_route.clone() + &self.route("new", "v2", FETCH))).await;
+        wait_for_backfill(env, "old").await;
+        wait_until_route_is_idle(env, "new").await;
+
+        mover.is_armed.store(true, SeqCst);
+        let mut refresh = env.spawn("refresh -c s.toml old --key 1");
+        stream.wait_for_log("the index v2 has lost writes").await;
+        self.wait_for_all_books("v2", "stars:5").await;
+        refresh.kill();
+        stream.terminate().await;
+
+        self.shop.configure(&old_route);
+        env.run(CHECK).await.fails(2, "PUT /v2/_mapping");
+        self.send("PUT /v2/_mapping", json!({ "_meta": {} })).await;
+        env.run(CHECK).await.succeeds();
+    }
+
     /// Documents with their own routing are refused, unless the alias gives them that routing.
     async fn check_routed_documents(&self) {
         let env = &self.shop.env;
@@ -168,6 +195,32 @@ impl Library<'_> {
         assert_eq!(self.count("slim", "stars:5").await, BOOKS);
         stream.terminate().await;
     }
+}
+
+/// A proxy that, once armed, moves the alias `books` from `v3` to `v2` before a bulk request.
+struct AliasMover {
+    search_url: String,
+    is_armed: AtomicBool,
+}
+
+async fn forward(
+    State(mover): State<Arc<AliasMover>>,
+    method: Method,
+    uri: Uri,
+    body: String,
+) -> (StatusCode, String) {
+    let send = |method, path: &str, body: String| {
+        let request = reqwest::Client::new().request(method, format!("{}{path}", mover.search_url));
+        request.header("content-type", "application/json").body(body).send()
+    };
+    if uri.path().ends_with("_bulk") && mover.is_armed.swap(false, SeqCst) {
+        let remove = json!({ "remove": { "index": "v3", "alias": "books" } });
+        let add = json!({ "add": { "index": "v2", "alias": "books" } });
+        let actions = json!({ "actions": [remove, add] });
+        send(Method::POST, "/_aliases", actions.to_string()).await.unwrap();
+    }
+    let response = send(method, &uri.to_string(), body).await.unwrap();
+    (response.status(), response.text().await.unwrap())
 }
 
 /// A search server whose index refuses every write, and whose scans fail after their first page.

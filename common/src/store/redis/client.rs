@@ -32,7 +32,7 @@ const MASTER_SEARCH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A Redis client. It connects on first use, and reconnects whenever that is necessary.
 pub struct RedisClient {
-    url: RedisUrl,
+    pub(super) url: RedisUrl,
     pub(super) timeout: AdaptiveTimeout,
     state: Mutex<ClientState>,
     /// The number of connections that have been closed. Subscriptions end when it changes.

@@ -5,7 +5,7 @@
 use futures_util::{StreamExt, TryStreamExt, stream};
 use redis::{Script, cmd};
 
-use super::client::RedisClient;
+use super::{client::RedisClient, url::RedisUrl};
 use crate::{Error, LoadedVersion, Result, format::Mirror};
 
 /// A batch ends at this many records, so that no script blocks Redis for long.
@@ -26,7 +26,7 @@ pub(super) async fn write(
         Mirror::Hash(_) => "hash",
         Mirror::Zset(_) => "zset",
     };
-    let marker_key = marker_key(mirror.key());
+    let marker_key = marker_key(&client.url, mirror.key());
     let draft_key = format!("{marker_key}:{:016x}", fastrand::u64(..));
     let script = Script::new(include_str!("mirror.lua"));
     let prepare = |operation: &str| {
@@ -73,7 +73,7 @@ pub(super) async fn write(
 }
 
 /// Returns the name of the key that has the mirror's version. A Cluster keeps it beside `key`.
-fn marker_key(key: &str) -> String {
+fn marker_key(url: &RedisUrl, key: &str) -> String {
     let prefix = if key.contains('{') { key.into() } else { format!("{{{key}}}") };
-    format!("{prefix}:snapsync")
+    url.key_beside(key, format!("{prefix}:snapsync"))
 }

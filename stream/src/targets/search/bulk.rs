@@ -34,7 +34,7 @@ const DOCUMENT_FAULTS: [&str; 9] = [
     "field [",
     "field name",
 ];
-/// A part of the errors for a full mapping. They name a field, but a setting of the index ends them.
+/// A part of the errors for a full mapping. They name a field, but an index setting ends them.
 const MAPPING_LIMIT: &str = "Limit of ";
 
 /// How a bulk request has ended.

@@ -233,7 +233,7 @@ impl SearchApi {
         if page.shards["successful"] != page.shards["total"] {
             return Err(self.unavailable("some shards of the index do not answer"));
         }
-        // Only a read by id can tell whether a routed document is misplaced, so each one is suspect.
+        // Only a read by id can tell whether a routed document is misplaced, so all are suspect.
         let to_row = |hit: Hit| {
             let is_routed = hit.routing.is_some();
             hit.into_row(is_routed)
