@@ -1,6 +1,8 @@
 //! SQL queries as the sources of datasets.
 
-use snapsync_tests::harness::{Certificates, CommandOutput, Database, DatabaseKind, TestEnv};
+use snapsync_tests::harness::{
+    Certificates, CommandOutput, Database, DatabaseKind, PgBouncer, TestEnv,
+};
 
 use crate::support::{COLLECT_ONCE, LAB};
 
@@ -98,6 +100,49 @@ async fn check_mysql_source(engine: DatabaseKind, extra_config: &str) {
     };
     assert_failures_publish_nothing(&env, &url, queries).await;
     assert_tls_needs_the_right_ca(&env, &database).await;
+    assert_bits_survive_expressions(&env, &database).await;
+    assert_no_value_is_cut_short(&env, &database).await;
+}
+
+async fn assert_bits_survive_expressions(env: &TestEnv, database: &Database) {
+    database
+        .execute(
+            "CREATE TABLE b (id INT PRIMARY KEY, mask BIT(8), wide BIT(64)); \
+             INSERT INTO b VALUES (1, 49, 18446744073709551615), (2, 1, 1), (3, 200, NULL); \
+             CREATE VIEW v AS SELECT id, IFNULL(mask, mask) AS mask, wide FROM b",
+        )
+        .await;
+    let expected = [
+        r#"{"id":1,"mask":49,"wide":18446744073709551615}"#,
+        r#"{"id":2,"mask":1,"wide":1}"#,
+        r#"{"id":3,"mask":200,"wide":null}"#,
+    ];
+    for query in [
+        "SELECT * FROM b; -- all",
+        "SELECT * FROM b UNION SELECT * FROM b;",
+        "SELECT * FROM b WHERE id = 1 UNION ALL SELECT * FROM b WHERE id > 1 -- all",
+        "SELECT id, IFNULL(mask, mask) AS mask, COALESCE(wide, wide) AS wide FROM b",
+        "SELECT id, MAX(mask) AS mask, IF(id, MAX(wide), NULL) AS wide FROM b GROUP BY id",
+        "SELECT id, (SELECT mask FROM b c WHERE c.id = b.id) AS mask, wide FROM b",
+        "SELECT * FROM v",
+    ] {
+        collect(env, &query_source(&database.url(), query), "").await.succeeds();
+        assert_eq!(exported_lines(env).await, expected, "{query}");
+    }
+    database.execute("CREATE PROCEDURE p() SELECT id, IFNULL(mask, mask) AS m FROM b").await;
+    collect(env, &query_source(&database.url(), "CALL p()"), "").await.fails(2, "\"m\"");
+}
+
+async fn assert_no_value_is_cut_short(env: &TestEnv, database: &Database) {
+    let url = database.url();
+    database.execute("SET GLOBAL group_concat_max_len = 1024").await;
+    let query = "SELECT b.id, GROUP_CONCAT(REPEAT('x', 999)) AS tags FROM b, b c GROUP BY b.id";
+    collect(env, &query_source(&url, query), "").await.succeeds();
+    assert_eq!(exported_lines(env).await[0].matches('x').count(), 3 * 999);
+
+    // The server answers with NULL, and only warns.
+    let query = "SELECT id, REPEAT('x', 100000000) AS s FROM b";
+    collect(env, &query_source(&url, query), "").await.fails(2, "max_allowed_packet");
 }
 
 #[tokio::test]
@@ -147,6 +192,35 @@ async fn postgres_values_are_exact_and_failed_queries_publish_nothing() {
     };
     assert_failures_publish_nothing(&env, &url, queries).await;
     assert_tls_needs_the_right_ca(&env, &database).await;
+    assert_a_pooled_connection_stays_as_it_was(&env, &database).await;
+    assert_a_comment_may_follow_the_last_semicolon(&env, &database).await;
+}
+
+async fn assert_a_pooled_connection_stays_as_it_was(env: &TestEnv, database: &Database) {
+    let pooler = PgBouncer::start(database).await;
+    let url = database.url_at(pooler.port);
+    // The driver would look up this type with a prepared statement of its own.
+    database.execute("CREATE TYPE size AS ENUM ('s'); CREATE TABLE other (n int)").await;
+    for _ in 0..2 {
+        collect(env, &query_source(&url, "SELECT id, 's'::size FROM t"), "").await.succeeds();
+        let other_client = "INSERT INTO other VALUES (1); DO $$ BEGIN \
+            ASSERT current_setting('TimeZone') = 'Asia/Shanghai'; \
+            ASSERT current_setting('statement_timeout') = '0'; \
+            ASSERT NOT EXISTS (SELECT FROM pg_prepared_statements); END $$";
+        database.execute_at(&url, other_client).await.unwrap();
+    }
+}
+
+async fn assert_a_comment_may_follow_the_last_semicolon(env: &TestEnv, database: &Database) {
+    let url = database.url();
+    for ending in ["; -- note", ";", "; /* a; */ ;"] {
+        let query = format!("SELECT id, '; -- kept' AS val FROM t{ending}");
+        collect(env, &query_source(&url, &query), "").await.succeeds();
+        assert_eq!(exported_lines(env).await[0], r#"{"id":1,"val":"; -- kept"}"#);
+    }
+    let two_statements = "SELECT 1 AS id) a; COMMIT; DELETE FROM t; SELECT * FROM (SELECT 1";
+    collect(env, &query_source(&url, two_statements), "").await.fails(1, "127.0.0.1");
+    database.execute("DO $$ BEGIN ASSERT EXISTS (SELECT FROM t); END $$").await;
 }
 
 #[tokio::test]

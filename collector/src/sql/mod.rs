@@ -4,10 +4,12 @@
 //!
 //! - `server`: the address and credentials of a database server.
 //! - [`mysql`]: connection options for MySQL and MariaDB, and the JSON form of their values.
+//! - [`mysql_query`]: makes sure that the result of a user's query is exact and complete.
 //! - `postgres`: connection settings for PostgreSQL.
 //! - [`row_writer`]: writes a row as a JSON object.
 
 pub mod mysql;
+pub mod mysql_query;
 pub(crate) mod postgres;
 pub mod row_writer;
 mod server;

@@ -16,9 +16,33 @@ const BINARY_CHARSET_ID: u16 = 63;
 /// The most digits that a fraction of a second can have.
 const MAX_FRACTION_DIGITS: u8 = 6;
 
+/// The largest packet that the protocol allows. A server sends rows and binlog events up to this
+/// size, even if its own `max_allowed_packet` is lower.
+pub const MAX_PACKET_BYTES: usize = 1 << 30;
+
+/// Every session variable that results depend on. A server may have other defaults for them.
+const SESSION_SETTINGS: [&str; 8] = [
+    "NAMES utf8mb4",
+    "time_zone = '+00:00'",
+    // A transaction that stays open would keep its old snapshot, and would block ALTER TABLE.
+    "autocommit = 1",
+    "completion_type = 'NO_CHAIN'",
+    // These two limits cut a result short without an error.
+    "sql_select_limit = 18446744073709551615",
+    "group_concat_max_len = 1073741824",
+    "sql_auto_is_null = 0",
+    // These two modes change values. The others stay, because a user's query may rely on them.
+    // The replacement is a comma, because the second mode turns an empty string into NULL.
+    "sql_mode = REPLACE(REPLACE(@@sql_mode, \
+     'PAD_CHAR_TO_FULL_LENGTH', ','), 'EMPTY_STRING_IS_NULL', ',')",
+];
+/// Hides uncommitted rows. The variable for this has no name that all servers know.
+const SET_ISOLATION_SQL: &str = "SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ";
+
 /// Returns the options for connecting to `server`.
 ///
-/// On such a connection, TIMESTAMP values are in UTC and text is in UTF-8.
+/// On such a connection, TIMESTAMP values are in UTC, text is in UTF-8, and each query sees the
+/// latest commit.
 pub fn options(server: &Server) -> mysql_async::Result<OptsBuilder> {
     init_tls();
     // The driver accepts only the scheme `mysql`, and the URL may have `mariadb`.
@@ -34,7 +58,7 @@ pub fn options(server: &Server) -> mysql_async::Result<OptsBuilder> {
         // By default, the driver would switch from the given address to the server's Unix socket.
         .prefer_socket(false)
         .ssl_opts(tls)
-        .init(vec!["SET NAMES utf8mb4, time_zone = '+00:00'"]))
+        .init(vec![format!("SET {}", SESSION_SETTINGS.join(", ")), SET_ISOLATION_SQL.into()]))
 }
 
 /// How the values of a column are written in JSON.

@@ -114,7 +114,8 @@ impl Database {
         wait_until("the database answers", async || self.execute_at(&url, sql).await.is_ok()).await;
     }
 
-    async fn execute_at(&self, url: &str, sql: &str) -> Result<(), Box<dyn Error>> {
+    /// Runs statements at `url`, which may lead to this server through a proxy.
+    pub async fn execute_at(&self, url: &str, sql: &str) -> Result<(), Box<dyn Error>> {
         if self.engine == DatabaseKind::Postgres {
             let (client, connection) = tokio_postgres::connect(url, tokio_postgres::NoTls).await?;
             // The connection ends when this block drops the client.

@@ -2,7 +2,7 @@
 //!
 //! - `env`: a Redis and a folder in which a test runs `snapsync`.
 //! - `process`, `node`: a running program, and an HTTP client for a running node.
-//! - `redis`, `database`, `rabbitmq`, `opensearch`: the servers that snapsync talks to.
+//! - `redis`, `database`, `pgbouncer`, `rabbitmq`, `opensearch`: the servers that snapsync talks to.
 //! - `proxy`, `interceptor`: inject faults into a TCP connection, or into calls to a store.
 //! - `certificates`: TLS certificates for the servers.
 //! - `ports`: ports that no other test uses.
@@ -14,6 +14,7 @@ mod env;
 mod interceptor;
 mod node;
 mod opensearch;
+mod pgbouncer;
 mod ports;
 mod process;
 mod proxy;
@@ -32,6 +33,7 @@ pub use self::{
     interceptor::{InterceptedStore, Interceptor, StoreCall},
     node::{HttpResponse, Node},
     opensearch::OpenSearch,
+    pgbouncer::PgBouncer,
     ports::free_port,
     process::{Process, Signal},
     proxy::{Proxy, ProxyFault},

@@ -3,11 +3,13 @@
 //! A single statement is a consistent read on every supported database. Each driver writes the
 //! rows as JSON Lines, and other threads parse those lines as they arrive.
 //!
-//! `mysql`, `postgres` and `sqlite` each run the query on one kind of database. The connection
-//! settings and the conversion of values are in [`crate::sql`].
+//! `mysql`, `postgres` and `sqlite` each run the query on one kind of database, and
+//! `postgres_syntax` finds where a statement ends. The connection settings and the conversion of
+//! values are in [`crate::sql`].
 
 mod mysql;
 mod postgres;
+mod postgres_syntax;
 mod sqlite;
 
 use std::{

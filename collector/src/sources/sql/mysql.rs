@@ -5,7 +5,8 @@ use mysql_async::{Conn, prelude::Queryable};
 use super::{QueryError, ReadContext, RowSink};
 use crate::sql::{
     Server,
-    mysql::{JsonEncoding, options},
+    mysql::{JsonEncoding, MAX_PACKET_BYTES, options},
+    mysql_query::{check_columns, incomplete_result_cause, prepare},
     row_writer::RowWriter,
 };
 
@@ -16,13 +17,16 @@ pub(super) async fn run_query(
     context: &ReadContext,
     mut sink: RowSink,
 ) -> Result<(), QueryError> {
-    let mut connection = Conn::new(options(server)?).await?;
+    let mut connection =
+        Conn::new(options(server)?.max_allowed_packet(Some(MAX_PACKET_BYTES))).await?;
     connection.query_drop("SET SESSION TRANSACTION READ ONLY").await?;
     connection.query_drop(set_timeout_statement(context.server_timeout_millis())).await?;
 
+    let statement = prepare(&mut connection, query).await?;
     // `exec_iter` uses the binary protocol. The text protocol would round a FLOAT to six digits.
-    let mut result = connection.exec_iter(query, ()).await?;
+    let mut result = connection.exec_iter(statement, ()).await?;
     let columns = result.columns_ref();
+    check_columns(columns).map_err(QueryError::InvalidResult)?;
     let names = columns.iter().map(|column| column.name_str().into()).collect();
     let encodings: Vec<_> = columns.iter().map(JsonEncoding::for_column).collect();
     let writer = RowWriter::new(names, &context.rules.types).map_err(QueryError::InvalidResult)?;
@@ -35,6 +39,9 @@ pub(super) async fn run_query(
     }
     sink.flush().await;
     result.drop_result().await?;
+    if let Some(cause) = incomplete_result_cause(&mut connection).await? {
+        return Err(QueryError::InvalidResult(cause));
+    }
     // All rows have arrived, so a failure to disconnect does not matter.
     let _ = connection.disconnect().await;
     Ok(())
