@@ -30,6 +30,11 @@ impl TablePattern {
         self.0.matches(table)
     }
 
+    /// Returns true if `table` matches without ignoring letter case.
+    pub(crate) fn matches_exactly(&self, table: &str) -> bool {
+        WildMatch::new(&self.0.pattern()).matches(table)
+    }
+
     /// Returns true if the pattern has a wildcard.
     pub(crate) fn is_glob(&self) -> bool {
         self.0.pattern_chars().iter().any(|character| matches!(character, '*' | '?'))

@@ -4,11 +4,14 @@ use std::{borrow::Cow, sync::Arc};
 
 use foldhash::HashMap;
 
-use super::{offsets::AckGuard, scheduler::QueueItem};
+use super::{
+    offsets::AckGuard,
+    scheduler::{Lane, QueueItem},
+};
 use crate::{
     error::Result,
-    model::{Key, Position, Row, RowAction},
-    origin::{Documents, Fetcher},
+    model::{Key, KeyOperation, Position, Row, RowAction},
+    origin::{Documents, Fetched, Fetcher},
     state::Checkpoint,
     targets::{KeyError, Mutation, SyncPhase, Target, WriteBatch},
 };
@@ -29,13 +32,35 @@ pub(super) struct PendingBatch {
     pub(super) position_after: Option<Arc<Position>>,
     /// The end of the last change that the route has read. A fetch must see that change.
     pub(super) newest_position: Option<Arc<Position>>,
+    /// The other keys that these changes turned out to affect. The route queues them after the
+    /// write, because they may be in flight in another request.
+    pub(super) follow_ups: Vec<QueueItem<AckGuard>>,
+}
+
+impl PendingBatch {
+    /// Adds a fetch of each of `keys`, which keeps the checkpoint before the batch's oldest change.
+    fn add_follow_ups(&mut self, keys: impl IntoIterator<Item = Key>) {
+        for key in keys {
+            let Some(oldest) = self.items.iter().min_by_key(|item| &item.guard) else { return };
+            let fetch = KeyOperation::new(RowAction::Fetch, Vec::new());
+            self.follow_ups.push(QueueItem {
+                key,
+                operation: KeyOperation { is_repeat: true, ..fetch },
+                lane: Lane::Common,
+                guard: oldest.guard.clone(),
+                changed_at: oldest.changed_at,
+            });
+        }
+    }
 }
 
 impl BatchWriter {
     /// Writes `batch` to the target, and returns the keys that failed.
-    pub(super) async fn write(&self, batch: &PendingBatch) -> Result<Vec<KeyError>> {
+    pub(super) async fn write(&self, batch: &mut PendingBatch) -> Result<Vec<KeyError>> {
         self.look_for_shared_keys(batch).await?;
-        let mut documents = self.load_documents(batch).await?;
+        let Fetched { mut documents, ambiguous_keys, equivalent_keys } =
+            self.load_documents(batch).await?;
+        batch.add_follow_ups(equivalent_keys);
         let tenant_filter = &batch.checkpoint.tenant_filter;
         let tenant_column = self.fetcher.route.tenant_column.as_deref();
         let mut key_errors = Vec::new();
@@ -51,6 +76,11 @@ impl BatchWriter {
                     });
                 }
                 RowAction::Delete => mutations.push(Mutation { key, json: None, old_locations }),
+                _ if ambiguous_keys.contains(key) => {
+                    let cause = "`fetch` returns more than one row for the key: \
+                                 make the query return one, for example with GROUP BY";
+                    key_errors.push(KeyError::permanent(key, cause));
+                }
                 RowAction::Patch(_) | RowAction::Fetch => match documents.remove(key) {
                     Some(Some(json)) if tenant_filter.excludes_document(&json, tenant_column) => {}
                     Some(document) => {
@@ -65,8 +95,8 @@ impl BatchWriter {
             }
         }
         // The position must not pass a key whose document is missing.
-        let position_after =
-            if key_errors.is_empty() { batch.position_after.as_deref() } else { None };
+        let is_complete = key_errors.is_empty() && batch.follow_ups.is_empty();
+        let position_after = batch.position_after.as_deref().filter(|_| is_complete);
         let write_batch = WriteBatch {
             mutations,
             phase: batch.phase,
@@ -106,30 +136,38 @@ impl BatchWriter {
     }
 
     /// Returns the whole documents of the keys that must be patched or fetched.
-    async fn load_documents(&self, batch: &PendingBatch) -> Result<Documents> {
-        let mut documents = self.apply_patches(batch).await?;
+    async fn load_documents(&self, batch: &PendingBatch) -> Result<Fetched> {
+        let mut fetched =
+            Fetched { documents: self.apply_patches(batch).await?, ..Fetched::default() };
         let mut keys = Vec::new();
+        let mut follow_up_keys = Vec::new();
         let mut last_changed_at = None;
         for item in &batch.items {
             let needs_document =
                 matches!(item.operation.action, RowAction::Patch(_) | RowAction::Fetch);
-            if needs_document && !documents.contains_key(&item.key) {
-                keys.push(item.key.clone());
+            if needs_document && !fetched.documents.contains_key(&item.key) {
+                let list = if item.operation.is_repeat { &mut follow_up_keys } else { &mut keys };
+                list.push(item.key.clone());
                 last_changed_at = last_changed_at.max(Some(item.changed_at));
             }
         }
-        let Some(last_changed_at) = last_changed_at else { return Ok(documents) };
+        let Some(last_changed_at) = last_changed_at else { return Ok(fetched) };
 
         if let Some(origin) = &self.fetcher.origin {
             origin.wait_until_visible(batch.newest_position.as_deref(), last_changed_at).await?;
         }
         if self.fetcher.can_fetch() {
-            documents.extend(self.fetcher.fetch(&keys).await?);
+            fetched.extend(self.fetcher.fetch_with_details(&keys).await?);
+            // A follow-up causes no other, or two equivalent keys would queue each other for ever.
+            if !follow_up_keys.is_empty() {
+                let follow_ups = self.fetcher.fetch_with_details(&follow_up_keys).await?;
+                fetched.extend(Fetched { equivalent_keys: Default::default(), ..follow_ups });
+            }
         } else if !self.target.capabilities().stores_rows {
             // A cache needs no document, because its keys are only deleted.
-            documents.extend(keys.into_iter().map(|key| (key, None)));
+            fetched.documents.extend(keys.into_iter().chain(follow_up_keys).map(|key| (key, None)));
         }
-        Ok(documents)
+        Ok(fetched)
     }
 
     /// Applies the batch's patches to the target's documents. It leaves out those that do not fit.

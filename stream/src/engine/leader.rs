@@ -269,9 +269,9 @@ impl LeaderLoop {
     fn start_write(&mut self, route_index: usize, now: Instant) {
         let route = &mut self.routes[route_index];
         let writer = route.writer().clone();
-        let (request, batch) = route.start_write(now);
+        let (request, mut batch) = route.start_write(now);
         let job = async move {
-            let result = writer.write(&batch).await;
+            let result = writer.write(&mut batch).await;
             let result = Box::new(WriteResult { request, batch: Some(batch), result });
             JobResult::Write { route_index, result }
         };

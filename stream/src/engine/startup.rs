@@ -92,7 +92,11 @@ async fn open_route(
     let origin_and_log = origin.map(Arc::as_ref).zip(log);
     let (checkpoint, recovery) = choose_checkpoint(start_mode, &config, origin_and_log).await?;
 
-    let writer = BatchWriter { target, fetcher: Fetcher::new(config, origin.cloned())? };
+    let fetcher = Fetcher::new(config.clone(), origin.cloned())?;
+    if let Some(log) = log {
+        fetcher.selection.update(&config, &log.tables);
+    }
+    let writer = BatchWriter { target, fetcher };
     let clock = task.context.clock.clone();
     let mut route = Route::new(name.clone(), writer, checkpoint, task.role, clock, Instant::now());
     match recovery {

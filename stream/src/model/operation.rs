@@ -40,7 +40,8 @@ pub(crate) struct KeyOperation {
     /// The table that the row is in, or was deleted from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) table: Option<Arc<str>>,
-    /// True if this only repeats an earlier delete, and so must not be repeated itself.
+    /// True if an earlier delivery caused this operation, which must therefore cause no other. It
+    /// repeats a delete, or fetches a key that is equivalent to a delivered one.
     #[serde(skip)]
     pub(crate) is_repeat: bool,
     /// How many of the merged changes gave a row this key, if another row could have it too.

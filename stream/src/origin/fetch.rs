@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 use parking_lot::Mutex;
-use serde::Deserialize;
-use serde_json::{json, value::RawValue};
-use snapsync_collector::{CellType, sql::row_writer::write_cell};
-use snapsync_common::net::http::describe_error;
 
-use super::{Origin, RowFilter, shared_keys::SharedKeyLog};
+use super::{
+    Origin, RowFilter,
+    http::fetch_by_http,
+    selection::{TableSelection, skipped_tables},
+    shared_keys::SharedKeyLog,
+};
 use crate::{
     Error,
     config::{Endpoint, FetchConfig, RouteConfig},
@@ -20,18 +21,48 @@ use crate::{
 
 /// The limit for the keys in one query for rows.
 const MAX_KEYS_PER_QUERY: usize = 1024;
-/// The limit for the body of an HTTP service's response.
-const MAX_RESPONSE_BYTES: usize = 256 << 20;
 
 /// The document of each key, or `None` if the key is known to have no document.
 ///
 /// If a key is not in the map, it is unknown whether that key has a document.
 pub(crate) type Documents = HashMap<Key, Option<String>>;
 
+/// The documents of some keys, and what else the route's query has shown.
+#[derive(Default)]
+pub(crate) struct Fetched {
+    pub(crate) documents: Documents,
+    /// The keys for which the query returned several different rows. `documents` has the last.
+    pub(crate) ambiguous_keys: HashSet<Key>,
+    /// The keys that were not asked for, but whose rows the query returned. The database treats
+    /// each as equal to a key that was, as most collations do with `TEA` and `tea`.
+    pub(crate) equivalent_keys: HashSet<Key>,
+}
+
+impl Fetched {
+    /// Adds a row that the route's query returned for the keys in `documents`.
+    fn add_row(&mut self, key: Key, json: String) {
+        let Some(document) = self.documents.get_mut(&key) else {
+            self.equivalent_keys.insert(key);
+            return;
+        };
+        if document.as_ref().is_some_and(|earlier| *earlier != json) {
+            self.ambiguous_keys.insert(key);
+        }
+        *document = Some(json);
+    }
+
+    pub(crate) fn extend(&mut self, other: Self) {
+        self.documents.extend(other.documents);
+        self.ambiguous_keys.extend(other.ambiguous_keys);
+        self.equivalent_keys.extend(other.equivalent_keys);
+    }
+}
+
 /// Reads the data that one route's target should contain.
 pub(crate) struct Fetcher {
     pub(crate) route: Arc<RouteConfig>,
     pub(crate) origin: Option<Arc<dyn Origin>>,
+    pub(crate) selection: TableSelection,
     method: FetchMethod,
     /// The cached result of [`tables`](Self::tables).
     cached_tables: Mutex<Option<Vec<Arc<TableSchema>>>>,
@@ -67,6 +98,7 @@ impl Fetcher {
             }
         };
         Ok(Self {
+            selection: TableSelection::new(&route),
             route,
             origin,
             method,
@@ -92,10 +124,19 @@ impl Fetcher {
         if let Some(tables) = self.cached_tables.lock().clone() {
             return Ok(tables);
         }
-        let pattern = &self.route.tables[0].table;
-        let tables = self.origin()?.tables(std::slice::from_ref(pattern)).await?;
+        let config = &self.route.tables[0];
+        let pattern = &config.table;
+        let mut tables = self.origin()?.tables(std::slice::from_ref(pattern)).await?;
+        let skipped = skipped_tables(config, &tables);
+        tables.retain(|table| {
+            skipped.iter().all(|skipped| skipped.name != table.name)
+                && !self.selection.skips(0, &table.name)
+        });
         if tables.is_empty() {
-            let cause = format!("no table matches {pattern}, or the user may not read it");
+            let cause = match skipped.first() {
+                Some(table) => table.to_string(),
+                None => format!("no table matches {pattern}, or the user may not read it"),
+            };
             return Err(Error::Setup(cause));
         }
         *self.cached_tables.lock() = Some(tables.clone());
@@ -145,22 +186,27 @@ impl Fetcher {
 
     /// Returns the documents that the target should contain for `keys`.
     pub(crate) async fn fetch(&self, keys: &[Key]) -> Result<Documents> {
-        let mut documents = Documents::default();
+        Ok(self.fetch_with_details(keys).await?.documents)
+    }
+
+    /// Does the same as [`fetch`](Self::fetch), and also returns what a delivery must act on.
+    pub(crate) async fn fetch_with_details(&self, keys: &[Key]) -> Result<Fetched> {
+        let mut fetched = Fetched::default();
         match &self.method {
-            FetchMethod::Rows => return self.get_rows(keys, &[]).await,
+            FetchMethod::Rows => fetched.documents = self.get_rows(keys, &[]).await?,
             FetchMethod::Sql { database, query, batch_size } => {
                 for chunk in keys.chunks(*batch_size) {
-                    documents.extend(self.fetch_by_sql(database.as_ref(), query, chunk).await?);
+                    fetched.extend(self.fetch_by_sql(database.as_ref(), query, chunk).await?);
                 }
             }
             FetchMethod::Http { client, endpoint, batch_size } => {
                 for chunk in keys.chunks(*batch_size) {
-                    let fetched = fetch_by_http(client, endpoint, chunk).await;
-                    documents.extend(fetched.map_err(|error| error.context(endpoint))?);
+                    let documents = fetch_by_http(client, endpoint, chunk).await;
+                    fetched.documents.extend(documents.map_err(|error| error.context(endpoint))?);
                 }
             }
         }
-        Ok(documents)
+        Ok(fetched)
     }
 
     async fn fetch_by_sql(
@@ -168,14 +214,23 @@ impl Fetcher {
         database: &dyn Origin,
         query: &str,
         keys: &[Key],
-    ) -> Result<Documents> {
+    ) -> Result<Fetched> {
         let tables = if self.origin.is_some() { self.tables().await? } else { Vec::new() };
         let key_table = tables.first().map(Arc::as_ref);
         let rows = database.query(query, key_table, self.route.key_columns(), keys).await?;
         self.shared_keys.start_lookup(&self.route).add("`fetch`", &rows);
-        let mut documents = all_absent(keys);
-        self.add_rows(&mut documents, rows)?;
-        Ok(documents)
+        let mut fetched = Fetched { documents: all_absent(keys), ..Fetched::default() };
+        for row in rows {
+            if let Some(key) = self.key_of(&row)? {
+                fetched.add_row(key, self.route.document(row.into_json()));
+            }
+        }
+        Ok(fetched)
+    }
+
+    fn key_of(&self, row: &Row) -> Result<Option<Key>> {
+        let key = row.key(self.route.key_columns());
+        key.map_err(|cause| Error::Setup(cause).context("`fetch` must return the key"))
     }
 
     /// Stores each row as the document of its key, if that key is already in `documents`.
@@ -183,9 +238,7 @@ impl Fetcher {
     /// Other rows are ignored. A query returns them if a collation treats different keys as equal.
     fn add_rows(&self, documents: &mut Documents, rows: Vec<Row>) -> Result<()> {
         for row in rows {
-            let key = row
-                .key(self.route.key_columns())
-                .map_err(|cause| Error::Setup(cause).context("`fetch` must return the key"))?;
+            let key = self.key_of(&row)?;
             if let Some(document) = key.and_then(|key| documents.get_mut(&key)) {
                 *document = Some(self.route.document(row.into_json()));
             }
@@ -201,58 +254,4 @@ fn all_absent(keys: &[Key]) -> Documents {
 
 fn missing_origin_error() -> Error {
     Error::Setup("this needs `origin`: a database to read rows from".into())
-}
-
-/// Asks an HTTP service for the documents of `keys`.
-///
-/// The request and the response have the same format as those of a node's `lookup` route.
-async fn fetch_by_http(
-    client: &reqwest::Client,
-    endpoint: &Endpoint,
-    keys: &[Key],
-) -> Result<Documents> {
-    let unavailable = |error| Error::Unavailable(describe_error(error));
-    let request = client.post(endpoint.url.0.clone()).json(&json!({ "keys": keys }));
-    let response = request.send().await.map_err(unavailable)?;
-    let mut response = response.error_for_status().map_err(unavailable)?;
-    let mut body = Vec::new();
-    while let Some(chunk) = response.chunk().await.map_err(unavailable)? {
-        body.extend(chunk);
-        if body.len() > MAX_RESPONSE_BYTES {
-            let cause = "the answer is larger than the limit of 256 MiB: lower `batch`";
-            return Err(Error::Setup(cause.into()));
-        }
-    }
-    parse_response(&body, keys).map_err(|cause| {
-        Error::Setup(format!(r#"expected {{"records": {{KEY: object or null}}}}: {cause}"#))
-    })
-}
-
-/// Returns the documents of those `keys` that the response mentions.
-fn parse_response(body: &[u8], keys: &[Key]) -> Result<Documents, String> {
-    #[derive(Deserialize)]
-    struct LookupResponse<'a> {
-        #[serde(borrow)]
-        records: std::collections::HashMap<String, Option<&'a RawValue>>,
-    }
-    let LookupResponse { records } =
-        serde_json::from_slice(body).map_err(|error| error.to_string())?;
-    let mut documents = Documents::default();
-    for key in keys {
-        if let Some(record) = records.get(&**key) {
-            let document = record.map(compact_object).transpose()?;
-            documents.insert(key.clone(), document);
-        }
-    }
-    Ok(documents)
-}
-
-/// Returns `record` without whitespace. Fails unless it is a JSON object.
-fn compact_object(record: &RawValue) -> Result<String, String> {
-    let mut compacted = Vec::new();
-    write_cell(record.get(), CellType::Json, &mut compacted)?;
-    match String::from_utf8(compacted) {
-        Ok(json) if json.starts_with('{') => Ok(json),
-        _ => Err("a record is no object".into()),
-    }
 }

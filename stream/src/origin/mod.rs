@@ -3,11 +3,14 @@
 //! The [`Origin`] trait hides the kind of database.
 //!
 //! - `mysql` implements it for MySQL and MariaDB.
-//! - `fetch` reads a route's current rows and documents, from an origin or an HTTP service.
+//! - `fetch` reads a route's current rows and documents, from an origin or through `http`.
+//! - `selection` decides which of the tables that match a pattern are not followed.
 //! - `shared_keys` logs the keys that several rows have.
 
 mod fetch;
+mod http;
 pub(crate) mod mysql;
+mod selection;
 mod shared_keys;
 
 use std::{sync::Arc, time::Duration};
@@ -17,7 +20,7 @@ use futures_util::stream::BoxStream;
 use snapsync_collector::sql::Server;
 use tokio::time::Instant;
 
-pub(crate) use self::fetch::{Documents, Fetcher};
+pub(crate) use self::fetch::{Documents, Fetched, Fetcher};
 use self::mysql::{MysqlDatabase, MysqlOrigin};
 use crate::{
     config::{RouteConfig, SourceConfig, TablePattern},
@@ -58,7 +61,7 @@ pub(crate) trait Origin: Send + Sync {
 
     /// Runs a route's `fetch` query, with `keys` in the place of `{keys}`.
     ///
-    /// `key_table` gives the types of the key columns. Without it, the keys are sent as text.
+    /// `key_table` gives the types of the key columns. Without it, the query's result does.
     async fn query(
         &self,
         sql: &str,

@@ -45,7 +45,7 @@ impl Route {
                 Event::Row(change) if !should_skip => {
                     if last_table != Some(&change.table) {
                         last_table = Some(&change.table);
-                        table_configs = matching_tables(&config, &change.table).collect();
+                        table_configs = self.matching_tables(&config, &change.table);
                     }
                     for table in &table_configs {
                         for item in self.receive_change(change, table, &guard, dead_letters, now) {
@@ -57,7 +57,10 @@ impl Route {
                         }
                     }
                 }
-                Event::ResyncRequired(event) => self.handle_resync_event(event),
+                Event::ResyncRequired(event) => {
+                    self.handle_resync_event(event);
+                    last_table = None;
+                }
                 Event::TransactionRestarted => self.backlog.drop_staged(),
                 _ => {}
             }
@@ -79,7 +82,7 @@ impl Route {
     ) {
         let config = self.writer.fetcher.route.clone();
         let guard = self.offsets.track(self.clock.now());
-        for table in matching_tables(&config, &change.table) {
+        for table in self.matching_tables(&config, &change.table) {
             for item in self.receive_change(change, table, &guard, dead_letters, now) {
                 self.retry_key(item.key, item.operation, now);
             }
@@ -108,7 +111,7 @@ impl Route {
         self.enqueue(QueueItem { key, operation, lane: Lane::Common, guard, changed_at: now });
     }
 
-    fn enqueue(&mut self, item: QueueItem<AckGuard>) {
+    pub(super) fn enqueue(&mut self, item: QueueItem<AckGuard>) {
         self.resync.record_change(&item.key);
         let was_merged = self.backlog.enqueue(item, &self.flow);
         self.counts.merged += u64::from(was_merged);
@@ -163,6 +166,15 @@ impl Route {
         key_changes.into_iter().map(to_item).collect()
     }
 
+    /// Returns the entries in the route's list of tables that follow the table `name`.
+    fn matching_tables<'a>(&self, route: &'a RouteConfig, name: &str) -> Vec<&'a TableConfig> {
+        let selection = &self.writer.fetcher.selection;
+        let entries = route.tables.iter().enumerate();
+        let matching = entries
+            .filter(|(index, entry)| entry.table.matches(name) && !selection.skips(*index, name));
+        matching.map(|(_, entry)| entry).collect()
+    }
+
     fn dead_letter_for(&self, change: &RowChange, cause: String) -> DeadLetter {
         // An inexact value is left out, so that a retry cannot take it for an exact one.
         let to_json = |row: &Row| {
@@ -194,6 +206,7 @@ impl Route {
         };
         self.writer.fetcher.invalidate_cache();
         if let Some(tables) = &event.schema {
+            self.writer.fetcher.selection.update(&config, tables);
             self.base_checkpoint.schema = Some(route_schema_fingerprint(&config, tables));
         }
         let has_one_table = matches!(&config.tables[..], [only] if !only.table.is_glob());
@@ -206,14 +219,6 @@ impl Route {
             _ => self.request_resync(ResyncScope::all(), &cause),
         }
     }
-}
-
-/// Returns the entries in the route's list of tables that match the table `name`.
-fn matching_tables<'a>(
-    route: &'a RouteConfig,
-    name: &str,
-) -> impl Iterator<Item = &'a TableConfig> {
-    route.tables.iter().filter(move |followed| followed.table.matches(name))
 }
 
 /// Returns true if `route` follows the table `name`. The name may be a pattern, which stands for

@@ -94,6 +94,7 @@ impl Route {
             checkpoint: self.checkpoint(),
             position_after,
             newest_position: self.offsets.newest_position().cloned(),
+            follow_ups: Vec::new(),
         };
         (request, batch)
     }

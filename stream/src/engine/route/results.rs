@@ -111,6 +111,9 @@ impl Route {
                 self.backlog.defer(item, now + delay);
             }
         }
+        for item in batch.follow_ups {
+            self.enqueue(item);
+        }
         if batch.phase == SyncPhase::ResyncComplete && self.resync.finish_final_write() {
             self.counts.resyncs += 1;
             tracing::info!(route = %self.name, "the target is in sync");

@@ -2,38 +2,49 @@
 //!
 //! - `adapter` implements [`Origin`](super::Origin) with the other files.
 //! - `schema` describes tables, and `types` handles the types of their columns.
+//! - `charset` and `labels` ask the server for the text that stored values stand for.
 //! - `rows` reads the rows of some keys, and `scan` reads a whole table.
 //! - `expression` writes the SQL that stores a value exactly.
 //! - `position` asks where the binlog ends, and which commits are visible.
-//! - `checks` finds problems in settings, grants and tables.
+//! - `server_checks` finds problems in settings and grants, and `table_checks` in tables.
 //! - `statement` tells what an SQL statement does, from the tokens that `tokenizer` finds in it.
 
 mod adapter;
-mod checks;
+mod charset;
 mod expression;
+mod labels;
 mod position;
 mod rows;
 mod scan;
 mod schema;
+mod server_checks;
 pub(crate) mod statement;
+mod table_checks;
 mod tokenizer;
 mod types;
 
-use std::{fmt, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
+use foldhash::HashMap;
 use mysql_async::{
-    Conn, IsolationLevel, Opts, Pool, PoolConstraints, PoolOpts, Transaction, TxOpts,
+    Conn, IsolationLevel, Opts, OptsBuilder, Pool, PoolConstraints, PoolOpts, Transaction, TxOpts,
     prelude::Queryable,
 };
 use parking_lot::Mutex;
-use snapsync_collector::sql::{Server, mysql::options, root_cause};
+pub(crate) use snapsync_collector::sql::mysql_query::quote_identifier;
+use snapsync_collector::sql::{
+    Server,
+    mysql::{MAX_PACKET_BYTES, options},
+    root_cause,
+};
 use tokio::time::timeout;
 
 pub(crate) use self::{
     adapter::MysqlOrigin,
+    charset::Charset,
     expression::value_expression,
     rows::{convert_rows, key_condition},
-    schema::quote_identifier,
+    schema::is_system_database,
     types::member_labels,
 };
 use crate::{Error, error::Result, model::BinlogPosition};
@@ -55,6 +66,8 @@ pub(crate) struct MysqlDatabase {
     pool: Pool,
     /// Queries are known to see every commit up to this position.
     visible_position: Mutex<Option<BinlogPosition>>,
+    /// The character sets that have been read from the server, by name.
+    charsets: Mutex<HashMap<String, Arc<Charset>>>,
 }
 
 impl MysqlDatabase {
@@ -72,12 +85,15 @@ impl MysqlDatabase {
             pool: Pool::new(options.clone()),
             options,
             visible_position: Mutex::new(None),
+            charsets: Mutex::default(),
         })
     }
 
-    /// Opens a connection that does not belong to the pool.
+    /// Opens a connection for reading the binlog. It does not belong to the pool.
     pub(crate) async fn connect(&self) -> Result<Conn> {
-        self.with_timeout(async { Ok(Conn::new(self.options.clone()).await?) }).await
+        let options = OptsBuilder::from_opts(self.options.clone());
+        let options = options.max_allowed_packet(Some(MAX_PACKET_BYTES));
+        self.with_timeout(async { Ok(Conn::new(options).await?) }).await
     }
 
     /// Takes a connection from the pool. Call it inside [`with_timeout`](Self::with_timeout).

@@ -3,14 +3,14 @@
 use std::iter::repeat_n;
 
 use foldhash::HashSet;
-use mysql_async::{Value, prelude::Queryable};
-use snapsync_collector::sql::mysql::JsonEncoding;
+use mysql_async::{Conn, Value, consts::ColumnType::MYSQL_TYPE_NEWDECIMAL, prelude::Queryable};
+use snapsync_collector::sql::{mysql::JsonEncoding, mysql_query};
 
 use super::{MysqlDatabase, quote_identifier};
 use crate::{
     Error,
     error::Result,
-    model::{Column, JSON_NULL, Key, Row, RowHeader, TableSchema, split_key},
+    model::{Column, ColumnType, JSON_NULL, Key, Row, RowHeader, TableSchema, split_key},
 };
 
 /// The text in a route's `fetch` query that is replaced with the list of keys.
@@ -57,7 +57,7 @@ impl MysqlDatabase {
 
     /// Runs a route's `fetch` query, with `keys` in the place of `{keys}`.
     ///
-    /// `key_table` gives the types of the key columns. Without it, the keys are sent as text.
+    /// `key_table` gives the types of the key columns. Without it, the query's result does.
     pub(super) async fn run_fetch_query(
         &self,
         sql: &str,
@@ -65,23 +65,60 @@ impl MysqlDatabase {
         key_columns: &[String],
         keys: &[Key],
     ) -> Result<Vec<Row>> {
-        let untyped: Vec<_> = key_columns.iter().map(|name| Column::untyped(name)).collect();
-        let columns = match key_table {
-            Some(table) => table.key_columns(key_columns)?,
-            None => untyped.iter().collect(),
-        };
-        let Some((list, list_params)) = key_list(&columns, keys) else { return Ok(Vec::new()) };
-        let list_count = sql.matches(KEYS_PLACEHOLDER).count();
-        let params: Vec<Value> = repeat_n(list_params, list_count).flatten().collect();
         let select = async {
             let mut connection = self.get_connection().await?;
-            let statement = connection.prep(sql.replace(KEYS_PLACEHOLDER, &list)).await?;
+            let inferred;
+            let columns = match key_table {
+                Some(table) => table.key_columns(key_columns)?,
+                None => {
+                    inferred = infer_key_columns(&mut connection, sql, key_columns).await?;
+                    inferred.iter().collect()
+                }
+            };
+            let Some((list, list_params)) = key_list(&columns, keys) else { return Ok(Vec::new()) };
+            let list_count = sql.matches(KEYS_PLACEHOLDER).count();
+            let params: Vec<Value> = repeat_n(list_params, list_count).flatten().collect();
+
+            let sql = sql.replace(KEYS_PLACEHOLDER, &list);
+            let statement = mysql_query::prepare(&mut connection, &sql).await?;
             check_result_columns(&statement.columns(), key_columns)?;
-            Ok(connection.exec(statement, params).await?)
+            let rows: Vec<mysql_async::Row> = connection.exec(statement, params).await?;
+            if let Some(row) = rows.first() {
+                mysql_query::check_columns(row.columns_ref()).map_err(Error::Setup)?;
+            }
+            match mysql_query::incomplete_result_cause(&mut connection).await? {
+                Some(cause) => Err(Error::Setup(cause)),
+                None => Ok(rows),
+            }
         };
         let rows = self.with_timeout(select).await?;
         convert_rows(&rows, 0)
     }
+}
+
+/// Describes the key columns of a `fetch` query from its result.
+///
+/// Every column but a DECIMAL counts as text, which a server converts without loss.
+async fn infer_key_columns(
+    connection: &mut Conn,
+    sql: &str,
+    key_columns: &[String],
+) -> Result<Vec<Column>> {
+    let one_key = format!("({})", vec!["?"; key_columns.len()].join(","));
+    let statement = connection.prep(sql.replace(KEYS_PLACEHOLDER, &one_key)).await?;
+    let result_columns = statement.columns();
+    let describe = |name: &String| {
+        let found = result_columns.iter().find(|found| found.name_str().eq_ignore_ascii_case(name));
+        match found {
+            Some(found) if found.column_type() == MYSQL_TYPE_NEWDECIMAL => Column {
+                column_type: ColumnType::Number,
+                declared_type: format!("decimal(65,{})", found.decimals()),
+                ..Column::untyped(name)
+            },
+            _ => Column::untyped(name),
+        }
+    };
+    Ok(key_columns.iter().map(describe).collect())
 }
 
 /// Fails if the result of a `fetch` query has two columns with one name, or lacks a key column.
@@ -115,7 +152,7 @@ pub(crate) fn key_condition(columns: &[&Column], keys: &[Key]) -> Option<(String
 /// Keys that do not fit the types of `columns` are left out. Returns `None` if no key remains.
 fn key_list(columns: &[&Column], keys: &[Key]) -> Option<(String, Vec<Value>)> {
     let to_params = |parts: Vec<&str>| -> Option<Vec<Value>> {
-        columns.iter().zip(parts).map(|(column, part)| column.column_type.to_param(part)).collect()
+        columns.iter().zip(parts).map(|(column, part)| column.key_to_param(part)).collect()
     };
     let split_keys = keys.iter().flat_map(|key| split_key(key, columns.len()));
     let mut tuples: Vec<_> = split_keys.filter_map(to_params).collect();
@@ -125,11 +162,9 @@ fn key_list(columns: &[&Column], keys: &[Key]) -> Option<(String, Vec<Value>)> {
     let last = tuples.last()?.clone();
     tuples.resize(tuples.len().next_power_of_two(), last);
 
-    let placeholder = if columns.len() == 1 {
-        "?".into()
-    } else {
-        format!("({})", vec!["?"; columns.len()].join(","))
-    };
+    let placeholders: Vec<_> = columns.iter().map(|column| column.placeholder()).collect();
+    let placeholders = placeholders.join(",");
+    let placeholder = if columns.len() == 1 { placeholders } else { format!("({placeholders})") };
     let list = vec![placeholder; tuples.len()].join(",");
     Some((list, tuples.concat()))
 }

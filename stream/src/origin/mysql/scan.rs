@@ -104,16 +104,17 @@ impl TableScan {
     /// The query selects the order columns again after the wanted columns, for the next cursor.
     fn next_query(&self) -> Result<(String, Vec<Value>)> {
         let order: Vec<_> = self.order_columns.iter().map(|name| quote_identifier(name)).collect();
+        let order_columns = self.table.key_columns(&self.order_columns)?;
         let mut condition = self.condition.clone();
         let mut params = self.condition_params.clone();
         if let ScanPosition::After(values) = &self.cursor {
-            let (after_cursor, cursor_params) = after_condition(&order, values);
+            let (after_cursor, cursor_params) = after_condition(&order_columns, values);
             condition = format!("({condition}) AND ({after_cursor})");
             params.extend(cursor_params);
         }
 
         let mut select_list = self.table.select_list(&self.columns);
-        for column in self.table.key_columns(&self.order_columns)? {
+        for column in order_columns {
             select_list += ", ";
             select_list += &cursor_expression(column);
         }
@@ -130,13 +131,16 @@ impl TableScan {
 ///
 /// For two columns it is `(a > ?) OR (a <=> ? AND b > ?)`. The shorter `(a, b) > (?, ?)` would make
 /// MySQL read the index from its start.
-fn after_condition(quoted_columns: &[String], values: &[Value]) -> (String, Vec<Value>) {
+fn after_condition(columns: &[&Column], values: &[Value]) -> (String, Vec<Value>) {
+    let compare = |column: &Column, operator: &str| {
+        format!("{} {operator} {}", quote_identifier(&column.name), column.placeholder())
+    };
     let mut alternatives = Vec::new();
     let mut params = Vec::new();
-    for (index, column) in quoted_columns.iter().enumerate() {
+    for (index, column) in columns.iter().enumerate() {
         let earlier_are_equal: String =
-            quoted_columns[..index].iter().map(|earlier| format!("{earlier} <=> ? AND ")).collect();
-        alternatives.push(format!("({earlier_are_equal}{column} > ?)"));
+            columns[..index].iter().map(|earlier| compare(earlier, "<=>") + " AND ").collect();
+        alternatives.push(format!("({earlier_are_equal}{})", compare(column, ">")));
         params.extend_from_slice(&values[..=index]);
     }
     (alternatives.join(" OR "), params)
@@ -208,9 +212,10 @@ mod tests {
 
     #[test]
     fn the_cursor_condition_compares_one_column_after_another() {
-        let columns = ["a".to_owned(), "b".to_owned()];
+        let decimal = Column { declared_type: "decimal(20,2)".into(), ..Column::untyped("b") };
+        let columns = [&Column::untyped("a"), &decimal];
         let (condition, params) = after_condition(&columns, &[Value::Int(1), Value::Int(2)]);
-        assert_eq!(condition, "(a > ?) OR (a <=> ? AND b > ?)");
+        assert_eq!(condition, "(`a` > ?) OR (`a` <=> ? AND `b` > CAST(? AS DECIMAL(65, 2)))");
         assert_eq!(params, [1, 1, 2].map(Value::Int));
     }
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use mysql_async::{Conn, prelude::Queryable};
 
-use super::MysqlDatabase;
+use super::{MysqlDatabase, quote_identifier};
 use crate::{
     config::TablePattern,
     error::Result,
@@ -12,8 +12,7 @@ use crate::{
 };
 
 const TABLES_SQL: &str = "SELECT TABLE_SCHEMA, TABLE_NAME FROM information_schema.TABLES \
-    WHERE TABLE_TYPE = 'BASE TABLE' AND LOWER(CONCAT(TABLE_SCHEMA, '.', TABLE_NAME)) LIKE ? \
-    AND TABLE_SCHEMA NOT IN ('mysql', 'sys', 'performance_schema')";
+    WHERE TABLE_TYPE = 'BASE TABLE' AND LOWER(CONCAT(TABLE_SCHEMA, '.', TABLE_NAME)) LIKE ?";
 const COLUMNS_SQL: &str = "SELECT COLUMN_NAME, COLUMN_TYPE, CHARACTER_SET_NAME, EXTRA, IS_NULLABLE \
     FROM information_schema.COLUMNS \
     WHERE TABLE_SCHEMA = ? AND TABLE_NAME = ? ORDER BY ORDINAL_POSITION";
@@ -26,15 +25,9 @@ impl MysqlDatabase {
     pub(crate) async fn tables(&self, patterns: &[TablePattern]) -> Result<Vec<Arc<TableSchema>>> {
         let mut tables = BTreeMap::new();
         for pattern in patterns {
-            let list_tables = async {
-                let mut connection = self.get_connection().await?;
-                Ok(connection.exec(TABLES_SQL, (pattern.to_like_pattern(),)).await?)
-            };
-            let candidates: Vec<(String, String)> = self.with_timeout(list_tables).await?;
-            for (database, table) in candidates {
+            for (database, table) in self.table_names(pattern).await? {
                 let name = format!("{database}.{table}");
-                // The LIKE pattern may match more tables than `pattern` does.
-                if !pattern.matches(&name) || tables.contains_key(&name) {
+                if tables.contains_key(&name) {
                     continue;
                 }
                 if let Some(schema) = self.table(&database, &table).await? {
@@ -43,6 +36,23 @@ impl MysqlDatabase {
             }
         }
         Ok(tables.into_values().collect())
+    }
+
+    /// Returns the database and the name of each table that matches `pattern`.
+    pub(super) async fn table_names(
+        &self,
+        pattern: &TablePattern,
+    ) -> Result<Vec<(String, String)>> {
+        let list_tables = async {
+            let mut connection = self.get_connection().await?;
+            Ok(connection.exec(TABLES_SQL, (pattern.to_like_pattern(),)).await?)
+        };
+        let mut names: Vec<(String, String)> = self.with_timeout(list_tables).await?;
+        // The LIKE pattern may match more tables than `pattern` does.
+        names.retain(|(database, table)| {
+            !is_system_database(database) && pattern.matches(&format!("{database}.{table}"))
+        });
+        Ok(names)
     }
 
     /// Returns the schema of one table, or `None` if the table does not exist.
@@ -102,7 +112,7 @@ async fn read_indexes(
     Ok(indexes)
 }
 
-/// Quotes the name of a database, table or column for use in SQL.
-pub(crate) fn quote_identifier(name: &str) -> String {
-    format!("`{}`", name.replace('`', "``"))
+/// Returns true for the server's own databases, whose tables are never followed.
+pub(crate) fn is_system_database(name: &str) -> bool {
+    matches!(name, "mysql" | "sys" | "performance_schema" | "information_schema")
 }

@@ -1,59 +1,93 @@
 //! Splits an SQL statement into words, quoted strings and punctuation marks.
 
+/// The rules that differ between servers and sessions, and that a logged statement does not state.
+#[derive(Clone, Copy)]
+pub(super) struct Dialect {
+    /// The quotes inside which a backslash escapes the next character. That depends on `sql_mode`.
+    escaping_quotes: &'static [u8],
+    /// MariaDB executes the content of a `/*M! … */` comment, and MySQL does not.
+    is_mariadb: bool,
+}
+
+impl Dialect {
+    /// Returns the dialects in which `sql` may have different tokens. The usual one comes first.
+    pub(super) fn candidates(sql: &str) -> Vec<Self> {
+        // These are the default, ANSI_QUOTES and NO_BACKSLASH_ESCAPES.
+        let quote_rules: &[&[u8]] = if sql.contains('\\') { &[b"'\"", b"'", b""] } else { &[b""] };
+        let servers: &[bool] = if sql.contains("/*M!") { &[true, false] } else { &[true] };
+        let mut dialects = Vec::new();
+        for &escaping_quotes in quote_rules {
+            dialects.extend(servers.iter().map(|&is_mariadb| Self { escaping_quotes, is_mariadb }));
+        }
+        dialects
+    }
+}
+
 /// Returns the tokens of `sql`, without whitespace, semicolons and comments.
 ///
 /// The content of a `/*! … */` comment is kept, because the server executes it.
-pub(super) fn tokenize(mut sql: &str) -> Vec<&str> {
+pub(super) fn tokenize(mut sql: &str, dialect: Dialect) -> Vec<&str> {
     let mut tokens = Vec::new();
+    let mut is_in_executable_comment = false;
     while let Some(first) = sql.chars().next() {
-        if let Some(length) = ignored_length(sql, first) {
-            sql = &sql[length..];
-            continue;
+        if let Some(content) = executable_comment_content(sql, dialect) {
+            is_in_executable_comment = true;
+            sql = content;
+        } else if is_in_executable_comment && let Some(rest) = sql.strip_prefix("*/") {
+            is_in_executable_comment = false;
+            sql = rest;
+        } else if let Some(rest) = skip_comment(sql) {
+            sql = rest;
+        } else if first == ';' || is_space(first) {
+            sql = &sql[1..];
+        } else {
+            let (token, rest) = sql.split_at(token_length(sql, first, dialect));
+            tokens.push(token);
+            sql = rest;
         }
-        let (token, rest) = sql.split_at(token_length(sql, first));
-        tokens.push(token);
-        sql = rest;
     }
     tokens
 }
 
-/// Returns how many bytes to skip at the start of `sql`, or `None` if a token starts there.
-fn ignored_length(sql: &str, first: char) -> Option<usize> {
-    let end_of = |mark: &str| sql.find(mark).map_or(sql.len(), |index| index + mark.len());
-    if sql.starts_with("/*!") || sql.starts_with("/*M!") {
-        // Only the opening mark and the version number of an executable comment are skipped.
-        let opening_length = end_of("!");
-        let version_length = sql[opening_length..].bytes().take_while(u8::is_ascii_digit).count();
-        Some(opening_length + version_length)
-    } else if sql.starts_with("*/") {
-        // This closes an executable comment.
-        Some("*/".len())
-    } else if sql.starts_with("/*") {
-        Some(end_of("*/"))
-    } else if first == '#' || sql.starts_with("-- ") {
-        Some(end_of("\n"))
-    } else if first == ';' || (first.is_ascii() && first.is_whitespace()) {
-        Some(1)
+/// If `sql` starts with an executable comment, returns what follows its mark and version number.
+fn executable_comment_content(sql: &str, dialect: Dialect) -> Option<&str> {
+    let for_mariadb = sql.strip_prefix("/*M!").filter(|_| dialect.is_mariadb);
+    let content = sql.strip_prefix("/*!").or(for_mariadb)?;
+    Some(content.trim_start_matches(|next: char| next.is_ascii_digit()))
+}
+
+/// If `sql` starts with a comment, returns what follows it.
+fn skip_comment(sql: &str) -> Option<&str> {
+    let (content, end_mark) = if let Some(content) = sql.strip_prefix("/*") {
+        (content, "*/")
+    } else if let Some(content) = sql.strip_prefix("--") {
+        // Without a space or a control character after them, these are two minus signs.
+        (content.chars().next().is_none_or(is_space).then_some(content)?, "\n")
     } else {
-        None
-    }
+        (sql.strip_prefix('#')?, "\n")
+    };
+    Some(content.split_once(end_mark).map_or("", |(_, rest)| rest))
+}
+
+fn is_space(character: char) -> bool {
+    character == ' ' || character.is_ascii_control()
 }
 
 /// Returns the length of the token at the start of `sql`.
-fn token_length(sql: &str, first: char) -> usize {
+fn token_length(sql: &str, first: char, dialect: Dialect) -> usize {
     match first {
-        '\'' | '"' | '`' => quoted_length(sql.as_bytes()),
+        '\'' | '"' | '`' => quoted_length(sql.as_bytes(), dialect),
         _ if is_word_char(first) => sql.find(|next| !is_word_char(next)).unwrap_or(sql.len()),
         _ => 1,
     }
 }
 
 /// Returns the length of the quoted string or name at the start of `sql`, including its quotes.
-fn quoted_length(sql: &[u8]) -> usize {
+fn quoted_length(sql: &[u8], dialect: Dialect) -> usize {
     let quote = sql[0];
     let mut index = 1;
     while let Some(&byte) = sql.get(index) {
-        let is_backslash_escape = byte == b'\\' && quote != b'`';
+        let is_backslash_escape = byte == b'\\' && dialect.escaping_quotes.contains(&quote);
         let is_doubled_quote = byte == quote && sql.get(index + 1) == Some(&quote);
         if is_backslash_escape || is_doubled_quote {
             index += 2;

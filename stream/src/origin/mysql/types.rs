@@ -40,7 +40,7 @@ impl ColumnType {
     /// Converts a value, in the form that it has in a row's JSON, to a statement parameter.
     ///
     /// Returns `None` if `text` cannot be a value of this type.
-    pub(super) fn to_param(&self, text: &str) -> Option<Value> {
+    fn to_param(&self, text: &str) -> Option<Value> {
         match self {
             Self::Integer { .. } | Self::Bits => parse_integer(text),
             // A YEAR column would read the string "0" as the year 2000.
@@ -56,6 +56,30 @@ impl ColumnType {
 }
 
 impl Column {
+    /// Returns the placeholder for a parameter that is compared with this column.
+    pub(super) fn placeholder(&self) -> String {
+        match self.decimal_scale() {
+            // A DECIMAL is sent as a string, and a server would compare the two as doubles.
+            Some(scale) => format!("CAST(? AS DECIMAL(65, {scale}))"),
+            None => "?".into(),
+        }
+    }
+
+    /// Converts a part of a key to a parameter. Returns `None` if this column cannot have it.
+    pub(super) fn key_to_param(&self, text: &str) -> Option<Value> {
+        // A server would read any text that is no number as zero.
+        if self.column_type == ColumnType::Number && !text.parse().is_ok_and(f64::is_finite) {
+            return None;
+        }
+        self.column_type.to_param(text)
+    }
+
+    /// Returns the number of digits after the point, if this is a DECIMAL column.
+    fn decimal_scale(&self) -> Option<&str> {
+        let (size, _) = self.declared_type.strip_prefix("decimal(")?.split_once(')')?;
+        Some(size.split_once(',').map_or("0", |(_, scale)| scale))
+    }
+
     /// Returns the statement parameter that stores `json` in this column.
     pub(crate) fn json_to_param(&self, json: &str) -> Result<Value, String> {
         match (json_to_text(json), &self.column_type) {

@@ -7,9 +7,10 @@
 use std::{
     io,
     net::{Ipv4Addr, Ipv6Addr},
+    sync::Arc,
 };
 
-use encoding_rs::{Encoding, UTF_8};
+use foldhash::HashMap;
 use mysql_common::{
     Value,
     binlog::{events::TableMapEvent, value::BinlogValue},
@@ -21,14 +22,21 @@ use snapsync_collector::sql::{
     row_writer::{write_binary, write_json},
 };
 
-use super::json;
+use super::{
+    address::format_inet6,
+    json,
+    labels::{FoundLabels, Labels},
+};
 use crate::{
     model::{Column, ColumnType},
-    origin::mysql::member_labels,
+    origin::mysql::Charset,
 };
 
 /// MySQL's limit for the digits after the point in a time.
 const MAX_TIME_PRECISION: u8 = 6;
+
+/// Character sets by name.
+pub(super) type Charsets = HashMap<String, Arc<Charset>>;
 
 /// Decodes the values of one column.
 #[derive(Debug)]
@@ -36,8 +44,10 @@ pub(super) struct CellDecoder {
     binlog_type: BinlogType,
     /// The type's parameters from the table map event, such as a length or a precision.
     metadata: Vec<u8>,
-    /// The character set, if the column has one.
-    encoding: Option<&'static Encoding>,
+    /// The character set of a text column.
+    charset: Option<Arc<Charset>>,
+    /// The labels of an ENUM or SET column.
+    labels: Option<Labels>,
 }
 
 impl CellDecoder {
@@ -48,6 +58,8 @@ impl CellDecoder {
         event: &TableMapEvent<'_>,
         index: usize,
         column: Option<&Column>,
+        charsets: &Charsets,
+        found_labels: &FoundLabels,
     ) -> Result<Self, String> {
         let name = column.map_or("", |column| &column.name);
         let fits_column =
@@ -61,18 +73,41 @@ impl CellDecoder {
                 ));
             }
         };
-        let encoding = match column.and_then(|column| column.charset.as_deref()) {
-            Some(charset) => Some(encoding_for(charset).ok_or_else(|| {
-                format!("the column {name:?} has the character set {charset}, which cannot be read")
-            })?),
-            None => None,
+        let charset = match column {
+            Some(Column { column_type: ColumnType::Text, charset: Some(charset), .. }) => {
+                let unreadable = || {
+                    format!(
+                        "the column {name:?} has the character set {charset}, which cannot be read"
+                    )
+                };
+                Some(charsets.get(charset).cloned().ok_or_else(unreadable)?)
+            }
+            _ => None,
         };
+        let labels = column.and_then(|column| Labels::new(column, index, found_labels));
         let metadata = event.get_column_metadata(index).unwrap_or_default().to_vec();
-        Ok(Self { binlog_type, metadata, encoding })
+        Ok(Self { binlog_type, metadata, charset, labels })
     }
 
     /// Reads one value from the front of `data`, and appends it to `out` as JSON.
+    ///
+    /// Returns the index of an ENUM or SET member, if the value needs its label and that is unknown.
     pub(super) fn decode<'a>(
+        &'a self,
+        column: &Column,
+        data: &mut ParseBuf<'a>,
+        out: &mut Vec<u8>,
+    ) -> io::Result<Option<usize>> {
+        let Some(labels) = &self.labels else {
+            return self.decode_plain(column, data, out).map(|()| None);
+        };
+        // The second byte of the metadata is the length of a value.
+        let length = self.metadata.get(1).map_or(0, |&length| length.into());
+        labels.write(little_endian(read_bytes(data, length)?), out)
+    }
+
+    /// Decodes a value that is no ENUM or SET.
+    fn decode_plain<'a>(
         &'a self,
         column: &Column,
         data: &mut ParseBuf<'a>,
@@ -83,12 +118,11 @@ impl CellDecoder {
         let precision = self.metadata.first().map_or(0, |&digits| digits.min(MAX_TIME_PRECISION));
         let (value, json_encoding) = match self.binlog_type {
             MYSQL_TYPE_INT24 => (read_mediumint(data, is_unsigned)?, JsonEncoding::Number),
-            MYSQL_TYPE_YEAR => (read_year(data)?, JsonEncoding::Number),
+            MYSQL_TYPE_YEAR => (read_year(data, column)?, JsonEncoding::Number),
             MYSQL_TYPE_TIME2 => (read_time(data, precision)?, JsonEncoding::Time(precision)),
             MYSQL_TYPE_TIMESTAMP2 => {
                 (read_timestamp(data, precision)?, JsonEncoding::Timestamp(precision))
             }
-            MYSQL_TYPE_ENUM | MYSQL_TYPE_SET => return self.decode_enum_or_set(column, data, out),
             binlog_type => {
                 let is_partial = false;
                 match data.parse((binlog_type, &self.metadata[..], is_unsigned, is_partial))? {
@@ -111,21 +145,6 @@ impl CellDecoder {
         json_encoding.write(&value, out).map_err(io::Error::other)
     }
 
-    fn decode_enum_or_set(
-        &self,
-        column: &Column,
-        data: &mut ParseBuf<'_>,
-        out: &mut Vec<u8>,
-    ) -> io::Result<()> {
-        // The second byte of the metadata is the length of a value.
-        let length = self.metadata.get(1).map_or(0, |&length| length.into());
-        let number = little_endian(read_bytes(data, length)?);
-        let labels = member_labels(&column.column_type, number)
-            .ok_or_else(|| io::Error::other("no member has that number"))?;
-        write_json(&labels, out);
-        Ok(())
-    }
-
     /// Appends a value that the driver has returned as bytes.
     ///
     /// The binlog omits the trailing zero bytes of a fixed-length value, so they are added again.
@@ -140,7 +159,9 @@ impl CellDecoder {
                 let first_four_bytes = (pad_to_u128(&bytes) >> 96) as u32;
                 write_json(&Ipv4Addr::from(first_four_bytes), out);
             }
-            ColumnType::Inet6 => write_json(&Ipv6Addr::from(pad_to_u128(&bytes)), out),
+            ColumnType::Inet6 => {
+                write_json(&format_inet6(Ipv6Addr::from(pad_to_u128(&bytes))), out)
+            }
             ColumnType::Uuid => {
                 let hex = format!("{:032x}", pad_to_u128(&bytes));
                 let groups = [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]];
@@ -150,11 +171,10 @@ impl CellDecoder {
                 bytes.resize(bytes.len().max(*padded_length), 0);
                 write_binary(&bytes, out);
             }
-            _ => {
-                let encoding = self.encoding.unwrap_or(UTF_8);
-                let (text, _) = encoding.decode_without_bom_handling(&bytes);
-                write_json(&text, out);
-            }
+            _ => match &self.charset {
+                Some(charset) => write_json(&charset.decode(&bytes), out),
+                None => write_json(&String::from_utf8_lossy(&bytes), out),
+            },
         }
     }
 }
@@ -189,24 +209,6 @@ fn can_store(binlog_type: BinlogType, column_type: &ColumnType) -> bool {
     }
 }
 
-/// Returns the encoding for the name of a MySQL character set, if it is supported.
-fn encoding_for(charset: &str) -> Option<&'static Encoding> {
-    let label = match charset {
-        "utf8mb4" | "utf8mb3" | "utf8" | "ascii" => return Some(UTF_8),
-        "ucs2" | "utf16" => "utf-16be",
-        "utf16le" => "utf-16le",
-        "cp932" => "sjis",
-        "euckr" => "euc-kr",
-        "ujis" | "eucjpms" => "euc-jp",
-        "koi8r" => "koi8-r",
-        "koi8u" => "koi8-u",
-        "tis620" => "tis-620",
-        "latin7" => "iso-8859-13",
-        other => other,
-    };
-    Encoding::for_label(label.as_bytes())
-}
-
 /// Turns a decimal from the driver into a valid JSON number.
 ///
 /// The driver may write leading zeros, no digit before the point, or no digit after it.
@@ -227,9 +229,11 @@ fn read_mediumint(data: &mut ParseBuf<'_>, is_unsigned: bool) -> io::Result<Valu
 }
 
 /// Reads a YEAR. Its one byte counts the years since 1900, except that 0 is the year 0000.
-fn read_year(data: &mut ParseBuf<'_>) -> io::Result<Value> {
+fn read_year(data: &mut ParseBuf<'_>, column: &Column) -> io::Result<Value> {
     let stored = i64::from(read_bytes(data, 1)?[0]);
-    Ok(Value::Int(if stored == 0 { 0 } else { 1900 + stored }))
+    let year = if stored == 0 { 0 } else { 1900 + stored };
+    let has_two_digits = column.declared_type == "year(2)";
+    Ok(Value::Int(if has_two_digits { year % 100 } else { year }))
 }
 
 /// Reads a TIME.

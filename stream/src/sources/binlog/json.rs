@@ -31,6 +31,7 @@ fn write_dom(dom: &JsonDom, out: &mut Vec<u8>) -> io::Result<()> {
         JsonDom::Scalar(JsonScalar::Number(JsonNumber::Double(number))) => {
             write_double(*number, out)?;
         }
+        JsonDom::Scalar(JsonScalar::Opaque(value)) => write_opaque(&value.to_string(), out),
         JsonDom::Scalar(scalar) => write_json(&serde_json::Value::from(scalar.clone()), out),
     }
     Ok(())
@@ -63,6 +64,14 @@ fn write_object(mut fields: Vec<(&String, &JsonDom)>, out: &mut Vec<u8>) -> io::
     }
     out.push(b'}');
     Ok(())
+}
+
+/// Appends a binary value, whose `text` is `base64:TYPE:DATA`. MySQL breaks the data into lines.
+fn write_opaque(text: &str, out: &mut Vec<u8>) {
+    const LINE_LENGTH: usize = 76;
+    let (prefix, data) = text.rsplit_once(':').unwrap_or_default();
+    let lines: Vec<_> = data.as_bytes().chunks(LINE_LENGTH).map(String::from_utf8_lossy).collect();
+    write_json(&format!("{prefix}:{}", lines.join("\n")), out);
 }
 
 /// Appends a double as MySQL writes it.

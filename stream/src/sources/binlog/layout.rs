@@ -4,11 +4,22 @@ use std::sync::Arc;
 
 use mysql_common::{binlog::events::TableMapEvent, io::ParseBuf};
 
-use super::cells::CellDecoder;
+use super::{
+    cells::{CellDecoder, Charsets},
+    labels::{FoundLabels, MemberId},
+};
 use crate::model::{Row, TableSchema};
 
 /// The size of the hidden column in which MariaDB stores the hash for a hashed index.
 const HIDDEN_COLUMN_BYTES: usize = size_of::<u64>();
+
+/// Why a row cannot be decoded.
+pub(super) enum RowError {
+    /// The row does not fit the table's columns.
+    Mismatch(String),
+    /// The label of `member` must be found first. `row` has all values but such labels.
+    UnknownLabel { member: MemberId, row: Row },
+}
 
 /// How the rows of one table are stored in the binlog.
 #[derive(Debug)]
@@ -20,7 +31,12 @@ pub(super) struct RowLayout {
 
 impl RowLayout {
     /// Pairs the columns in `event` with those of `table`. The error says how they differ.
-    pub(super) fn new(event: &TableMapEvent<'_>, table: &Arc<TableSchema>) -> Result<Self, String> {
+    pub(super) fn new(
+        event: &TableMapEvent<'_>,
+        table: &Arc<TableSchema>,
+        charsets: &Charsets,
+        found_labels: &FoundLabels,
+    ) -> Result<Self, String> {
         let logged = event.columns_count() as usize;
         let declared = table.columns.len();
         let max_hidden = table.indexes.values().filter(|index| index.is_hashed).count();
@@ -28,7 +44,9 @@ impl RowLayout {
             return Err(format!("the binlog has {logged} columns, and the table {declared}"));
         }
         let cells = (0..logged)
-            .map(|index| CellDecoder::new(event, index, table.columns.get(index)))
+            .map(|index| {
+                CellDecoder::new(event, index, table.columns.get(index), charsets, found_labels)
+            })
             .collect::<Result<_, _>>()?;
         Ok(Self { table: table.clone(), cells })
     }
@@ -36,21 +54,30 @@ impl RowLayout {
     /// Reads one full row image from the front of `data`.
     ///
     /// An image is a bitmap of the columns that are NULL, followed by the values of the others.
-    pub(super) fn read_row<'a>(&'a self, data: &mut ParseBuf<'a>) -> Result<Row, String> {
-        const TRUNCATED: &str = "a row is cut short";
-        let null_bitmap = data.checked_eat(self.cells.len().div_ceil(8)).ok_or(TRUNCATED)?;
+    pub(super) fn read_row<'a>(&'a self, data: &mut ParseBuf<'a>) -> Result<Row, RowError> {
+        let truncated = || RowError::Mismatch("a row is cut short".into());
+        let null_bitmap = data.checked_eat(self.cells.len().div_ceil(8)).ok_or_else(truncated)?;
         let is_null = |index: usize| null_bitmap[index / 8] >> (index % 8) & 1 == 1;
+        let mut unknown_label = None;
         let row = Row::build(&self.table.header, |index, out| {
             if is_null(index) {
                 out.extend_from_slice(b"null");
                 return Ok(());
             }
             let column = &self.table.columns[index];
-            self.cells[index].decode(column, data, out).map_err(|error| error.to_string())
-        })?;
+            let decoded = self.cells[index].decode(column, data, out);
+            if let Some(member) = decoded.map_err(|error| error.to_string())? {
+                unknown_label = Some(MemberId { column: index, member });
+            }
+            Ok(())
+        });
+        let row = row.map_err(RowError::Mismatch)?;
         let hidden_columns = self.table.columns.len()..self.cells.len();
         let hidden_values = hidden_columns.filter(|&index| !is_null(index)).count();
-        data.checked_eat(hidden_values * HIDDEN_COLUMN_BYTES).ok_or(TRUNCATED)?;
-        Ok(row)
+        data.checked_eat(hidden_values * HIDDEN_COLUMN_BYTES).ok_or_else(truncated)?;
+        match unknown_label {
+            Some(member) => Err(RowError::UnknownLabel { member, row }),
+            None => Ok(row),
+        }
     }
 }

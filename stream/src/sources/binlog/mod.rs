@@ -3,14 +3,17 @@
 //! - `reader` owns the connection, and does everything that needs the server.
 //! - `decoder` turns binlog events into batches. It does no I/O.
 //! - `schema_cache` knows the columns of the tables that are followed.
-//! - `layout` decodes one row, `cells` one value, and `json` the value of a JSON column.
+//! - `layout` decodes one row, and `cells` one value. `json`, `labels` and `address` give the text
+//!   of a JSON value, of an ENUM or SET, and of an INET6.
 //!
 //! A change that cannot be decoded is never silently skipped. It causes a resync. If a server
 //! setting is the cause and is still wrong, the source stops instead.
 
+mod address;
 mod cells;
 mod decoder;
 mod json;
+mod labels;
 mod layout;
 mod reader;
 mod schema_cache;

@@ -92,6 +92,7 @@ impl BinlogReader {
         if !can_resume {
             self.skip_to_end().await?;
         }
+        self.decoder.schema_cache.load_charsets(&self.database).await?;
         let mut events = self.subscribe().await?;
         let mut event_count = 0;
         loop {
@@ -150,10 +151,15 @@ impl BinlogReader {
     }
 
     async fn process_event(&mut self, event: &BinlogEvent) -> Result<()> {
-        let issue = self.decoder.decode(event).unwrap_or_else(|error| {
-            let cause = format!("the binlog has an event that cannot be read: {error}");
-            Some(DecodeIssue::ChangesLost { cause })
-        });
+        let mut issue = self.decode(event);
+        while let Some(DecodeIssue::UnknownLabel { table, member, row }) = &issue {
+            self.wait_until_event_is_visible().await?;
+            let column = &table.columns[member.column];
+            let label = self.database.find_label(table, column, member.member, row).await?;
+            let Some(label) = label else { break };
+            self.decoder.schema_cache.add_label(&table.name, *member, label);
+            issue = self.decode(event);
+        }
         if let Some(issue) = issue {
             self.handle_issue(issue).await?;
         }
@@ -163,15 +169,58 @@ impl BinlogReader {
         Ok(())
     }
 
+    fn decode(&mut self, event: &BinlogEvent) -> Option<DecodeIssue> {
+        self.decoder.decode(event).unwrap_or_else(|error| {
+            let cause = format!("the binlog has an event that cannot be read: {error}");
+            Some(DecodeIssue::ChangesLost { cause })
+        })
+    }
+
+    /// Waits until queries can see the effect of the last event.
+    async fn wait_until_event_is_visible(&self) -> Result<()> {
+        let position = self.decoder.event_position();
+        self.database.wait_until_visible(Some(&position), Instant::now()).await
+    }
+
+    /// Fails if a setting of the whole server is wrong, because later changes would be unreadable.
+    async fn require_right_settings(&self) -> Result<()> {
+        match self.database.check_settings().await?.pop() {
+            Some(finding) => Err(Error::Setup(finding.message).context(&self.database)),
+            None => Ok(()),
+        }
+    }
+
     /// Requests a resync of the tables that `issue` affects, or fails if a resync cannot help.
     async fn handle_issue(&mut self, issue: DecodeIssue) -> Result<()> {
         match issue {
             DecodeIssue::ChangedByStatement { tables } => {
-                // The columns must be read only after queries can see the statement's effect.
-                let position = self.decoder.event_position();
-                self.database.wait_until_visible(Some(&position), Instant::now()).await?;
+                self.wait_until_event_is_visible().await?;
                 let cause = "a statement has changed the table".into();
                 self.request_resync(Some(tables), cause).await?;
+            }
+            DecodeIssue::UnknownEffect => {
+                self.require_right_settings().await?;
+                self.wait_until_event_is_visible().await?;
+                let cause = "a statement that may have changed any table was logged without its \
+                             rows, as with another binlog_format";
+                self.request_resync(None, cause.into()).await?;
+            }
+            DecodeIssue::TableReopened { database, table } => {
+                let position = self.decoder.event_position();
+                let cache = &mut self.decoder.schema_cache;
+                if cache
+                    .have_columns_changed(&self.database, (&database, &table), &position)
+                    .await?
+                {
+                    let tables = vec![format!("{database}.{table}")];
+                    self.request_resync(Some(tables), "the table has changed".into()).await?;
+                }
+            }
+            DecodeIssue::UnknownLabel { table, member, .. } => {
+                let column = &table.columns[member.column].name;
+                let cause =
+                    format!("a change has a label of {column:?} that no row has any longer");
+                self.request_resync(Some(vec![table.name.to_string()]), cause).await?;
             }
             DecodeIssue::SchemaMismatch { table, decode_error } => {
                 let tables = Some(vec![table.clone()]);
@@ -183,10 +232,7 @@ impl BinlogReader {
                 }
             }
             DecodeIssue::WrongSetting { tables, setting } => {
-                // While a setting is still wrong, later changes would be unreadable too.
-                if let Some(finding) = self.database.check_settings().await?.pop() {
-                    return Err(Error::Setup(finding.message).context(&self.database));
-                }
+                self.require_right_settings().await?;
                 let cause =
                     format!("changes were logged with another {setting}, and cannot be read");
                 self.request_resync(tables, cause).await?;

@@ -5,17 +5,21 @@
 //! up to the position at which the binlog ended when the columns were read. A resync then reads
 //! the table again, so the skipped changes are not lost.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, mem::take, sync::Arc};
 
 use foldhash::HashMap;
 use mysql_common::binlog::events::TableMapEvent;
 
-use super::layout::RowLayout;
+use super::{
+    cells::Charsets,
+    labels::{FoundLabels, MemberId},
+    layout::RowLayout,
+};
 use crate::{
     config::TablePattern,
     error::Result,
-    model::{BinlogPosition, TableSchema},
-    origin::mysql::MysqlDatabase,
+    model::{BinlogPosition, ColumnType, TableSchema},
+    origin::mysql::{MysqlDatabase, is_system_database},
 };
 
 /// The followed tables, by name and by the ids that the binlog gives them.
@@ -24,6 +28,10 @@ pub(super) struct SchemaCache {
     patterns: Vec<TablePattern>,
     by_name: BTreeMap<String, CachedTable>,
     by_id: HashMap<u64, TableMapEntry>,
+    /// The character sets of the text columns in `by_name`.
+    charsets: Charsets,
+    /// The end of the binlog at the time when all tables were last read again.
+    all_reloaded_at: Option<BinlogPosition>,
 }
 
 /// A table's columns, and the part of the binlog to which they apply.
@@ -32,10 +40,16 @@ pub(super) struct CachedTable {
     pub(super) schema: Arc<TableSchema>,
     /// Up to this position, the table's rows may have had other columns.
     pub(super) schema_valid_after: BinlogPosition,
+    /// Up to this position, the columns are known not to have changed.
+    confirmed_until: BinlogPosition,
+    /// The id that the table last had on this connection.
+    last_id: Option<u64>,
+    found_labels: FoundLabels,
 }
 
 /// The result of the last table map event for one table id.
 struct TableMapEntry {
+    event: TableMapEvent<'static>,
     event_bytes: Vec<u8>,
     mapping: TableMapping,
 }
@@ -48,7 +62,7 @@ pub(super) enum TableMapping {
     /// been dropped since.
     Unknown { name: String },
     /// A followed table. `layout` is an error if the binlog's columns do not fit the cached ones.
-    Known { table: CachedTable, layout: Result<RowLayout, String> },
+    Known { table: Box<CachedTable>, layout: Result<RowLayout, String> },
 }
 
 impl SchemaCache {
@@ -60,7 +74,13 @@ impl SchemaCache {
         tables: Vec<Arc<TableSchema>>,
         schema_valid_after: impl Fn(&TableSchema) -> BinlogPosition,
     ) -> Self {
-        let mut cache = Self { patterns, by_name: BTreeMap::new(), by_id: HashMap::default() };
+        let mut cache = Self {
+            patterns,
+            by_name: BTreeMap::new(),
+            by_id: HashMap::default(),
+            charsets: Charsets::default(),
+            all_reloaded_at: None,
+        };
         for schema in tables {
             let position = schema_valid_after(&schema);
             cache.insert(schema, position);
@@ -69,7 +89,71 @@ impl SchemaCache {
     }
 
     fn insert(&mut self, schema: Arc<TableSchema>, schema_valid_after: BinlogPosition) {
-        self.by_name.insert(schema.name.to_string(), CachedTable { schema, schema_valid_after });
+        let table = CachedTable {
+            schema,
+            confirmed_until: schema_valid_after.clone(),
+            schema_valid_after,
+            last_id: None,
+            found_labels: FoundLabels::default(),
+        };
+        self.by_name.insert(table.schema.name.to_string(), table);
+    }
+
+    /// Reads the character sets that the cached tables need.
+    pub(super) async fn load_charsets(&mut self, database: &MysqlDatabase) -> Result<()> {
+        self.load_charsets_of(database, &self.tables()).await
+    }
+
+    async fn load_charsets_of(
+        &mut self,
+        database: &MysqlDatabase,
+        tables: &[Arc<TableSchema>],
+    ) -> Result<()> {
+        for column in tables.iter().flat_map(|table| &table.columns) {
+            if let (ColumnType::Text, Some(name)) = (&column.column_type, &column.charset)
+                && !self.charsets.contains_key(name)
+                && let Some(charset) = database.charset(name).await?
+            {
+                self.charsets.insert(name.clone(), charset);
+            }
+        }
+        Ok(())
+    }
+
+    /// Records the label of a member of the table `name`.
+    pub(super) fn add_label(&mut self, name: &str, member: MemberId, label: Vec<u8>) {
+        if let Some(table) = self.by_name.get_mut(name) {
+            table.found_labels.insert(member, label);
+            self.rebuild_mappings();
+        }
+    }
+
+    /// Returns true if all tables were read again after `position`, so that a resync covers it.
+    pub(super) fn was_reloaded_after(&self, position: &BinlogPosition) -> bool {
+        self.all_reloaded_at.as_ref().is_some_and(|reloaded_at| reloaded_at.includes(position))
+    }
+
+    /// Returns true if the server now has other columns for a table than the cache has.
+    ///
+    /// The server is not asked if the columns were last compared after `position`.
+    pub(super) async fn have_columns_changed(
+        &mut self,
+        database: &MysqlDatabase,
+        (database_name, table_name): (&str, &str),
+        position: &BinlogPosition,
+    ) -> Result<bool> {
+        let cached = self.by_name.get_mut(&format!("{database_name}.{table_name}"));
+        let Some(cached) = cached.filter(|table| !table.confirmed_until.includes(position)) else {
+            return Ok(false);
+        };
+        let end = database.current_position().await?;
+        // If the table has been dropped since, its last rows are still worth delivering.
+        let current = database.table(database_name, table_name).await?;
+        if current.is_some_and(|current| current.columns != cached.schema.columns) {
+            return Ok(true);
+        }
+        cached.confirmed_until = end;
+        Ok(false)
     }
 
     /// Returns those of `names` that need a resync because of a statement at `position`.
@@ -84,7 +168,9 @@ impl SchemaCache {
         let mut followed = Vec::new();
         for name in names {
             if let Some(prefix) = name.strip_suffix('*') {
-                let in_database = self.by_name.keys().filter(|table| table.starts_with(prefix));
+                let prefix = prefix.to_lowercase();
+                let in_database =
+                    self.by_name.keys().filter(|table| table.to_lowercase().starts_with(&prefix));
                 followed.extend(in_database.cloned());
             } else if self.is_followed(&name) {
                 followed.push(name);
@@ -121,6 +207,8 @@ impl SchemaCache {
         };
         // As a pattern, a name that contains `*` or `?` also matches other tables.
         current.retain(|table| is_selected(&table.name));
+        // Nothing may fail after the cache has changed, because the caller must then ask for a resync.
+        self.load_charsets_of(database, &current).await?;
         let end = database.current_position().await?;
 
         let removed = self.by_name.extract_if(.., |name, _| is_selected(name));
@@ -129,7 +217,10 @@ impl SchemaCache {
         for schema in current {
             self.insert(schema, end.clone());
         }
-        self.clear_table_ids();
+        if names.is_none() {
+            self.all_reloaded_at = Some(end);
+        }
+        self.rebuild_mappings();
         Ok(has_changed)
     }
 
@@ -138,28 +229,53 @@ impl SchemaCache {
         self.by_name.values().map(|table| table.schema.clone()).collect()
     }
 
-    /// Records which table the id in `event` stands for.
+    /// Records which table the id in `event` stands for. Returns true if it is a followed table
+    /// that had another id before, or none.
     ///
     /// The binlog repeats the same event for each use of a table. Comparing `event_bytes` avoids
     /// building the layout again each time.
-    pub(super) fn record_table_map(&mut self, event: &TableMapEvent<'_>, event_bytes: &[u8]) {
+    pub(super) fn record_table_map(
+        &mut self,
+        event: &TableMapEvent<'_>,
+        event_bytes: &[u8],
+    ) -> bool {
         let table_id = event.table_id();
         if self.by_id.get(&table_id).is_some_and(|entry| entry.event_bytes == event_bytes) {
-            return;
+            return false;
         }
-        let name = format!("{}.{}", event.database_name(), event.table_name());
-        let mapping = match self.by_name.get(&name) {
+        let entry = TableMapEntry {
+            event: event.clone().into_owned(),
+            event_bytes: event_bytes.to_vec(),
+            mapping: self.build_mapping(event),
+        };
+        self.by_id.insert(table_id, entry);
+        let table = self.by_name.get_mut(&table_name(event));
+        table.is_some_and(|table| table.last_id.replace(table_id) != Some(table_id))
+    }
+
+    fn build_mapping(&self, event: &TableMapEvent<'_>) -> TableMapping {
+        let name = table_name(event);
+        match self.by_name.get(&name) {
             Some(table) => {
-                let layout = RowLayout::new(event, &table.schema);
-                TableMapping::Known { table: table.clone(), layout }
+                let layout =
+                    RowLayout::new(event, &table.schema, &self.charsets, &table.found_labels);
+                TableMapping::Known { table: Box::new(table.clone()), layout }
             }
             // The server's own tables are never loaded, even if a pattern matches them.
-            None if self.is_followed(&name) && !name.starts_with("mysql.") => {
+            None if self.is_followed(&name) && !is_system_database(&event.database_name()) => {
                 TableMapping::Unknown { name }
             }
             None => TableMapping::Ignored,
-        };
-        self.by_id.insert(table_id, TableMapEntry { event_bytes: event_bytes.to_vec(), mapping });
+        }
+    }
+
+    /// Applies a change of the cache to the ids, which the current transaction may still use.
+    fn rebuild_mappings(&mut self) {
+        let mut entries = take(&mut self.by_id);
+        for entry in entries.values_mut() {
+            entry.mapping = self.build_mapping(&entry.event);
+        }
+        self.by_id = entries;
     }
 
     /// Returns what `table_id` stands for, or `None` if no table map event has defined it.
@@ -171,4 +287,18 @@ impl SchemaCache {
     pub(super) fn clear_table_ids(&mut self) {
         self.by_id.clear();
     }
+
+    /// Forgets what is true only of one connection, because the next may lead to another server.
+    pub(super) fn reset_connection(&mut self) {
+        self.clear_table_ids();
+        self.all_reloaded_at = None;
+        for table in self.by_name.values_mut() {
+            table.last_id = None;
+            table.confirmed_until = table.schema_valid_after.clone();
+        }
+    }
+}
+
+fn table_name(event: &TableMapEvent<'_>) -> String {
+    format!("{}.{}", event.database_name(), event.table_name())
 }

@@ -122,12 +122,19 @@ impl Decoder {
                 self.next_batch.time.get_or_insert(Timestamp(millis));
                 issue = self.handle_rows(&rows);
             }
-            EventData::TableMapEvent(map) => self.schema_cache.record_table_map(&map, event.data()),
+            EventData::TableMapEvent(map) => {
+                let has_new_id = self.schema_cache.record_table_map(&map, event.data());
+                issue = has_new_id.then(|| DecodeIssue::TableReopened {
+                    database: map.database_name().into(),
+                    table: map.table_name().into(),
+                });
+            }
             EventData::QueryEvent(query) => {
-                issue = self.handle_statement(&query.query(), &query.schema());
+                issue =
+                    self.handle_statement(query.query_raw(), &query.schema(), query.status_vars());
             }
             EventData::ExecuteLoadQueryEvent(load) => {
-                issue = self.handle_statement(&load.query(), &load.schema());
+                issue = self.handle_statement(load.query_raw(), &load.schema(), load.status_vars());
             }
             // An XID event is a commit.
             EventData::XidEvent(_) => self.state = TransactionState::Idle,

@@ -13,9 +13,9 @@ mod transaction;
 
 use std::{collections::HashMap, mem::take, sync::Arc};
 
-use super::schema_cache::SchemaCache;
+use super::{labels::MemberId, schema_cache::SchemaCache};
 use crate::{
-    model::{BinlogPosition, Event, EventBatch, Position},
+    model::{BinlogPosition, Event, EventBatch, Position, Row, TableSchema},
     sources::{FULL_BATCH_BYTES, FULL_BATCH_EVENTS},
 };
 
@@ -24,6 +24,13 @@ use crate::{
 pub(super) enum DecodeIssue {
     /// A statement has changed these tables, and the binlog does not say which rows it affected.
     ChangedByStatement { tables: Vec<String> },
+    /// A statement may have changed any table.
+    UnknownEffect,
+    /// A followed table has a new id. The server gives it one when it opens the table again, which
+    /// it does after every change of columns, whether that was logged or not.
+    TableReopened { database: String, table: String },
+    /// `row` needs a label that is unknown. The event can be decoded again once the label is found.
+    UnknownLabel { table: Arc<TableSchema>, member: MemberId, row: Row },
     /// The rows of `table` do not fit the cached columns, perhaps because a schema change was not
     /// logged. `decode_error` is `None` if the table is not in the cache at all.
     SchemaMismatch { table: String, decode_error: Option<String> },
@@ -75,6 +82,8 @@ struct TransactionBuffer {
     events: Vec<Event>,
     /// The size of these changes in the binlog.
     bytes: usize,
+    /// True if the transaction has changes that are not in `events`, and that a resync replaces.
+    is_incomplete: bool,
 }
 
 /// Collects the changes of each transaction, and passes them on when it commits or grows too large.
@@ -136,7 +145,7 @@ impl Decoder {
         self.state = TransactionState::Idle;
         self.has_format_description = false;
         self.event_end = self.position.offset;
-        self.schema_cache.clear_table_ids();
+        self.schema_cache.reset_connection();
     }
 
     /// Discards the current transaction, and continues from `position`.

@@ -6,7 +6,7 @@ use super::{DecodeIssue, Decoder};
 use crate::{
     model::{Event, Row, RowChange},
     sources::binlog::{
-        layout::RowLayout,
+        layout::{RowError, RowLayout},
         schema_cache::{CachedTable, TableMapping},
     },
 };
@@ -14,6 +14,15 @@ use crate::{
 impl Decoder {
     /// Adds the row changes in `event` to the current transaction.
     pub(super) fn handle_rows(&mut self, event: &RowsEventData<'_>) -> Option<DecodeIssue> {
+        let earlier_events = self.uncommitted.events.len();
+        let issue = self.decode_rows(event)?;
+        // The event is either decoded again, or replaced by a resync.
+        self.uncommitted.events.truncate(earlier_events);
+        self.uncommitted.is_incomplete = true;
+        Some(issue)
+    }
+
+    fn decode_rows(&mut self, event: &RowsEventData<'_>) -> Option<DecodeIssue> {
         let table_id = event.table_id();
         let Some(mapping) = self.schema_cache.mapping(table_id) else {
             let cause = "the binlog has rows of a table that it never named";
@@ -25,8 +34,11 @@ impl Decoder {
                 let table = name.clone();
                 return Some(DecodeIssue::SchemaMismatch { table, decode_error: None });
             }
-            TableMapping::Known { table, .. } if self.is_before_schema(table) => return None,
-            TableMapping::Known { table, layout } => (&table.schema.name, layout),
+            TableMapping::Known { table, .. } if self.is_before_schema(table) => {
+                self.uncommitted.is_incomplete = true;
+                return None;
+            }
+            TableMapping::Known { table, layout } => (&table.schema, layout),
         };
 
         if let RowsEventData::PartialUpdateRowsEvent(_) = event {
@@ -43,16 +55,19 @@ impl Decoder {
 
         let mut data = ParseBuf(event.rows_data());
         self.uncommitted.bytes += data.len();
-        let read_change = |data: &mut _| -> Result<RowChange, String> {
+        let read_change = |data: &mut _| -> Result<RowChange, RowError> {
             let before = read_image(before_columns.is_some(), layout, data)?;
             let after = read_image(after_columns.is_some(), layout, data)?;
-            Ok(RowChange { table: table.clone(), before, after })
+            Ok(RowChange { table: table.name.clone(), before, after })
         };
         while !data.is_empty() {
             match read_change(&mut data) {
                 Ok(change) => self.uncommitted.events.push(Event::Row(change)),
-                Err(cause) => {
-                    let table = table.to_string();
+                Err(RowError::UnknownLabel { member, row }) => {
+                    return Some(DecodeIssue::UnknownLabel { table: table.clone(), member, row });
+                }
+                Err(RowError::Mismatch(cause)) => {
+                    let table = table.name.to_string();
                     return Some(DecodeIssue::SchemaMismatch { table, decode_error: Some(cause) });
                 }
             }
@@ -90,12 +105,12 @@ fn read_image<'a>(
     is_present: bool,
     layout: &'a Result<RowLayout, String>,
     data: &mut ParseBuf<'a>,
-) -> Result<Option<Row>, String> {
+) -> Result<Option<Row>, RowError> {
     if !is_present {
         return Ok(None);
     }
     match layout {
         Ok(layout) => layout.read_row(data).map(Some),
-        Err(cause) => Err(cause.clone()),
+        Err(cause) => Err(RowError::Mismatch(cause.clone())),
     }
 }

@@ -2,6 +2,11 @@
 
 use std::{collections::BTreeSet, mem::take};
 
+use mysql_common::binlog::{
+    consts::StatusVarKey,
+    events::{StatusVarVal, StatusVars},
+};
+
 use super::{DecodeIssue, Decoder, TransactionState};
 use crate::{
     model::Event,
@@ -13,17 +18,31 @@ const MAX_PREPARED_XA_BYTES: usize = 16 << 20;
 
 impl Decoder {
     /// Handles a statement that ran while `database` was the default database.
-    pub(super) fn handle_statement(&mut self, sql: &str, database: &str) -> Option<DecodeIssue> {
+    pub(super) fn handle_statement(
+        &mut self,
+        sql: &[u8],
+        database: &str,
+        status: &StatusVars<'_>,
+    ) -> Option<DecodeIssue> {
         // Almost every statement is a BEGIN, so that one is recognized without parsing.
-        let statement = if sql == "BEGIN" { Statement::Begin } else { classify(sql, database) };
+        let statement = if sql == b"BEGIN" {
+            Statement::Begin
+        } else if sql.is_ascii() || is_client_in_utf8(status) {
+            classify(&String::from_utf8_lossy(sql), database)
+        } else {
+            // Names cannot be compared, and a byte inside a character may look like a quote.
+            Statement::WritesRows(Vec::new())
+        };
         let issue = match statement {
             Statement::RemovesAllRows(names) | Statement::ChangesSchema(names) => {
                 let tables = self.tables_to_resync(names);
                 tables.map(|tables| DecodeIssue::ChangedByStatement { tables })
             }
-            Statement::WritesRows(names) => self.tables_to_resync(names).map(|tables| {
-                DecodeIssue::WrongSetting { tables: Some(tables), setting: "binlog_format" }
-            }),
+            Statement::WritesRows(_) => {
+                self.uncommitted.is_incomplete = true;
+                let is_covered = self.schema_cache.was_reloaded_after(&self.event_position());
+                (!is_covered).then_some(DecodeIssue::UnknownEffect)
+            }
             Statement::Xa { verb, id } => self.handle_xa_statement(&verb, id),
             Statement::Begin => {
                 self.state = TransactionState::Open;
@@ -96,8 +115,9 @@ impl Decoder {
     /// Ends the current XA transaction, and keeps its changes until its `XA COMMIT` arrives.
     ///
     /// The server logs the rows when the transaction is prepared, but it may still be rolled back.
-    /// Changes that exceed the memory limit are dropped, so their commit causes a resync. A
-    /// one-phase commit is logged with the same event, and its changes are sent as usual.
+    /// Changes that are incomplete or exceed the memory limit are dropped, so their commit causes a
+    /// resync. A one-phase commit is logged with the same event, and its changes are sent as
+    /// usual.
     pub(super) fn handle_xa_prepare(&mut self, is_one_phase_commit: bool) {
         self.state = TransactionState::Idle;
         let Some(id) = self.xa_id.take() else { return };
@@ -106,8 +126,18 @@ impl Decoder {
         }
         let changes = take(&mut self.uncommitted);
         let prepared_bytes: usize = self.prepared_xa.values().map(|changes| changes.bytes).sum();
-        if prepared_bytes + changes.bytes <= MAX_PREPARED_XA_BYTES {
+        if !changes.is_incomplete && prepared_bytes + changes.bytes <= MAX_PREPARED_XA_BYTES {
             self.prepared_xa.insert(id, changes);
         }
     }
+}
+
+/// Returns true if the client that sent a statement used UTF-8. The binlog has the client's bytes.
+fn is_client_in_utf8(status: &StatusVars<'_>) -> bool {
+    let Some(variable) = status.get_status_var(StatusVarKey::Charset) else { return false };
+    let Ok(StatusVarVal::Charset { charset_client, .. }) = variable.get_value() else {
+        return false;
+    };
+    // These are the ids of the usual collations of utf8mb3 and utf8mb4. MariaDB's start at 2048.
+    matches!(charset_client, 33 | 45 | 46 | 76 | 83 | 192..=215 | 223..=247 | 255..=323 | 2048..=2559)
 }

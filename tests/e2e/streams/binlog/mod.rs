@@ -1,4 +1,16 @@
 //! Reading a binlog: its values, its schema changes, its gaps and its settings.
+//!
+//! - `text`: character sets, labels and addresses.
+//! - `statements`: changes that the binlog has no rows for.
+//! - `settings`: unusual server settings.
+//! - `tables`: which tables a route follows, and how it finds rows by key.
+//! - `scenario`: the helpers that these files share.
+
+mod scenario;
+mod settings;
+mod statements;
+mod tables;
+mod text;
 
 use snapsync_tests::harness::{Database, DatabaseKind, Proxy, Signal, wait_until};
 
@@ -8,7 +20,7 @@ use super::support::{
 };
 
 /// Column types, each with two values that are easy to decode wrongly.
-const EDGE_CASES: [(&str, &str, &str); 31] = [
+const EDGE_CASES: [(&str, &str, &str); 43] = [
     ("TINYINT UNSIGNED", "255", "0"),
     ("TINYINT(1)", "-128", "1"),
     ("SMALLINT UNSIGNED", "65535", "NULL"),
@@ -44,9 +56,21 @@ const EDGE_CASES: [(&str, &str, &str); 31] = [
     ("VARCHAR(20) CHARSET gbk", "'价格表'", "'a\"b'"),
     ("TEXT CHARSET latin1", "'€ ÿ'", "''"),
     ("POINT", "POINT(1, 2)", "NULL"),
+    ("GEOMETRY", "ST_GeomFromText('POLYGON((0 0,1 0,1 1,0 0))')", "NULL"),
+    ("SMALLINT", "-32768", "32767"),
+    ("INT(5) ZEROFILL", "7", "4294967295"),
+    ("DECIMAL(6,2) ZEROFILL", "1.5", "0"),
+    ("FLOAT(7,2)", "12345.67", "-0.01"),
+    ("DOUBLE(10,3)", "1.005", "0"),
+    ("VARBINARY(300)", "x'00ff00'", "''"),
+    ("TINYBLOB", "x'00'", "''"),
+    ("MEDIUMBLOB", "x'ff'", "''"),
+    ("LONGBLOB", "REPEAT(x'fe', 70000)", "''"),
+    ("TINYTEXT", "'a '", "''"),
+    ("LONGTEXT", "REPEAT('é', 70000)", "''"),
 ];
 
-async fn check_values(engine: DatabaseKind) {
+async fn check_values(engine: DatabaseKind) -> Shop {
     let shop = Shop::start_with(engine, "--default-time-zone=+08:00 --sql-mode=").await;
     let env = &shop.env;
     let url = shop.database.url();
@@ -83,16 +107,26 @@ async fn check_values(engine: DatabaseKind) {
     shop.execute("UPDATE odd SET c20 = 'a' WHERE id = 2").await;
     wait_for_route(env, "copy", |route| route["delivered"] == 2 && route["parked"] == 0).await;
     assert_eq!(env.json("verify -c s.toml copy").await["checked"], 2);
+    shop
 }
 
 #[tokio::test]
 async fn mariadb_binlog_values_equal_queried_values() {
-    check_values(DatabaseKind::Mariadb).await;
+    let mut shop = check_values(DatabaseKind::Mariadb).await;
+    text::every_character_set_is_decoded(&mut shop).await;
+    text::labels_keep_all_their_characters(&mut shop).await;
+    text::mariadb_types_are_decoded(&mut shop).await;
 }
 
 #[tokio::test]
 async fn mysql_binlog_values_equal_queried_values() {
-    check_values(DatabaseKind::Mysql).await;
+    let mut shop = check_values(DatabaseKind::Mysql).await;
+    text::every_character_set_is_decoded(&mut shop).await;
+    text::labels_keep_all_their_characters(&mut shop).await;
+    text::values_inside_mysql_json_are_decoded(&mut shop).await;
+    tables::long_decimal_keys_are_exact(&mut shop).await;
+    settings::a_hidden_primary_key_is_refused(&mut shop).await;
+    settings::a_replica_that_logs_what_it_replicates_passes(&mut shop).await;
 }
 
 const SCHEMA_CHANGES: [&str; 5] = [
