@@ -4,6 +4,7 @@
 //!
 //! - `services`: [`Services`], the store, peers and clock that a node or a publisher is given.
 //! - [`overview`]: what the `status` and `history` commands show.
+//! - [`problems`]: what collectors and streams tell `status` about their own failures.
 //! - [`migration`]: what a migration and its applications tell each other.
 //! - [`load`]: plans which segments lead to a version, and reads them from a store or a node.
 //! - [`store`]: where published versions and streams' state live, in Redis or in this process.
@@ -26,6 +27,7 @@ pub mod migration;
 mod model;
 pub mod net;
 pub mod overview;
+pub mod problems;
 pub mod runtime;
 mod services;
 pub mod store;

@@ -11,6 +11,7 @@ use url::Url;
 use crate::{
     DatasetName, Digest, History, Result, Timestamp, Version,
     format::{CatalogEntry, ChangeCounts, DatasetReport, Manifest, Reason},
+    problems::CollectionFailure,
     store::{NodeRegistry, ReceivedReport, VersionSource, held},
 };
 
@@ -43,6 +44,8 @@ pub struct HeadView {
     pub deleted: bool,
     /// Why a collection is held, if one is.
     pub held: Option<String>,
+    /// Why the last collection failed, if it did.
+    pub collection_error: Option<String>,
     /// The newest version that a live node serves and that the store has lost, if there is one.
     pub lost_version: Option<Version>,
 }
@@ -121,6 +124,13 @@ impl Overview {
             reports.into_iter().map(|received| NodeView::new(received, &histories, now)).collect();
         Ok(Self { datasets, nodes })
     }
+
+    /// Adds to each dataset why its last collection failed.
+    pub fn add_collection_errors(&mut self, failures: &BTreeMap<DatasetName, CollectionFailure>) {
+        for (name, head) in &mut self.datasets {
+            head.collection_error = failures.get(name).map(|failure| failure.error.clone());
+        }
+    }
 }
 
 /// Returns the part of each report that is about `dataset`.
@@ -150,6 +160,7 @@ impl HeadView {
             paused: manifest.controls.paused,
             deleted: manifest.controls.deleted,
             held: held_reason,
+            collection_error: None,
             lost_version: None,
         }
     }

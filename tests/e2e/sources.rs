@@ -2,7 +2,9 @@
 //!
 //! - `http_replies`: replies that have the status 200, but not the whole dataset.
 //! - `unclear_files`: files that could be misread.
+//! - `failure_reports`: how an operator learns that a collector fails.
 
+mod failure_reports;
 mod http_replies;
 mod unclear_files;
 

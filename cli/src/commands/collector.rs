@@ -13,7 +13,7 @@ use crate::{
     config::Config,
     exit::{Failure, combine_failures},
     output::{Output, datasets_progress},
-    service::{serve_probes, watch_config},
+    service::{ConfigStatus, serve_probes, watch_config},
 };
 
 /// How many datasets `--once` collects at a time, so that a slow source does not delay the others.
@@ -30,12 +30,18 @@ async fn collect_on_schedule(app: &App<'_>) -> Result<(), Failure> {
     let apply_config = |config: Config| {
         datasets_sender.send_replace(config.datasets);
     };
-    let probes = serve_probes(&app.config, None, vec![Box::new(status.clone())]);
-    let context = app.publish_context(app.redis());
+    let config_status = ConfigStatus::default();
+    let probes = serve_probes(
+        &app.config,
+        None,
+        vec![Box::new(status.clone()), Box::new(config_status.clone())],
+    );
+    let store = app.redis();
+    let context = app.publish_context(store.clone());
     tokio::select! {
         biased;
         failure = probes => failure,
-        failure = watch_config(&app.config, apply_config) => failure,
+        failure = watch_config(&app.config, &config_status, &*store, apply_config) => failure,
         () = snapsync_collector::run(context, datasets, status, app.shutdown.clone()) => Ok(()),
     }
 }

@@ -5,6 +5,7 @@
 //!
 //! - `app`: the config, the output and the shutdown signal, which every command gets.
 //! - `outcome`: reports how a publish ended.
+//! - `problem_status`: the part of `status` that is about refused configs and unpublished datasets.
 //! - `stream_status`: the part of `status` that is about streams.
 //! - `versions`: loads a dataset's versions, for the commands that only read.
 //! - `wait`: the `--wait` flag.
@@ -20,6 +21,7 @@ mod node;
 mod operate;
 mod outcome;
 mod parked;
+mod problem_status;
 mod publish;
 mod refresh;
 mod status;

@@ -19,8 +19,8 @@ pub(super) async fn run(app: &App<'_>, args: PublishArgs) -> Result<(), Failure>
 
     let mut context = app.publish_context(store.clone());
     context.progress = bytes_progress();
-    let result =
-        DatasetJob::new(&context, &name, &config, app.shutdown).run_once(LEASE_WAIT_TIMEOUT).await;
+    let mut job = DatasetJob::new(&context, &name, &config, app.shutdown).manual();
+    let result = job.run_once(LEASE_WAIT_TIMEOUT).await;
     context.progress.finish_and_clear();
 
     let published = result.map_err(|error| replace_keys_with_flags(error.into()))?;

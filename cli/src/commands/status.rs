@@ -11,6 +11,7 @@ use snapsync_stream::StreamStatus;
 
 use super::{
     App,
+    problem_status::Problems,
     stream_status::{self, StatusByStream},
 };
 use crate::{
@@ -24,14 +25,17 @@ struct StatusOutput<'a> {
     #[serde(flatten)]
     overview: &'a Overview,
     streams: &'a StatusByStream,
+    #[serde(flatten)]
+    problems: &'a Problems,
 }
 
 pub(super) async fn run(app: &App<'_>, max_age: Option<Duration>) -> Result<(), Failure> {
     let store = app.redis();
-    let overview = Overview::read(&*store, &*store, Clock::system().now()).await?;
+    let mut overview = Overview::read(&*store, &*store, Clock::system().now()).await?;
+    let problems = Problems::read(&*store, &mut overview).await?;
     let streams = StreamStatus::read_all(&app.stream_context(store)).await?;
-    let json = StatusOutput { overview: &overview, streams: &streams };
-    app.output.print(&json, || describe(&overview, &streams))?;
+    let json = StatusOutput { overview: &overview, streams: &streams, problems: &problems };
+    app.output.print(&json, || describe(&overview, &streams, &problems))?;
 
     let Some(max_age) = max_age else { return Ok(()) };
     let mut alerts = dataset_and_node_alerts(&overview, max_age.as_secs());
@@ -74,11 +78,12 @@ fn dataset_and_node_alerts(overview: &Overview, max_age_seconds: u64) -> BTreeSe
     alerts
 }
 
-fn describe(overview: &Overview, streams: &StatusByStream) -> String {
+fn describe(overview: &Overview, streams: &StatusByStream, problems: &Problems) -> String {
     let mut sections = vec![dataset_table(overview), node_table(overview)];
     if !streams.is_empty() {
         sections.push(stream_status::describe(streams));
     }
+    sections.extend(problems.describe());
     sections.join("\n\n")
 }
 
@@ -99,7 +104,15 @@ fn dataset_table(overview: &Overview) -> String {
 }
 
 fn dataset_state(head: &HeadView) -> String {
-    match head {
+    let failure = head.collection_error.as_ref().filter(|_| !head.deleted);
+    let failure = failure.map(|error| format!("collections are failing: {error}"));
+    let states: Vec<_> = version_state(head).into_iter().chain(failure).collect();
+    if states.is_empty() { "ok".into() } else { states.join("; ") }
+}
+
+/// Returns what is unusual about the newest version, if anything is.
+fn version_state(head: &HeadView) -> Option<String> {
+    let state = match head {
         HeadView { lost_version: Some(version), .. } => {
             format!("Redis is behind: a node serves version {version}")
         }
@@ -107,8 +120,9 @@ fn dataset_state(head: &HeadView) -> String {
         HeadView { paused: true, held: Some(reason), .. } => format!("paused; held: {reason}"),
         HeadView { paused: true, .. } => "paused".into(),
         HeadView { held: Some(reason), .. } => format!("held: {reason}"),
-        _ => "ok".into(),
-    }
+        _ => return None,
+    };
+    Some(state)
 }
 
 /// Returns a table with a row for each dataset of each node, and one for each node without any.

@@ -10,7 +10,7 @@ use super::App;
 use crate::{
     config::Config,
     exit::{Failure, combine_failures},
-    service::{serve_probes, watch_config},
+    service::{ConfigStatus, serve_probes, watch_config},
 };
 
 pub(super) async fn run(app: &App<'_>, listen: Option<SocketAddr>) -> Result<(), Failure> {
@@ -25,12 +25,18 @@ pub(super) async fn run(app: &App<'_>, listen: Option<SocketAddr>) -> Result<(),
     let apply_config = |config: Config| {
         streams_sender.send_replace(config.runnable_streams);
     };
-    let probes = serve_probes(&app.config, listen, vec![Box::new(statuses.clone())]);
+    let config_status = ConfigStatus::default();
+    let probes = serve_probes(
+        &app.config,
+        listen,
+        vec![Box::new(statuses.clone()), Box::new(config_status.clone())],
+    );
+    let store = app.redis();
     tokio::select! {
         biased;
         failure = probes => failure,
-        failure = watch_config(&app.config, apply_config) => failure,
-        result = run_streams(app, app.redis(), streams, statuses) => result,
+        failure = watch_config(&app.config, &config_status, &*store, apply_config) => failure,
+        result = run_streams(app, store.clone(), streams, statuses) => result,
     }
 }
 

@@ -23,7 +23,7 @@ use crate::{
     args::NodeArgs,
     config::Config,
     exit::Failure,
-    service::{serve_probes, watch_config},
+    service::{ConfigStatus, serve_probes, watch_config},
 };
 
 /// The characters that are escaped in a key, so that it is safe in a URL and in a shell.
@@ -50,11 +50,15 @@ pub(super) async fn run(app: &App<'_>, args: NodeArgs) -> Result<(), Failure> {
 async fn run_publishers(app: &App<'_>, store: Arc<dyn Store>) -> Result<(), Failure> {
     let collector_status = CollectorStatus::default();
     let stream_statuses = StreamStatuses::default();
+    let config_status = ConfigStatus::default();
     let datasets = watch::Sender::new(app.config.datasets.clone());
     let streams = watch::Sender::new(app.config.runnable_streams.clone());
 
-    let providers: Vec<Box<dyn StatusProvider>> =
-        vec![Box::new(collector_status.clone()), Box::new(stream_statuses.clone())];
+    let providers: Vec<Box<dyn StatusProvider>> = vec![
+        Box::new(collector_status.clone()),
+        Box::new(stream_statuses.clone()),
+        Box::new(config_status.clone()),
+    ];
     let apply_config = |config: Config| {
         streams.send_replace(config.runnable_streams);
         datasets.send_replace(config.datasets);
@@ -65,11 +69,11 @@ async fn run_publishers(app: &App<'_>, store: Arc<dyn Store>) -> Result<(), Fail
         collector_status,
         app.shutdown.clone(),
     );
-    let stream = run_streams_until_shutdown(app, store, &streams, stream_statuses);
+    let stream = run_streams_until_shutdown(app, store.clone(), &streams, stream_statuses);
     tokio::select! {
         biased;
         failure = serve_probes(&app.config, None, providers) => failure,
-        failure = watch_config(&app.config, apply_config) => failure,
+        failure = watch_config(&app.config, &config_status, &*store, apply_config) => failure,
         _ = async { tokio::join!(collect, stream) } => Ok(()),
     }
 }

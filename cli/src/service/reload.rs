@@ -1,13 +1,15 @@
 //! Reloads the config file when it changes, and on SIGHUP.
 
-use std::time::Duration;
+use std::{convert::Infallible, time::Duration};
 
+use snapsync_common::store::Store;
 use tokio::{
     fs,
-    signal::unix::{SignalKind, signal},
+    signal::unix::{Signal, SignalKind, signal},
     time::timeout,
 };
 
+use super::ConfigStatus;
 use crate::{
     config::{Config, ConfigFile},
     exit::Failure,
@@ -17,12 +19,30 @@ const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Calls `apply` with each new, valid config. It returns only if it cannot listen for SIGHUP.
 ///
-/// It polls the file and compares the text. Editors and Kubernetes replace a file in ways that file
-/// events and modification times do not show.
-pub(crate) async fn watch_config(initial: &Config, apply: impl Fn(Config)) -> Result<(), Failure> {
+/// The refusal of an invalid config goes to `status`, and from there to `store`.
+pub(crate) async fn watch_config(
+    initial: &Config,
+    status: &ConfigStatus,
+    store: &dyn Store,
+    apply: impl Fn(Config),
+) -> Result<(), Failure> {
     let mut hangups = signal(SignalKind::hangup()).map_err(Failure::service)?;
     let Some(file) = &initial.file else { return std::future::pending().await };
+    tokio::select! {
+        biased;
+        never = reload_on_change(file, &mut hangups, status, apply) => match never {},
+        never = status.report(store, file) => match never {},
+    }
+}
 
+/// Polls the file and compares the text. Editors and Kubernetes replace a file in ways that file
+/// events and modification times do not show.
+async fn reload_on_change(
+    file: &ConfigFile,
+    hangups: &mut Signal,
+    status: &ConfigStatus,
+    apply: impl Fn(Config),
+) -> Infallible {
     // Both are `None` if the file could not be read.
     let mut text_at_last_reload = Some(file.text.clone());
     let mut text_at_last_poll = Some(file.text.clone());
@@ -40,9 +60,13 @@ pub(crate) async fn watch_config(initial: &Config, apply: impl Fn(Config)) -> Re
         match reload(file) {
             Ok(config) => {
                 apply(config);
+                status.set_error(None);
                 tracing::info!("reloaded {}", file.path.display());
             }
-            Err(failure) => tracing::error!("the old config stays: {}", failure.message),
+            Err(failure) => {
+                tracing::error!("the old config stays: {}", failure.message);
+                status.set_error(Some(failure.message));
+            }
         }
     }
 }

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use futures_util::future::join_all;
 use indicatif::ProgressBar;
 use snapsync_common::{
     Clock, DatasetName, Services,
@@ -13,7 +12,7 @@ use snapsync_common::{
 use tokio::sync::Semaphore;
 use url::Url;
 
-use super::recovery::ReportCache;
+use super::{notifier::HttpNotifier, recovery::ReportCache};
 
 /// How many datasets of one process may be compressed and written at the same time. Even a tiny
 /// dataset needs about 160 KB meanwhile, and thousands can be due at once.
@@ -36,6 +35,9 @@ pub struct PublishContext {
     pub(super) write_permits: Arc<Semaphore>,
     /// The random id of this collector, or `None` if the process does not collect on a schedule.
     pub(crate) collector_id: Option<String>,
+    /// Whether the versions come from a stream of changes.
+    pub(super) is_streaming: bool,
+    notifier: Arc<HttpNotifier>,
 }
 
 impl PublishContext {
@@ -46,11 +48,13 @@ impl PublishContext {
             progress: ProgressBar::hidden(),
             report_cache: Arc::new(ReportCache::new(store.clone())),
             store_clock: Arc::new(StoreClock::new(store.clone(), clock.clone())),
+            notifier: Arc::new(HttpNotifier::new(peers.clone())),
             store,
             peers,
             clock,
             write_permits: Arc::new(Semaphore::new(MAX_CONCURRENT_WRITES)),
             collector_id: None,
+            is_streaming: false,
         }
     }
 
@@ -59,15 +63,24 @@ impl PublishContext {
     /// A failure is only logged. Nodes also poll the store, so a lost notice only delays them.
     pub(super) async fn announce(&self, dataset: &DatasetName, entry: &CatalogEntry) {
         let notice = Notice::Published(dataset.clone());
-        let (catalog_result, pubsub_result, http_results) = tokio::join!(
+        let (catalog_result, pubsub_result, ()) = tokio::join!(
             biased;
             self.store.put_catalog_entry(dataset, entry),
             async { self.store.notify(&notice).await.map(drop) },
-            join_all(self.notify.iter().map(|node| self.peers.notify(node))),
+            self.notify_by_http(),
         );
-        let results = [catalog_result, pubsub_result].into_iter().chain(http_results);
-        for error in results.filter_map(Result::err) {
+        for error in [catalog_result, pubsub_result].into_iter().filter_map(Result::err) {
             tracing::warn!(%dataset, "a notice was not delivered: {error}");
+        }
+    }
+
+    /// A process that publishes only once must wait for its notices, because it then exits. In any
+    /// other process, a slow node would delay the next version.
+    async fn notify_by_http(&self) {
+        if self.is_streaming || self.collector_id.is_some() {
+            self.notifier.notify(&self.notify).await;
+        } else {
+            self.notifier.notify_and_wait(&self.notify).await;
         }
     }
 }

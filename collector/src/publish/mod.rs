@@ -14,6 +14,7 @@
 //! - `guard` and `indexes` check a collection before it is published.
 //! - `draft` computes the new pages, and chooses between a delta and a snapshot.
 //! - `commit` writes the segments, commits the manifest and notifies the nodes.
+//! - `notifier` sends the notices that go over HTTP.
 //! - `retention` decides which versions stay in the store.
 //!
 //! The remaining files define types:
@@ -34,6 +35,7 @@ mod incremental;
 mod indexes;
 mod lease;
 mod limits;
+mod notifier;
 mod operations;
 mod outcome;
 mod publisher;

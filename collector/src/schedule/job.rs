@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use snapsync_common::{DatasetName, History, Result};
+use snapsync_common::{DatasetName, Error, History, Result, problems::CollectionFailure};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
@@ -24,6 +24,8 @@ pub struct DatasetJob {
     reader: SourceReader,
     /// Whether to take the lease even if another publisher holds it.
     is_forced: bool,
+    /// Whether a failed collection is stored, for `status` to show.
+    reports_failures: bool,
 }
 
 impl DatasetJob {
@@ -41,7 +43,14 @@ impl DatasetJob {
             shutdown: shutdown.clone(),
             reader: SourceReader::new(config.source.clone(), config.rules.clone()),
             is_forced: config.policy.force,
+            reports_failures: true,
         }
+    }
+
+    /// Says that a person publishes a file by hand. They see a failure themselves, and it says
+    /// nothing about the dataset's source, so `status` does not show it.
+    pub fn manual(self) -> Self {
+        Self { reports_failures: false, ..self }
     }
 
     /// Collects and publishes one time. It waits up to `lease_timeout` for the lease.
@@ -76,8 +85,27 @@ impl DatasetJob {
         self.context.progress.set_message("reading");
         let publish = self.publisher.publish(&lease, self.reader.collect(&self.context.progress));
         let result = self.shutdown.run_until_cancelled(publish).await;
-        lease.release().await;
-        result.unwrap_or(Err(PublishError::Interrupted))
+        let result = result.unwrap_or(Err(PublishError::Interrupted));
+        tokio::join!(biased; self.report_result(result.as_ref().err()), lease.release());
+        result
+    }
+
+    /// Stores why a collection failed, or removes an earlier failure if there is no `error`.
+    async fn report_result(&self, error: Option<&PublishError>) {
+        let failure = match error {
+            None => None,
+            // These say nothing about the next collection.
+            Some(PublishError::Interrupted | PublishError::Store(Error::Fenced)) => return,
+            Some(_) if !self.reports_failures => return,
+            Some(error) => {
+                let time = self.context.store_clock.now();
+                Some(CollectionFailure { error: error.to_string(), time })
+            }
+        };
+        let dataset = &self.dataset;
+        if let Err(error) = CollectionFailure::write(&*self.context.store, dataset, failure).await {
+            tracing::debug!(%dataset, "`status` does not show the last result: {error}");
+        }
     }
 
     /// Takes the lease, restores what the store has lost, and releases the lease.

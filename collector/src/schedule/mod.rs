@@ -16,7 +16,7 @@ mod worker;
 
 use std::collections::BTreeMap;
 
-use snapsync_common::{DatasetName, runtime::propagate_panic};
+use snapsync_common::{DatasetName, problems::CollectionFailure, runtime::propagate_panic};
 use tokio::{sync::watch, task::JoinSet};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -54,6 +54,9 @@ pub async fn run(
         for (name, worker) in outdated {
             status.remove(&name);
             drop(worker);
+            if !wanted.contains_key(&name) {
+                tasks.spawn(forget_failure(context.clone(), name));
+            }
         }
 
         for (name, config) in wanted {
@@ -78,4 +81,11 @@ pub async fn run(
         }
     }
     tasks.join_all().await;
+}
+
+/// Removes the failure of a dataset that is no longer collected, which nothing else would do.
+async fn forget_failure(context: PublishContext, dataset: DatasetName) {
+    if let Err(error) = CollectionFailure::write(&*context.store, &dataset, None).await {
+        tracing::debug!(%dataset, "`status` may still show a failure: {error}");
+    }
 }

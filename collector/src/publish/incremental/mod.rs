@@ -48,11 +48,12 @@ impl IncrementalPublisher {
     /// Creates a publisher that is not open yet. `owner` is the name that other publishers see when
     /// they are refused.
     pub fn new(
-        context: PublishContext,
+        mut context: PublishContext,
         dataset: DatasetName,
         owner: String,
         settings: Settings,
     ) -> Self {
+        context.is_streaming = true;
         let policy = PublishPolicy { settings: Some(settings), ..PublishPolicy::default() };
         Self {
             publisher: Publisher::new(context, dataset, policy),

@@ -229,3 +229,25 @@ async fn a_snapshot_is_added_when_the_deltas_have_grown() {
     // The previous chain stays, for nodes that are slightly behind.
     assert!(fixture.history().await.can_restore(Version(2)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_does_not_answer_its_notice_delays_no_version() {
+    let frozen_node = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let mut fixture = Fixture::new();
+    let url = format!("http://{}", frozen_node.local_addr().unwrap());
+    fixture.context.notify = vec![url.parse().unwrap()];
+    let mut publisher = fixture.publisher_with_first_version().await;
+
+    // The clock is paused, so it advances only while the publisher waits for a timer.
+    let started = tokio::time::Instant::now();
+    for value in 2..6 {
+        publisher.apply(delta(&[("a", Some(value))]), "later".into()).await.unwrap();
+    }
+    assert_eq!(started.elapsed(), Duration::ZERO);
+
+    // The later versions are announced after the first notice has timed out.
+    tokio::time::resume();
+    let _first = frozen_node.accept().await.unwrap();
+    let second = tokio::time::timeout(Duration::from_secs(60), frozen_node.accept()).await;
+    assert!(second.is_ok());
+}

@@ -1,6 +1,6 @@
 // The status page. Every string from the server is inserted as text, never as markup.
 
-/** @typedef {{version: number, records: number, age_seconds: number, paused?: boolean, deleted?: boolean, held?: string | null, error?: string}} Dataset */
+/** @typedef {{version: number, records: number, age_seconds: number, paused?: boolean, deleted?: boolean, held?: string | null, collection_error?: string | null, error?: string}} Dataset */
 /** @typedef {{version: number | null, state: string, lag_seconds: number, error: string | null, cache_error?: string | null}} NodeProgress */
 /** @typedef {{name: string, live: boolean, reported_seconds_ago: number, datasets: Record<string, NodeProgress>}} NodeView */
 /** @typedef {{name: string, ready: boolean, served: Record<string, Dataset>, overview: {datasets: Record<string, Dataset>, nodes: NodeView[]} | null, error: string | null}} Status */
@@ -63,9 +63,10 @@ function request(path, options) {
 }
 
 /** @param {Dataset} dataset */
-function statePill({ deleted, paused, held, error }) {
+function statePill({ deleted, paused, held, collection_error, error }) {
   if (deleted) return pill("bad", "deleted");
   if (paused) return pill("warn", "paused");
+  if (collection_error) return pill("bad", "failing");
   if (held) return pill("warn", "held");
   return error ? pill("bad", "stuck") : pill("good", "ok");
 }
@@ -73,9 +74,10 @@ function statePill({ deleted, paused, held, error }) {
 /** @param {Status} status @param {Record<string, Dataset>} datasets */
 function alertBanners(status, datasets) {
   const banners = status.error ? [banner("bad", `${status.error}.`, "This node goes on serving what it holds. Nodes and history cannot be shown.")] : [];
-  for (const [name, { deleted, paused, held, error }] of Object.entries(datasets)) {
+  for (const [name, { deleted, paused, held, collection_error, error }] of Object.entries(datasets)) {
     if (paused && !deleted) banners.push(banner("warn", `${name} is paused.`, "Its collections are turned away.", `snapsync resume ${name}`));
     if (held) banners.push(banner("warn", `${name} is held,`, `because ${held}.`, `snapsync diff ${name} --held`, `snapsync approve ${name}`));
+    if (collection_error && !deleted) banners.push(banner("bad", `The collections of ${name} are failing:`, collection_error));
     if (error) banners.push(banner("bad", `This node cannot update ${name}:`, error));
   }
   return banners;

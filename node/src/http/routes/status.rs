@@ -18,6 +18,7 @@ use serde_json::{Value, json};
 use snapsync_common::{
     DatasetName, Error, History, Result, Version,
     overview::{Overview, VersionView},
+    problems::CollectionFailure,
 };
 use tokio::time::timeout;
 
@@ -72,6 +73,9 @@ async fn read_overview(node: &Node) -> Result<Arc<Overview>> {
         return Err(Error::Unavailable("This node cannot read the reports of other nodes".into()));
     };
     let mut overview = Overview::read(&*services.source, &**registry, services.clock.now()).await?;
+    if let Some(state_store) = &services.state_store {
+        overview.add_collection_errors(&CollectionFailure::read_all(&**state_store).await?);
+    }
     overview.datasets.retain(|name, _| node.follows(name.as_str()));
     for other_node in &mut overview.nodes {
         other_node.datasets.retain(|name, _| node.follows(name.as_str()));

@@ -9,6 +9,9 @@ const SUCCESS_WORDS: [&str; 8] =
 /// Values that mean failure.
 const FAILURE_WORDS: [&str; 7] = ["error", "err", "fail", "failed", "failure", "ko", "partial"];
 
+/// Words that start the name of a cursor.
+const POSITION_WORDS: [&str; 7] = ["next", "prev", "first", "last", "start", "end", "after"];
+
 /// What a field is for, as far as its name shows.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Role {
@@ -58,6 +61,8 @@ impl Role {
             "next" | "nexturl" | "nexturi" | "nextlink" | "nextcursor" | "nexttoken"
             | "nextoffset" => Self::More,
             _ if name.starts_with("nextpage") => Self::More,
+            // A field such as `last_code` is a place in the records, and differs on every page.
+            _ if POSITION_WORDS.iter().any(|word| name.starts_with(word)) => Self::Other,
             _ if name.ends_with("code") || name.ends_with("status") => Self::Status,
             _ if name.ends_with("message") || name.ends_with("msg") => Self::Message,
             _ => Self::Other,

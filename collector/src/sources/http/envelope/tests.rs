@@ -81,6 +81,7 @@ fn a_page_without_records_is_the_end_if_its_verdict_is_the_same() {
         (r#""has_more":true,"request_id":"a""#, r#""has_more":false,"request_id":"b""#),
         (r#""message":"1 found""#, r#""message":"0 found""#),
         (r#""code":0"#, ""),
+        (r#""last_code":"EUR""#, r#""last_code":null"#),
     ] {
         for records in ["null", "[]"] {
             assert_eq!(failure_after(good, last, records), None, "{last}");
