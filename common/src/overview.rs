@@ -77,6 +77,7 @@ pub struct NodeProgress {
     /// Why the node cannot switch to the head.
     pub error: Option<String>,
     /// Why the node cannot write its disk cache.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub cache_error: Option<String>,
 }
 
