@@ -18,6 +18,10 @@ use super::{notifier::HttpNotifier, recovery::ReportCache};
 /// dataset needs about 160 KB meanwhile, and thousands can be due at once.
 const MAX_CONCURRENT_WRITES: usize = 64;
 
+/// How many collections and repairs of one process may start together. Each takes about 70 KB and a
+/// thread, however small its dataset is.
+const MAX_STARTING_JOBS: usize = 128;
+
 /// The services and caches that all publishers of one process share.
 #[derive(Clone, Debug)]
 pub struct PublishContext {
@@ -33,6 +37,7 @@ pub struct PublishContext {
     pub(crate) store_clock: Arc<StoreClock>,
     pub(crate) report_cache: Arc<ReportCache>,
     pub(super) write_permits: Arc<Semaphore>,
+    pub(crate) job_permits: Arc<Semaphore>,
     /// The random id of this collector, or `None` if the process does not collect on a schedule.
     pub(crate) collector_id: Option<String>,
     /// Whether the versions come from a stream of changes.
@@ -53,6 +58,7 @@ impl PublishContext {
             peers,
             clock,
             write_permits: Arc::new(Semaphore::new(MAX_CONCURRENT_WRITES)),
+            job_permits: Arc::new(Semaphore::new(MAX_STARTING_JOBS)),
             collector_id: None,
             is_streaming: false,
         }

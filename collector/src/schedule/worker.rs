@@ -4,7 +4,10 @@
 use std::{sync::Arc, time::Duration};
 
 use snapsync_common::{Result, Timestamp, format::CatalogEntry, runtime::Backoff, store::Catalog};
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::OwnedSemaphorePermit,
+    time::{Instant, sleep, timeout},
+};
 
 use super::{
     CollectorStatus, DatasetJob, Schedule,
@@ -18,6 +21,8 @@ const MIN_SLEEP: Duration = Duration::from_millis(50);
 const TAKEOVER_DELAY_MILLIS: u64 = 3000;
 /// The longest wait between two attempts to take the lease.
 const MAX_LEASE_RETRY_DELAY: Duration = Duration::from_secs(2);
+/// How long a collection or a repair may keep those of other datasets from starting.
+const MAX_TURN: Duration = Duration::from_secs(3);
 /// The waits before a failed collection is retried ahead of its schedule. They grow quickly,
 /// because each attempt reads the whole source.
 const RETRY_DELAY_SECONDS: [u64; 6] = [1, 4, 15, 60, 240, 900];
@@ -91,9 +96,8 @@ impl DatasetWorker {
         while !shutdown.is_cancelled() {
             let mut min_sleep = MIN_SLEEP;
             if self.time_until_due().is_zero() {
-                // This future and that of a repair are large. Boxed, they take no memory while the
-                // dataset is idle.
-                match Box::pin(self.try_collect()).await {
+                let Some(turn) = self.wait_for_turn().await else { break };
+                match run_in_turn(turn, self.try_collect()).await {
                     Ok(()) => lease_backoff.reset(),
                     Err(_) => min_sleep = min_sleep.max(lease_backoff.next_wait()),
                 }
@@ -102,11 +106,20 @@ impl DatasetWorker {
             let sleep_time = self.time_until_due().min(REPORT_CACHE_TTL).max(min_sleep);
             shutdown.run_until_cancelled(sleep(sleep_time)).await;
             match shutdown.run_until_cancelled(self.poll_store()).await {
-                Some(Ok(StoreHealth::NeedsRepair)) => Box::pin(self.repair()).await,
+                Some(Ok(StoreHealth::NeedsRepair)) => {
+                    let Some(turn) = self.wait_for_turn().await else { break };
+                    run_in_turn(turn, self.repair()).await;
+                }
                 Some(Ok(StoreHealth::Healthy)) => self.has_tried_source = false,
                 _ => {}
             }
         }
+    }
+
+    /// Waits until few enough other datasets are at work. Returns `None` at shutdown.
+    async fn wait_for_turn(&self) -> Option<OwnedSemaphorePermit> {
+        let acquire = self.job.context.job_permits.clone().acquire_owned();
+        self.job.shutdown.run_until_cancelled(acquire).await?.ok()
     }
 
     /// Returns the time until this collector should collect.
@@ -199,5 +212,38 @@ impl DatasetWorker {
             }
             Err(error) => tracing::debug!(%dataset, "the store was not repaired: {error}"),
         }
+    }
+}
+
+/// Runs `work`, and ends `turn` after [`MAX_TURN`] at the latest, so that slow sources do not hold
+/// up the other datasets.
+fn run_in_turn<F: Future>(turn: OwnedSemaphorePermit, work: F) -> impl Future<Output = F::Output> {
+    // The future is large. In a box, it takes no memory while the dataset is idle.
+    let mut work = Box::pin(work);
+    async move {
+        let result = timeout(MAX_TURN, &mut work).await;
+        drop(turn);
+        match result {
+            Ok(output) => output,
+            Err(_) => work.await,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::sync::Semaphore;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn slow_work_gives_up_its_turn_and_still_finishes() {
+        let permits = Arc::new(Semaphore::new(1));
+        let started = Instant::now();
+        let turn = permits.clone().acquire_owned().await.unwrap();
+        let next_turn = async { permits.acquire().await.map(|_| started.elapsed()).unwrap() };
+        let ((), waited) = tokio::join!(run_in_turn(turn, sleep(10 * MAX_TURN)), next_turn);
+        assert_eq!(waited, MAX_TURN);
+        assert_eq!(started.elapsed(), 10 * MAX_TURN);
     }
 }

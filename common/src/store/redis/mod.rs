@@ -389,3 +389,24 @@ impl StateStore for RedisStore {
         if is_written { Ok(()) } else { Err(Error::Fenced) }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn scripts_name_each_command_and_key_in_the_form_that_proxies_accept() {
+        let scripts = [
+            include_str!("dataset.lua"),
+            include_str!("hash.lua"),
+            include_str!("mirror.lua"),
+            include_str!("state.lua"),
+            include_str!("time.lua"),
+        ];
+        for call in scripts.iter().flat_map(|script| script.split("call(").skip(1)) {
+            let call = call.lines().next().unwrap();
+            let has_literal_key =
+                call.split(", ").nth(1).is_some_and(|key| key.starts_with("KEYS["));
+            assert!(call.starts_with('\''), "{call}");
+            assert!(has_literal_key || call.starts_with("'TIME')"), "{call}");
+        }
+    }
+}

@@ -1,6 +1,6 @@
 // The status page. Every string from the server is inserted as text, never as markup.
 
-/** @typedef {{version: number, records: number, age_seconds: number, paused?: boolean, deleted?: boolean, held?: string | null, collection_error?: string | null, error?: string}} Dataset */
+/** @typedef {{version: number, records: number, age_seconds: number, paused?: boolean, deleted?: boolean, held?: string | null, lost_version?: number | null, collection_error?: string | null, error?: string}} Dataset */
 /** @typedef {{version: number | null, state: string, lag_seconds: number, error: string | null, cache_error?: string | null}} NodeProgress */
 /** @typedef {{name: string, live: boolean, reported_seconds_ago: number, datasets: Record<string, NodeProgress>}} NodeView */
 /** @typedef {{name: string, ready: boolean, served: Record<string, Dataset>, overview: {datasets: Record<string, Dataset>, nodes: NodeView[]} | null, error: string | null}} Status */
@@ -63,7 +63,8 @@ function request(path, options) {
 }
 
 /** @param {Dataset} dataset */
-function statePill({ deleted, paused, held, collection_error, error }) {
+function statePill({ lost_version, deleted, paused, held, collection_error, error }) {
+  if (lost_version) return pill("bad", "Redis is behind");
   if (deleted) return pill("bad", "deleted");
   if (paused) return pill("warn", "paused");
   if (collection_error) return pill("bad", "failing");
