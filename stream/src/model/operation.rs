@@ -87,7 +87,8 @@ impl KeyOperation {
         if is_full || locations.len() <= MAX_ALWAYS_SORTED_LOCATIONS {
             locations.sort_unstable();
             locations.dedup();
-            locations.reserve(locations.len());
+            locations.shrink_to(2 * locations.len());
+            locations.reserve_exact(locations.len());
         }
     }
 
