@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 use super::{
     Migration,
     copier::{Copier, CopyResult, MAX_LOCKED_ROWS},
-    decision::{Evidence, RowHashes},
+    decision::{Evidence, RowHashes, RowPair},
     runner::POLL_INTERVAL,
 };
 use crate::{
@@ -19,6 +19,7 @@ use crate::{
     model::{Key, Position},
     origin::{self, Origin},
     state::{Checkpoint, StreamStore},
+    targets::Target,
 };
 
 const CATCH_UP_POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -73,6 +74,28 @@ impl PostponedKeys {
     fn waiting_keys(&self) -> Vec<Key> {
         let keys = self.0.lock();
         keys.iter().filter(|(_, entry)| !entry.has_failed).map(|(key, _)| key.clone()).collect()
+    }
+}
+
+impl Copier {
+    /// Postpones those of `keys` that seem to differ.
+    ///
+    /// It takes no locks, because nearly all these keys were just written by the copier itself or
+    /// by an application. Locking them again would cause deadlocks with the next copy.
+    pub(super) async fn postpone_differing(&self, keys: &[Key]) -> Result<()> {
+        let mut pairs = HashMap::<Key, RowPair>::default();
+        for row in self.sides.old.get(keys).await? {
+            pairs.entry(row.key).or_default().old = Some(row.json);
+        }
+        for row in self.sides.new.get(keys).await? {
+            pairs.entry(row.key.clone()).or_default().new.push(row);
+        }
+        for (key, rows) in pairs {
+            if rows.difference(&key).is_some() {
+                self.postponed.insert(&key, rows.hashes());
+            }
+        }
+        Ok(())
     }
 }
 
@@ -131,7 +154,9 @@ impl Migration {
             self.wait_until_caught_up(stream).await?;
         }
         let evidence = |key: &Key| copier.postponed.evidence(key, started_at);
-        for keys in keys.chunks(MAX_LOCKED_ROWS) {
+        let mut unresolved = keys.to_vec();
+        unresolved.retain(|key| matches!(evidence(key), Evidence::Unresolved(_)));
+        for keys in unresolved.chunks(MAX_LOCKED_ROWS) {
             total.add(copier.repair(keys, &evidence).await?);
         }
         Ok(total)

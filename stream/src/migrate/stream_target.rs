@@ -36,6 +36,11 @@ pub(super) struct CopierTarget {
 }
 
 impl CopierTarget {
+    /// Returns true if the stream reads the old table, although rows are copied to it.
+    fn only_watches(&self) -> bool {
+        self.reads != self.copier.from
+    }
+
     fn evidence<'a>(&self, mutation: &'a Mutation<'a>) -> Evidence<'a> {
         match (self.reads, mutation.old_locations) {
             (Side::Old, _) => Evidence::None,
@@ -79,6 +84,10 @@ impl Target for CopierTarget {
         for mutation in &batch.mutations {
             keys.push(mutation.key.clone());
             evidence.insert(mutation.key, self.evidence(mutation));
+        }
+        if self.only_watches() {
+            self.copier.postpone_differing(&keys).await?;
+            return Ok(Vec::new());
         }
         let evidence_of = |key: &Key| evidence.get(key).copied().unwrap_or(Evidence::None);
         let result = self.copier.copy(&keys, &evidence_of, ReadBack::No).await;
