@@ -161,7 +161,8 @@ fn read_pages(
     cache: &dyn PageCache,
 ) -> Result<Vec<(usize, Page)>> {
     let stored_bytes = STORED_SEGMENTS_PER_DECODE * segment.bytes().len();
-    let _scratch = cache.reserve_scratch(stored_bytes + segment.raw_len())?;
+    // The body counts twice, because the allocator may still keep the last one of another thread.
+    let _scratch = cache.reserve_scratch(stored_bytes + 2 * segment.raw_len())?;
     let body = segment.body()?;
     let mut pages = Vec::new();
     for item in items::<StoredPage<'_>>(&body) {
