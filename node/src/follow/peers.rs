@@ -49,8 +49,8 @@ struct PeerReport {
     is_running: bool,
 }
 
-/// Checks a few times after the node's start whether another node has a newer version of a dataset,
-/// and wakes that dataset's follower.
+/// Checks a few times after the node's start whether another node has a version that the store has
+/// lost, and wakes that dataset's follower.
 pub(super) async fn check_after_start(node: &Node) {
     let discovery = &node.state.peer_discovery;
     for seconds in STARTUP_CHECK_DELAY_SECONDS {
@@ -59,8 +59,13 @@ pub(super) async fn check_after_start(node: &Node) {
         }
         discovery.peer_reports(node).await;
         for dataset in node.state.datasets.load_full().values() {
-            let current = dataset.current_id().map(|id| id.version);
-            if current.is_some() && discovery.newest_version(&dataset.name) > current {
+            if let Some(current) = dataset.current_id()
+                && let Some(newest) = discovery.newest_version(&dataset.name)
+                && newest > current.version
+                && let Ok(stored) =
+                    node.state.services.source.manifests(&dataset.name, newest).await
+                && stored.is_empty()
+            {
                 dataset.wake_follower.notify_one();
             }
         }
