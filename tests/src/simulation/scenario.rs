@@ -62,6 +62,9 @@ impl Scenario {
             sleep(Duration::from_millis(fastrand::u64(..max_pause_ms))).await;
             let description = scenario.inject_random_event();
             scenario.checker.log(description);
+            if fastrand::u8(..100) == 0 {
+                scenario.approve_from_old_dump().await;
+            }
         }
 
         if !scenario.checker.has_violation() {
@@ -166,6 +169,25 @@ impl Scenario {
             }
             _ => String::new(),
         }
+    }
+
+    /// Saves a dump while a collection is held, publishes good records, loads the dump, and approves.
+    /// Independent events would hardly ever come in this order.
+    async fn approve_from_old_dump(&mut self) {
+        self.collect(SourceState::Shrunk(self.latest_revision + 1)).await;
+        let dump = self.cluster.store.dump();
+        self.collect(SourceState::Good(self.latest_revision + 1)).await;
+        self.cluster.store.restart(dump);
+        let command = self.cluster.start_operation(Operation::Approve(None));
+        self.checker.log(format_args!("the store goes back, and {} approves", command.name));
+    }
+
+    /// Changes the source, and gives a one-shot command the time to collect it.
+    async fn collect(&mut self, state: SourceState) {
+        let description = self.set_source(state);
+        let command = self.cluster.start_collection();
+        self.checker.log(format_args!("{description}, and {} collects", command.name));
+        sleep(Duration::from_secs(1)).await;
     }
 
     /// Repairs the networks and the source, and restarts the daemons that have crashed.
