@@ -120,6 +120,8 @@ async fn assert_bits_survive_expressions(env: &TestEnv, database: &Database) {
     for query in [
         "SELECT * FROM b; -- all",
         "SELECT * FROM b UNION SELECT * FROM b;",
+        "SELECT * FROM b UNION SELECT * FROM b; -- all; once",
+        "SELECT * FROM b UNION SELECT * FROM b WHERE 'a' = 'b; -- c'",
         "SELECT * FROM b WHERE id = 1 UNION ALL SELECT * FROM b WHERE id > 1 -- all",
         "SELECT id, IFNULL(mask, mask) AS mask, COALESCE(wide, wide) AS wide FROM b",
         "SELECT id, MAX(mask) AS mask, IF(id, MAX(wide), NULL) AS wide FROM b GROUP BY id",

@@ -32,11 +32,27 @@ pub async fn prepare(connection: &mut Conn, query: &str) -> Result<Statement, Er
     if !statement.columns().iter().any(is_bit_column) {
         return Ok(statement);
     }
-    match connection.prep(with_bits_as_integers(query, &statement.columns())).await {
-        // Not every statement can be a subquery. `check_columns` then decides.
-        Err(Error::Server(_)) => Ok(statement),
-        result => result,
+    for end in possible_statement_ends(query) {
+        match connection.prep(with_bits_as_integers(&query[..end], &statement.columns())).await {
+            Err(Error::Server(_)) => {}
+            result => return result,
+        }
     }
+    // Not every statement can be a subquery. `check_columns` then decides.
+    Ok(statement)
+}
+
+/// Returns the index of each semicolon that only line comments follow, and then the query's length.
+///
+/// Such a semicolon may be inside a string. The server refuses the query if it is cut there.
+fn possible_statement_ends(query: &str) -> Vec<usize> {
+    let is_blank_or_comment = |line: &str| {
+        let line = line.trim_start_matches(|first: char| first == ';' || first.is_whitespace());
+        line.is_empty() || line.starts_with("-- ") || line.starts_with('#')
+    };
+    let semicolons = query.match_indices(';').map(|(index, _)| index);
+    let ends = semicolons.filter(|&index| query[index..].lines().all(is_blank_or_comment));
+    ends.chain([query.len()]).collect()
 }
 
 fn with_bits_as_integers(query: &str, columns: &[Column]) -> String {
@@ -45,7 +61,6 @@ fn with_bits_as_integers(query: &str, columns: &[Column]) -> String {
         if is_bit_column(column) { format!("CAST({name} AS UNSIGNED) AS {name}") } else { name }
     };
     let expressions: Vec<_> = columns.iter().map(to_expression).collect();
-    let query = query.trim_end_matches(|last: char| last == ';' || last.is_whitespace());
     // The query may end with a `--` comment, so a line break comes before the closing parenthesis.
     format!("SELECT {} FROM ({query}\n) result", expressions.join(", "))
 }

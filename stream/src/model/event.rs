@@ -29,6 +29,9 @@ pub(crate) enum Event {
     Row(RowChange),
     /// Some tables changed in a way that row events do not describe, so they must be read again.
     ResyncRequired(ResyncRequired),
+    /// Lists the tables whose names differ from another's only in letter case. A source that does
+    /// not know all tables sends it before the first change to one of them.
+    SimilarTables(Vec<Arc<TableSchema>>),
     /// A message could not be parsed.
     Malformed { message: String, cause: String },
     /// The source will send the unfinished transaction again from its start.

@@ -95,7 +95,7 @@ impl TableSelection {
         Self { skipped: Mutex::new(route.tables.iter().map(|_| Vec::new()).collect()) }
     }
 
-    /// Decides again for `tables`, which are all that the stream reads. Logs each new decision.
+    /// Decides again for `tables`, which are all that the source knows. Logs each new decision.
     pub(crate) fn update(&self, route: &RouteConfig, tables: &[Arc<TableSchema>]) {
         for (config, skipped) in route.tables.iter().zip(self.skipped.lock().iter_mut()) {
             let mut current = skipped_tables(config, tables);
@@ -107,6 +107,13 @@ impl TableSelection {
                 .retain(|table| table.reason == SkipReason::OtherCase && !current.contains(table));
             skipped.append(&mut current);
         }
+    }
+
+    /// Returns the cause if the route names one table, and it is unclear which one that is.
+    pub(crate) fn ambiguity(&self) -> Option<String> {
+        let skipped = self.skipped.lock();
+        let mut tables = skipped.iter().flatten();
+        tables.find(|table| table.reason == SkipReason::AmbiguousCase).map(ToString::to_string)
     }
 
     /// Returns true if the entry with the index `entry` skips the table `name`.

@@ -60,7 +60,7 @@ impl AckTracker {
         let mut committed = channels.committed.clone();
         let mut unsent: Option<EventBatch> = None;
         // The broker sends the messages that an earlier connection has not acknowledged again.
-        self.decoder.forget_held_statement();
+        self.decoder.restart();
         loop {
             let has_room = pending.len() < prefetch.into();
             let held = self.decoder.held_message_count();

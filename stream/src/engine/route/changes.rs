@@ -1,5 +1,7 @@
 //! Adds the source's changes, and changes that are retried, to a route's backlog.
 
+use std::sync::Arc;
+
 use tokio::time::Instant;
 
 use super::{
@@ -13,7 +15,10 @@ use crate::{
         offsets::AckGuard,
         scheduler::{Lane, QueueItem},
     },
-    model::{Event, EventBatch, Key, KeyOperation, ResyncRequired, Row, RowAction, RowChange},
+    model::{
+        Event, EventBatch, Key, KeyOperation, ResyncRequired, Row, RowAction, RowChange,
+        TableSchema,
+    },
     state::{DeadLetter, DeadLetterPayload, ResyncScope},
 };
 
@@ -59,6 +64,10 @@ impl Route {
                 }
                 Event::ResyncRequired(event) => {
                     self.handle_resync_event(event);
+                    last_table = None;
+                }
+                Event::SimilarTables(tables) => {
+                    self.handle_similar_tables(tables);
                     last_table = None;
                 }
                 Event::TransactionRestarted => self.backlog.drop_staged(),
@@ -188,6 +197,17 @@ impl Route {
         };
         let route = Some(self.name.clone());
         DeadLetter { route, key: None, cause, time: self.clock.now(), payload }
+    }
+
+    /// Chooses among tables whose names differ only in letter case.
+    fn handle_similar_tables(&mut self, tables: &[Arc<TableSchema>]) {
+        let fetcher = &self.writer.fetcher;
+        fetcher.selection.update(&fetcher.route, tables);
+        fetcher.invalidate_cache();
+        // Neither table is followed then. The resync fails, and so shows that in the status.
+        if let Some(cause) = fetcher.selection.ambiguity() {
+            self.request_resync(ResyncScope::all(), &cause);
+        }
     }
 
     /// Handles the source's message that some tables have changed in a way that it cannot send.

@@ -1,4 +1,4 @@
-//! Reads the true label of an ENUM or SET member from a row that has it.
+//! Reads the true label of an ENUM or SET member.
 //!
 //! `information_schema` shows each character above U+FFFF as `?`, and so does SHOW CREATE TABLE.
 
@@ -17,8 +17,8 @@ const TIME_LIMITED_SELECT: &str =
 impl MysqlDatabase {
     /// Returns the label of the member of `column` that has the index `member`.
     ///
-    /// `likely_row` had that member recently, and is looked up first. Returns `None` if no row with
-    /// the member is found in a short time.
+    /// MySQL shows a label only in a row. `likely_row` had that member recently, and is looked up
+    /// first. Returns `None` if no row with the member is found in a short time.
     pub(crate) async fn find_label(
         &self,
         table: &TableSchema,
@@ -28,11 +28,11 @@ impl MysqlDatabase {
     ) -> Result<Option<Vec<u8>>> {
         let name = quote_identifier(&column.name);
         let is_set = matches!(column.column_type, ColumnType::Set(_));
-        let has_member = if is_set {
-            format!("{name} & {}", 1_u64 << member)
-        } else {
-            format!("{name} = {}", member + 1)
-        };
+        let stored_number = if is_set { 1_u64 << member } else { member as u64 + 1 };
+        if let Some(label) = self.label_of_variable(table, &name, stored_number).await? {
+            return Ok(Some(label));
+        }
+        let has_member = format!("{name} {} {stored_number}", if is_set { "&" } else { "=" });
         let any_row = ("TRUE".to_owned(), Vec::new());
         let conditions = primary_key_condition(table, likely_row).into_iter().chain([any_row]);
         for (condition, params) in conditions {
@@ -50,6 +50,31 @@ impl MysqlDatabase {
             return Ok(text.split(|&byte| byte == b',').nth(earlier_members).map(Vec::from));
         }
         Ok(None)
+    }
+
+    /// Returns the text of a variable that has the type of a column, and holds `stored_number`.
+    ///
+    /// This needs no row. Returns `None` on MySQL, which has no such variables.
+    async fn label_of_variable(
+        &self,
+        table: &TableSchema,
+        quoted_column: &str,
+        stored_number: u64,
+    ) -> Result<Option<Vec<u8>>> {
+        let sql = format!(
+            "BEGIN NOT ATOMIC DECLARE v TYPE OF {}.{quoted_column} DEFAULT {stored_number}; \
+             SELECT v; END",
+            table.quoted_name
+        );
+        self.with_timeout(async {
+            let mut connection = self.get_connection().await?;
+            match connection.query_first::<Option<Vec<u8>>, _>(sql).await {
+                Ok(label) => Ok(label.flatten()),
+                Err(mysql_async::Error::Server(_)) => Ok(None),
+                Err(error) => Err(error.into()),
+            }
+        })
+        .await
     }
 
     /// Runs a query for the number and the text of one value.

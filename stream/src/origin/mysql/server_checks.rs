@@ -84,20 +84,27 @@ impl MysqlDatabase {
 /// Finds the replication privileges that `account` lacks.
 async fn check_privileges(connection: &mut Conn, account: &str) -> Result<Vec<Finding>> {
     let grants: Vec<String> = connection.query("SHOW GRANTS").await?;
-    let global_grants: String =
-        grants.into_iter().filter(|grant| grant.contains(" ON *.* ")).collect();
+    let granted: Vec<_> = grants.iter().flat_map(|grant| global_privileges(grant)).collect();
     let mut findings = Vec::new();
-    if global_grants.contains("ALL PRIVILEGES") {
+    if granted.contains(&"ALL PRIVILEGES") {
         return Ok(findings);
     }
     for names in REQUIRED_PRIVILEGES {
-        if !names.iter().any(|name| global_grants.contains(name)) {
+        if !names.iter().any(|name| granted.contains(name)) {
             let privilege = names[0];
             let fix = format!("GRANT {privilege} ON *.* TO {account};");
             findings.push(Finding::fatal(format!("the user lacks {privilege}: run {fix}")));
         }
     }
     Ok(findings)
+}
+
+/// Returns the privileges that a line of SHOW GRANTS gives on all databases.
+fn global_privileges(grant: &str) -> Vec<&str> {
+    match grant.strip_prefix("GRANT ").and_then(|rest| rest.split_once(" ON *.* ")) {
+        Some((list, _)) => list.split(',').map(str::trim).collect(),
+        None => Vec::new(),
+    }
 }
 
 /// Warns if a MySQL server does not use GTIDs.

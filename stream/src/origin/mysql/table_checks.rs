@@ -44,7 +44,7 @@ impl MysqlDatabase {
                 )));
             }
             let skipped = skipped_tables(table_config, &tables);
-            findings.extend(skipped.iter().map(|table| skipped_table_finding(table, reads_binlog)));
+            findings.extend(skipped.iter().map(skipped_table_finding));
             for table in tables {
                 // The binlog source decodes the rows of a skipped table too.
                 if reads_binlog {
@@ -164,15 +164,9 @@ fn grant_select_statement(pattern: &TablePattern, account: &str) -> String {
 }
 
 /// Reports a table that matches a pattern, but is not followed.
-fn skipped_table_finding(table: &SkippedTable, reads_binlog: bool) -> Finding {
+fn skipped_table_finding(table: &SkippedTable) -> Finding {
     match table.reason {
         SkipReason::AmbiguousCase => Finding::fatal(table.to_string()),
-        // Only a binlog source tells a running route which tables exist.
-        SkipReason::OtherCase if !reads_binlog => Finding::fatal(format!(
-            "{} differs from a followed table only in letter case, so the route would take the \
-             messages of both: rename one of them",
-            table.name
-        )),
         _ => Finding::warning(table.to_string()),
     }
 }

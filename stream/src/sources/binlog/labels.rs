@@ -1,7 +1,7 @@
 //! Turns the number that an ENUM or SET column stores into its text.
 //!
 //! A table's description may show a label inexactly. Such a label is unknown until the reader has
-//! read it from a row.
+//! asked the server for it.
 
 use std::io;
 
@@ -20,7 +20,7 @@ pub(super) struct MemberId {
     pub(super) member: usize,
 }
 
-/// The labels of one table that have been read from its rows.
+/// The labels of one table that have been read from the server.
 pub(super) type FoundLabels = HashMap<MemberId, Vec<u8>>;
 
 /// The labels of one ENUM or SET column.

@@ -67,8 +67,9 @@ impl BinlogReader {
         });
         let decoder = Decoder::new(schema_cache, position);
         // The default id is random, because a server disconnects a replica when another one
-        // connects with the same id.
-        let server_id = server_id.unwrap_or_else(|| fastrand::u32(RANDOM_SERVER_IDS));
+        // connects with the same id. With the id 0, a server would not wait for new events.
+        let server_id =
+            server_id.filter(|&id| id != 0).unwrap_or_else(|| fastrand::u32(RANDOM_SERVER_IDS));
         Self { database, server_id, decoder, channels, refusals: 0 }
     }
 

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use super::{ParsedMessage, origin_types::OriginTypes};
+use super::{ParsedMessage, origin_types::OriginTypes, similar_tables::SimilarTables};
 use crate::{
     config::{DecodingOptions, MessageFormat, StreamConfig},
     error::Result,
@@ -22,6 +22,8 @@ pub(crate) struct MessageDecoder {
     options: DecodingOptions,
     /// This is `None` if the messages need no help from an origin, or there is none.
     origin_types: Option<OriginTypes>,
+    /// This is `None` if there is no origin.
+    similar_tables: Option<SimilarTables>,
     held: Option<HeldStatement>,
 }
 
@@ -37,10 +39,13 @@ impl MessageDecoder {
         let options = config.source.decoding.clone();
         // Canal's messages have the types of their columns.
         let needs_types = options.is_typed && options.format != MessageFormat::Canal;
-        let origin_types = origin.filter(|_| needs_types).map(|origin| {
-            OriginTypes::new(origin, config.table_patterns().cloned().collect(), options.format)
-        });
-        Self { options, origin_types, held: None }
+        let followed: Vec<_> = config.table_patterns().cloned().collect();
+        let origin_types = origin
+            .clone()
+            .filter(|_| needs_types)
+            .map(|origin| OriginTypes::new(origin, followed.clone(), options.format));
+        let similar_tables = origin.map(|origin| SimilarTables::new(origin, followed));
+        Self { options, origin_types, similar_tables, held: None }
     }
 
     /// Adds the events of the next message to `batch`. It fails only if the origin does.
@@ -49,12 +54,18 @@ impl MessageDecoder {
         if let Some(origin_types) = &mut self.origin_types {
             origin_types.convert(&mut message).await?;
         }
+        // All rows of one message belong to one table.
+        if let Some(similar_tables) = &mut self.similar_tables
+            && let Some(Event::Row(change)) = message.events.first()
+        {
+            batch.events.extend(similar_tables.event_before(&change.table).await?);
+        }
         if let Some(held) = &mut self.held {
             held.message_count += 1;
             if ends_statement(&held.message, &message) {
                 self.release_held_statement(batch);
             } else if has_rows_of(&held.message, &message) {
-                self.forget_held_statement();
+                self.held = None;
             }
         }
         if message.may_precede_rows {
@@ -77,8 +88,12 @@ impl MessageDecoder {
         }
     }
 
-    pub(crate) fn forget_held_statement(&mut self) {
+    /// Prepares for messages that come again, and whose earlier events may never have been sent.
+    pub(crate) fn restart(&mut self) {
         self.held = None;
+        if let Some(similar_tables) = &mut self.similar_tables {
+            similar_tables.forget_names();
+        }
     }
 }
 

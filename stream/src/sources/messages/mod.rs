@@ -3,12 +3,14 @@
 //! - `canal`, `debezium` and `maxwell` each parse one format. This file has what they share.
 //! - `decoder` decodes a source's messages in order.
 //! - `origin_types` spells the values of Debezium and Maxwell as the origin does.
+//! - `similar_tables` finds the tables whose names differ only in letter case.
 
 mod canal;
 mod debezium;
 mod decoder;
 mod maxwell;
 mod origin_types;
+mod similar_tables;
 #[cfg(test)]
 mod tests;
 

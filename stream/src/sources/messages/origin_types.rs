@@ -129,6 +129,8 @@ fn convert_value(json: &str, column: &Column, encoding: Encoding) -> Option<Stri
     let value = match &column.column_type {
         // Each tool writes the numbers in a document, and orders its fields, in its own way.
         ColumnType::Json => return None,
+        // By default, Debezium sends a BIGINT UNSIGNED from 2^63 upwards as a negative number.
+        ColumnType::Integer { is_unsigned: true } if json.starts_with('-') => return None,
         ColumnType::Integer { .. } => return json.parse::<i128>().is_ok().then(|| json.to_owned()),
         ColumnType::Bits if matches!(json, "true" | "false") => json!(u8::from(json == "true")),
         ColumnType::Bits => json!(json.parse::<u64>().ok()?),
@@ -219,6 +221,8 @@ mod tests {
                 Some(r#""2026-03-04T05:06:07.500""#),
             ),
             (with_schema, "tinyint(1)", "true", None),
+            (with_schema, "bigint", "-1", Some("-1")),
+            (with_schema, "bigint unsigned", "-1", None),
             (no_schema, "decimal(8,0)", r#""1234""#, None),
             (no_schema, "decimal(8,2)", r#""12.50""#, Some("12.50")),
             (no_schema, "date", "20516", Some(r#""2026-03-04""#)),

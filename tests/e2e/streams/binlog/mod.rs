@@ -115,6 +115,7 @@ async fn mariadb_binlog_values_equal_queried_values() {
     let mut shop = check_values(DatabaseKind::Mariadb).await;
     text::every_character_set_is_decoded(&mut shop).await;
     text::labels_keep_all_their_characters(&mut shop).await;
+    text::a_label_that_no_row_has_causes_no_resync(&mut shop).await;
     text::mariadb_types_are_decoded(&mut shop).await;
 }
 

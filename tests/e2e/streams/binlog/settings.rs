@@ -5,15 +5,17 @@ use serde_json::json;
 use snapsync_tests::harness::{DatabaseKind, free_port, wait_until};
 
 use super::scenario::{FOLLOW_T, SMALL_TABLE};
-use crate::streams::support::{CHECK, Shop, route_config};
+use crate::streams::support::{CHECK, Shop, route_config, wait_for_backfill};
 
 #[tokio::test]
 async fn unusual_server_settings_are_overridden_or_named_by_check() {
     let mut shop = Shop::start_with(DatabaseKind::Mariadb, "--binlog-ignore-db=scratch").await;
     an_event_may_exceed_the_packet_limit(&mut shop).await;
+    the_server_id_zero_counts_as_unset(&mut shop).await;
     an_old_temporal_format_is_refused(&mut shop).await;
     a_glob_is_compared_with_the_binlog_filter(&mut shop).await;
     a_replica_must_log_what_it_replicates(&mut shop).await;
+    a_privilege_with_a_longer_name_is_not_enough(&mut shop).await;
     session_defaults_change_no_result(&mut shop).await;
 }
 
@@ -23,6 +25,18 @@ async fn an_event_may_exceed_the_packet_limit(shop: &mut Shop) {
     let _stream = shop.follow(&format!("{SMALL_TABLE}; {big_row}"), FOLLOW_T).await;
     shop.execute("UPDATE big SET n = 2; UPDATE t SET val = 'new'").await;
     shop.wait_for_rows_of("SELECT * FROM t").await;
+}
+
+async fn the_server_id_zero_counts_as_unset(shop: &mut Shop) {
+    shop.reset(SMALL_TABLE, FOLLOW_T).await;
+    let source = format!("source = {{ mysql = '{}', server_id = 0 }}", shop.database.url());
+    let route = route_config("out", &format!("{FOLLOW_T}\ntarget.dataset = 'out'"));
+    shop.env.write("s.toml", format!("[streams.shop]\n{source}\n{route}"));
+    let stream = shop.start_stream().await;
+    wait_for_backfill(&shop.env, "out").await;
+    shop.execute("UPDATE t SET val = 'new'").await;
+    shop.wait_for_rows_of("SELECT * FROM t").await;
+    assert_eq!(stream.log_count("the binlog has ended"), 0);
 }
 
 async fn an_old_temporal_format_is_refused(shop: &mut Shop) {
@@ -72,6 +86,15 @@ async fn a_replica_must_log_what_it_replicates(shop: &mut Shop) {
     assert!(warns().await);
     shop.execute("STOP SLAVE 'a'; RESET SLAVE 'a' ALL").await;
     assert!(!warns().await);
+}
+
+async fn a_privilege_with_a_longer_name_is_not_enough(shop: &mut Shop) {
+    let grants = "CREATE USER operator@localhost; GRANT SELECT ON shop.* TO operator@localhost; \
+        GRANT REPLICATION SLAVE ADMIN, REPLICATION CLIENT ON *.* TO operator@localhost";
+    shop.reset(&format!("{SMALL_TABLE}; {grants}"), FOLLOW_T).await;
+    let route = route_config("out", &format!("{FOLLOW_T}\ntarget.dataset = 'out'"));
+    shop.configure_with_url(&shop.database.url().replace("root@", "operator@"), &route);
+    shop.env.run(CHECK).await.fails(2, "lacks REPLICATION SLAVE");
 }
 
 /// Runs on MySQL, where `log_replica_updates` is on by default.

@@ -12,6 +12,7 @@ async fn a_table_is_read_again_after_any_statement_that_may_have_changed_it() {
     an_unlogged_change_of_columns_is_noticed(&mut shop).await;
     triggers_views_and_functions_hide_no_write(&mut shop).await;
     a_statement_may_have_another_character_set(&mut shop).await;
+    a_latin1_statement_resyncs_only_its_own_table(&mut shop).await;
 }
 
 async fn comments_hide_no_statement(shop: &mut Shop) {
@@ -45,6 +46,7 @@ async fn triggers_views_and_functions_hide_no_write(shop: &mut Shop) {
         "INSERT INTO sale VALUES (1)",
         "UPDATE v SET val = 'view'",
         "DO f('called')",
+        "ANALYZE UPDATE t SET val = 'analyzed'",
         "CREATE TABLE made AS SELECT f('created') AS n",
     ] {
         shop.execute(&format!("SET binlog_format = STATEMENT; {statement}")).await;
@@ -60,4 +62,19 @@ async fn a_statement_may_have_another_character_set(shop: &mut Shop) {
     session.query_drop(&b"TRUNCATE TABLE `\xbf\xe2\xb4\xe6`"[..]).await.unwrap();
     session.query_drop(&b"INSERT INTO `\xbf\xe2\xb4\xe6` VALUES (3)"[..]).await.unwrap();
     shop.wait_for_rows_of("SELECT 3 AS id").await;
+}
+
+async fn a_latin1_statement_resyncs_only_its_own_table(shop: &mut Shop) {
+    let create = "CREATE TABLE `café` (id INT PRIMARY KEY)";
+    let stream = shop.follow(create, "table = 'shop.café'\nkey = 'id'").await;
+    let mut session = shop.database.connect().await.unwrap();
+    session.query_drop("SET NAMES latin1").await.unwrap();
+    session.query_drop(&b"CREATE TABLE other (n INT COMMENT 'th\xe9')"[..]).await.unwrap();
+    session.query_drop(&b"INSERT INTO `caf\xe9` VALUES (1)"[..]).await.unwrap();
+    shop.wait_for_rows_of("SELECT 1 AS id").await;
+    assert_eq!(stream.log_count("resyncing"), 0);
+
+    session.query_drop(&b"TRUNCATE `caf\xe9`"[..]).await.unwrap();
+    session.query_drop(&b"INSERT INTO `caf\xe9` VALUES (2)"[..]).await.unwrap();
+    shop.wait_for_rows_of("SELECT 2 AS id").await;
 }

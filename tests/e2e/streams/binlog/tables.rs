@@ -10,6 +10,7 @@ use crate::streams::support::{CHECK, STREAM, Shop, kill_stream, route_config, wa
 async fn a_route_follows_only_the_tables_that_are_meant() {
     let mut shop = Shop::start().await;
     a_name_in_another_case_is_another_table(&mut shop).await;
+    messages_tell_tables_apart_by_case(&mut shop).await;
     a_table_without_the_key_holds_up_no_other(&mut shop).await;
     the_servers_own_tables_cause_no_resync(&mut shop).await;
 }
@@ -33,6 +34,29 @@ async fn a_name_in_another_case_is_another_table(shop: &mut Shop) {
     shop.wait_for_rows_of("SELECT * FROM t").await;
     shop.execute("CREATE TABLE T LIKE t").await;
     shop.env.run(CHECK).await.fails(2, "shop.T");
+}
+
+async fn messages_tell_tables_apart_by_case(shop: &mut Shop) {
+    shop.reset(&format!("{SMALL_TABLE}; CREATE TABLE T LIKE t"), FOLLOW_T).await;
+    let origin = shop.database.url();
+    let source =
+        format!("source = {{ file = 'changes.jsonl', format = 'maxwell' }}\norigin = '{origin}'");
+    let lower = route_config("out", &format!("{FOLLOW_T}\ntarget.dataset = 'out'"));
+    let upper = route_config("upper", "table = 'shop.T'\nkey = 'id'\ntarget.dataset = 'upper'");
+    shop.env.write("s.toml", format!("[streams.shop]\n{source}\n{lower}\n{upper}"));
+    shop.env.write("changes.jsonl", "");
+    shop.env.run(CHECK).await.succeeds();
+    shop.env.run(STREAM).await.succeeds();
+
+    shop.execute("INSERT INTO T VALUES (7, 'new'); INSERT INTO t VALUES (3, 'new')").await;
+    let to_message = |table, id| {
+        let row = json!({ "id": id, "val": "new" });
+        json!({ "type": "insert", "database": "shop", "table": table, "data": row })
+    };
+    shop.env.write("changes.jsonl", format!("{}\n{}\n", to_message("T", 7), to_message("t", 3)));
+    shop.env.run(STREAM).await.succeeds();
+    shop.wait_for_rows_of("SELECT * FROM t").await;
+    assert_eq!(shop.records("upper").await, [json!({ "id": 7, "val": "new" })]);
 }
 
 async fn a_table_without_the_key_holds_up_no_other(shop: &mut Shop) {

@@ -106,6 +106,16 @@ pub(super) async fn labels_keep_all_their_characters(shop: &mut Shop) {
     assert_eq!(shop.records("out").await[0]["id"], "cake 🍰");
 }
 
+/// Runs on MariaDB, which can show a label that no row has.
+pub(super) async fn a_label_that_no_row_has_causes_no_resync(shop: &mut Shop) {
+    let create = "CREATE TABLE t (id INT PRIMARY KEY, state ENUM('paid?', 'paid'))";
+    let stream = shop.follow(create, FOLLOW_T).await;
+    shop.execute("BEGIN; INSERT INTO t VALUES (1, 'paid?'); UPDATE t SET state = 'paid'; COMMIT")
+        .await;
+    shop.wait_for_rows_of("SELECT * FROM t").await;
+    assert_eq!(stream.log_count("resyncing"), 0);
+}
+
 /// Compares the types that only MariaDB has. The addresses have every pattern of zero groups.
 pub(super) async fn mariadb_types_are_decoded(shop: &mut Shop) {
     let create =

@@ -54,8 +54,7 @@ const HARMLESS_ALTER_CLAUSES: [&str; 19] = [
 ];
 
 /// The first words of the statements that change no row.
-const HARMLESS_STATEMENTS: [&str; 11] = [
-    "ANALYZE",
+const HARMLESS_STATEMENTS: [&str; 10] = [
     "FLUSH",
     "GRANT",
     "INSTALL",
@@ -104,7 +103,7 @@ fn classify_tokens(tokens: &[&str], database: &str) -> Statement {
 
 impl Statement {
     /// Returns an effect that covers two possible readings of one statement.
-    fn or(self, other: Self) -> Self {
+    pub(crate) fn or(self, other: Self) -> Self {
         use Statement::{ChangesSchema, Harmless, RemovesAllRows, WritesRows};
         let union = |mut names: Vec<String>, more: Vec<String>| {
             names.extend(more);
@@ -161,6 +160,8 @@ impl Classifier<'_> {
             // A repair removes the rows that it cannot save.
             ["REPAIR", ..] => Statement::ChangesSchema(self.all_names(1)),
             ["CREATE" | "ALTER" | "RENAME" | "DROP", ..] => self.classify_definition(),
+            // On MariaDB, ANALYZE can also precede a write, which it then runs.
+            ["ANALYZE", "TABLE" | "TABLES", ..] => Statement::Harmless,
             [first, ..] if HARMLESS_STATEMENTS.contains(first) => Statement::Harmless,
             _ if self.writes_one_system_table() => Statement::Harmless,
             _ => Statement::WritesRows(self.all_names(1)),

@@ -85,6 +85,7 @@ fn only_a_statement_that_is_known_to_be_harmless_counts_as_harmless() {
         "INSERT INTO other VALUES (1)",
         "CREATE TEMPORARY TABLE other SELECT f()",
         "UPDATE mysql.db, t SET x = 1",
+        "ANALYZE FORMAT=JSON DELETE FROM t",
         "CREATE NOVELTY n",
         "NOVELTY",
     ] {

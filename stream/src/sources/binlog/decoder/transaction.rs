@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, mem::take};
 
+use encoding_rs::WINDOWS_1252;
 use mysql_common::binlog::{
     consts::StatusVarKey,
     events::{StatusVarVal, StatusVars},
@@ -25,14 +26,8 @@ impl Decoder {
         status: &StatusVars<'_>,
     ) -> Option<DecodeIssue> {
         // Almost every statement is a BEGIN, so that one is recognized without parsing.
-        let statement = if sql == b"BEGIN" {
-            Statement::Begin
-        } else if sql.is_ascii() || is_client_in_utf8(status) {
-            classify(&String::from_utf8_lossy(sql), database)
-        } else {
-            // Names cannot be compared, and a byte inside a character may look like a quote.
-            Statement::WritesRows(Vec::new())
-        };
+        let statement =
+            if sql == b"BEGIN" { Statement::Begin } else { classify_bytes(sql, database, status) };
         let issue = match statement {
             Statement::RemovesAllRows(names) | Statement::ChangesSchema(names) => {
                 let tables = self.tables_to_resync(names);
@@ -132,12 +127,27 @@ impl Decoder {
     }
 }
 
-/// Returns true if the client that sent a statement used UTF-8. The binlog has the client's bytes.
-fn is_client_in_utf8(status: &StatusVars<'_>) -> bool {
-    let Some(variable) = status.get_status_var(StatusVarKey::Charset) else { return false };
-    let Ok(StatusVarVal::Charset { charset_client, .. }) = variable.get_value() else {
-        return false;
-    };
-    // These are the ids of the usual collations of utf8mb3 and utf8mb4. MariaDB's start at 2048.
-    matches!(charset_client, 33 | 45 | 46 | 76 | 83 | 192..=215 | 223..=247 | 255..=323 | 2048..=2559)
+/// Returns the effect of a statement. The binlog has it in the character set of its client.
+fn classify_bytes(sql: &[u8], database: &str, status: &StatusVars<'_>) -> Statement {
+    let as_utf8 = classify(&String::from_utf8_lossy(sql), database);
+    if sql.is_ascii() {
+        return as_utf8;
+    }
+    match client_collation_id(status) {
+        // These are the usual collations of utf8mb3 and utf8mb4. MariaDB's start at 2048.
+        Some(33 | 45 | 46 | 76 | 83 | 192..=215 | 223..=247 | 255..=323 | 2048..=2559) => as_utf8,
+        // This is latin1, the default of a client that has no locale. A statement that the server
+        // writes for such a client may still be in UTF-8.
+        Some(8) => as_utf8.or(classify(&WINDOWS_1252.decode_without_bom_handling(sql).0, database)),
+        // Names cannot be compared, and a byte inside a character may look like a quote.
+        _ => Statement::WritesRows(Vec::new()),
+    }
+}
+
+/// Returns the id of the collation that stands for the character set of a statement's client.
+fn client_collation_id(status: &StatusVars<'_>) -> Option<u16> {
+    match status.get_status_var(StatusVarKey::Charset)?.get_value() {
+        Ok(StatusVarVal::Charset { charset_client, .. }) => Some(charset_client),
+        _ => None,
+    }
 }
