@@ -38,6 +38,7 @@ pub(super) struct SourceSection {
     next: Option<String>,
     cursor: Option<CursorPaging>,
     page: Option<NumberPaging>,
+    ignore_body_errors: Option<bool>,
     query: Option<String>,
     ca: Option<PathBuf>,
 }
@@ -78,6 +79,7 @@ impl SourceSection {
                 url: parse_url(&url)?,
                 headers: parse_headers(self.headers.take().unwrap_or_default())?,
                 paging: self.take_paging().validated()?,
+                ignore_body_errors: self.ignore_body_errors.take().unwrap_or(false),
                 ca: self.ca.take(),
                 options: self.take_format_options(),
             };
@@ -131,6 +133,7 @@ impl SourceSection {
             ("next", self.next.is_some()),
             ("cursor", self.cursor.is_some()),
             ("page", self.page.is_some()),
+            ("ignore_body_errors", self.ignore_body_errors.is_some()),
             ("query", self.query.is_some()),
             ("ca", self.ca.is_some()),
         ];

@@ -70,6 +70,10 @@ async fn a_failure_in_the_body_is_retried_and_never_ends_the_data() {
     let failed = ("", r#"{"data":null,"errors":[{"message":"no backend for hunter2"}]}"#);
     let output = check(&env, by_url, &[first, failed]).await.fails(1, "no backend for");
     assert!(!output.stderr.contains("hunter2"), "{}", output.stderr);
+    output.fails(1, "`ignore_body_errors = true`");
+
+    let unusual = ("", r#"{"errcode":1000,"data":[{"id":1}]}"#);
+    assert_records(check(&env, "at = '/data', ignore_body_errors = true", &[unusual]).await, 1);
 
     let linked = ("</b>; rel=next", TWO_RECORDS);
     assert_records(check(&env, "", &[linked, ("", ""), ("", THIRD_RECORD)]).await, 3);

@@ -44,6 +44,8 @@ pub(super) struct HttpSource {
     /// Extra request headers. They are sent only to the origin of `url`.
     pub(super) headers: HeaderMap,
     pub(super) paging: Paging,
+    /// Whether a page is accepted although its envelope seems to report a failure.
+    pub(super) ignore_body_errors: bool,
     /// A file of certificates to trust instead of the system's.
     pub(super) ca: Option<PathBuf>,
     pub(super) options: FormatOptions,

@@ -104,8 +104,12 @@ impl PageParser {
         let has_pointer = !records_pointer.is_empty() || self.source.paging.pointer().is_some();
         let document = if has_pointer { serde_json::from_str(&text).ok() } else { None };
         let envelope = Envelope::read(document, records_pointer);
-        if let Some(failure) = envelope.failure(&self.good_pages) {
-            let cause = self.source.hide_secrets(failure).chars().take(MAX_FAILURE_CHARS).collect();
+        if !self.source.ignore_body_errors
+            && let Some(failure) = envelope.failure(&self.good_pages)
+        {
+            let failure = self.source.hide_secrets(failure);
+            let mut cause: String = failure.chars().take(MAX_FAILURE_CHARS).collect();
+            cause.push_str("; if its good pages look like this, set `ignore_body_errors = true`");
             return Err(AttemptError::temporary(cause));
         }
 

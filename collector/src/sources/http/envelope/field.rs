@@ -4,11 +4,26 @@ use reqwest::StatusCode;
 use serde_json::Value;
 
 /// Values that mean success.
-const SUCCESS_WORDS: [&str; 8] =
-    ["ok", "success", "successful", "succeeded", "succeed", "none", "no error", "成功"];
+const SUCCESS_WORDS: [&str; 10] = [
+    "ok",
+    "success",
+    "successful",
+    "succeeded",
+    "succeed",
+    "none",
+    "noerror",
+    "成功",
+    "操作成功",
+    "请求成功",
+];
 /// Values that mean failure.
 const FAILURE_WORDS: [&str; 7] = ["error", "err", "fail", "failed", "failure", "ko", "partial"];
 
+/// Words that can stand before `code` or `status` in the name of a request's own outcome.
+const OUTCOME_WORDS: [&str; 13] = [
+    "", "status", "ret", "return", "result", "response", "resp", "rsp", "res", "request", "http",
+    "api", "biz",
+];
 /// Words that start the name of a cursor.
 const POSITION_WORDS: [&str; 7] = ["next", "prev", "first", "last", "start", "end", "after"];
 
@@ -23,6 +38,8 @@ pub(super) enum Role {
     Incomplete,
     /// It is a code or a word for the outcome. Each API has its own values.
     Status,
+    /// It is a code that may describe either the outcome or the data, such as `language_code`.
+    UnclearStatus,
     /// It is the text of an error. Some APIs also fill it when they succeed.
     ErrorMessage,
     /// It is text for people.
@@ -44,10 +61,11 @@ impl Role {
         let name = normalize(name);
         match name.as_str() {
             "error" | "errors" | "err" | "errcode" | "errorcode" | "errno" | "errorno"
-            | "exception" | "fault" | "haserror" | "haserrors" | "iserror" => Self::Error,
-            "errmsg" | "errormsg" | "errormessage" | "errormessages" | "errordescription" => {
-                Self::ErrorMessage
-            }
+            | "errorid" | "errorname" | "errortype" | "errorlist" | "errorinfo" | "errordetail"
+            | "errordetails" | "failures" | "exception" | "exceptions" | "fault" | "haserror"
+            | "haserrors" | "iserror" => Self::Error,
+            "errmsg" | "errormsg" | "errormessage" | "errormessages" | "errordescription"
+            | "errordesc" | "errortext" | "errorreason" => Self::ErrorMessage,
             "ok" | "success" | "successful" | "succeeded" | "issuccess" => Self::Success,
             "timedout" | "incompleteresults" | "partial" | "partialresults" => Self::Incomplete,
             "ret" | "rc" | "stat" | "state" | "result" | "outcome" => Self::Status,
@@ -63,9 +81,12 @@ impl Role {
             _ if name.starts_with("nextpage") => Self::More,
             // A field such as `last_code` is a place in the records, and differs on every page.
             _ if POSITION_WORDS.iter().any(|word| name.starts_with(word)) => Self::Other,
-            _ if name.ends_with("code") || name.ends_with("status") => Self::Status,
             _ if name.ends_with("message") || name.ends_with("msg") => Self::Message,
-            _ => Self::Other,
+            _ => match name.strip_suffix("code").or_else(|| name.strip_suffix("status")) {
+                Some(subject) if OUTCOME_WORDS.contains(&subject) => Self::Status,
+                Some(_) => Self::UnclearStatus,
+                None => Self::Other,
+            },
         }
     }
 }
@@ -73,8 +94,8 @@ impl Role {
 /// Returns whether an object called `name` describes the response, and is not data of its own.
 pub(super) fn is_metadata(name: &str) -> bool {
     let name = normalize(name);
-    let parts = ["meta", "head", "status", "result", "resp", "pag", "link", "cursor"];
-    parts.iter().any(|part| name.contains(part))
+    let parts = ["meta", "head", "status", "result", "resp", "pag", "link", "cursor", "shards"];
+    name == "info" || parts.iter().any(|part| name.contains(part))
 }
 
 /// Returns `name` in lower case, with only its letters and digits.
@@ -113,7 +134,8 @@ impl Field {
             Role::Error => !self.is_harmless(),
             Role::Success => text == "false" || text == "0",
             Role::Incomplete => text == "true",
-            Role::Status => FAILURE_WORDS.contains(&text.as_str()),
+            Role::Status => text == "false" || FAILURE_WORDS.contains(&text.as_str()),
+            Role::UnclearStatus => text == "error",
             _ => false,
         }
     }
@@ -145,24 +167,26 @@ fn lowercase_text(value: &Value) -> String {
 }
 
 fn is_success_word(text: &str) -> bool {
-    SUCCESS_WORDS.contains(&text)
+    SUCCESS_WORDS.contains(&normalize(text).as_str())
 }
 
 /// Returns whether `value` is null, false, zero or blank, or contains only such values.
 fn is_empty(value: &Value) -> bool {
     match value {
         Value::Null => true,
+        Value::Number(number) => number.as_f64() == Some(0.0),
         Value::Array(items) => items.iter().all(is_empty),
         Value::Object(fields) => fields.values().all(is_empty),
         _ => {
             let text = lowercase_text(value);
-            text == "false" || text.bytes().all(|digit| digit == b'0')
+            matches!(text.as_str(), "false" | "no" | "null")
+                || text.bytes().all(|digit| digit == b'0')
         }
     }
 }
 
 /// Returns whether `value` is empty or means success, or is an object of such values.
-fn is_harmless(value: &Value) -> bool {
+pub(super) fn is_harmless(value: &Value) -> bool {
     if let Value::Object(fields) = value {
         return fields.values().all(is_harmless);
     }

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::value::RawValue;
 
-use self::field::{Field, Role, is_metadata};
+use self::field::{Field, Role, is_harmless, is_metadata};
 use crate::formats::object_fields;
 
 /// How deep objects of metadata are followed. An envelope is shallow, whatever else is in a page.
@@ -57,7 +57,8 @@ impl GoodPages {
             // Next to a status, a message may change freely, for example to "no more data".
             let is_only_for_people =
                 has_status && matches!(field.role, Role::Message | Role::ErrorMessage);
-            if field.role == Role::Status || (field.says_success() && !is_only_for_people) {
+            let is_status = matches!(field.role, Role::Status | Role::UnclearStatus);
+            if is_status || (field.says_success() && !is_only_for_people) {
                 self.verdicts.entry(field.path.clone()).or_default().insert(field.text());
             }
         }
@@ -68,7 +69,10 @@ impl GoodPages {
         match self.verdicts.get(&field.path) {
             // A field that differed among the good pages is not a verdict.
             Some(values) => values.len() == 1 && !values.contains(&field.text()),
-            None => self.count > 0 && field.role == Role::Status && !field.is_harmless(),
+            None => {
+                let is_status = matches!(field.role, Role::Status | Role::UnclearStatus);
+                is_status && self.count > 0 && !field.is_harmless()
+            }
         }
     }
 }
@@ -128,13 +132,16 @@ impl Envelope {
     }
 
     fn shows_failure(&self, field: &Field, good_pages: &GoodPages) -> bool {
-        let is_empty = self.records != Records::Present;
-        if field.reports_error() || (is_empty && good_pages.disagree_with(field)) {
+        let has_no_records = self.records != Records::Present;
+        if field.reports_error() {
             return true;
+        }
+        if has_no_records && good_pages.disagree_with(field) {
+            return field.role != Role::UnclearStatus || self.is_verdict(field, good_pages);
         }
         match field.role {
             // Next to records, a lone code such as 404 may be data, for example that of a country.
-            Role::Status if is_empty => field.is_http_error() && good_pages.count == 0,
+            Role::Status if has_no_records => field.is_http_error() && good_pages.count == 0,
             Role::Status => field.is_http_error() && self.has_message(),
             Role::ErrorMessage => !field.is_harmless() && !self.has_status(),
             // With no status to go by, a new message in the place of the records is the verdict.
@@ -147,10 +154,22 @@ impl Envelope {
         }
     }
 
+    /// Returns whether a change in an unclear `field` is a verdict. One good page cannot show that
+    /// the field is constant, so then it must have meant success, or a message must explain it.
+    fn is_verdict(&self, field: &Field, good_pages: &GoodPages) -> bool {
+        let earlier_values = good_pages.verdicts.get(&field.path).into_iter().flatten();
+        let meant_success = earlier_values.cloned().any(|text| is_harmless(&text.into()));
+        !field.value.is_null() && (good_pages.count > 1 || meant_success || self.has_message())
+    }
+
     /// Returns whether a field other than a message says how the request went.
     fn has_status(&self) -> bool {
         self.fields.iter().any(|field| {
-            let is_status = matches!(field.role, Role::Status | Role::Success | Role::Error);
+            let is_status = match field.role {
+                Role::Status | Role::Success | Role::Error => true,
+                Role::UnclearStatus => field.is_harmless(),
+                _ => false,
+            };
             is_status && !field.value.is_null()
         })
     }

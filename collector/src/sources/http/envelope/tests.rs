@@ -33,6 +33,11 @@ fn a_reported_error_fails_even_a_page_with_records() {
         (r#""meta":{"status":"ERROR"}"#, "meta/status"),
         (r#""code":503,"message":"partial""#, "503"),
         (r#""timed_out":true"#, "timed_out"),
+        (r#""status":false,"message":"expired""#, "expired"),
+        (r#""errorList":["busy"]"#, "busy"),
+        (r#""error_id":502,"error_name":"throttled""#, "throttled"),
+        (r#""_shards":{"failed":1,"failures":[{"shard":3}]}"#, "_shards/failures"),
+        (r#""search_status":"error""#, "search_status"),
     ] {
         let failure = envelope(fields, RECORDS).failure(&GoodPages::default());
         assert!(failure.is_some_and(|failure| failure.contains(quoted)), "{fields}");
@@ -49,6 +54,10 @@ fn fields_that_report_no_error_are_accepted() {
         r#""success":true,"status":"OK","code":200"#,
         r#""code":404,"name":"Kenya""#,
         r#""statistics":{"errors":3}"#,
+        r#""language_code":"ko","order_status":"failed""#,
+        r#""area_code":415,"message":"Welcome""#,
+        r#""error":"no","err":"null","errno":0.0,"errorCode":"NO_ERROR""#,
+        r#""errmsg":"操作成功""#,
     ] {
         assert_eq!(envelope(fields, RECORDS).failure(&GoodPages::default()), None, "{fields}");
     }
@@ -64,6 +73,9 @@ fn a_page_without_records_fails_if_its_verdict_differs() {
         (r#""ergebnis":"ok""#, r#""ergebnis":"gedrosselt""#),
         (r#""message":"success""#, r#""message":"slow down""#),
         ("", r#""code":10001"#),
+        (r#""info":{"code":0}"#, r#""info":{"code":5}"#),
+        (r#""gatewayCode":0"#, r#""gatewayCode":7"#),
+        (r#""gatewayCode":"A0""#, r#""gatewayCode":"B7","msg":"slow down""#),
     ] {
         for records in ["null", "[ ]"] {
             assert!(failure_after(good, last, records).is_some(), "{last}");
@@ -82,6 +94,8 @@ fn a_page_without_records_is_the_end_if_its_verdict_is_the_same() {
         (r#""message":"1 found""#, r#""message":"0 found""#),
         (r#""code":0"#, ""),
         (r#""last_code":"EUR""#, r#""last_code":null"#),
+        (r#""zip_code":"10115""#, r#""zip_code":null"#),
+        (r#""trace_code":"a1","pageCode":1"#, r#""trace_code":"b2","pageCode":2"#),
     ] {
         for records in ["null", "[]"] {
             assert_eq!(failure_after(good, last, records), None, "{last}");
