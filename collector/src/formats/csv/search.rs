@@ -114,7 +114,7 @@ impl<'a> HeaderSearch<'a> {
         parser.check_text(&self.first_block.bytes[..found.end], self.first_block.first_line)?;
 
         let line = self.first_block.line_at(found.start);
-        if self.has_row_above(&found) {
+        if self.row_above(&found).is_some() {
             let cause = "this looks like the header, but the line above it looks like a row: \
                          move the header to the top, or put an empty line above it";
             return Err(ParseError::AtLine(line, cause.into()));
@@ -184,7 +184,7 @@ impl<'a> HeaderSearch<'a> {
         let is_directly_below = self.are_adjacent(header.end, line.start);
         let is_row = self.key_fields.iter().all(has_same_index)
             && !is_directly_below
-            && self.has_row_above(line);
+            && self.row_above(line).is_some_and(|above| !above.is_comment());
         line.names == header.names || is_row
     }
 
@@ -218,17 +218,16 @@ impl<'a> HeaderSearch<'a> {
         splits.filter(is_acceptable).max_by_key(HeaderCandidate::non_empty_cells)
     }
 
-    /// Returns whether the line directly above `header` looks like a data row.
+    /// Returns the line directly above `header`, if it looks like a data row.
     ///
     /// The lines above the header are skipped, so such a row would be lost without an error.
-    fn has_row_above(&self, header: &HeaderCandidate) -> bool {
-        let Some(&start) = self.line_starts.iter().rfind(|&&start| start < header.start) else {
-            return false;
-        };
+    fn row_above(&self, header: &HeaderCandidate) -> Option<HeaderCandidate> {
+        let &start = self.line_starts.iter().rfind(|&&start| start < header.start)?;
         let above = HeaderCandidate::read(self.first_block, start, header.dialect);
-        self.are_adjacent(above.end, header.start)
+        let is_row = self.are_adjacent(above.end, header.start)
             && !self.first_block.bytes[start..].starts_with(b"#")
-            && above.non_empty_cells() >= header.non_empty_cells()
+            && above.non_empty_cells() >= header.non_empty_cells();
+        is_row.then_some(above)
     }
 
     /// Returns an error that gives the most likely reason why no header was found.

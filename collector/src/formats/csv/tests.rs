@@ -81,6 +81,7 @@ fn a_preamble_that_names_the_key_is_refused_until_skip_chooses_the_header() {
             assert_keys(read_as(with_skip(skip), &text), &["1", "2"]);
         }
     }
+    assert_refused(read("// by,id\n// made,today\nname,id\ntea,1\n"), "`skip = 2` for line 3");
     assert_keys(read_as(with_skip(0), "id,name\n\nid,Indonesian\n"), &["id"]);
     assert_refused(read_as(with_skip(2), "a\nb\nid,name\n1\n"), "line 4: the row has 1");
     assert_keys(read_as(with_skip(u32::MAX), "id\n1\n"), &[]);
