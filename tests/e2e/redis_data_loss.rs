@@ -125,6 +125,7 @@ async fn an_old_dump_misleads_neither_a_new_node_nor_status_nor_approve() {
         assert_eq!(new_node.record("items", "0").await.json(), items(1).record(0));
         assert_eq!(new_node.record("other", "0").await.status, 404);
     }
+    env.run("diff guarded --held").await.fails(2, "nothing is held");
     env.run("approve guarded").await.fails(2, "nothing is held");
     assert_eq!(node.version("guarded").await, good["version"].as_u64());
 

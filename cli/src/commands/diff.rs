@@ -103,7 +103,11 @@ async fn load_sides(app: &App<'_>, args: &DiffArgs) -> Result<ComparedRecords, F
             Some(head) => Some(versions.load(head, None).await?),
             None => None,
         };
-        let Some(to) = held::load(&*store, dataset).await? else {
+        let reports = store.reports().await?;
+        let served = reports.iter().filter_map(|received| received.report.datasets.get(dataset));
+        let known = held::known_versions(versions.history.manifests(), served);
+        let stored = held::load(&*store, dataset).await?;
+        let Some(to) = stored.filter(|stored| !held::is_obsolete(stored.manifest(), &known)) else {
             return Err(Failure::input(format!("nothing is held for {dataset}")));
         };
         return Ok(ComparedRecords { from, to });
