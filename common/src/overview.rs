@@ -48,6 +48,9 @@ pub struct HeadView {
     pub collection_error: Option<String>,
     /// The newest version that a live node serves and that the store has lost, if there is one.
     pub lost_version: Option<Version>,
+    /// When the source was last seen to have these records, unless that time is in the future.
+    #[serde(skip)]
+    last_checked: Option<Timestamp>,
 }
 
 /// A node, as its last report describes it.
@@ -127,9 +130,14 @@ impl Overview {
     }
 
     /// Adds to each dataset why its last collection failed.
+    ///
+    /// A failure from before the last good check is left out. It can still be stored, because
+    /// streams, `delete` and earlier releases do not remove it.
     pub fn add_collection_errors(&mut self, failures: &BTreeMap<DatasetName, CollectionFailure>) {
         for (name, head) in &mut self.datasets {
-            head.collection_error = failures.get(name).map(|failure| failure.error.clone());
+            let failure =
+                failures.get(name).filter(|failure| Some(failure.time) >= head.last_checked);
+            head.collection_error = failure.map(|failure| failure.error.clone());
         }
     }
 }
@@ -163,6 +171,7 @@ impl HeadView {
             held: held_reason,
             collection_error: None,
             lost_version: None,
+            last_checked: (last_checked <= now).then_some(last_checked),
         }
     }
 }

@@ -39,10 +39,15 @@ async fn status_shows_why_collections_fail_until_one_succeeds() {
     env.run("status --max-age 1h").await.succeeds();
 
     env.write("goods.csv", GOOD_ROWS);
-    let _collector = env.spawn(COLLECTOR);
+    let collector = env.spawn(COLLECTOR);
     wait_until("the failure is cleared", async || dataset_error(&env).await.is_null()).await;
     env.write("goods.csv", REPEATED_KEY);
     wait_until("the failure is shown", async || dataset_error(&env).await.is_string()).await;
+
+    // A later version makes the failure obsolete, although its publisher does not remove it.
+    drop(collector);
+    env.run("delete goods").await.succeeds();
+    assert_eq!(dataset_error(&env).await, Value::Null);
 }
 
 #[tokio::test]
