@@ -17,12 +17,22 @@ fn item_route(name: &str, target: &str) -> String {
 
 /// Starts a Cluster of one server, and returns that server and the Cluster's URL.
 async fn start_cluster() -> (Redis, String) {
-    let redis = Redis::start(&format!("cluster-enabled yes\ncluster-port {}", free_port())).await;
+    let port = free_port();
+    let config = format!("cluster-enabled yes\ncluster-port {port}\nenable-debug-command yes");
+    let redis = Redis::start(&config).await;
     redis.execute("CLUSTER ADDSLOTSRANGE 0 16383").await;
     redis.execute("CONFIG SET cluster-announce-ip 127.0.0.1").await;
     wait_until("the Cluster is up", async || redis.query::<()>("GET any").await.is_ok()).await;
     let url = format!("redis+cluster://127.0.0.1:{}", redis.port);
     (redis, url)
+}
+
+/// Deletes a counter, and waits until the route has continued its count.
+async fn evict_counter(cache: &Redis, key: &str) {
+    let read = async || cache.query::<Option<u64>>(&format!("GET {key}")).await.unwrap();
+    let count = read().await;
+    cache.execute(&format!("DEL {key}")).await;
+    wait_until("the count goes on", async || read().await > count).await;
 }
 
 #[tokio::test]
@@ -51,10 +61,14 @@ async fn a_cache_and_a_table_that_are_restored_from_a_backup_are_resynced() {
     wait_until("the key is deleted", async || cache.query("EXISTS p:1").await == Ok(0)).await;
     wait_until_copied().await;
     wait_until_route_is_idle(&shop.env, "cache").await;
+    // An evicted counter brings no key back, so the other keys stay.
+    evict_counter(&cache, "snapsync:invalidates:shop.cache").await;
+    wait_until_route_is_idle(&shop.env, "cache").await;
     assert_eq!(cache.query("EXISTS p:2").await, Ok(1));
 
     let status = wait_for_route(&shop.env, "narrow", |status| status["delivered"] == 1).await;
     assert_eq!(status["failures"], 0);
+    assert_eq!(stream.log_count("lost deletes may go unnoticed"), 1);
     assert_eq!(shop.env.redis.query("EXISTS q:1").await, Ok(0));
 
     cache.restart().await;
@@ -93,11 +107,15 @@ async fn a_cluster_takes_mirrors_with_stray_braces_and_its_lost_deletes_are_repe
         wait_until("the hash is filled", async || cluster.query(&count).await == Ok(2)).await;
     }
 
-    // A master that fails over takes only some of the markers back to an earlier state.
     wait_until("the key is deleted", async || cluster.query("EXISTS p:1").await == Ok(0)).await;
     wait_until_route_is_idle(env, "cache").await;
     cluster.execute("SET p:1 old").await;
     let markers: Vec<String> = cluster.query("KEYS snapsync:invalidates:*}").await.unwrap();
+    evict_counter(&cluster, &markers[1]).await;
+    assert_eq!(cluster.query("EXISTS p:1").await, Ok(1));
+
+    // A master that fails over takes only some of the markers back to an earlier state.
+    cluster.execute("DEBUG CHANGE-REPL-ID").await;
     cluster.execute(&format!("DECR {}", markers[0])).await;
     wait_until("it is deleted again", async || cluster.query("EXISTS p:1").await == Ok(0)).await;
 }
