@@ -32,7 +32,7 @@ pub(crate) use self::{
     route::{FetchConfig, RouteConfig},
     shards::{ShardHash, Shards},
     source::{DecodingOptions, MessageFormat, SourceConfig, Transport},
-    tables::{TableConfig, TablePattern},
+    tables::{MARKERS_TABLE, MIGRATIONS_TABLE, ONE_SIDED_TABLE, TableConfig, TablePattern},
     target::TargetConfig,
     template::KeyTemplate,
 };

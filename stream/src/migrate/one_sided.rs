@@ -6,12 +6,14 @@
 use mysql_async::prelude::Queryable;
 use snapsync_common::migration::Side;
 
-use super::{phases::MigrationState, state_row::ER_NO_SUCH_TABLE};
+use super::phases::MigrationState;
 use crate::{
-    config::Name, error::Result, model::Key, origin::mysql::quote_identifier, targets::SqlWriter,
+    config::{Name, ONE_SIDED_TABLE},
+    error::Result,
+    model::Key,
+    origin::mysql::quote_identifier,
+    targets::{ER_NO_SUCH_TABLE, SqlWriter},
 };
-
-pub(super) const ONE_SIDED_TABLE: &str = "snapsync_one_sided_rows";
 
 pub(super) const ONE_SIDED_COLUMNS: &str = "id BIGINT UNSIGNED AUTO_INCREMENT PRIMARY KEY, \
     migration VARCHAR(128) CHARSET ascii COLLATE ascii_bin NOT NULL, \

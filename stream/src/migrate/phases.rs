@@ -9,8 +9,8 @@ use snapsync_common::{
     migration::{ApplicationStatus, Phase, Reads, SWITCH_TTL, Side, Switch},
 };
 
-use super::one_sided::{ONE_SIDED_TABLE, OneSidedCounts};
-use crate::config::Name;
+use super::one_sided::OneSidedCounts;
+use crate::config::{Name, ONE_SIDED_TABLE};
 
 /// The shortest time that a phase lasts.
 ///

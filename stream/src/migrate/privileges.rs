@@ -10,11 +10,8 @@ use crate::{
     error::Result,
     model::Finding,
     origin::mysql::{MysqlDatabase, quote_identifier},
-    targets::SqlTarget,
+    targets::{ACCESS_DENIED_ERRORS, SqlTarget},
 };
-
-/// The server's error codes for a missing privilege on a database, a table and a column.
-const ACCESS_DENIED_ERRORS: [u16; 3] = [1044, 1142, 1143];
 
 impl MigrationTables {
     /// Returns a fatal finding for each privilege that `run` needs and lacks. `key_column` is a

@@ -12,14 +12,11 @@ use super::{
 };
 use crate::{
     Error,
-    config::{Name, Shards},
+    config::{MIGRATIONS_TABLE, Name, Shards},
     error::Result,
     origin::mysql::{MysqlDatabase, quote_identifier},
-    targets::{MIGRATIONS_TABLE, SqlWriter},
+    targets::{ER_NO_SUCH_TABLE, SqlWriter},
 };
-
-/// MySQL's error code for a table that does not exist.
-pub(super) const ER_NO_SUCH_TABLE: u16 = 1146;
 
 const STATE_COLUMNS: &str = "name VARBINARY(128) PRIMARY KEY, \
     state MEDIUMTEXT CHARSET utf8mb4 NOT NULL, first_table VARBINARY(256) NOT NULL, \

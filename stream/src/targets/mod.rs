@@ -26,7 +26,7 @@ use self::ownership::Ownership;
 pub(crate) use self::{
     ownership::LeaseDeadline,
     preview::{example_keys, keys_not_in_origin, target_warnings},
-    sql::{MIGRATIONS_TABLE, SqlTarget, SqlWriter},
+    sql::{ACCESS_DENIED_ERRORS, ER_NO_SUCH_TABLE, SqlTarget, SqlWriter},
 };
 use crate::{
     config::{RouteConfig, TargetConfig},

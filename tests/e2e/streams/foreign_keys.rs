@@ -31,4 +31,13 @@ async fn a_row_that_waits_for_its_parent_does_not_lock_the_parent_out() {
     lock_holder.disconnect().await.unwrap();
     let kids = shop.query("SELECT * FROM kid").await;
     wait_for_rows(&kids, async || shop.query("SELECT * FROM copy").await).await;
+
+    // A row that the target already has without its parent can still be updated.
+    shop.execute(
+        "SET foreign_key_checks = 0; DELETE FROM parent WHERE code = 'late'; \
+         UPDATE kid SET up = 2 WHERE id = 1",
+    )
+    .await;
+    let kids = shop.query("SELECT * FROM kid").await;
+    wait_for_rows(&kids, async || shop.query("SELECT * FROM copy").await).await;
 }

@@ -5,15 +5,14 @@ use std::fmt;
 use async_trait::async_trait;
 use mysql_async::{Params, ServerError, prelude::Queryable};
 
-use super::{ER_NO_SUCH_TABLE, ER_TABLEACCESS_DENIED_ERROR, SqlTarget, SqlWriter};
+use super::{ER_NO_SUCH_TABLE, SqlTarget, SqlWriter, is_missing_or_denied};
 use crate::{
+    config::MARKERS_TABLE,
     error::Result,
     origin::mysql::quote_identifier,
     targets::ownership::{ClaimResult, Marker, MarkerState, Ownership},
 };
 
-/// The table of markers. It is in the database of a server's first shard.
-const MARKERS_TABLE: &str = "snapsync_targets";
 const MARKER_COLUMNS: &str = "first_table VARCHAR(64) NOT NULL PRIMARY KEY, \
      claim TEXT NOT NULL, writes BIGINT UNSIGNED NOT NULL";
 const TABLE_OPTIONS: &str = "ENGINE = InnoDB CHARSET = utf8mb4 COLLATE = utf8mb4_bin";
@@ -91,9 +90,7 @@ impl SqlMarker<'_> {
             let mut connection = database.get_connection().await?;
             match connection.exec(statement, params).await {
                 Ok(rows) => Ok(Ok((rows, connection.affected_rows()))),
-                Err(mysql_async::Error::Server(error))
-                    if matches!(error.code, ER_NO_SUCH_TABLE | ER_TABLEACCESS_DENIED_ERROR) =>
-                {
+                Err(mysql_async::Error::Server(error)) if is_missing_or_denied(&error) => {
                     Ok(Err(error))
                 }
                 Err(error) => Err(error.into()),

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use foldhash::{HashMap, HashSet};
 use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
-use mysql_async::{IsolationLevel, prelude::Queryable};
+use mysql_async::{IsolationLevel, ServerError, prelude::Queryable};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
@@ -28,7 +28,7 @@ use super::{
 };
 use crate::{
     Error,
-    config::Shards,
+    config::{MIGRATIONS_TABLE, Shards},
     error::Result,
     model::{Key, Location, Row, TableSchema},
     origin::{
@@ -37,14 +37,12 @@ use crate::{
     },
 };
 
-/// The table in which a migration keeps its state row. It is in the database of the first shard.
-pub(crate) const MIGRATIONS_TABLE: &str = "snapsync_migrations";
-
 /// An empty list of columns selects all of them.
 const ALL_COLUMNS: &[String] = &[];
 
-const ER_TABLEACCESS_DENIED_ERROR: u16 = 1142;
-const ER_NO_SUCH_TABLE: u16 = 1146;
+/// The server's error codes for a missing privilege on a database, a table and a column.
+pub(crate) const ACCESS_DENIED_ERRORS: [u16; 3] = [1044, 1142, 1143];
+pub(crate) const ER_NO_SUCH_TABLE: u16 = 1146;
 
 pub(crate) struct SqlTarget {
     pub(crate) shards: Shards,
@@ -59,7 +57,7 @@ pub(crate) struct SqlTarget {
     /// The route's ownership of the tables on each server. It is empty for a migration.
     ownerships: Vec<Ownership>,
     /// Set once a check has found that no migration owns the tables.
-    ownership_checked: OnceCell<()>,
+    migration_checked: OnceCell<()>,
 }
 
 impl SqlTarget {
@@ -79,7 +77,7 @@ impl SqlTarget {
             schema_cache: Mutex::default(),
             foreign_key_cache: Mutex::default(),
             ownerships: Vec::new(),
-            ownership_checked: OnceCell::new(),
+            migration_checked: OnceCell::new(),
         })
     }
 
@@ -172,12 +170,7 @@ impl SqlTarget {
                 Ok(Some(name)) => Err(Error::Setup(format!(
                     "these tables belong to the migration {name}, so no route may write them"
                 ))),
-                // The migrations table does not exist, or this user may not read it.
-                Err(mysql_async::Error::Server(error))
-                    if matches!(error.code, ER_NO_SUCH_TABLE | ER_TABLEACCESS_DENIED_ERROR) =>
-                {
-                    Ok(())
-                }
+                Err(mysql_async::Error::Server(error)) if is_missing_or_denied(&error) => Ok(()),
                 Err(error) => Err(error.into()),
             }
         };
@@ -216,7 +209,7 @@ impl Target for SqlTarget {
     }
 
     async fn write(&self, batch: WriteBatch<'_>) -> Result<Vec<KeyError>> {
-        self.ownership_checked.get_or_try_init(|| self.check_not_owned_by_migration()).await?;
+        self.migration_checked.get_or_try_init(|| self.check_not_owned_by_migration()).await?;
         let result = self.write_as_owner(batch.mutations).await;
         // A row that waits for its parent may be waiting for a foreign key that was dropped.
         match &result {
@@ -270,7 +263,7 @@ impl Target for SqlTarget {
     }
 
     async fn heartbeat(&self, _: bool) -> Result<()> {
-        self.ownership_checked.get_or_try_init(|| self.check_not_owned_by_migration()).await?;
+        self.migration_checked.get_or_try_init(|| self.check_not_owned_by_migration()).await?;
         for marker in self.markers() {
             marker.ownership.confirm(&marker).await?;
         }
@@ -284,6 +277,11 @@ impl Target for SqlTarget {
     fn restore_state(&self, token: &str) {
         restore_counts(self.ownerships.iter().map(|ownership| &ownership.writes), token);
     }
+}
+
+/// Returns true if a statement has failed because its table is missing, or the user may not use it.
+fn is_missing_or_denied(error: &ServerError) -> bool {
+    error.code == ER_NO_SUCH_TABLE || ACCESS_DENIED_ERRORS.contains(&error.code)
 }
 
 /// Returns a shard's location, which is its number. Dead letters store locations in this form.

@@ -6,10 +6,10 @@
 
 use std::{collections::BTreeMap, slice, sync::Arc};
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use mysql_async::prelude::Queryable;
 
-use super::SqlTarget;
+use super::{ALL_COLUMNS, SqlTarget};
 use crate::{
     error::Result,
     model::{Key, Row, TableSchema},
@@ -24,6 +24,9 @@ const FOREIGN_KEYS_QUERY: &str = "SELECT constraint_name, referenced_table_schem
      FROM information_schema.key_column_usage \
      WHERE table_schema = ? AND table_name = ? AND referenced_table_name IS NOT NULL \
      ORDER BY ordinal_position";
+
+/// For each row whose parent is missing, the key of that parent.
+type Orphans = HashMap<Key, Key>;
 
 /// A foreign key from a shard to a table that the route does not write.
 pub(super) struct ForeignKey {
@@ -41,12 +44,45 @@ impl SqlTarget {
         let mut key_errors = Vec::new();
         for (shard, rows) in self.rows_with_foreign_keys(mutations).await? {
             for foreign_key in self.foreign_keys(shard).await?.iter() {
-                key_errors.extend(foreign_key.find_orphans(self.database(shard), &rows).await?);
+                let mut orphans = foreign_key.find_orphans(self.database(shard), &rows).await?;
+                self.exempt_stored_orphans(shard, foreign_key, &mut orphans).await?;
+                let table = &foreign_key.parent.name;
+                for (key, parent) in &orphans {
+                    let cause =
+                        format!("a foreign key constraint fails: {table} has no row {parent:?}");
+                    key_errors.push(KeyError::retryable(key, cause));
+                }
             }
         }
         let orphans: HashSet<_> = key_errors.iter().map(|error| &error.key).collect();
         mutations.retain(|mutation| !orphans.contains(mutation.key));
         Ok(key_errors)
+    }
+
+    /// Removes those of `orphans` that the shard already has with the same missing parent.
+    ///
+    /// The server accepts an update that leaves a foreign key as it is. A table gets such rows from
+    /// a dump, which is loaded without checks.
+    async fn exempt_stored_orphans(
+        &self,
+        shard: u32,
+        foreign_key: &ForeignKey,
+        orphans: &mut Orphans,
+    ) -> Result<()> {
+        if orphans.is_empty() {
+            return Ok(());
+        }
+        let table = self.table_schema(shard).await?;
+        let keys: Vec<_> = orphans.keys().cloned().collect();
+        let database = self.database(shard);
+        for row in database.get_rows(&table, &self.key_columns, &keys, ALL_COLUMNS).await? {
+            if let Ok(Some(key)) = row.key(&self.key_columns)
+                && orphans.get(&key) == foreign_key.parent_of(&row).as_ref()
+            {
+                orphans.remove(&key);
+            }
+        }
+        Ok(())
     }
 
     /// Groups the rows by shard. It leaves out those that the writer will report as invalid.
@@ -109,29 +145,25 @@ impl SqlTarget {
 }
 
 impl ForeignKey {
-    async fn find_orphans(
-        &self,
-        database: &MysqlDatabase,
-        rows: &[(Key, Row)],
-    ) -> Result<Vec<KeyError>> {
-        let parent_of = |row: &Row| row.key(&self.columns).ok().flatten();
-        let parents: HashSet<_> = rows.iter().filter_map(|(_, row)| parent_of(row)).collect();
+    fn parent_of(&self, row: &Row) -> Option<Key> {
+        row.key(&self.columns).ok().flatten()
+    }
+
+    async fn find_orphans(&self, database: &MysqlDatabase, rows: &[(Key, Row)]) -> Result<Orphans> {
+        let parents: HashSet<_> = rows.iter().filter_map(|(_, row)| self.parent_of(row)).collect();
         let missing = match self.missing_parents(database, Vec::from_iter(parents)).await {
             Ok(missing) => missing,
             // The user may not read the parents, so the server's own check must do.
-            Err(crate::Error::Setup(_)) => return Ok(Vec::new()),
+            Err(crate::Error::Setup(_)) => return Ok(Orphans::default()),
             Err(error) => return Err(error),
         };
-        let mut key_errors = Vec::new();
+        let mut orphans = Orphans::default();
         for (key, row) in rows {
-            if let Some(parent) = parent_of(row).filter(|parent| missing.contains(parent)) {
-                let table = &self.parent.name;
-                let cause =
-                    format!("a foreign key constraint fails: {table} has no row {parent:?}");
-                key_errors.push(KeyError::retryable(key, cause));
+            if let Some(parent) = self.parent_of(row).filter(|parent| missing.contains(parent)) {
+                orphans.insert(key.clone(), parent);
             }
         }
-        Ok(key_errors)
+        Ok(orphans)
     }
 
     async fn missing_parents(
