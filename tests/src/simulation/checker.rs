@@ -111,7 +111,7 @@ impl InvariantChecker {
                 Err("a guard was bypassed")
             }
             (Reason::Collected, _) if is_new => history.check_controls_obeyed(publisher, manifest),
-            (Reason::Approved, _) if is_new => history.check_approval(publisher, manifest),
+            (Reason::Approved, _) if is_new => history.check_approval(manifest),
             _ => Ok(()),
         };
         let time_result = if is_new { self.check_time(publisher, manifest) } else { Ok(()) };
@@ -210,13 +210,12 @@ impl History {
     }
 
     /// Checks that an approval does not replace records that the source had later.
-    fn check_approval(&self, publisher: &SimulatedProcess, manifest: &Manifest) -> CheckResult {
-        match self.remembered_commit(publisher) {
-            Some(newest) if newest.checked > manifest.checked => {
-                Err("an old held collection replaced newer data")
-            }
-            _ => Ok(()),
+    fn check_approval(&self, manifest: &Manifest) -> CheckResult {
+        let replaced = self.commits.iter().find(|commit| Some(commit.id()) == manifest.parent);
+        if replaced.is_some_and(|replaced| replaced.checked > manifest.checked) {
+            return Err("an old held collection replaced newer data");
         }
+        Ok(())
     }
 
     /// Returns the newest commit, if a node that `publisher` can reach serves it.
