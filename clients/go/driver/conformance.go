@@ -1,0 +1,131 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"runtime/pprof"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"snapsync"
+)
+
+// conformance holds the state of the commands of the conformance suite.
+type conformance struct {
+	client  *snapsync.Client
+	dataset *snapsync.Dataset[string]
+	held    *snapsync.Snapshot[string]
+	decoded atomic.Int64
+
+	mu      sync.Mutex
+	changes []object
+}
+
+func (s *conformance) open(c command) (err error) {
+	s.client, err = snapsync.NewClient(snapsync.Config{
+		Nodes:    c.Nodes,
+		Name:     c.Name,
+		Token:    c.Token,
+		CacheDir: c.CacheDir,
+		Wait:     seconds(c.WaitSeconds),
+	})
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), seconds(c.TimeoutSeconds))
+	defer cancel()
+	options := snapsync.Options[string]{Decode: s.decode, Validate: validate}
+	if s.dataset, err = snapsync.Open(ctx, s.client, c.Dataset, options); err != nil {
+		return err
+	}
+	s.dataset.OnChange(func(snapsync.Change[string]) { panic("this listener always fails") })
+	s.dataset.OnChange(s.recordChange)
+	return nil
+}
+
+func seconds(count float64) time.Duration {
+	return time.Duration(count * float64(time.Second))
+}
+
+func (s *conformance) decode(text []byte) (string, error) {
+	s.decoded.Add(1)
+	if bytes.Contains(text, []byte("undecodable")) {
+		return "", errors.New("cannot decode this")
+	}
+	return string(text), nil
+}
+
+func validate(snapshot *snapsync.Snapshot[string]) error {
+	if _, ok := snapshot.Get("forbidden"); ok {
+		return errors.New("has a forbidden key")
+	}
+	return nil
+}
+
+func (s *conformance) recordChange(change snapsync.Change[string]) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.changes = append(s.changes, object{
+		"old":  change.Old.Version(),
+		"new":  change.New.Version(),
+		"keys": append([]string{}, change.Keys...),
+	})
+}
+
+func (s *conformance) state() object {
+	state := describe(s.dataset.Snapshot())
+	state["age_seconds"] = s.dataset.Age().Seconds()
+	state["decoded"] = s.decoded.Load()
+	state["error"] = nil
+	if err := s.dataset.Err(); err != nil {
+		state["error"] = err.Error()
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	state["changes"] = append([]object{}, s.changes...)
+	return state
+}
+
+func describe(snapshot *snapsync.Snapshot[string]) object {
+	records := map[string]string{}
+	snapshot.Range(func(key, _ string) bool {
+		records[key], _ = snapshot.Get(key)
+		return true
+	})
+	return object{
+		"version": snapshot.Version(),
+		"deleted": snapshot.Deleted(),
+		"size":    snapshot.Len(),
+		"records": records,
+	}
+}
+
+func (s *conformance) get(key string) object {
+	if text, ok := s.dataset.Get(key); ok {
+		return object{"value": text}
+	}
+	return object{"value": nil}
+}
+
+func (s *conformance) close() object {
+	if s.client != nil {
+		s.client.Close()
+	}
+	deadline := time.Now().Add(2 * time.Second)
+	for len(otherGoroutines()) > 0 && time.Now().Before(deadline) {
+		time.Sleep(10 * time.Millisecond)
+	}
+	return object{"leftovers": otherGoroutines()}
+}
+
+// otherGoroutines returns the stack of each goroutine but the caller's, which Go lists first.
+// An open HTTP connection shows here too, because it has goroutines.
+func otherGoroutines() []string {
+	const asInAPanic = 2
+	var stacks strings.Builder
+	pprof.Lookup("goroutine").WriteTo(&stacks, asInAPanic)
+	return strings.Split(strings.TrimSpace(stacks.String()), "\n\n")[1:]
+}

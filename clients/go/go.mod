@@ -1,0 +1,3 @@
+module snapsync
+
+go 1.19
