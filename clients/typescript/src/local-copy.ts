@@ -1,0 +1,160 @@
+import { once } from "node:events";
+import type { Answer } from "./answer.js";
+import { messageOf, Rejection } from "./errors.js";
+import { ImmutableMap } from "./immutable-map.js";
+import type { DatasetSettings } from "./settings.js";
+import { MapSnapshot } from "./snapshot.js";
+import type { Change, Dataset, Snapshot } from "./types.js";
+import { buildEmptyUpdate, buildUpdate, type Update } from "./update.js";
+
+/** A version of a dataset, and how current it is. */
+export interface Position {
+  readonly version: number;
+  readonly cursor: string;
+  /** When the source was last seen to have these records, on the clock of `performance.now()`. */
+  readonly confirmedAt: number;
+}
+
+/** Serves one version, and switches to the next once `decode` and `validate` have accepted it. */
+export class LocalCopy<T> {
+  readonly #settings: DatasetSettings<T>;
+  readonly #signal: AbortSignal;
+  readonly #listeners = new Set<(change: Change<T>) => unknown>();
+  #records = new ImmutableMap<T>();
+  #snapshot: Snapshot<T> = new MapSnapshot(this.#records, 0, false);
+  #position: Position | undefined;
+
+  constructor(settings: DatasetSettings<T>, signal: AbortSignal) {
+    this.#settings = settings;
+    this.#signal = signal;
+  }
+
+  get snapshot(): Snapshot<T> {
+    return this.#snapshot;
+  }
+
+  /** The served version, or `undefined` before the first load. */
+  get position(): Position | undefined {
+    return this.#position;
+  }
+
+  onChange(listener: (change: Change<T>) => unknown): () => void {
+    // Each call gets its own function, so that removing a listener leaves its other uses alone.
+    const subscription = (change: Change<T>): unknown => listener(change);
+    this.#listeners.add(subscription);
+    return () => void this.#listeners.delete(subscription);
+  }
+
+  /** Takes a node's word on the age, if it is about the served version. */
+  confirm(position: Position): void {
+    if (position.cursor === this.#position?.cursor) {
+      this.#position = position;
+    }
+  }
+
+  /** Switches to the version that an answer leads to, or throws and keeps the old one. */
+  async apply(answer: Answer, position: Position): Promise<void> {
+    const update = await buildUpdate(this.#records, answer, this.#settings.decode, this.#signal);
+    await this.#switchTo(update, position, false);
+  }
+
+  /** Switches to a version that deletes the dataset, or throws and keeps the old one. */
+  async applyDelete(position: Position): Promise<void> {
+    await this.#switchTo(await buildEmptyUpdate(this.#records, this.#signal), position, true);
+  }
+
+  async #switchTo(
+    { records, keys }: Update<T>,
+    position: Position,
+    deleted: boolean,
+  ): Promise<void> {
+    const snapshot = new MapSnapshot(records, position.version, deleted);
+    await unlessAborted(this.#signal, () => this.#validate(snapshot));
+    this.#signal.throwIfAborted();
+
+    const change = { old: this.#snapshot, new: snapshot, keys };
+    this.#records = records;
+    this.#snapshot = snapshot;
+    this.#position = position;
+    for (const listener of [...this.#listeners]) {
+      void this.#notify(listener, change);
+    }
+  }
+
+  async #validate(snapshot: Snapshot<T>): Promise<void> {
+    const { validate } = this.#settings;
+    let verdict: unknown;
+    try {
+      verdict = await validate?.(snapshot);
+    } catch (error) {
+      throw new Rejection(`validate failed: ${messageOf(error)}`);
+    }
+    if (verdict === false) {
+      throw new Rejection("validate returned false");
+    }
+  }
+
+  async #notify(listener: (change: Change<T>) => unknown, change: Change<T>): Promise<void> {
+    try {
+      await listener(change);
+    } catch (error) {
+      this.#settings.warn(
+        `a listener failed on version ${change.new.version}: ${messageOf(error)}`,
+      );
+    }
+  }
+}
+
+/** The part of a local copy that its user sees. */
+export class DatasetHandle<T> implements Dataset<T> {
+  readonly #copy: LocalCopy<T>;
+  readonly #currentError: () => string | undefined;
+
+  constructor(copy: LocalCopy<T>, currentError: () => string | undefined) {
+    this.#copy = copy;
+    this.#currentError = currentError;
+  }
+
+  get(key: string): T | undefined {
+    return this.#copy.snapshot.get(key);
+  }
+
+  has(key: string): boolean {
+    return this.#copy.snapshot.has(key);
+  }
+
+  get size(): number {
+    return this.#copy.snapshot.size;
+  }
+
+  get version(): number {
+    return this.#copy.snapshot.version;
+  }
+
+  get ageMs(): number {
+    return performance.now() - (this.#copy.position?.confirmedAt ?? Number.NEGATIVE_INFINITY);
+  }
+
+  get error(): string | undefined {
+    return this.#currentError();
+  }
+
+  snapshot(): Snapshot<T> {
+    return this.#copy.snapshot;
+  }
+
+  onChange(listener: (change: Change<T>) => unknown): () => void {
+    return this.#copy.onChange(listener);
+  }
+}
+
+/** Waits for the work, but not past an abort, because the caller's code may never finish. */
+async function unlessAborted(signal: AbortSignal, work: () => Promise<void>): Promise<void> {
+  signal.throwIfAborted();
+  const finished = new AbortController();
+  try {
+    await Promise.race([once(signal, "abort", { signal: finished.signal }), work()]);
+  } finally {
+    finished.abort();
+  }
+}

@@ -1,0 +1,67 @@
+export interface ClientOptions {
+  /** The URLs of the nodes. The client starts at a random one. */
+  nodes: readonly string[];
+  /** With a name, `snapsync status` shows this client and `publish --wait` waits for it. */
+  name?: string | undefined;
+  /** The bearer token that the nodes require. */
+  token?: string | undefined;
+  /** A folder that keeps each dataset, so that the client can start while all nodes are down. */
+  cacheDir?: string | undefined;
+  /** How long a node may hold a request while nothing changes. The default is 25,000. */
+  waitMs?: number | undefined;
+  /** Receives failures, rejections and the errors of listeners. The default is `console`. */
+  logger?: Logger | undefined;
+}
+
+export interface Logger {
+  warn(message: string): void;
+}
+
+export interface DatasetOptions<T> {
+  /**
+   * Turns a record's exact JSON text into your type. It must not be async. If it throws, the
+   * version is rejected. The default is `JSON.parse`.
+   */
+  decode?: ((text: string) => T) | undefined;
+  /**
+   * Checks a version before it is served. It may be async. If it throws or returns `false`, the
+   * version is rejected.
+   */
+  validate?: ((snapshot: Snapshot<T>) => unknown) | undefined;
+  /** How long to wait for the first version. The default is 30,000. */
+  timeoutMs?: number | undefined;
+}
+
+/** The records of one version, in no particular order. A snapshot never changes. */
+export interface Snapshot<T> extends ReadonlyMap<string, T> {
+  readonly version: number;
+  /** Whether this version deleted the whole dataset. It then has no records. */
+  readonly deleted: boolean;
+}
+
+/** A switch from one version to another. */
+export interface Change<T> {
+  readonly old: Snapshot<T>;
+  readonly new: Snapshot<T>;
+  /** The keys of the records that were added, changed or removed. */
+  readonly keys: readonly string[];
+}
+
+/** A local copy of a dataset, which follows the nodes. Reading it does no I/O. */
+export interface Dataset<T> {
+  get(key: string): T | undefined;
+  has(key: string): boolean;
+  readonly size: number;
+  readonly version: number;
+  /** The time since the source was last seen to have these records. */
+  readonly ageMs: number;
+  /** Why the copy is not following the nodes now, or `undefined` if all is well. */
+  readonly error: string | undefined;
+  /** Returns the current version, for reads that must agree with each other across an `await`. */
+  snapshot(): Snapshot<T>;
+  /**
+   * Calls the listener after each switch, and returns a function that removes it. An async
+   * listener is not waited for. A listener's failure is logged, and harms nothing.
+   */
+  onChange(listener: (change: Change<T>) => unknown): () => void;
+}
