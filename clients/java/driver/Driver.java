@@ -1,0 +1,182 @@
+import static java.nio.charset.StandardCharsets.UTF_8;
+
+import com.fasterxml.jackson.databind.JsonNode;
+import com.fasterxml.jackson.databind.ObjectMapper;
+import java.io.BufferedReader;
+import java.io.IOException;
+import java.io.InputStreamReader;
+import java.io.PrintStream;
+import java.nio.file.Path;
+import java.time.Duration;
+import java.util.ArrayList;
+import java.util.Collections;
+import java.util.HashMap;
+import java.util.List;
+import java.util.Map;
+import java.util.Set;
+import java.util.concurrent.CopyOnWriteArrayList;
+import java.util.concurrent.atomic.AtomicLong;
+import snapsync.client.Dataset;
+import snapsync.client.DatasetOptions;
+import snapsync.client.Snapshot;
+import snapsync.client.SnapsyncClient;
+
+/**
+ * Lets the conformance suite and the benchmark drive the client. It reads one JSON command from
+ * each line of input, and answers it with one line.
+ */
+public final class Driver {
+    private static final ObjectMapper JSON = new ObjectMapper();
+    private static final PrintStream OUTPUT = new PrintStream(System.out, true, UTF_8);
+    private static final Map<String, Object> OK = Map.of("ok", true);
+
+    private final Set<Thread> threadsAtStart = Thread.getAllStackTraces().keySet();
+    private final AtomicLong decoded = new AtomicLong();
+    private final List<Map<String, Object>> changes = new CopyOnWriteArrayList<>();
+    private SnapsyncClient client;
+    private Dataset<String> dataset;
+    private Snapshot<String> held;
+    private Dataset<Product> products;
+
+    /** Some fields of the benchmark's records. */
+    record Product(String id, String title, int price, int stock) {
+    }
+
+    private Driver() {
+    }
+
+    /** Runs commands until the input ends. It leaves the client open on purpose. */
+    public static void main(String[] args) throws IOException, InterruptedException {
+        Driver driver = new Driver();
+        BufferedReader input = new BufferedReader(new InputStreamReader(System.in, UTF_8));
+        for (String line = input.readLine(); line != null; line = input.readLine()) {
+            try {
+                print(driver.run(JSON.readTree(line)));
+            } catch (RuntimeException error) {
+                print(Map.of("error", String.valueOf(error.getMessage())));
+            }
+        }
+    }
+
+    private Map<String, ?> run(JsonNode command) throws InterruptedException {
+        String op = command.path("op").asText();
+        return switch (op) {
+            case "open" -> open(command);
+            case "state" -> state();
+            case "get" -> Collections.singletonMap("value", dataset.get(text(command, "key")));
+            case "hold" -> hold();
+            case "held" -> describe(held);
+            case "close" -> close();
+            case "follow" -> follow(command);
+            case "time_reads" -> ReadTimer.compare(products, command.path("reads").asInt());
+            default -> throw new IllegalArgumentException("unknown op: " + op);
+        };
+    }
+
+    private Map<String, ?> open(JsonNode command) {
+        String cacheDir = text(command, "cache_dir");
+        client = SnapsyncClient.builder(nodes(command))
+                .name(text(command, "name"))
+                .token(text(command, "token"))
+                .cacheDir(cacheDir == null ? null : Path.of(cacheDir))
+                .pollWait(seconds(command.path("wait_seconds").asDouble(25)))
+                .build();
+        DatasetOptions<String> options = DatasetOptions.decodeWith(this::decode)
+                .withValidator(Driver::validate)
+                .withTimeout(seconds(command.path("timeout_seconds").asDouble(30)));
+        dataset = client.dataset(text(command, "dataset"), options);
+        dataset.onChange(change -> {
+            throw new IllegalStateException("this listener always fails");
+        });
+        dataset.onChange(change -> changes.add(Map.of(
+                "old", change.before().version(),
+                "new", change.after().version(),
+                "keys", change.keys())));
+        return OK;
+    }
+
+    private String decode(String json) throws IOException {
+        decoded.incrementAndGet();
+        if (json.contains("undecodable")) {
+            throw new IOException("cannot decode this");
+        }
+        return json;
+    }
+
+    private static void validate(Snapshot<String> snapshot) {
+        if (snapshot.containsKey("forbidden")) {
+            throw new IllegalArgumentException("has a forbidden key");
+        }
+    }
+
+    private Map<String, ?> state() {
+        Map<String, Object> state = describe(dataset.snapshot());
+        state.put("age_seconds", dataset.age().toMillis() / 1000.0);
+        state.put("error", dataset.error().orElse(null));
+        state.put("decoded", decoded.get());
+        state.put("changes", changes);
+        return state;
+    }
+
+    private Map<String, ?> hold() {
+        held = dataset.snapshot();
+        return OK;
+    }
+
+    private static Map<String, Object> describe(Snapshot<String> snapshot) {
+        Map<String, String> records = new HashMap<>();
+        for (String key : snapshot.keySet()) {
+            records.put(key, snapshot.get(key));
+        }
+        return new HashMap<>(Map.of(
+                "version", snapshot.version(),
+                "deleted", snapshot.isDeleted(),
+                "size", snapshot.size(),
+                "records", records));
+    }
+
+    private Map<String, ?> close() throws InterruptedException {
+        if (client != null) {
+            client.close();
+        }
+        long deadline = System.nanoTime() + Duration.ofSeconds(2).toNanos();
+        while (!newThreads().isEmpty() && System.nanoTime() - deadline < 0) {
+            Thread.sleep(10);
+        }
+        return Map.of("leftovers", newThreads());
+    }
+
+    private List<String> newThreads() {
+        return Thread.getAllStackTraces().keySet().stream()
+                .filter(thread -> !threadsAtStart.contains(thread))
+                .map(Thread::getName)
+                .toList();
+    }
+
+    private Map<String, ?> follow(JsonNode command) {
+        client = SnapsyncClient.builder(nodes(command)).build();
+        DatasetOptions<Product> options =
+                DatasetOptions.decodeAs(Product.class).withTimeout(Duration.ofMinutes(5));
+        products = client.dataset(text(command, "dataset"), options);
+        products.onChange(change -> print(Map.of("changed", change.after().version())));
+        return OK;
+    }
+
+    private static List<String> nodes(JsonNode command) {
+        List<String> urls = new ArrayList<>();
+        command.path("nodes").forEach(url -> urls.add(url.asText()));
+        return urls;
+    }
+
+    private static String text(JsonNode command, String field) {
+        return command.path(field).textValue();
+    }
+
+    private static Duration seconds(double seconds) {
+        return Duration.ofMillis(Math.round(seconds * 1000));
+    }
+
+    private static void print(Map<String, ?> answer) {
+        OUTPUT.println(JSON.valueToTree(answer).toString());
+    }
+}
