@@ -32,7 +32,7 @@ export class Benchmark {
       throw new Error("no dataset is followed");
     }
     const map = new Map(products.snapshot());
-    const keys = randomCopies([...map.keys()].sort(), count);
+    const keys = randomCopies([...map.keys()], count);
     // The warm-up.
     meanReadNs(products, keys);
     meanReadNs(map, keys);
