@@ -9,6 +9,7 @@ The modules, from the outside in:
 - `_client`, `_options` and `_dataset` are what a program calls.
 - `_follower` is the thread that asks nodes for changes, through `_connection`.
 - `_replica` decides which version is served. Each is a `_copy`, made from an `_answer`.
+  `_hashes` tells it which records have not changed.
 - `_snapshot` is what a program sees of a version. Its records are in a `_map`.
 - `_cache` keeps the served version on disk, in a `_file`.
 """

@@ -55,7 +55,7 @@ class Header:
 class Answer:
     header: Header
     key_lines: Iterable[bytes]
-    """Gives whole lines only, and raises `AnswerError` at its end if the answer was cut."""
+    """It gives whole lines only, and raises `AnswerError` at its end if the answer was cut."""
 
     @staticmethod
     def read(lines: Iterator[bytes], written_at: float) -> Answer:

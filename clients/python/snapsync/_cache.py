@@ -79,7 +79,7 @@ class Contents:
 
     header: Header
     base: SharedFile | None
-    """Has an earlier version as a full answer. It is None if that version was a delete."""
+    """An earlier version as a full answer, or None if that version was a delete."""
     base_cursor: str
     changed: ImmutableMap[bytes] = field(default_factory=ImmutableMap)
 

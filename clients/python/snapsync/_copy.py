@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 from ._answer import Answer, split_key_line
 from ._errors import CALLBACK_ERRORS, AnswerError, RejectedError, SizeError, describe
+from ._hashes import TextHashes
 from ._map import ImmutableMap
 from ._snapshot import Snapshot
 
@@ -23,20 +24,18 @@ class Copy(Generic[T]):
 
     snapshot: Snapshot[T]
     records: ImmutableMap[T]
-    text_hashes: ImmutableMap[int]
-    """Shows which records of an answer we have already, so that they are not decoded again."""
     cursor: str | None
-    """Is None until a version is loaded."""
+    """It is None until a version is loaded."""
     confirmed_at: float
 
     @staticmethod
     def empty() -> Copy[T]:
         records: ImmutableMap[T] = ImmutableMap()
         snapshot = Snapshot(records, version=0, deleted=False)
-        return Copy(snapshot, records, ImmutableMap(), cursor=None, confirmed_at=0)
+        return Copy(snapshot, records, cursor=None, confirmed_at=0)
 
-    def updated(self, answer: Answer, decode: Callable[[str], T]) -> tuple[Copy[T], list[str]]:
-        """Returns the version to which the answer leads, and the keys that really differ."""
+    def prepare(self, answer: Answer, decode: Callable[[str], T], known: TextHashes) -> Update[T]:
+        """Builds the version to which the answer leads, beside this one."""
         header = answer.header
         puts: dict[str, T] = {}
         put_hashes: dict[str, int] = {}
@@ -49,7 +48,7 @@ class Copy(Generic[T]):
             if text is None:
                 if key in self.records:
                     deletes.append(key)
-            elif hash(text) == self.text_hashes.find(key):
+            elif hash(text) == known.get(key):
                 unchanged.add(key)
             else:
                 put_hashes[key] = hash(text)
@@ -68,14 +67,20 @@ class Copy(Generic[T]):
             error_type = AnswerError if header.full else SizeError
             raise error_type(f"the answer leads to {len(records)} records, not {header.records}")
 
-        copy = Copy(
-            snapshot=Snapshot(records, header.version, header.deleted),
-            records=records,
-            text_hashes=self.text_hashes.updated(put_hashes, deletes),
-            cursor=header.cursor,
-            confirmed_at=header.confirmed_at,
-        )
-        return copy, [*puts, *deletes]
+        snapshot = Snapshot(records, header.version, header.deleted)
+        copy = Copy(snapshot, records, header.cursor, header.confirmed_at)
+        return Update(copy, keys=[*puts, *deletes], text_hashes=put_hashes)
+
+
+@dataclass(frozen=True)
+class Update(Generic[T]):
+    """A version that is built, and not yet served."""
+
+    copy: Copy[T]
+    keys: list[str]
+    """The keys whose records really differ from the served ones."""
+    text_hashes: dict[str, int]
+    """The hashes of the records that were added or changed."""
 
 
 def _decode_failure(key: str, error: BaseException) -> str:

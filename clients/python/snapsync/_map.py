@@ -36,14 +36,10 @@ class ImmutableMap(Mapping[str, V]):
         return key in self.shards[hash(key) & SHARD_MASK]
 
     def __iter__(self) -> Iterator[str]:
-        return chain.from_iterable(self.shards)
+        return chain.from_iterable(filter(None, self.shards))
 
     def __len__(self) -> int:
         return self._size
-
-    def find(self, key: str) -> V | None:
-        """Is like `get`, which `Mapping` makes slow for absent keys by raising an exception."""
-        return self.shards[hash(key) & SHARD_MASK].get(key)
 
     def updated(self, puts: Mapping[str, V], deletes: Iterable[str] = ()) -> ImmutableMap[V]:
         """Returns a map with these changes. It ignores deletes of absent keys."""

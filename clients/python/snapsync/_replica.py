@@ -6,8 +6,9 @@ from typing import Generic, TypeVar
 
 from ._answer import Answer
 from ._cache import Cache, Recording
-from ._copy import Copy
+from ._copy import Copy, Update
 from ._errors import CALLBACK_ERRORS, AnswerError, RejectedError, describe, log
+from ._hashes import TextHashes
 from ._snapshot import Change, Snapshot
 
 T = TypeVar("T")
@@ -39,6 +40,7 @@ class Replica(Generic[T]):
         self.rejection: Rejection | None = None
         self.failure: str | None = None
         self.closed = False
+        self._text_hashes = TextHashes()
         self._decode = decode
         self._validate = validate
         self._listeners: dict[object, Callable[[Change[T]], object]] = {}
@@ -68,7 +70,7 @@ class Replica(Generic[T]):
             return
         try:
             file, answer = self.cache.read()
-            self.copy, _ = self._build(answer)
+            self._switch(self._prepare(answer))
             self.cache.resume(file, answer.header)
         except FileNotFoundError:
             pass
@@ -89,7 +91,7 @@ class Replica(Generic[T]):
 
         recording = Recording(self.cache.path, answer) if self.cache else None
         try:
-            new, keys = self._build(recording.answer if recording else answer)
+            update = self._prepare(recording.answer if recording else answer)
         except RejectedError as error:
             self.rejection = Rejection(header.version, header.cursor, str(error))
             log.warning("%s: %s", self.name, self.rejection, exc_info=error.__cause__)
@@ -97,22 +99,29 @@ class Replica(Generic[T]):
         if self.closed:
             return
 
-        self.rejection = None
-        self.copy = new
+        self._switch(update)
         if self.cache and recording:
             self.cache.save(recording)
-        if self._listeners and (keys or new.cursor != old.cursor):
-            self._notify(Change(old.snapshot, new.snapshot, frozenset(keys)))
+        if self._listeners and (update.keys or header.cursor != old.cursor):
+            self._notify(Change(old.snapshot, update.copy.snapshot, frozenset(update.keys)))
 
-    def _build(self, answer: Answer) -> tuple[Copy[T], list[str]]:
-        copy, keys = self.copy.updated(answer, self._decode)
+    def _prepare(self, answer: Answer) -> Update[T]:
+        update = self.copy.prepare(answer, self._decode, self._text_hashes)
         try:
-            verdict = self._validate(copy.snapshot) if self._validate else None
+            verdict = self._validate(update.copy.snapshot) if self._validate else None
         except CALLBACK_ERRORS as error:
             raise RejectedError(f"validate failed: {describe(error)}") from error
         if verdict is False:
             raise RejectedError("validate returned False")
-        return copy, keys
+        return update
+
+    def _switch(self, update: Update[T]) -> None:
+        # In this order, a child that is forked at any moment may lack a hash, but has no wrong one.
+        if self.loaded:
+            self._text_hashes.forget(update.keys)
+        self.rejection = None
+        self.copy = update.copy
+        self._text_hashes.remember(update.text_hashes)
 
     def _notify(self, change: Change[T]) -> None:
         for listener in self._listeners.copy().values():
