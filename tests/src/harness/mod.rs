@@ -2,6 +2,7 @@
 //!
 //! - `env`: a Redis and a folder in which a test runs `snapsync`.
 //! - `process`, `node`: a running program, and an HTTP client for a running node.
+//! - `client`: a running client library, in any of its languages.
 //! - `redis`, `database`, `pgbouncer`, `rabbitmq`, `opensearch`: the servers that snapsync talks to.
 //! - `proxy`, `interceptor`: inject faults into a TCP connection, or into calls to a store.
 //! - `certificates`: TLS certificates for the servers.
@@ -9,6 +10,7 @@
 //! - `wait`: waits for a condition, so that tests need no fixed sleeps.
 
 mod certificates;
+mod client;
 mod database;
 mod env;
 mod interceptor;
@@ -28,6 +30,7 @@ use tempfile::TempDir;
 
 pub use self::{
     certificates::Certificates,
+    client::{ClientDriver, Language},
     database::{Database, DatabaseKind},
     env::{CommandOutput, TestEnv},
     interceptor::{InterceptedStore, Interceptor, StoreCall},
