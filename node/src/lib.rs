@@ -34,6 +34,7 @@
 //! # Ok(()) }
 //! ```
 //!
+//! [`Node::typed`] returns records as your own type, and caches them once they are parsed.
 //! With the default feature `http`, [`http::router`] mounts the node's routes in your own server.
 //! An application whose table is being moved uses [`migration`].
 //!
@@ -43,7 +44,7 @@
 //! records. The node builds each new version beside the current one, and then swaps one pointer.
 //!
 //! A read touches only the page table of one version, so it never sees a mix of two versions.
-//! It does not use moka. The moka cache contains every page, keyed by the digest of its records,
+//! It does not use moka. The node's moka cache contains every page, keyed by its records' digest,
 //! and has two other jobs: a load reuses the pages that it finds there, and the cache's weight
 //! tells the node how much memory its pages take.
 //!
@@ -53,6 +54,7 @@
 //! # Files
 //!
 //! - `node`, `running`: the public handle, and the task that runs it.
+//! - `typed/`: a view that returns records as the caller's type, and its cache.
 //! - `config`: the `[node]` section of the config file.
 //! - `services`: what a node needs from outside the process.
 //! - `readiness`: decides when a node has enough data to take traffic.
@@ -75,6 +77,7 @@ mod running;
 mod services;
 #[cfg(test)]
 mod testing;
+mod typed;
 
 // Types from other crates are re-exported where this crate's API uses them.
 pub use bytesize::ByteSize;
@@ -88,4 +91,5 @@ pub use snapsync_common::{
     DatasetName, InvalidName, InvalidToken, Namespace, Token, Version, store::InvalidUrl,
 };
 pub use tokio_util::sync::CancellationToken;
+pub use typed::{Typed, TypedError, TypedSnapshot};
 pub use url::Url;

@@ -54,6 +54,15 @@ impl<'a> Entry<'a> {
         self.symbols.decode(self.encoded_value)
     }
 
+    /// Returns a hash of the value as it is stored, without decoding it.
+    ///
+    /// Entries with the same hash have the same value. Equal values may have different hashes, if
+    /// they are encoded with different symbols.
+    #[inline]
+    pub fn stored_hash(&self) -> u128 {
+        self.symbols.hash_encoded(self.encoded_value)
+    }
+
     /// Returns whether the two values are equal. It decodes them only if their symbols differ.
     pub(super) fn has_same_value(&self, other: &Self) -> bool {
         if std::ptr::eq(self.symbols, other.symbols) {

@@ -6,6 +6,7 @@
 use std::{fmt, sync::Arc};
 
 use fsst::{Compressor, CompressorBuilder, Decompressor, ESCAPE_CODE, Symbol};
+use xxhash_rust::xxh3::xxh3_128;
 
 use super::training;
 use crate::{Digest, Error, KeyHash, Result};
@@ -21,6 +22,8 @@ pub struct SymbolTable {
     symbols: [Symbol; MAX_SYMBOLS],
     lengths: [u8; MAX_SYMBOLS],
     count: usize,
+    /// A hash of the used symbols.
+    hash: u128,
 }
 
 impl SymbolTable {
@@ -39,7 +42,8 @@ impl SymbolTable {
             symbols[code] = symbol;
             lengths[code] = symbol.len() as u8;
         }
-        Self { symbols, lengths, count: used.len() }
+        let bytes: Vec<_> = used.iter().flat_map(|symbol| symbol.to_u64().to_le_bytes()).collect();
+        Self { symbols, lengths, count: used.len(), hash: xxh3_128(&bytes) }
     }
 
     /// Parses a stored table. It refuses any table that would later make `fsst` panic.
@@ -142,6 +146,12 @@ impl SymbolTable {
         &output[..end]
     }
 
+    /// Hashes an encoded value together with the symbols, which give its codes their meaning.
+    #[inline]
+    pub(super) fn hash_encoded(&self, encoded: &[u8]) -> u128 {
+        xxh3_128(encoded).wrapping_sub(self.hash)
+    }
+
     #[inline]
     pub(super) fn decode(&self, encoded: &[u8]) -> Vec<u8> {
         Decompressor::new(&self.symbols, &self.lengths).decompress(encoded)
@@ -197,6 +207,14 @@ impl ValueEncoder {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_same_codes_have_the_same_hash_only_with_the_same_symbols() {
+        let hash =
+            |symbol: &str| SymbolTable::from_hex(&[symbol.into()]).unwrap().hash_encoded(&[0]);
+        assert_eq!(hash("6162"), hash("6162"));
+        assert_ne!(hash("6162"), hash("6163"));
+    }
 
     #[test]
     fn a_large_value_is_hashed_with_a_small_buffer_wherever_its_escapes_are() {

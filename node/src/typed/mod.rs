@@ -1,0 +1,155 @@
+//! A view of a dataset that returns records as the caller's own type.
+//!
+//! - `cache`: keeps the records that have been parsed.
+
+mod cache;
+#[cfg(test)]
+mod tests;
+
+use std::{fmt, sync::Arc};
+
+use serde::de::DeserializeOwned;
+use snapsync_common::Version;
+
+use self::cache::ParsedRecords;
+use crate::{NoSuchIndex, Node, Snapshot, Unserved};
+
+/// A dataset whose records are read as `T`. [`Node::typed`] creates it.
+///
+/// Each read uses the version that the node serves at that moment. Clones share one cache.
+pub struct Typed<T> {
+    node: Node,
+    dataset: Arc<str>,
+    cache: Arc<ParsedRecords<T>>,
+}
+
+/// One whole version of a [`Typed`] dataset. Like a [`Snapshot`], it keeps that version in memory.
+pub struct TypedSnapshot<T> {
+    snapshot: Arc<Snapshot>,
+    cache: Arc<ParsedRecords<T>>,
+}
+
+/// Why a typed read failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum TypedError {
+    /// The node cannot serve the dataset.
+    #[error(transparent)]
+    Unserved(#[from] Unserved),
+    /// A record does not fit the type. Other records can still be read.
+    #[error("the record {key:?} does not fit the type: {cause}")]
+    #[non_exhaustive]
+    Mismatch {
+        /// The record's key.
+        key: String,
+        /// What does not fit.
+        cause: serde_json::Error,
+    },
+}
+
+impl Node {
+    /// Returns a view that reads the records of `dataset` as `T`.
+    ///
+    /// The view caches up to `capacity` parsed records, and at most 4,096 more
+    /// for its fastest reads. It finds them by their content, so a cached record is never stale, and
+    /// stays cached in every version that does not change it. Each call creates a new cache, so keep
+    /// the view.
+    ///
+    /// ```
+    /// #[derive(serde::Deserialize)]
+    /// struct Plan { seats: u32 }
+    ///
+    /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # use snapsync_common::{Services, store::{EmbeddedStore, seed}};
+    /// # let store = std::sync::Arc::new(EmbeddedStore::default());
+    /// # seed(&*store, "plans", &[("team", r#"{"seats":10}"#)], &[]).await?;
+    /// # let node = snapsync_node::Node::new(Default::default(), Services::new(store)).spawn();
+    /// # node.ready().await;
+    /// let plans = node.typed::<Plan>("plans", 10_000);
+    /// let team = plans.get("team")?.ok_or("no such plan")?;
+    /// assert_eq!(team.seats, 10);
+    ///
+    /// let snapshot = plans.snapshot()?; // stays at one version while you keep it
+    /// assert!(snapshot.get("enterprise")?.is_none());
+    /// # Ok(()) }
+    /// ```
+    pub fn typed<T>(&self, dataset: &str, capacity: u64) -> Typed<T>
+    where
+        T: DeserializeOwned + Send + Sync + 'static,
+    {
+        let cache = Arc::new(ParsedRecords::new(capacity));
+        Typed { node: self.clone(), dataset: dataset.into(), cache }
+    }
+}
+
+impl<T: DeserializeOwned + Send + Sync + 'static> Typed<T> {
+    /// Returns the record with this key.
+    pub fn get(&self, key: &str) -> Result<Option<Arc<T>>, TypedError> {
+        let snapshot = self.node.snapshot(&self.dataset)?;
+        snapshot.get(key).map(|record| self.cache.get_or_parse(record)).transpose()
+    }
+
+    /// Returns the version that the node serves now. It uses the cache of this view.
+    pub fn snapshot(&self) -> Result<TypedSnapshot<T>, Unserved> {
+        let snapshot = self.node.snapshot(&self.dataset)?;
+        Ok(TypedSnapshot { snapshot, cache: self.cache.clone() })
+    }
+}
+
+impl<T: DeserializeOwned + Send + Sync + 'static> TypedSnapshot<T> {
+    /// Returns the version's number.
+    pub fn version(&self) -> Version {
+        self.snapshot.version()
+    }
+
+    /// Returns the number of records.
+    pub fn records(&self) -> u64 {
+        self.snapshot.records()
+    }
+
+    /// Returns the record with this key.
+    pub fn get(&self, key: &str) -> Result<Option<Arc<T>>, TypedError> {
+        self.snapshot.get(key).map(|record| self.cache.get_or_parse(record)).transpose()
+    }
+
+    /// Returns every record, in the order of the keys' hashes. They all pass through the cache.
+    pub fn iter(&self) -> impl Iterator<Item = Result<Arc<T>, TypedError>> {
+        self.snapshot.iter().map(|record| self.cache.get_or_parse(record))
+    }
+
+    /// Returns the records in which `field` has `value`, as [`Snapshot::find`] does.
+    pub fn find<'a>(
+        &'a self,
+        field: &str,
+        value: &'a str,
+    ) -> Result<impl Iterator<Item = Result<Arc<T>, TypedError>> + use<'a, T>, NoSuchIndex> {
+        Ok(self.snapshot.find(field, value)?.map(|record| self.cache.get_or_parse(record)))
+    }
+}
+
+// These are written by hand, because a derived implementation would require the same trait of `T`.
+
+impl<T> Clone for Typed<T> {
+    fn clone(&self) -> Self {
+        Self { node: self.node.clone(), dataset: self.dataset.clone(), cache: self.cache.clone() }
+    }
+}
+
+impl<T> Clone for TypedSnapshot<T> {
+    fn clone(&self) -> Self {
+        Self { snapshot: self.snapshot.clone(), cache: self.cache.clone() }
+    }
+}
+
+impl<T> fmt::Debug for Typed<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Typed").field("dataset", &self.dataset).finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Debug for TypedSnapshot<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let version = self.snapshot.version();
+        f.debug_struct("TypedSnapshot").field("version", &version).finish_non_exhaustive()
+    }
+}
