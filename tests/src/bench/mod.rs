@@ -4,6 +4,7 @@
 //!
 //! - `lifecycle`: the parts `catalog` and `shapes`.
 //! - `growth`: the parts `memory` and `scale`.
+//! - `clients`, with `feed` and `typed`: the part `clients`.
 //! - `reads`, `fleet`, `sql`, `streams`, `tenants` and `verify`: the part of the same name.
 //!
 //! The other files support them:
@@ -17,7 +18,9 @@
 //! - `report`: collects the samples, and prints them.
 
 mod baseline;
+mod clients;
 mod collector;
+mod feed;
 mod fleet;
 mod growth;
 mod lifecycle;
@@ -29,6 +32,7 @@ mod stream_support;
 mod streams;
 mod tenants;
 mod timing;
+mod typed;
 mod verify;
 mod workload;
 
@@ -82,6 +86,8 @@ enum Part {
     Memory,
     /// In-process and HTTP reads
     Reads,
+    /// The client libraries, the change feed, and Rust's typed view
+    Clients,
     /// Ten times the records
     Scale,
     /// Twenty nodes, and a thousand datasets
@@ -140,6 +146,7 @@ pub async fn run(program: &Path, options: &Options) {
             Part::Catalog => lifecycle::compare(&bench, "", &Shape::Catalog(bench.records)).await,
             Part::Memory => growth::measure_memory(&bench).await,
             Part::Reads => reads::measure(&bench).await,
+            Part::Clients => clients::measure(&bench).await,
             Part::Scale => growth::measure_scale(&bench).await,
             Part::Fleet => fleet::measure(&bench).await,
             Part::Shapes => measure_shapes(&bench, options).await,
