@@ -5,6 +5,7 @@ import java.io.IOException;
 import java.io.InputStream;
 import java.lang.System.Logger.Level;
 import java.net.SocketTimeoutException;
+import java.net.UnknownHostException;
 import java.time.Duration;
 import java.util.List;
 import java.util.Set;
@@ -118,21 +119,22 @@ final class Follower<T> {
     private void followUntilFailure(Node node) {
         try {
             // The first request does not wait, so that a stale node says so at once.
-            poll(node, Duration.ZERO);
-            while (!isStopped()) {
-                poll(node, settings.pollWait());
+            Duration wait = Duration.ZERO;
+            while (!isStopped() && poll(node, wait)) {
+                wait = settings.pollWait();
             }
-        } catch (IOException | RuntimeException | OutOfMemoryError failure) {
+        } catch (IOException | RuntimeException | Error failure) {
+            // Even after an OutOfMemoryError, trying again is better than data that never changes.
             if (!isStopped()) {
-                reportFailure(node, failure);
+                reportFailure(node, describe(failure), failure instanceof RefusedException);
             }
         } finally {
             feed.disconnect();
         }
     }
 
-    /** Makes one request and handles the answer. It throws if another node should be tried. */
-    private void poll(Node node, Duration wait) throws IOException {
+    /** Makes one request and handles the answer. Returns false if the node is stale. */
+    private boolean poll(Node node, Duration wait) throws IOException {
         HttpResponse response = feed.changes(node, replica.since(), replica.rejection(), wait);
         switch (response.status()) {
             case 200 -> {
@@ -144,23 +146,22 @@ final class Follower<T> {
             default -> handleError(response);
         }
 
+        Rejection rejection = replica.rejection();
+        if (rejection != null) {
+            startup.onRejection(node, rejection);
+        }
         String staleness = response.header("Snapsync-Stale");
-        if (replica.rejection() != null) {
-            startup.onRejection(node, replica.rejection());
+        if (staleness == null) {
+            reportSuccess(node);
+        } else {
+            reportFailure(node, "the node is stale: " + staleness, false);
         }
         // A stale node's 204 does not show that a cached version is the newest.
-        boolean isInformative = staleness == null || response.status() != 204;
-        if (isInformative && replica.since() != null) {
+        boolean isConclusive = staleness == null || response.status() != 204;
+        if (isConclusive && replica.since() != null) {
             startup.onLoaded();
         }
-        if (staleness != null) {
-            throw new IOException("the node is stale: " + staleness);
-        }
-        if (failures > 0) {
-            log(Level.INFO, "following " + node);
-            failures = 0;
-        }
-        dataset.setError(replica.rejection() == null ? null : replica.rejection().toString());
+        return staleness == null;
     }
 
     private void handleError(HttpResponse response) throws IOException {
@@ -202,20 +203,31 @@ final class Follower<T> {
         return value;
     }
 
-    private void reportFailure(Node node, Throwable failure) {
-        String cause = settings.redact(describe(failure));
+    private void reportSuccess(Node node) {
+        if (failures > 0) {
+            log(Level.INFO, "following " + node);
+            failures = 0;
+        }
+        dataset.setError(replica.rejection() == null ? null : replica.rejection().toString());
+    }
+
+    private void reportFailure(Node node, String description, boolean isRefusal) {
+        String cause = settings.redact(description);
         String message = node + ": " + cause;
         Rejection rejection = replica.rejection();
         dataset.setError(rejection == null ? message : message + "; " + rejection);
         // An outage is logged once for each node, and not at every attempt.
         log(failures < settings.nodes().size() ? Level.WARNING : Level.DEBUG, message);
         failures++;
-        startup.onFailure(node, cause, failure instanceof RefusedException);
+        startup.onFailure(node, cause, isRefusal);
     }
 
     private static String describe(Throwable failure) {
         if (failure instanceof SocketTimeoutException) {
             return "the connection was silent for too long";
+        }
+        if (failure instanceof UnknownHostException) {
+            return "cannot resolve the host name: " + failure.getMessage();
         }
         return failure instanceof IOException ? Log.describe(failure) : failure.toString();
     }

@@ -77,7 +77,7 @@ final class Replica<T> implements AutoCloseable {
             cursor = header.cursor();
             dataset.serve(snapshot, header.age().plus(saved.timeSinceWritten()));
             return true;
-        } catch (IOException | RejectedException | RuntimeException error) {
+        } catch (IOException | RejectedException | RuntimeException | OutOfMemoryError error) {
             Log.LOGGER.log(Level.WARNING,
                     dataset.name() + ": ignoring the cache file: " + Log.describe(error));
             return false;
