@@ -123,7 +123,7 @@ func (b *versionBuilder[T]) apply(line feed.Line) error {
 	})
 	if err != nil {
 		// The key is shortened so that the cause still fits in the reason that the node keeps.
-		return fmt.Errorf("record %.64q: %w", line.Key, err)
+		return fmt.Errorf("record %.40q: %w", line.Key, err)
 	}
 	b.records.Set(line.Key, decoded)
 	return nil
