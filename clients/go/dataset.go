@@ -33,7 +33,11 @@ func (d *Dataset[T]) Snapshot() *Snapshot[T] {
 
 // Get returns the record with the given key, and whether there is one.
 func (d *Dataset[T]) Get(key string) (value T, ok bool) {
-	return d.Snapshot().Get(key)
+	// This repeats Snapshot.Get, because one more call measurably slows reads of a large dataset.
+	if found, ok := d.state.Load().snapshot.records.Get(key); ok {
+		return found.value, true
+	}
+	return value, false
 }
 
 // Len returns the number of records.

@@ -4,21 +4,21 @@
 // linear probing. A change copies one leaf and the branches above it. A full leaf splits by
 // itself, so no change ever rehashes the whole map.
 //
-// The leaves hold dozens of keys so that there are few branches: about 1.5 MB for a million keys,
-// which stays in the processor's cache. A read then goes to main memory about as often as a read
-// of a built-in map does.
+// The leaves hold hundreds of keys so that there are few branches: about 200 KB for a million keys,
+// which stays in the processor's cache. Smaller leaves would make changes cheaper, but with a quarter
+// of this size, reads of a million keys were about a fifth slower.
 package hashtrie
 
 import "hash/maphash"
 
 const (
-	branchBits = 5
+	branchBits = 6
 	branchSize = 1 << branchBits
 	// Branches use the low bits of a hash, and leaves use the bits from this one upwards.
 	leafShift = 30
 	// A leaf's size is a power of two. It doubles from minSlots to maxSlots, and then it splits.
 	minSlots = 4
-	maxSlots = 128
+	maxSlots = 512
 )
 
 var seed = maphash.MakeSeed()
@@ -64,8 +64,19 @@ func (m *Map[V]) Get(key string) (value V, ok bool) {
 	if n.used == 0 {
 		return value, false
 	}
-	found := &n.slots[n.probe(hash, key)]
-	return found.value, found.hash != 0
+	// This repeats probe, which the compiler does not inline. With fewer instructions for each read,
+	// the processor overlaps the memory accesses of more reads.
+	slots := n.slots
+	mask := uint64(len(slots) - 1)
+	for i := hash >> leafShift; ; i++ {
+		s := &slots[i&mask]
+		if s.hash == hash && s.key == key {
+			return s.value, true
+		}
+		if s.hash == 0 {
+			return value, false
+		}
+	}
 }
 
 // Range calls visit for each key, in no fixed order, until it returns false.

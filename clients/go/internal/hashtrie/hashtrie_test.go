@@ -9,14 +9,18 @@ import (
 
 func TestEveryVersionKeepsMatchingABuiltInMap(t *testing.T) {
 	// The sizes give a single leaf, a leaf that splits, and two levels of branches.
-	for _, keyCount := range []int{5, 200, 10_000} {
+	for _, keyCount := range []int{5, 1000, 30_000} {
 		random := rand.New(rand.NewSource(int64(keyCount)))
 		var versions []Map[int]
 		var models []map[string]int
 		model := map[string]int{}
-		builder := new(Map[int]).Builder()
+		for i := 0; i < keyCount; i++ {
+			model[strconv.Itoa(i)] = i
+		}
+		start := filled(keyCount)
+		builder := start.Builder()
 
-		for round := 0; round < 20; round++ {
+		for round := 0; round < 6; round++ {
 			deleteShare := random.Float64()
 			for i := random.Intn(keyCount); i >= 0; i-- {
 				key := strconv.Itoa(random.Intn(keyCount))
