@@ -4,6 +4,7 @@
 //!
 //! - `services`: [`Services`], the store, peers and clock that a node or a publisher is given.
 //! - [`overview`]: what the `status` and `history` commands show.
+//! - [`clients`]: what the nodes report about the clients of their change feeds.
 //! - [`problems`]: what collectors and streams tell `status` about their own failures.
 //! - [`migration`]: what a migration and its applications tell each other.
 //! - [`load`]: plans which segments lead to a version, and reads them from a store or a node.
@@ -19,6 +20,7 @@
 //! This crate is internal to snapsync, and may change in any release. The library to build on is
 //! `snapsync-node`.
 
+pub mod clients;
 pub mod config;
 mod error;
 pub mod format;

@@ -10,6 +10,7 @@ use url::Url;
 
 use crate::{
     DatasetName, Digest, History, Result, Timestamp, Version,
+    clients::ClientView,
     format::{CatalogEntry, ChangeCounts, DatasetReport, Manifest, Reason},
     problems::CollectionFailure,
     store::{NodeRegistry, ReceivedReport, VersionSource, held},
@@ -25,6 +26,8 @@ pub struct Overview {
     pub datasets: BTreeMap<DatasetName, HeadView>,
     /// The nodes that have reported, by name.
     pub nodes: Vec<NodeView>,
+    /// The clients of the change feed that have given a name, by name.
+    pub clients: Vec<ClientView>,
 }
 
 /// A dataset's newest version.
@@ -124,9 +127,10 @@ impl Overview {
             }
             histories.insert(name.clone(), history);
         }
+        let clients = ClientView::all(&reports, &histories, now);
         let nodes =
             reports.into_iter().map(|received| NodeView::new(received, &histories, now)).collect();
-        Ok(Self { datasets, nodes })
+        Ok(Self { datasets, nodes, clients })
     }
 
     /// Adds to each dataset why its last collection failed.
@@ -202,15 +206,14 @@ impl NodeView {
 impl NodeProgress {
     fn new(report: DatasetReport, history: &History, now: Timestamp) -> Self {
         let version = report.serving.map(|id| id.version);
-        let manifests = history.manifests();
-        let first_missing = manifests.iter().find(|manifest| Some(manifest.version) > version);
+        let first_missing = history.first_after(version);
         let state = if report.loading.is_some() {
             "loading"
         } else if report.serving.is_none() {
             "empty"
         } else if first_missing.is_some() {
             "behind"
-        } else if report.serving == manifests.last().map(Manifest::id) {
+        } else if report.serving == history.manifests().last().map(Manifest::id) {
             "current"
         } else {
             "ahead"

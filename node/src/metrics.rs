@@ -92,6 +92,17 @@ impl Node {
         add_gauge("paused", "1 if the dataset is paused", &|dataset| {
             Some(served(dataset)?.manifest().controls.paused.into())
         });
+
+        let clients = self.client_reports();
+        let live_clients = |dataset: &Dataset| {
+            Some(clients.get(&dataset.name)?.iter().filter(|client| !client.silent))
+        };
+        add_gauge("clients", "Live, named clients of the change feed", &|dataset| {
+            Some(live_clients(dataset)?.count() as f64)
+        });
+        add_gauge("rejecting_clients", "Those that have rejected a version", &|dataset| {
+            Some(live_clients(dataset)?.filter(|client| client.rejected.is_some()).count() as f64)
+        });
     }
 
     fn add_node_gauges(&self, scrape: &mut Scrape) {

@@ -1,6 +1,7 @@
 //! The public handle to a node, and the state that all its parts share.
 
 use std::{
+    collections::BTreeMap,
     sync::{Arc, atomic::AtomicBool},
     time::Duration,
 };
@@ -8,8 +9,8 @@ use std::{
 use arc_swap::ArcSwap;
 use futures_util::Stream;
 use snapsync_common::{
-    Version,
-    format::{Manifest, Report, Segment, archive},
+    DatasetName, Version,
+    format::{ClientReport, Manifest, Report, Segment, archive},
     store::StoreClock,
 };
 use tokio::sync::{Notify, Semaphore, watch};
@@ -126,6 +127,13 @@ impl Node {
     pub async fn run(&self, shutdown: CancellationToken) {
         // The guard cancels `stopped` on every exit, including a panic.
         let _stopped_guard = self.state.stopped.drop_guard_ref();
+        #[cfg(feature = "http")]
+        tokio::join!(
+            biased;
+            follow::run(self, shutdown.clone()),
+            shutdown.run_until_cancelled(self.state.http.clean_up_regularly()),
+        );
+        #[cfg(not(feature = "http"))]
         follow::run(self, shutdown).await;
     }
 
@@ -212,7 +220,7 @@ impl Node {
         Some(now.since(dataset.status.lock().source_checked))
     }
 
-    /// Returns the node's report, which says what it serves of each dataset.
+    /// Returns the node's report, which says what it serves of each dataset. It lists no clients.
     #[doc(hidden)]
     pub fn report(&self) -> Report {
         let datasets = self.state.datasets.load();
@@ -223,7 +231,16 @@ impl Node {
             address: self.state.advertised_url.clone(),
             follows_all: self.follows_all(),
             datasets: dataset_reports,
+            clients: BTreeMap::new(),
         }
+    }
+
+    /// Returns the named clients of the node's change feed, by dataset.
+    pub(crate) fn client_reports(&self) -> BTreeMap<DatasetName, Vec<ClientReport>> {
+        #[cfg(feature = "http")]
+        return self.state.http.client_reports();
+        #[cfg(not(feature = "http"))]
+        BTreeMap::new()
     }
 
     /// Returns the current version of `dataset` as an [`archive`], for another node or a collector.
@@ -232,11 +249,9 @@ impl Node {
         &self,
         dataset: &str,
     ) -> Option<impl Stream<Item = snapsync_common::Result<Segment>> + use<>> {
-        let dataset = self.state.datasets.load().get(dataset)?.clone();
-        // The lock prevents a switch, so `source_checked` belongs to the version that is copied.
-        let status = dataset.status.lock();
-        let current = dataset.current.load_full()?;
-        let manifest = Manifest { checked: status.source_checked, ..current.manifest().clone() };
+        let (current, checked) =
+            self.state.datasets.load().get(dataset)?.current_with_check_time()?;
+        let manifest = Manifest { checked, ..current.manifest().clone() };
         Some(archive::write(current.table(), &manifest))
     }
 

@@ -5,6 +5,7 @@ use std::{collections::BTreeSet, time::Duration};
 use serde::Serialize;
 use snapsync_common::{
     Clock, Version,
+    clients::ClientProgress,
     overview::{HeadView, NodeProgress, NodeView, Overview},
 };
 use snapsync_stream::StreamStatus;
@@ -39,6 +40,7 @@ pub(super) async fn run(app: &App<'_>, max_age: Option<Duration>) -> Result<(), 
 
     let Some(max_age) = max_age else { return Ok(()) };
     let mut alerts = dataset_and_node_alerts(&overview, max_age.as_secs());
+    alerts.extend(client_alerts(&overview, max_age.as_secs()));
     alerts.extend(stream_status::alerts(&streams, max_age.as_secs()));
     if overview.datasets.is_empty() && streams.is_empty() {
         alerts.insert("Redis has no datasets".into());
@@ -78,8 +80,29 @@ fn dataset_and_node_alerts(overview: &Overview, max_age_seconds: u64) -> BTreeSe
     alerts
 }
 
+/// Returns a message for each live client that has rejected a version, or that lags.
+fn client_alerts(overview: &Overview, max_age_seconds: u64) -> Vec<String> {
+    let mut alerts = Vec::new();
+    for client in &overview.clients {
+        let name = printable(&client.name);
+        let live = client.datasets.iter().filter(|(_, progress)| progress.processes > 0);
+        for (dataset, progress) in live {
+            if let Some(error) = &progress.error {
+                alerts.push(format!("on {dataset}, the client {name} has {}", printable(error)));
+            } else if progress.version.is_some() && progress.lag_seconds > max_age_seconds {
+                let lag = format_seconds(progress.lag_seconds);
+                alerts.push(format!("the client {name} lags on {dataset} by {lag}"));
+            }
+        }
+    }
+    alerts
+}
+
 fn describe(overview: &Overview, streams: &StatusByStream, problems: &Problems) -> String {
     let mut sections = vec![dataset_table(overview), node_table(overview)];
+    if !overview.clients.is_empty() {
+        sections.push(client_table(overview));
+    }
     if !streams.is_empty() {
         sections.push(stream_status::describe(streams));
     }
@@ -160,5 +183,32 @@ fn node_state(node: &NodeView, progress: Option<&NodeProgress>) -> String {
             format!("{state}; the disk cache fails: {error}")
         }
         Some(NodeProgress { state, .. }) => state.to_string(),
+    }
+}
+
+/// Returns a table with a row for each dataset of each client.
+fn client_table(overview: &Overview) -> String {
+    let mut rows = Vec::new();
+    for client in &overview.clients {
+        for (dataset, progress) in &client.datasets {
+            rows.push([
+                client.name.clone(),
+                dataset.to_string(),
+                progress.version.map_or("-".into(), |version| version.to_string()),
+                format_seconds(progress.lag_seconds),
+                client_state(progress),
+            ]);
+        }
+    }
+    format_table(["CLIENT", "DATASET", "VERSION", "LAG", "STATE"], rows)
+}
+
+fn client_state(progress: &ClientProgress) -> String {
+    match progress {
+        ClientProgress { processes: 1.., error: Some(error), .. } => error.clone(),
+        ClientProgress { processes: count @ 2.., state, .. } => {
+            format!("{state} ({count} processes)")
+        }
+        ClientProgress { state, .. } => state.to_string(),
     }
 }

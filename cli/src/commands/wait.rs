@@ -1,17 +1,25 @@
-//! `--wait`: waits until every live node serves a version.
+//! `--wait`: waits until every live node and client serves a version.
 
 use std::time::Duration;
 
 use snapsync_collector::PublishSummary;
-use snapsync_common::{DatasetName, Version, format::Report, store::NodeRegistry};
+use snapsync_common::{
+    DatasetName, Version,
+    clients::client_processes,
+    format::{ClientReport, Report},
+    store::{NodeRegistry, ReceivedReport},
+};
 use tokio::time::{Instant, sleep};
 
 use super::App;
-use crate::{exit::Failure, output::plural};
+use crate::{
+    exit::Failure,
+    output::{plural, printable},
+};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Waits until every live node that follows the dataset serves at least the `published` version.
+/// Waits until every live node and client of the dataset serves at least the `published` version.
 ///
 /// `timeout` is the value of `--wait`. Without it, this returns at once.
 pub(super) async fn until_served(
@@ -21,10 +29,10 @@ pub(super) async fn until_served(
     timeout: Option<Duration>,
 ) -> Result<(), Failure> {
     let Some(timeout) = timeout else { return Ok(()) };
-    app.interruptible(poll_nodes(registry, &published.dataset, published.version, timeout)).await
+    app.interruptible(poll_reports(registry, &published.dataset, published.version, timeout)).await
 }
 
-async fn poll_nodes(
+async fn poll_reports(
     registry: &dyn NodeRegistry,
     dataset: &DatasetName,
     version: Version,
@@ -32,13 +40,16 @@ async fn poll_nodes(
 ) -> Result<(), Failure> {
     let deadline = Instant::now() + timeout;
     loop {
-        let cause = match live_followers(registry, dataset).await {
-            Ok(nodes) => {
-                let lagging: Vec<_> =
-                    nodes.iter().filter_map(|node| describe_lag(node, dataset, version)).collect();
+        let cause = match registry.reports().await {
+            Ok(reports) => {
+                let readers = LiveReaders::new(&reports, dataset);
+                if let Some(rejection) = readers.rejection_of(version) {
+                    let message = format!("version {version} is published, but {rejection}");
+                    return Err(Failure::service(message));
+                }
+                let lagging = readers.lagging(version);
                 if lagging.is_empty() {
-                    let served_by = plural(nodes.len() as u64, "live node");
-                    tracing::info!("version {version} is served by {served_by}");
+                    tracing::info!("version {version} is served by {}", readers.count());
                     return Ok(());
                 }
                 lagging.join(", ")
@@ -54,20 +65,52 @@ async fn poll_nodes(
     }
 }
 
-/// Returns the reports of the live nodes that follow `dataset`.
-async fn live_followers(
-    registry: &dyn NodeRegistry,
-    dataset: &DatasetName,
-) -> snapsync_common::Result<Vec<Report>> {
-    let mut followers = Vec::new();
-    for received in registry.reports().await? {
-        let report = &received.report;
-        let follows_dataset = report.follows_all || report.datasets.contains_key(dataset);
-        if received.is_live() && follows_dataset {
-            followers.push(received.report);
+/// The live nodes and clients that follow one dataset.
+struct LiveReaders<'a> {
+    dataset: &'a DatasetName,
+    nodes: Vec<&'a Report>,
+    clients: Vec<ClientReport>,
+}
+
+impl<'a> LiveReaders<'a> {
+    fn new(reports: &'a [ReceivedReport], dataset: &'a DatasetName) -> Self {
+        let live = reports.iter().filter(|received| received.is_live());
+        let nodes = live
+            .map(|received| &received.report)
+            .filter(|report| report.follows_all || report.datasets.contains_key(dataset))
+            .collect();
+        let mut clients = client_processes(reports, dataset);
+        clients.retain(|client| !client.silent);
+        Self { dataset, nodes, clients }
+    }
+
+    /// Describes a client that will never serve `version`, so that waiting would not help.
+    fn rejection_of(&self, version: Version) -> Option<String> {
+        self.clients.iter().find_map(|client| {
+            let rejection = client.rejected.as_ref()?;
+            let is_final = rejection.version >= version && client.version < Some(version);
+            is_final.then(|| printable(&format!("the client {} has {rejection}", client.name)))
+        })
+    }
+
+    /// Names the readers that do not serve `version` yet, each with the cause.
+    fn lagging(&self, version: Version) -> Vec<String> {
+        let nodes = self.nodes.iter().filter_map(|node| describe_lag(node, self.dataset, version));
+        let clients = self.clients.iter().filter(|client| client.version < Some(version));
+        let clients = clients.map(|client| match client.version {
+            Some(current) => format!("client {} (at version {current})", printable(&client.name)),
+            None => format!("client {} (has no version)", printable(&client.name)),
+        });
+        nodes.chain(clients).collect()
+    }
+
+    fn count(&self) -> String {
+        let nodes = plural(self.nodes.len() as u64, "live node");
+        match self.clients.len() {
+            0 => nodes,
+            count => format!("{nodes} and {}", plural(count as u64, "client")),
         }
     }
-    Ok(followers)
 }
 
 /// Returns the node's name and why it does not serve `version` yet, or `None` if it does.

@@ -37,6 +37,6 @@ pub use manifest::{CatalogEntry, ChangeCounts, Manifest, Reason, SegmentStats};
 pub use pages::{
     Entry, NoCache, Page, PageCache, PageTable, RecordDiff, ScratchGuard, SymbolTable, ValueEncoder,
 };
-pub use report::{DatasetReport, Failure, Loading, Report};
+pub use report::{ClientReport, DatasetReport, Failure, Loading, Rejection, Report};
 pub use segment::{Segment, SegmentKind};
 pub use settings::{Controls, Indexes, Mirror, Retention, Settings};

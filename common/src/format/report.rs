@@ -1,6 +1,6 @@
 //! The report that each node writes, so that publishers and operators know what it serves.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use url::Url;
@@ -20,6 +20,9 @@ pub struct Report {
     pub follows_all: bool,
     /// The state of every dataset that the node follows.
     pub datasets: BTreeMap<DatasetName, DatasetReport>,
+    /// The clients of the node's change feed that have given a name, by dataset.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub clients: BTreeMap<DatasetName, Vec<ClientReport>>,
 }
 
 impl Document for Report {
@@ -82,4 +85,42 @@ pub struct Failure {
     pub damaged: bool,
     /// The error message.
     pub message: String,
+}
+
+/// One process that follows a dataset through a node's change feed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ClientReport {
+    /// The name that the client gives.
+    pub name: String,
+    /// Tells the processes with the same name apart.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub instance: String,
+    /// The version that the client serves.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub version: Option<Version>,
+    /// A later version that the client refuses to serve.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rejected: Option<Rejection>,
+    /// Whether the client has stopped asking, without having said that it was leaving.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub silent: bool,
+}
+
+/// A client's refusal to serve a version.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rejection {
+    /// The version that the client refuses.
+    pub version: Version,
+    /// The client's own words.
+    pub reason: String,
+}
+
+impl fmt::Display for Rejection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rejected version {}", self.version)?;
+        if !self.reason.is_empty() {
+            write!(f, ": {}", self.reason)?;
+        }
+        Ok(())
+    }
 }

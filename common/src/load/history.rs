@@ -144,6 +144,11 @@ impl History {
         }
     }
 
+    /// Returns the oldest manifest that a reader of `version` has not reached yet.
+    pub(crate) fn first_after(&self, version: Option<Version>) -> Option<&Manifest> {
+        self.manifests.iter().find(|manifest| Some(manifest.version) > version)
+    }
+
     /// Returns the highest version, whether or not its manifest can be read.
     pub fn head_version(&self) -> Option<Version> {
         let unreadable = self.unreadable_head.as_ref().map(|head| head.version);

@@ -2,7 +2,7 @@
 //! `VersionSource` trait, which this module calls the store.
 //!
 //! - `watcher`: polls the catalog, listens for notices, and starts and wakes the followers.
-//! - `follower`: loads the next version of one dataset, and switches to it.
+//! - `follower/`: loads the next version of one dataset, and switches to it.
 //! - `decisions`: the follower's decisions, as pure functions.
 //! - `disk_cache`: keeps a copy of each dataset on disk, to start from while the store is down.
 //! - `peers`: finds other nodes to copy from while the store is down, empty or behind.

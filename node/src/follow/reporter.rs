@@ -9,6 +9,8 @@ use crate::Node;
 
 /// The shortest time between two reports, however fast new versions arrive.
 const MIN_REPORT_INTERVAL: Duration = Duration::from_millis(20);
+/// What each listed client adds to that time, so that long reports are sent less often.
+const INTERVAL_PER_CLIENT: Duration = Duration::from_micros(50);
 /// The wait before a failed report is sent again. It is short, because publishers wait only
 /// briefly for reports after the store has restarted.
 const RETRY_DELAY: Duration = Duration::from_millis(200);
@@ -20,7 +22,8 @@ pub(super) async fn run(node: &Node) {
     let Some(registry) = &node.state.services.registry else { return };
     let mut is_on_replica = false;
     loop {
-        let interval = match registry.put_report(&node.report()).await {
+        let report = Report { clients: node.client_reports(), ..node.report() };
+        let interval = match registry.put_report(&report).await {
             Ok(()) => {
                 if is_on_replica {
                     is_on_replica = false;
@@ -35,10 +38,16 @@ pub(super) async fn run(node: &Node) {
             }
             Err(_) => RETRY_DELAY,
         };
-        sleep(MIN_REPORT_INTERVAL).await;
+        let min_interval = min_interval_after(&report).min(interval);
+        sleep(min_interval).await;
         // Both a request and the timeout mean that the next report is due.
-        let _ = timeout(interval - MIN_REPORT_INTERVAL, node.state.report_now.notified()).await;
+        let _ = timeout(interval - min_interval, node.state.report_now.notified()).await;
     }
+}
+
+fn min_interval_after(report: &Report) -> Duration {
+    let client_count: usize = report.clients.values().map(Vec::len).sum();
+    MIN_REPORT_INTERVAL + INTERVAL_PER_CLIENT * client_count as u32
 }
 
 pub(super) async fn delete_report(node: &Node) {

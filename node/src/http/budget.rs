@@ -21,6 +21,7 @@ const MIN_COUNTED_BYTES: usize = 64 << 10;
 pub(super) struct MemoryBudget(Arc<Semaphore>);
 
 /// One request's part of the budget. It returns to the budget when this is dropped.
+#[derive(Debug)]
 pub(super) struct Reservation {
     budget: Arc<Semaphore>,
     permits: Vec<OwnedSemaphorePermit>,

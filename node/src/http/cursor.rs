@@ -1,7 +1,10 @@
-//! The cursor with which a client asks for the next page of a listing.
+//! The cursors with which a client asks for the next page of a listing, or for the next changes.
 
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use snapsync_common::{Version, VersionId};
+
+/// The `filter_hash` of the change feed's cursors, which name only a version.
+const FEED_FILTER_HASH: u32 = u32::MAX;
 
 /// A position in a listing.
 ///
@@ -37,6 +40,16 @@ impl Cursor {
             last_key: last_key.into(),
         })
     }
+}
+
+pub(super) fn encode_for_feed(version_id: VersionId) -> String {
+    Cursor { version_id, filter_hash: FEED_FILTER_HASH, last_key: Vec::new() }.encode()
+}
+
+pub(super) fn decode_for_feed(text: &str) -> Option<VersionId> {
+    let cursor = Cursor::decode(text)?;
+    let is_of_feed = cursor.filter_hash == FEED_FILTER_HASH && cursor.last_key.is_empty();
+    (is_of_feed && cursor.version_id.version <= Version::MAX).then_some(cursor.version_id)
 }
 
 #[cfg(test)]

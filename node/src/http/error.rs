@@ -18,7 +18,7 @@ const MAX_LISTED_DATASETS: usize = 50;
 const RETRY_AFTER_SECONDS: u32 = 1;
 
 /// An answer of the form `{"error": {"code", "message"}}`.
-#[derive(Debug, Serialize, ToSchema)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 pub(super) struct ApiError {
     #[schema(inline)]
     error: ErrorDetail,
@@ -28,7 +28,7 @@ pub(super) struct ApiError {
     version: Option<Version>,
 }
 
-#[derive(Debug, Serialize, ToSchema)]
+#[derive(Clone, Debug, Serialize, ToSchema)]
 struct ErrorDetail {
     /// For programs.
     code: &'static str,

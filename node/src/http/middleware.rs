@@ -16,12 +16,14 @@ use crate::Node;
 
 /// The `route` label in the metrics, by the end of the route's pattern. The start of a pattern is
 /// not known, because the router may be mounted under a prefix.
-const ROUTE_LABELS: [(&str, &str); 16] = [
+const ROUTE_LABELS: [(&str, &str); 18] = [
     ("/{*key}", "record"),
     ("/records", "list"),
     ("/lookup", "lookup"),
     ("/{*value}", "by"),
     ("/watch", "watch"),
+    ("/changes", "changes"),
+    ("/clients", "changes"),
     ("/history", "status"),
     ("/v1/status", "status"),
     ("/v1/notify", "notify"),

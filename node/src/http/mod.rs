@@ -5,7 +5,8 @@
 // - `middleware`: checks the token, and counts requests.
 // - `params`: reads a request's parameters, and waits for `min_version`.
 // - `routes/`: the handlers.
-// - `cursor`: a client's position in a listing.
+// - `feed/`: encodes the change feed's answers, and lists its clients.
+// - `cursor`: a client's position in a listing or in the change feed.
 // - `response`, `error`: build the responses.
 // - `budget`: limits the memory of large requests.
 // - `openapi`: `/openapi.json`.
@@ -13,6 +14,7 @@
 mod budget;
 mod cursor;
 mod error;
+mod feed;
 mod middleware;
 mod openapi;
 mod params;
@@ -23,22 +25,25 @@ mod socket;
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use axum::{
     Router,
     http::StatusCode,
     middleware::from_fn_with_state,
-    routing::{get, post},
+    routing::{delete, get, post},
 };
-use snapsync_common::{Result, overview::Overview, runtime::SingleFlightCache};
+use snapsync_common::{
+    DatasetName, Result, format::ClientReport, overview::Overview, runtime::SingleFlightCache,
+};
 use tokio::sync::Semaphore;
 
 pub use self::server::serve;
 use self::{
     budget::MemoryBudget,
     error::ApiError,
-    routes::{listing, migration, peer, probes, records, status, watch},
+    feed::{ChunkCache, ClientRegistry},
+    routes::{changes, listing, migration, peer, probes, records, status, watch},
 };
 use crate::Node;
 
@@ -48,6 +53,8 @@ const MAX_RECORDS_PER_REQUEST: usize = 10_000;
 const MAX_WAITING_REQUESTS: usize = 1024;
 /// The most archives that a node sends to other nodes at the same time.
 const MAX_CONCURRENT_COPIES: usize = 4;
+/// How often the change feed's expired chunks and silent clients are removed.
+const CLEAN_UP_INTERVAL: Duration = Duration::from_secs(2);
 
 /// The state that the routes of one node share.
 #[derive(Debug)]
@@ -59,6 +66,8 @@ pub(crate) struct HttpState {
     copy_permits: Arc<Semaphore>,
     /// The last overview that was read for the status page.
     overview: SingleFlightCache<Result<Arc<Overview>>>,
+    feed_cache: ChunkCache,
+    clients: ClientRegistry,
 }
 
 impl Default for HttpState {
@@ -68,6 +77,23 @@ impl Default for HttpState {
             wait_permits: Semaphore::new(MAX_WAITING_REQUESTS),
             copy_permits: Arc::new(Semaphore::new(MAX_CONCURRENT_COPIES)),
             overview: SingleFlightCache::default(),
+            feed_cache: ChunkCache::default(),
+            clients: ClientRegistry::default(),
+        }
+    }
+}
+
+impl HttpState {
+    pub(crate) fn client_reports(&self) -> BTreeMap<DatasetName, Vec<ClientReport>> {
+        self.clients.reports()
+    }
+
+    /// Frees what the change feed no longer needs. This never returns.
+    pub(crate) async fn clean_up_regularly(&self) {
+        loop {
+            tokio::time::sleep(CLEAN_UP_INTERVAL).await;
+            self.clients.remove_silent();
+            self.feed_cache.free_expired().await;
         }
     }
 }
@@ -97,6 +123,8 @@ pub fn router<S>(node: &Node) -> Router<S> {
         .route("/v1/datasets/{dataset}/lookup", post(records::lookup))
         .route("/v1/datasets/{dataset}/by/{field}/{*value}", get(records::by))
         .route("/v1/datasets/{dataset}/watch", get(watch::watch))
+        .route("/v1/datasets/{dataset}/changes", get(changes::changes))
+        .route("/v1/datasets/{dataset}/clients", delete(changes::leave))
         .route("/v1/datasets/{dataset}/history", get(status::history))
         .route(
             "/v1/migrations/{migration}/applications/{application}",

@@ -15,7 +15,7 @@ use utoipa::{
 
 use super::{
     ApiError,
-    routes::{listing, migration, probes, records, watch},
+    routes::{changes, listing, migration, probes, records, watch},
 };
 
 /// The error statuses that are listed for every route. The manual lists their error codes.
@@ -33,6 +33,7 @@ const ERROR_RESPONSES: [(&str, &str); 6] = [
     info(title = "snapsync node", description = "Every read comes from one version, named in the Snapsync-Version header."),
     paths(
         records::get, records::by, records::lookup, listing::list, watch::watch,
+        changes::changes, changes::leave,
         probes::version, probes::health, probes::ready, probes::metrics, probes::notify,
         migration::check_in, migration::leave,
     ),

@@ -10,10 +10,13 @@ use snapsync_common::{
 };
 use tokio::{sync::Notify, time::Instant};
 
-use super::Snapshot;
+use super::{ChangeLog, Snapshot};
 
 /// The most replaced versions that stay in memory for unfinished listings.
 const MAX_VERSIONS_KEPT_FOR_LISTINGS: usize = 16;
+/// An answer of the change feed counts as making progress if it has read within this time.
+#[cfg(feature = "http")]
+const ACTIVE_ANSWER_TIME: Duration = Duration::from_secs(1);
 
 /// The datasets of a node, by name.
 pub(crate) type DatasetMap = BTreeMap<DatasetName, Arc<Dataset>>;
@@ -27,6 +30,7 @@ pub(crate) struct Dataset {
     /// Earlier versions that a reader or a listing may still use.
     replaced: Mutex<Vec<Arc<Snapshot>>>,
     pub(crate) status: Mutex<DatasetStatus>,
+    pub(crate) change_log: Arc<tokio::sync::Mutex<ChangeLog>>,
     /// Makes the follower check the store.
     pub(crate) wake_follower: Notify,
     /// Notified after each switch to a new version.
@@ -70,6 +74,7 @@ impl Dataset {
             current: ArcSwapOption::empty(),
             replaced: Mutex::default(),
             status: Mutex::default(),
+            change_log: Arc::default(),
             wake_follower: Notify::new(),
             switched: Notify::new(),
         }
@@ -83,8 +88,15 @@ impl Dataset {
         self.current.load().is_some()
     }
 
-    /// Makes `snapshot` the current version.
-    pub(crate) fn switch_to(&self, snapshot: Snapshot) {
+    /// Returns the current version, and when the source was last seen to have its records.
+    pub(crate) fn current_with_check_time(&self) -> Option<(Arc<Snapshot>, Timestamp)> {
+        // The lock prevents a switch, so the time belongs to the version.
+        let status = self.status.lock();
+        Some((self.current.load_full()?, status.source_checked))
+    }
+
+    /// Makes `snapshot` the current version, and returns it.
+    pub(crate) fn switch_to(&self, snapshot: Snapshot) -> Arc<Snapshot> {
         // `replaced` stays locked until the end, so that `versions_in_memory` always finds the old
         // version, either in `current` or in `replaced`.
         let mut replaced = self.replaced.lock();
@@ -106,6 +118,7 @@ impl Dataset {
             replaced.push(previous);
         }
         self.switched.notify_waiters();
+        snapshot
     }
 
     /// Returns how long the node has known of a version above the current one.
@@ -117,7 +130,17 @@ impl Dataset {
     #[cfg(feature = "http")]
     pub(crate) fn find_version(&self, id: VersionId) -> Option<Arc<Snapshot>> {
         let mut versions = self.versions_in_memory().into_iter();
-        versions.find(|snapshot| snapshot.stamp() == id && snapshot.accepts_cursors())
+        versions.find(|snapshot| snapshot.stamp() == id && !snapshot.listings.lock().are_ended())
+    }
+
+    /// Returns true if one more version with a long answer could push out one that makes progress.
+    #[cfg(feature = "http")]
+    pub(crate) fn is_sending_too_many_versions(&self) -> bool {
+        let is_being_sent = |snapshot: &&Arc<Snapshot>| {
+            let last_read = snapshot.listings.lock().last_answer_read();
+            last_read.is_some_and(|time| time.elapsed() < ACTIVE_ANSWER_TIME)
+        };
+        self.replaced.lock().iter().filter(is_being_sent).count() >= MAX_VERSIONS_KEPT_FOR_LISTINGS
     }
 
     /// Returns the current version and the replaced ones.
@@ -133,11 +156,11 @@ impl Dataset {
     pub(crate) fn take_unused_versions(&self) -> Vec<Arc<Snapshot>> {
         let has_no_reader = |snapshot: &mut Arc<Snapshot>| Arc::strong_count(snapshot) == 1;
         let is_unused = |snapshot: &mut Arc<Snapshot>| {
-            has_no_reader(snapshot) && snapshot.recent_listing_time().is_none()
+            has_no_reader(snapshot) && snapshot.listings.lock().last_use().is_none()
         };
 
         let mut replaced = self.replaced.lock();
-        replaced.sort_by_cached_key(|snapshot| snapshot.recent_listing_time());
+        replaced.sort_by_cached_key(|snapshot| snapshot.listings.lock().last_use());
         let excess = replaced.len().saturating_sub(MAX_VERSIONS_KEPT_FOR_LISTINGS);
         let mut unused: Vec<_> = replaced.extract_if(..excess, has_no_reader).collect();
         unused.extend(replaced.extract_if(.., is_unused));
@@ -153,8 +176,8 @@ impl Dataset {
     pub(crate) fn end_listings_of_replaced_versions(&self) -> bool {
         let mut had_listing = false;
         for snapshot in self.replaced.lock().iter() {
-            had_listing |= snapshot.recent_listing_time().is_some();
-            snapshot.end_listings();
+            had_listing |= snapshot.listings.lock().last_use().is_some();
+            snapshot.listings.lock().end();
         }
         had_listing
     }

@@ -1,6 +1,6 @@
 //! One immutable version of a dataset, and the reads on it.
 
-use std::{borrow::Cow, sync::Arc, time::Duration};
+use std::{borrow::Cow, sync::Arc};
 
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
@@ -9,12 +9,8 @@ use snapsync_common::{
     format::{Entry, Manifest, Page},
     runtime::yield_cpu,
 };
-use tokio::time::Instant;
 
-use super::{PagePool, index::Index, reservation::Reservation};
-
-/// How long a replaced version stays in memory after a listing last read a page of it.
-const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
+use super::{PagePool, index::Index, listings::Listings, reservation::Reservation};
 
 /// An index is built again, instead of updated, if more than one in this many records changed.
 const INDEX_REBUILD_DIVISOR: u64 = 4;
@@ -27,16 +23,7 @@ const INDEX_REBUILD_DIVISOR: u64 = 4;
 pub struct Snapshot {
     pub(crate) loaded: LoadedVersion,
     indexes: Vec<Index>,
-    listings: Mutex<Listings>,
-}
-
-/// How listings use a version.
-#[derive(Debug, Default)]
-struct Listings {
-    /// When a listing last got a cursor into the version.
-    last_used: Option<Instant>,
-    /// Whether the cursors were given up, to make room for a new version.
-    are_ended: bool,
+    pub(super) listings: Mutex<Listings>,
 }
 
 /// A record of a [`Snapshot`]. Its value is decoded only when you ask for it.
@@ -182,23 +169,7 @@ impl Snapshot {
     /// Keeps this version in memory for a while even if it is replaced, so a listing can finish.
     #[cfg(feature = "http")]
     pub(crate) fn keep_for_listing(&self) {
-        self.listings.lock().last_used = Some(Instant::now());
-    }
-
-    /// Returns when a listing last used this version, unless that listing has timed out or ended.
-    pub(super) fn recent_listing_time(&self) -> Option<Instant> {
-        let listings = self.listings.lock();
-        listings.last_used.filter(|time| !listings.are_ended && time.elapsed() < LISTING_TIMEOUT)
-    }
-
-    /// Makes the cursors into this version invalid for good.
-    pub(super) fn end_listings(&self) {
-        self.listings.lock().are_ended = true;
-    }
-
-    #[cfg(feature = "http")]
-    pub(super) fn accepts_cursors(&self) -> bool {
-        !self.listings.lock().are_ended
+        self.listings.lock().add_page();
     }
 }
 

@@ -3,7 +3,8 @@
 /** @typedef {{version: number, records: number, age_seconds: number, paused?: boolean, deleted?: boolean, held?: string | null, lost_version?: number | null, collection_error?: string | null, error?: string}} Dataset */
 /** @typedef {{version: number | null, state: string, lag_seconds: number, error: string | null, cache_error?: string | null}} NodeProgress */
 /** @typedef {{name: string, live: boolean, reported_seconds_ago: number, datasets: Record<string, NodeProgress>}} NodeView */
-/** @typedef {{name: string, ready: boolean, served: Record<string, Dataset>, overview: {datasets: Record<string, Dataset>, nodes: NodeView[]} | null, error: string | null}} Status */
+/** @typedef {{name: string, datasets: Record<string, NodeProgress>}} ClientView */
+/** @typedef {{name: string, ready: boolean, served: Record<string, Dataset>, overview: {datasets: Record<string, Dataset>, nodes: NodeView[], clients: ClientView[]} | null, error: string | null}} Status */
 /** @typedef {{version: number, time: string, reason: string, added: number, changed: number, removed: number}} Version */
 /** @typedef {"good" | "note" | "warn" | "bad"} Tone */
 
@@ -13,7 +14,7 @@ const CHANGE_KINDS = /** @type {const} */ ([["added", "good"], ["changed", "note
 // The node may be mounted under a prefix.
 const BASE_PATH = location.pathname.replace(/\/?$/, "/");
 
-/** The dataset that the cards for nodes, history and lookup show. */
+/** The dataset that the cards for nodes, clients, history and lookup show. */
 let selectedDataset = "";
 
 /** @param {string} id */
@@ -81,6 +82,11 @@ function alertBanners(status, datasets) {
     if (collection_error && !deleted) banners.push(banner("bad", `The collections of ${name} are failing:`, collection_error));
     if (error) banners.push(banner("bad", `This node cannot update ${name}:`, error));
   }
+  for (const client of status.overview?.clients ?? []) {
+    for (const [name, { state, error }] of Object.entries(client.datasets)) {
+      if (state === "rejected") banners.push(banner("bad", `On ${name}, the client ${client.name} has`, `${error}`));
+    }
+  }
   return banners;
 }
 
@@ -104,6 +110,16 @@ function nodeTable(nodes) {
     return [node.name, String(version ?? "none"), formatDuration(lag_seconds), progressPill];
   });
   return table(["Name", "Version", "Lag", "State"], rows, nodes ? "No node follows it." : "This needs Redis.");
+}
+
+/** @param {ClientView[] | undefined} clients */
+function clientTable(clients) {
+  const rows = (clients ?? []).filter((client) => Object.hasOwn(client.datasets, selectedDataset)).map((client) => {
+    const { version, state, lag_seconds, error } = client.datasets[selectedDataset];
+    const tone = error || state === "silent" ? "bad" : state === "current" ? "good" : "warn";
+    return [client.name, String(version ?? "none"), formatDuration(lag_seconds), pill(tone, state)];
+  });
+  return table(["Name", "Version", "Lag", "State"], rows, clients ? "No named client follows it." : "This needs Redis.");
 }
 
 /**
@@ -189,6 +205,7 @@ async function refresh(withRecord) {
     render("alerts", ...alertBanners(status, datasets));
     render("datasets", datasetTable(datasets));
     render("nodes", nodeTable(status.overview?.nodes));
+    render("clients", clientTable(status.overview?.clients));
     await Promise.all([showHistory(), withRecord && showRecord(hashParams.get("key"))]);
   } catch {
     render("alerts", banner("bad", "This node does not answer.", "What you see may be out of date."));

@@ -3,6 +3,7 @@
 //! - `records`: reads by key or by unique value, and lookups of many keys.
 //! - `listing`: all records of one version, a page at a time.
 //! - `watch`: server-sent events for new versions.
+//! - `changes`: the change feed, from which a client keeps its own copy.
 //! - `probes`: health, readiness, versions, metrics, and the request to poll.
 //! - `status`: the status page and its data.
 //! - `peer`: reports and archives for other nodes and collectors.
@@ -11,6 +12,7 @@
 //! utoipa puts the names and doc comments of these modules' documented handlers and types into
 //! `/openapi.json`, so changing one of those changes the API's description.
 
+pub(super) mod changes;
 pub(super) mod listing;
 pub(super) mod migration;
 pub(super) mod peer;

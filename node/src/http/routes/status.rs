@@ -80,6 +80,10 @@ async fn read_overview(node: &Node) -> Result<Arc<Overview>> {
     for other_node in &mut overview.nodes {
         other_node.datasets.retain(|name, _| node.follows(name.as_str()));
     }
+    for client in &mut overview.clients {
+        client.datasets.retain(|name, _| node.follows(name.as_str()));
+    }
+    overview.clients.retain(|client| !client.datasets.is_empty());
     Ok(Arc::new(overview))
 }
 

@@ -4,21 +4,25 @@
 //! it, and frees the old version. A follower that starts reads the disk cache first. It asks other
 //! nodes if the store cannot help, or if they have a newer version than the store.
 
+// - `switch`: makes a loaded version the current one.
+// - `release`: frees what no version needs.
+mod release;
+mod switch;
+
 use std::{sync::Arc, time::Duration};
 
 use snapsync_common::{
-    Error, History, LoadPath, LoadedVersion, PageCache, PageTable, Plan, Result, Version,
-    VersionId,
-    format::{Reason, Segment},
+    Error, History, LoadPath, PageCache, Plan, Result, Version, VersionId,
     load::{LoadResult, load, peers::fetch_newest},
     plan,
     runtime::{Backoff, offload},
 };
 use tokio::{
     sync::SemaphorePermit,
-    time::{Instant, sleep, timeout},
+    time::{Instant, timeout},
 };
 
+use self::switch::LoadedFrom;
 use super::{
     decisions::{
         CatchUpOutcome, FailedLoad, failure_to_report, newer_on_peers, should_ask_peers,
@@ -36,12 +40,8 @@ const UNKNOWN_VERSION: Version = Version(0);
 /// A size that makes [`offload`] use another thread, for work whose real size is not known.
 const ALWAYS_OFFLOAD: usize = usize::MAX;
 
-/// How often switches to streamed versions are logged. A stream can make a thousand in a second.
-const STREAMED_LOG_INTERVAL: Duration = Duration::from_secs(10);
 /// How often the follower checks whether the readers of a replaced version are done.
 const RELEASE_INTERVAL: Duration = Duration::from_millis(100);
-/// How long a load that needs their memory waits for replaced versions to be freed.
-const MAX_RELEASE_WAIT: Duration = Duration::from_secs(1);
 /// The longest wait before a version that failed to load is tried again.
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(30);
 /// How often the follower asks its peers while the store cannot help.
@@ -56,26 +56,6 @@ pub(super) struct Follower {
     backoff: Backoff,
     failed_load: Option<FailedLoad>,
     last_switch_logged: Option<Instant>,
-}
-
-/// Where a version was loaded from.
-enum LoadedFrom {
-    /// The store. These deltas alone led from the previous version to the new one.
-    StoreDeltas(Vec<Segment>),
-    /// The store, starting from a snapshot.
-    StoreSnapshot,
-    Disk,
-    Peer,
-}
-
-impl LoadedFrom {
-    fn label(&self) -> &'static str {
-        match self {
-            Self::StoreDeltas(_) | Self::StoreSnapshot => "store",
-            Self::Disk => "disk",
-            Self::Peer => "peer",
-        }
-    }
 }
 
 /// Why no plan could be made.
@@ -146,7 +126,7 @@ impl Follower {
     async fn wait_for_next_attempt(&self, needs_peer: bool) {
         let started = Instant::now();
         while !needs_peer || started.elapsed() < PEER_RETRY_INTERVAL {
-            self.release(self.dataset.take_unused_versions(), |snapshot| snapshot.table()).await;
+            self.release_unused_versions().await;
             let woken = self.dataset.wake_follower.notified();
             let max_wait = if self.dataset.has_replaced_versions() {
                 RELEASE_INTERVAL
@@ -238,8 +218,7 @@ impl Follower {
             return Err(failed.error.clone());
         }
         let mut result = self.load_from_store(path).await;
-        if matches!(result, Err(Error::TooLarge(_))) && self.free_versions_kept_for_listings().await
-        {
+        if matches!(result, Err(Error::TooLarge(_))) && self.make_room().await {
             result = self.load_from_store(path).await;
         }
         if let Err(error) = &result {
@@ -248,24 +227,6 @@ impl Follower {
             self.failed_load = FailedLoad::new(&path.target, error, retry_at);
         }
         result
-    }
-
-    /// Frees the replaced versions of all datasets that only listings keep in memory, because a new
-    /// version goes before an old cursor. Returns false if there are none.
-    async fn free_versions_kept_for_listings(&self) -> bool {
-        let datasets = self.node.state.datasets.load_full();
-        let affected: Vec<_> = datasets
-            .values()
-            .filter(|dataset| dataset.end_listings_of_replaced_versions())
-            .collect();
-        // Each follower frees the versions of its own dataset, once their last request has ended.
-        let started = Instant::now();
-        let is_waiting = || affected.iter().any(|dataset| dataset.has_replaced_versions());
-        while is_waiting() && started.elapsed() < MAX_RELEASE_WAIT {
-            self.release(self.dataset.take_unused_versions(), |snapshot| snapshot.table()).await;
-            sleep(RELEASE_INTERVAL).await;
-        }
-        !affected.is_empty()
     }
 
     /// Loads the version at the end of `path`, and switches to it.
@@ -289,7 +250,7 @@ impl Follower {
                 drop(deltas);
                 LoadedFrom::StoreSnapshot
             }
-            None => LoadedFrom::StoreDeltas(deltas),
+            None => LoadedFrom::StoreDeltas { manifests: path.deltas.clone(), segments: deltas },
         };
         if let Err(error) = self.switch_to(loaded, loaded_from, started).await {
             self.release_orphaned_pages().await;
@@ -358,68 +319,13 @@ impl Follower {
             Ok(()) => {}
             Err(error @ Error::TooLarge(_)) => {
                 self.report_failure(UNKNOWN_VERSION, &error);
-                self.free_versions_kept_for_listings().await;
+                self.make_room().await;
             }
             Err(error) => {
                 tracing::debug!(dataset = %self.dataset.name, "no copy from a peer: {error}");
             }
         }
         self.release_orphaned_pages().await;
-    }
-
-    /// Indexes `loaded` and makes it the current version. Fails if its indexes do not fit.
-    async fn switch_to(
-        &mut self,
-        loaded: LoadedVersion,
-        loaded_from: LoadedFrom,
-        load_started: Instant,
-    ) -> Result<()> {
-        let previous_id = self.dataset.current_id();
-        let is_streamed = loaded.manifest().reason == Reason::Streamed;
-        let snapshot = self.build_snapshot(loaded).await?;
-        let version = snapshot.version();
-        let records = snapshot.records();
-        let from = loaded_from.label();
-
-        if let Some(disk_cache) = &self.disk_cache
-            && let Some(previous_id) = previous_id
-            && let LoadedFrom::StoreDeltas(deltas) = loaded_from
-        {
-            disk_cache.queue_append(previous_id, deltas, &snapshot.loaded);
-        }
-        self.dataset.switch_to(snapshot);
-
-        let duration = load_started.elapsed();
-        let has_logged_recently =
-            self.last_switch_logged.is_some_and(|time| time.elapsed() < STREAMED_LOG_INTERVAL);
-        if !is_streamed || !has_logged_recently {
-            self.last_switch_logged = Some(Instant::now());
-            tracing::info!(
-                dataset = %self.dataset.name,
-                version = version.0,
-                records,
-                %from,
-                millis = duration.as_millis() as u64,
-                "serving"
-            );
-        }
-        self.node.state.metrics.apply_seconds.observe(duration.as_secs_f64());
-        self.backoff.reset();
-        self.failed_load = None;
-        self.node.state.report_now.notify_one();
-        if let Some(disk_cache) = &self.disk_cache {
-            disk_cache.wake_writer();
-        }
-        Ok(())
-    }
-
-    /// Builds the indexes of `loaded`, beside the current indexes and within the memory limit.
-    async fn build_snapshot(&self, loaded: LoadedVersion) -> Result<Snapshot> {
-        let current = self.dataset.current.load_full();
-        let pool = self.node.state.page_pool.clone();
-        let manifest = loaded.manifest();
-        let work_bytes = manifest.raw_bytes as usize * manifest.settings.indexes.all().count();
-        offload(work_bytes, move || Snapshot::build(loaded, current.as_deref(), &pool)).await
     }
 
     /// Records that an attempt to load has ended, which may make the node ready.
@@ -446,31 +352,4 @@ impl Follower {
     fn page_cache(&self) -> Arc<dyn PageCache> {
         self.pages.clone()
     }
-
-    /// Frees `unused` versions or tables, and their pages. The follower does this, so that no
-    /// reader is delayed by dropping the last reference.
-    async fn release<T: Send + 'static>(&self, unused: Vec<T>, table_of: fn(&T) -> &PageTable) {
-        let pages = self.pages.clone();
-        let live = self.dataset.versions_in_memory();
-        let work_bytes = unused.iter().map(|item| table_of(item).raw_bytes() as usize).sum();
-        let release = move || {
-            for item in unused {
-                pages.release(table_of(&item), &tables_of(&live));
-            }
-        };
-        offload(work_bytes, release).await;
-    }
-
-    /// Frees the pages that belong to no version. A failed load leaves such pages, and so does an
-    /// archive whose deltas replace pages of its snapshot.
-    async fn release_orphaned_pages(&self) {
-        let pages = self.pages.clone();
-        let live = self.dataset.versions_in_memory();
-        let work_bytes = self.node.state.page_pool.usage().bytes as usize;
-        offload(work_bytes, move || pages.release_orphans(&tables_of(&live))).await;
-    }
-}
-
-fn tables_of(versions: &[Arc<Snapshot>]) -> Vec<&PageTable> {
-    versions.iter().map(|snapshot| snapshot.table()).collect()
 }

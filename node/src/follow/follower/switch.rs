@@ -1,0 +1,171 @@
+//! Makes a loaded version the current one, and tells every part of the node that needs to know.
+
+use std::{sync::Arc, time::Duration};
+
+use snapsync_common::{
+    LoadedVersion, Result,
+    format::{Manifest, Reason, Segment, delta::Delta},
+    runtime::offload,
+};
+use tokio::{sync::OwnedMutexGuard, time::Instant};
+
+use super::Follower;
+use crate::{
+    Snapshot,
+    memory::{ChangeLog, KeyList, PagePool},
+};
+
+/// How often switches to streamed versions are logged. A stream can make a thousand in a second.
+const STREAMED_LOG_INTERVAL: Duration = Duration::from_secs(10);
+
+/// Where a version was loaded from.
+pub(super) enum LoadedFrom {
+    /// The store. These deltas alone led from the previous version to the new one.
+    StoreDeltas {
+        manifests: Vec<Manifest>,
+        segments: Vec<Segment>,
+    },
+    /// The store, starting from a snapshot.
+    StoreSnapshot,
+    Disk,
+    Peer,
+}
+
+impl LoadedFrom {
+    fn label(&self) -> &'static str {
+        match self {
+            Self::StoreDeltas { .. } | Self::StoreSnapshot => "store",
+            Self::Disk => "disk",
+            Self::Peer => "peer",
+        }
+    }
+}
+
+impl Follower {
+    /// Indexes `loaded` and makes it the current version. Fails if its indexes do not fit.
+    pub(super) async fn switch_to(
+        &mut self,
+        loaded: LoadedVersion,
+        loaded_from: LoadedFrom,
+        load_started: Instant,
+    ) -> Result<()> {
+        let previous = self.dataset.current.load_full();
+        let snapshot = self.build_snapshot(loaded).await?;
+        // The change log is written after the switch, so that it does not delay reads. The change
+        // feed waits for this lock, so it never finds a version that the log lacks.
+        let change_log = self.dataset.change_log.clone().lock_owned().await;
+
+        if let Some(disk_cache) = &self.disk_cache
+            && let Some(previous) = &previous
+            && let LoadedFrom::StoreDeltas { segments, .. } = &loaded_from
+        {
+            disk_cache.queue_append(previous.stamp(), segments.clone(), &snapshot.loaded);
+        }
+        let current = self.dataset.switch_to(snapshot);
+
+        let duration = load_started.elapsed();
+        self.log_switch(&current, &loaded_from, duration);
+        self.node.state.metrics.apply_seconds.observe(duration.as_secs_f64());
+        self.backoff.reset();
+        self.failed_load = None;
+        self.node.state.report_now.notify_one();
+        if let Some(disk_cache) = &self.disk_cache {
+            disk_cache.wake_writer();
+        }
+        // Without HTTP there is no change feed.
+        if cfg!(feature = "http")
+            && let Some(previous) = previous
+        {
+            self.write_change_log(change_log, previous, current, loaded_from).await;
+        }
+        Ok(())
+    }
+
+    /// Builds the indexes of `loaded`, beside the current indexes and within the memory limit.
+    async fn build_snapshot(&self, loaded: LoadedVersion) -> Result<Snapshot> {
+        let current = self.dataset.current.load_full();
+        let pool = self.node.state.page_pool.clone();
+        let manifest = loaded.manifest();
+        let work_bytes = manifest.raw_bytes as usize * manifest.settings.indexes.all().count();
+        offload(work_bytes, move || Snapshot::build(loaded, current.as_deref(), &pool)).await
+    }
+
+    fn log_switch(&mut self, current: &Snapshot, loaded_from: &LoadedFrom, duration: Duration) {
+        let has_logged_recently =
+            self.last_switch_logged.is_some_and(|time| time.elapsed() < STREAMED_LOG_INTERVAL);
+        if current.manifest().reason == Reason::Streamed && has_logged_recently {
+            return;
+        }
+        self.last_switch_logged = Some(Instant::now());
+        tracing::info!(
+            dataset = %self.dataset.name,
+            version = current.version().0,
+            records = current.records(),
+            from = %loaded_from.label(),
+            millis = duration.as_millis() as u64,
+            "serving"
+        );
+    }
+
+    async fn write_change_log(
+        &self,
+        mut log: OwnedMutexGuard<ChangeLog>,
+        previous: Arc<Snapshot>,
+        current: Arc<Snapshot>,
+        loaded_from: LoadedFrom,
+    ) {
+        let work_bytes = match &loaded_from {
+            LoadedFrom::StoreDeltas { segments, .. } => segments.iter().map(Segment::raw_len).sum(),
+            _ => (previous.table().raw_bytes() + current.table().raw_bytes()) as usize,
+        };
+        let pool = self.node.state.page_pool.clone();
+        let now = Instant::now();
+        let write = move || {
+            let is_written = match loaded_from {
+                _ if previous.is_deleted() || current.is_deleted() => false,
+                LoadedFrom::StoreDeltas { manifests, segments } => {
+                    push_deltas(&mut log, &manifests, &segments, now, &pool).is_ok()
+                }
+                _ => push_difference(&mut log, &previous, &current, now, &pool),
+            };
+            if !is_written {
+                log.clear();
+            }
+        };
+        offload(work_bytes, write).await;
+    }
+}
+
+/// Adds one step for each delta. The node may never have served the versions between them, but a
+/// client may have got those from another node.
+fn push_deltas(
+    log: &mut ChangeLog,
+    manifests: &[Manifest],
+    segments: &[Segment],
+    now: Instant,
+    pool: &Arc<PagePool>,
+) -> Result<()> {
+    let mut remaining = segments;
+    for manifest in manifests {
+        let own_count = remaining.partition_point(|segment| segment.version() == manifest.version);
+        let (own, later) = remaining.split_at(own_count);
+        remaining = later;
+        let keys = KeyList::of_delta(&Delta::decode(own)?.changes()?);
+        let parent = manifest.parent.expect("a delta in a load path has a parent");
+        log.push(parent.digest, manifest.digest, keys, now, pool);
+    }
+    Ok(())
+}
+
+/// Adds one step by comparing the two versions. Returns false if they differ too much for the log.
+fn push_difference(
+    log: &mut ChangeLog,
+    previous: &Snapshot,
+    current: &Snapshot,
+    now: Instant,
+    pool: &Arc<PagePool>,
+) -> bool {
+    let Some(keys) = KeyList::between(previous.table(), current.table()) else { return false };
+    log.push(previous.stamp().digest, current.stamp().digest, keys, now, pool);
+    true
+}
