@@ -11,6 +11,8 @@ import java.util.Set;
  * and then switches. Only the follower's thread uses it, except for {@link #abort()}.
  */
 final class Replica<T> implements AutoCloseable {
+    private static final int MAX_QUOTED_KEY_LENGTH = 50;
+
     private final Dataset<T> dataset;
     private final DatasetOptions<T> options;
     private final Cache cache;
@@ -209,8 +211,16 @@ final class Replica<T> implements AutoCloseable {
             }
             return record;
         } catch (Throwable thrown) {
-            throw asRejection("record \"" + line.key() + "\": ", thrown);
+            throw asRejection("record \"" + abbreviate(line.key()) + "\": ", thrown);
         }
+    }
+
+    /** Shortens a key, so that the part of a reason that a node keeps has the cause too. */
+    private static String abbreviate(String key) {
+        if (key.codePointCount(0, key.length()) <= MAX_QUOTED_KEY_LENGTH) {
+            return key;
+        }
+        return key.substring(0, key.offsetByCodePoints(0, MAX_QUOTED_KEY_LENGTH)) + "...";
     }
 
     private void validate(Snapshot<T> snapshot) throws RejectedException {
