@@ -6,6 +6,7 @@
 //! - Operating: `commands`, `versions`, `status`, `status_page`, `metrics`.
 //! - Serving: `following`, `http_api`, `indexes`, `tokens`, `overload`, `library`, `model`.
 //! - Faults: `redis_data_loss`, `publisher_failures`, `network_faults`, `start_without_redis`.
+//! - `clients`: the conformance suite of the client libraries.
 //! - `redis_deployments`: ACLs, TLS, Sentinel and Cluster.
 //! - `upgrade`: what an earlier release stored.
 //! - `streams`: row changes, and migrations.
@@ -13,6 +14,7 @@
 //! - `support`: the test data and the helpers that these files share.
 #![expect(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod clients;
 mod collector;
 mod commands;
 mod following;
