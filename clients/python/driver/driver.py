@@ -42,7 +42,12 @@ def failing_listener(change: Change[str]) -> None:
 
 def describe(snapshot: Snapshot[Any]) -> Message:
     records = {key: snapshot.get(key) for key in snapshot}
-    return {"version": snapshot.version, "size": len(snapshot), "records": records}
+    return {
+        "version": snapshot.version,
+        "deleted": snapshot.deleted,
+        "size": len(snapshot),
+        "records": records,
+    }
 
 
 def mean_read_nanoseconds(records: Mapping[str, Product], keys: list[str]) -> float:
@@ -90,7 +95,6 @@ class Driver:
         snapshot = self._dataset.snapshot()
         return {
             **describe(snapshot),
-            "deleted": snapshot.deleted,
             "age_seconds": self._dataset.age,
             "error": self._dataset.error,
             "decoded": self._decoded,
