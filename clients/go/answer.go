@@ -19,11 +19,10 @@ func (f *follower[T]) read(q question, answer *response) (*update[T], error) {
 		return nil, f.readNoChange(q, answer)
 	}
 	err := f.requester.readError(answer)
-	if err.Code != "deleted" || answer.cursor == "" {
-		return nil, err
+	if err.Code == "bad_request" && q.since != "" {
+		return nil, errCursorRefused
 	}
-	if !f.loaded {
-		f.forgetCached(answer.version)
+	if err.Code != "deleted" || answer.cursor == "" || f.snapshot == nil {
 		return nil, err
 	}
 	return f.readDeleted(q, answer)
@@ -104,12 +103,4 @@ func (f *follower[T]) takeCached(lines *feed.Reader, written time.Time) error {
 	f.failure = errNoAnswer
 	f.publish()
 	return nil
-}
-
-// forgetCached drops the cached version, if the dataset was deleted after it.
-func (f *follower[T]) forgetCached(deletedAt uint64) {
-	if f.snapshot != nil && f.snapshot.version <= deletedAt {
-		f.snapshot = nil
-		f.cache.Remove()
-	}
 }

@@ -125,8 +125,8 @@ func (c Config) check() error {
 		return errors.New("Config.Name must be a name in UTF-8, without control characters")
 	case !isPlainText(c.Token):
 		return errors.New("Config.Token must be a token in UTF-8, without control characters")
-	case c.Wait < 0 || c.Wait > maxWait:
-		return fmt.Errorf("Config.Wait is %v, but a wait must be between 0 and 60 s", c.Wait)
+	case c.Wait != 0 && (c.Wait < time.Millisecond || c.Wait > maxWait):
+		return fmt.Errorf("Config.Wait is %v, but a wait must be from 1 ms to 60 s", c.Wait)
 	}
 	for i, node := range c.Nodes {
 		// The message leaves the URL out, because it may have a password.

@@ -134,3 +134,10 @@ func TestAPasswordInAURLIsRefusedAndNotShown(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 }
+
+func TestAWaitWithoutAUnitIsRefused(t *testing.T) {
+	_, err := NewClient(Config{Nodes: []string{"http://127.0.0.1:8080"}, Wait: 25})
+	if err == nil || !strings.Contains(err.Error(), "25ns") {
+		t.Fatalf("got %v", err)
+	}
+}

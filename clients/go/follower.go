@@ -13,7 +13,10 @@ import (
 	"snapsync/internal/cache"
 )
 
-var errNoAnswer = errors.New("no whole answer in time")
+var (
+	errNoAnswer      = errors.New("no whole answer in time")
+	errCursorRefused = errors.New("the node refused the cursor")
+)
 
 // A follower keeps one Dataset up to date.
 type follower[T any] struct {
@@ -33,7 +36,7 @@ type follower[T any] struct {
 	confirmed time.Time    // When the source was last seen to have its records.
 	failure   error        // Why the last request failed, or nil.
 	rejection *rejection   // The version that was rejected since the last accepted one, or nil.
-	needsFull bool         // Whether a delta did not fit the snapshot.
+	needsFull bool         // Whether the next request must ask for all records.
 	loaded    bool         // Whether Open has returned the dataset.
 	stopped   bool
 }
@@ -170,6 +173,10 @@ func (f *follower[T]) poll(ctx context.Context, node *node) (*Change[T], error) 
 		f.rejection = rejected
 		f.log(rejected)
 		return nil, stale
+	case errors.Is(err, errCursorRefused):
+		// The cursor may come from a damaged cache file.
+		f.needsFull = true
+		return f.poll(ctx, node)
 	case err != nil:
 		f.needsFull = f.needsFull || errors.Is(err, errWrongSize)
 		return nil, err

@@ -161,14 +161,19 @@ class Follower:
         route = f"datasets/{replica.name}/changes"
         asked_at = time.monotonic()
         cursors_before = (replica.copy.cursor, replica.rejection)
+        query = self._query(wait)
 
-        with connection.ask("GET", route, self._query(wait), wait + SILENCE_SECONDS) as response:
+        with connection.ask("GET", route, query, wait + SILENCE_SECONDS) as response:
             if response.status == HTTPStatus.OK:
                 self._apply(Answer.read(connection.lines(response), time.monotonic()))
             elif response.status == HTTPStatus.NO_CONTENT:
                 replica.confirm(response.getheader("Snapsync-Cursor", ""), _confirmed_at(response))
             else:
                 code, cause = read_error(response)
+                if code == "bad_request" and "since" in query:
+                    # The cursor may come from a damaged cache file.
+                    self._needs_full_answer = True
+                    return None
                 if code != "deleted" or not replica.loaded:
                     return Failure(cause, is_refusal=response.status in REFUSALS)
                 self._apply_delete(_deleted_version(response))

@@ -4,7 +4,7 @@ import http from "node:http";
 import https from "node:https";
 import { pipeline } from "node:stream";
 import { createGunzip } from "node:zlib";
-import { messageOf, Refusal } from "./errors.js";
+import { BadRequest, messageOf, Refusal } from "./errors.js";
 import type { Position } from "./local-copy.js";
 import type { ClientSettings } from "./settings.js";
 
@@ -141,6 +141,9 @@ export class Connection {
     }
     const detail = error ? ` ${error.code}: ${error.message}` : "";
     const message = `HTTP ${status}${this.#token ? detail.replaceAll(this.#token, "***") : detail}`;
+    if (error?.code === "bad_request") {
+      throw new BadRequest(message);
+    }
     throw REFUSING_STATUSES.includes(status) ? new Refusal(message) : new Error(message);
   }
 }

@@ -6,6 +6,9 @@ export class Rejection extends Error {}
 /** Says that a node will not serve this client, however often it asks. */
 export class Refusal extends Error {}
 
+/** Says that a node cannot use one of the request's parameters. */
+export class BadRequest extends Refusal {}
+
 /** Describes anything that can be thrown. */
 export function messageOf(error: unknown): string {
   // A host with several addresses fails with one error for each, and no message of its own.

@@ -5,7 +5,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { type Answer, readAnswer } from "./answer.js";
 import { CacheFile } from "./cache-file.js";
 import { Connection, type Reply } from "./connection.js";
-import { messageOf, Refusal, Rejection } from "./errors.js";
+import { BadRequest, messageOf, Refusal, Rejection } from "./errors.js";
 import { DatasetHandle, LocalCopy, type Position } from "./local-copy.js";
 import type { DatasetSettings } from "./settings.js";
 import type { Dataset } from "./types.js";
@@ -53,7 +53,7 @@ export class Follower<T> {
       this.#running = this.#run();
     });
     clearTimeout(timer);
-    if (this.#stop.signal.aborted || !this.#copy.position) {
+    if (this.#stop.signal.aborted || !this.#copy.position || this.#haveAllRefused()) {
       throw new Error(`cannot load the dataset ${this.#settings.dataset}: ${this.#whyNotLoaded()}`);
     }
     return new DatasetHandle(this.#copy, () => this.#error());
@@ -106,11 +106,7 @@ export class Follower<T> {
   /** Sends one request, and acts on the reply. It throws if another node should be tried. */
   async #poll(connection: Connection, waitMs: number): Promise<void> {
     const wasLoaded = this.#copy.position !== undefined;
-    const since = this.#needsFullAnswer ? undefined : this.#copy.position?.cursor;
-    const reply = await connection.ask(
-      { since, waitMs, rejected: this.#rejected },
-      this.#stop.signal,
-    );
+    const reply = await this.#ask(connection, waitMs);
     if (reply.kind === "changes") {
       await this.#takeChanges(reply.body);
     } else if (reply.kind === "deleted") {
@@ -129,6 +125,20 @@ export class Follower<T> {
     }
     this.#failures.clear();
     this.#lastFailure = undefined;
+  }
+
+  async #ask(connection: Connection, waitMs: number): Promise<Reply> {
+    const since = this.#needsFullAnswer ? undefined : this.#copy.position?.cursor;
+    try {
+      return await connection.ask({ since, waitMs, rejected: this.#rejected }, this.#stop.signal);
+    } catch (error) {
+      if (!(error instanceof BadRequest) || since === undefined) {
+        throw error;
+      }
+      // The cursor may come from a damaged cache file.
+      this.#needsFullAnswer = true;
+      return this.#ask(connection, waitMs);
+    }
   }
 
   async #takeChanges(body: AsyncIterable<Buffer>): Promise<void> {
@@ -205,10 +215,13 @@ export class Follower<T> {
     this.#failures.set(connection, error);
 
     const haveAllFailed = this.#failures.size === this.#connections.length;
-    const areAllRefusals = [...this.#failures.values()].every((cause) => cause instanceof Refusal);
-    if (haveAllFailed && (this.#copy.position || areAllRefusals)) {
+    if ((haveAllFailed && this.#copy.position) || this.#haveAllRefused()) {
       this.#endStart();
     }
+  }
+
+  #haveAllRefused(): boolean {
+    return this.#connections.every((each) => this.#failures.get(each) instanceof Refusal);
   }
 
   #error(): string | undefined {

@@ -1,6 +1,8 @@
 package cache
 
 import (
+	"crypto/rand"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -30,7 +32,13 @@ func newDraft(path string, header feed.Header) (*draft, error) {
 	if err := os.MkdirAll(dir, 0o777); err != nil {
 		return nil, err
 	}
-	file, err := os.CreateTemp(dir, draftPrefix(path)+"*.tmp")
+	suffix := make([]byte, 8)
+	if _, err := rand.Read(suffix); err != nil {
+		return nil, err
+	}
+	// os.CreateTemp would make the file private, so that other users could not share the folder.
+	name := fmt.Sprintf("%s%x.tmp", draftPrefix(path), suffix)
+	file, err := os.OpenFile(filepath.Join(dir, name), os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o666)
 	if err != nil {
 		return nil, err
 	}

@@ -171,18 +171,14 @@ final class Follower<T> {
         }
         int status = response.status();
         String code = error.path("code").asText();
-        if (status == 404 && code.equals("deleted")) {
+        if (status == 404 && code.equals("deleted") && replica.hasVersion()) {
             long version = Long.parseLong(requiredHeader(response, "Snapsync-Version"));
             String cursor = requiredHeader(response, "Snapsync-Cursor");
-            FeedHeader header = new FeedHeader(version, 0, true, cursor, ageOf(response));
-            if (startup.isLoaded()) {
-                replica.applyDelete(header);
-                return;
-            }
-            replica.discardCache(header);
+            replica.applyDelete(new FeedHeader(version, 0, true, cursor, ageOf(response)));
+            return;
         }
-        if (status == 400 && replica.since() != null && !startup.isLoaded()) {
-            // The cursor came from the cache file, and may be damaged.
+        if (code.equals("bad_request") && replica.since() != null) {
+            // The cursor may come from a damaged cache file.
             replica.requestFullAnswer();
             return;
         }

@@ -42,6 +42,10 @@ final class Replica<T> implements AutoCloseable {
         this.cache = cache;
     }
 
+    boolean hasVersion() {
+        return cursor != null;
+    }
+
     /** Returns the cursor to ask with, or null to ask for all records. */
     String since() {
         return needsFullAnswer ? null : cursor;
@@ -119,15 +123,6 @@ final class Replica<T> implements AutoCloseable {
             switchTo(new Candidate<>(empty, dataset.snapshot().keySet()), header);
         } catch (RejectedException error) {
             reject(header, error);
-        }
-    }
-
-    /** Removes the cache file after a delete that was seen before the first load ended. */
-    void discardCache(FeedHeader delete) {
-        if (cursor != null && delete.version() > dataset.version()) {
-            cache.remove();
-            // Changes to the removed file could not be saved.
-            requestFullAnswer();
         }
     }
 

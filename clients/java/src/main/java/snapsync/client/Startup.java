@@ -31,10 +31,6 @@ final class Startup {
         this.nodes = nodes;
     }
 
-    synchronized boolean isLoaded() {
-        return loaded;
-    }
-
     synchronized void onLoaded() {
         loaded = true;
         notifyAll();
