@@ -30,6 +30,8 @@ pub struct ClientProgress {
     pub error: Option<String>,
     /// How many live processes have this name.
     pub processes: usize,
+    /// How many others have recently stopped asking, without having said that they were leaving.
+    pub silent_processes: usize,
 }
 
 /// Returns one report for each process that follows `dataset` on a live node.
@@ -103,6 +105,7 @@ impl ClientProgress {
             lag_seconds: first_missing.map_or(0, |manifest| now.since(manifest.time).as_secs()),
             error: worst.rejected.as_ref().map(ToString::to_string),
             processes: processes.iter().filter(|client| !client.silent).count(),
+            silent_processes: processes.iter().filter(|client| client.silent).count(),
         }
     }
 }

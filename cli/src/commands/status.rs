@@ -80,7 +80,7 @@ fn dataset_and_node_alerts(overview: &Overview, max_age_seconds: u64) -> BTreeSe
     alerts
 }
 
-/// Returns a message for each live client that has rejected a version, or that lags.
+/// Returns a message for each live client that has rejected a version, lags or is ahead.
 fn client_alerts(overview: &Overview, max_age_seconds: u64) -> Vec<String> {
     let mut alerts = Vec::new();
     for client in &overview.clients {
@@ -89,6 +89,10 @@ fn client_alerts(overview: &Overview, max_age_seconds: u64) -> Vec<String> {
         for (dataset, progress) in live {
             if let Some(error) = &progress.error {
                 alerts.push(format!("on {dataset}, the client {name} has {}", printable(error)));
+            } else if progress.state == "ahead" {
+                alerts.push(format!(
+                    "the client {name} has a version of {dataset} that Redis has lost"
+                ));
             } else if progress.version.is_some() && progress.lag_seconds > max_age_seconds {
                 let lag = format_seconds(progress.lag_seconds);
                 alerts.push(format!("the client {name} lags on {dataset} by {lag}"));
@@ -206,6 +210,9 @@ fn client_table(overview: &Overview) -> String {
 fn client_state(progress: &ClientProgress) -> String {
     match progress {
         ClientProgress { processes: 1.., error: Some(error), .. } => error.clone(),
+        ClientProgress { processes: live @ 1.., silent_processes: silent @ 1.., state, .. } => {
+            format!("{state} ({live} live, {silent} silent)")
+        }
         ClientProgress { processes: count @ 2.., state, .. } => {
             format!("{state} ({count} processes)")
         }

@@ -49,6 +49,7 @@ async fn poll_reports(
                 }
                 let lagging = readers.lagging(version);
                 if lagging.is_empty() {
+                    readers.warn_of_silent_clients(version);
                     tracing::info!("version {version} is served by {}", readers.count());
                     return Ok(());
                 }
@@ -65,11 +66,13 @@ async fn poll_reports(
     }
 }
 
-/// The live nodes and clients that follow one dataset.
+/// The live nodes and the clients that follow one dataset.
 struct LiveReaders<'a> {
     dataset: &'a DatasetName,
     nodes: Vec<&'a Report>,
     clients: Vec<ClientReport>,
+    /// These have ended without saying so, or are stuck in their own code.
+    silent_clients: Vec<ClientReport>,
 }
 
 impl<'a> LiveReaders<'a> {
@@ -79,9 +82,18 @@ impl<'a> LiveReaders<'a> {
             .map(|received| &received.report)
             .filter(|report| report.follows_all || report.datasets.contains_key(dataset))
             .collect();
-        let mut clients = client_processes(reports, dataset);
-        clients.retain(|client| !client.silent);
-        Self { dataset, nodes, clients }
+        let processes = client_processes(reports, dataset).into_iter();
+        let (silent_clients, clients) = processes.partition(|client| client.silent);
+        Self { dataset, nodes, clients, silent_clients }
+    }
+
+    fn warn_of_silent_clients(&self, version: Version) {
+        for client in self.silent_clients.iter().filter(|client| client.version < Some(version)) {
+            let name = printable(&client.name);
+            tracing::warn!(
+                "a process of the client {name} is silent, and may still serve older data"
+            );
+        }
     }
 
     /// Describes a client that will never serve `version`, so that waiting would not help.

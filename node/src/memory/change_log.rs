@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use super::{PagePool, reservation::Reservation};
 
 /// How long the log keeps a step, unless it runs out of memory.
-const MIN_REACH: Duration = Duration::from_secs(600);
+const RETENTION: Duration = Duration::from_secs(600);
 /// The most memory that one dataset's log takes.
 const MAX_BYTES: usize = 32 << 20;
 /// The memory that a removed key takes in addition to its text.
@@ -144,7 +144,7 @@ impl ChangeLog {
         }
         let time = now.duration_since(self.created).as_secs() as u32;
         let is_expired =
-            |step: &Step| u64::from(time.saturating_sub(step.time)) > MIN_REACH.as_secs();
+            |step: &Step| u64::from(time.saturating_sub(step.time)) > RETENTION.as_secs();
         let added_bytes = size_of::<Step>() + keys.bytes();
         while let Some(oldest) = self.steps.front()
             && (is_expired(oldest) || self.bytes() + added_bytes > MAX_BYTES)
@@ -305,7 +305,7 @@ mod tests {
     async fn a_step_stays_for_ten_minutes() {
         let pool = unlimited();
         let mut log = log_through(&[1, 2], &pool);
-        tokio::time::advance(MIN_REACH).await;
+        tokio::time::advance(RETENTION).await;
         push(&mut log, 2, 3, &pool);
         assert!(removed_between(&log, 1, 3).is_some());
 

@@ -118,6 +118,25 @@ async fn clients_that_share_a_folder_ignore_a_damaged_file_and_continue_from_a_g
 }
 
 #[tokio::test]
+async fn a_cached_cursor_that_the_node_refuses_does_not_stop_a_client() {
+    let (env, node, first) = start_env_with_node().await;
+    let answer = node.get(FULL_ANSWER).await.text;
+    let second = first.edit().with("a", "second").publish(&env).await;
+    let folder = |language| env.path(&format!("cache-{language}"));
+    for language in languages() {
+        fs::create_dir(folder(language)).unwrap();
+        let damaged = answer.replacen("\"cursor\":\"", "\"cursor\":\"x", 1);
+        fs::write(folder(language).join("items.ndjson"), damaged).unwrap();
+    }
+    let mut drivers = Drivers::spawn().await;
+    drivers.open(|language| json!({ "nodes": [node.url], "cache_dir": folder(language) })).await;
+    drivers
+        .wait_until("it serves the newest version", |state| state.version == second.number)
+        .await;
+    drivers.assert_serve(&second).await;
+}
+
+#[tokio::test]
 async fn a_cache_folder_that_cannot_be_written_harms_nothing() {
     let (env, node, first) = start_env_with_node().await;
     env.write("file", "");

@@ -33,7 +33,7 @@ struct FirstLine {
 pub(in crate::http) struct Answer {
     node: Node,
     /// This does not keep the version in memory at all costs, so a slow client cannot block a load.
-    version: OpenAnswer,
+    open_answer: OpenAnswer,
     changes: Option<Arc<Changes>>,
     is_compressed: bool,
     /// The chunk that was encoded last.
@@ -41,7 +41,7 @@ pub(in crate::http) struct Answer {
     line_count: u64,
     checksum: Crc,
     /// The client counts as live for as long as it reads.
-    request: Option<OpenRequest>,
+    open_request: Option<OpenRequest>,
 }
 
 impl Answer {
@@ -67,13 +67,13 @@ impl Answer {
         }
         Ok(Self {
             node: node.clone(),
-            version: OpenAnswer::new(snapshot),
+            open_answer: OpenAnswer::new(snapshot),
             changes,
             is_compressed,
             chunk,
             line_count: 0,
             checksum: Crc::new(),
-            request: None,
+            open_request: None,
         })
     }
 
@@ -82,9 +82,9 @@ impl Answer {
         mut self,
         snapshot: &Snapshot,
         age: Duration,
-        request: Option<OpenRequest>,
+        open_request: Option<OpenRequest>,
     ) -> Body {
-        self.request = request;
+        self.open_request = open_request;
         let first_parts = [self.first_line(snapshot, age), self.count_chunk()];
         let other_parts = stream::try_unfold(Some(self), async |answer| match answer {
             Some(answer) => answer.next_part().await.map(Some),
@@ -100,7 +100,7 @@ impl Answer {
         };
         // An error cuts the connection, and the client then asks again.
         let snapshot =
-            self.version.snapshot().ok_or_else(|| io::Error::other("the version was freed"))?;
+            self.open_answer.snapshot().ok_or_else(|| io::Error::other("the version was freed"))?;
         let http = &self.node.state.http;
         let changes = self.changes.clone();
         let budget = &http.memory_budget;

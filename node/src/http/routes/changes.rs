@@ -101,7 +101,7 @@ pub(in crate::http) async fn changes(
             Some(clients.begin_request(id, version, rejection, &node.state.report_now)?);
     }
 
-    let (snapshot, age) = wait_for_news(&node, &dataset, position, wait).await;
+    let (snapshot, age) = wait_for_newer_version(&node, &dataset, position, wait).await;
     let mut headers = version_headers(snapshot.stamp(), age);
     if let Some(reason) = stale_reason(&node, &dataset, position, snapshot.stamp()) {
         headers.insert(STALE_HEADER, HeaderValue::from_static(reason));
@@ -175,7 +175,7 @@ fn loaded_dataset(node: &Node, name: &str) -> Result<Arc<Dataset>, ApiError> {
 
 /// Waits until the client needs the current version, the node becomes stale, or `wait` is over.
 /// Returns the version that is current then, and its age.
-async fn wait_for_news(
+async fn wait_for_newer_version(
     node: &Node,
     dataset: &Dataset,
     position: Position,
