@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde::Deserialize;
 use snapsync_common::{
-    Field,
+    FieldList,
     config::duration,
     format::{Indexes, Mirror, Settings},
 };
@@ -56,9 +56,11 @@ struct DatasetSection {
     keep: KeepSection,
     mirror: Option<Mirror>,
     #[serde(default)]
-    indexes: Vec<Field>,
+    indexes: Vec<FieldList>,
     #[serde(default)]
-    unique: Vec<Field>,
+    unique: Vec<FieldList>,
+    #[serde(default)]
+    ordered: Vec<FieldList>,
 }
 
 impl DatasetSection {
@@ -80,7 +82,17 @@ impl TryFrom<DatasetSection> for DatasetConfig {
     fn try_from(section: DatasetSection) -> Result<Self, String> {
         let schedule = section.schedule()?;
         let DatasetSection {
-            source, key, types, limits, guard, keep, mirror, indexes, unique, ..
+            source,
+            key,
+            types,
+            limits,
+            guard,
+            keep,
+            mirror,
+            indexes,
+            unique,
+            ordered,
+            ..
         } = section;
         if !types.is_empty() && source.has_typed_values() {
             return Err(
@@ -91,7 +103,7 @@ impl TryFrom<DatasetSection> for DatasetConfig {
             return Err("`max_shrink` can be 100% at most".into());
         }
         let keep = keep.try_into()?;
-        let indexes = Indexes::new(indexes, unique)?;
+        let indexes = Indexes::new(&indexes, &unique, &ordered)?;
         let settings = Settings { keep, mirror, indexes };
         let policy = PublishPolicy { guard, settings: Some(settings), ..PublishPolicy::default() };
         let rules = RecordRules { key, types, limits };

@@ -12,7 +12,7 @@
 //! - [`net`]: HTTP clients, bearer tokens and Prometheus metrics.
 //! - [`format`](mod@format): every byte that is stored or sent. That includes the [`PageTable`],
 //!   because a page has the same bytes in memory as in a snapshot.
-//! - `model`: the basic types, such as [`DatasetName`], [`Version`], [`Digest`] and [`Record`].
+//! - `model`: the basic types, such as [`DatasetName`], [`Version`], [`Record`] and [`IndexSpec`].
 //! - [`config`]: parsers for values that several sections of the config file have.
 //! - [`runtime`]: the clock, retry delays, and running heavy work without delaying reads.
 //! - `error`: the [`Error`] of stores and formats.
@@ -38,7 +38,8 @@ pub use error::{Error, Result};
 pub use format::{LoadedVersion, NoCache, PageCache, PageTable, RecordDiff};
 pub use load::{History, LoadPath, Plan, plan};
 pub use model::{
-    Change, DatasetName, Digest, Field, InvalidName, KeyHash, Namespace, Record, Version, VersionId,
+    AFTER_ALL, Change, DatasetName, Digest, Field, FieldList, IndexField, IndexKind, IndexSpec,
+    InvalidName, KeyHash, Namespace, Order, Record, ShortHash, Version, VersionId, json,
 };
 pub use net::{InvalidToken, Token};
 pub use runtime::{Clock, Timestamp};

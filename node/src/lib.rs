@@ -82,7 +82,7 @@ mod typed;
 // Types from other crates are re-exported where this crate's API uses them.
 pub use bytesize::ByteSize;
 pub use config::NodeConfig;
-pub use memory::{NoSuchIndex, Record, Snapshot};
+pub use memory::{NoSuchIndex, Query, QueryError, Record, Snapshot};
 pub use node::{Node, Unserved};
 pub use running::Running;
 #[doc(hidden)]

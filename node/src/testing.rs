@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::TryStreamExt;
 use snapsync_common::{
     Change, History, LoadPath, LoadedVersion, NoCache, PageCache, PageTable, Services, Version,
-    format::{Manifest, Segment, SegmentKind, SymbolTable, delta::Delta, snapshot},
+    format::{Indexes, Manifest, Segment, SegmentKind, SymbolTable, delta::Delta, snapshot},
     load::load_uncached,
     store::{EmbeddedStore, Lease, LeaseStore, Notice, VersionStore, seed},
 };
@@ -100,7 +100,8 @@ pub(crate) fn first_version(records: &[(&str, &str)], indexes: &[&str]) -> Loade
     let changes: Vec<_> = records.iter().map(|&(key, value)| (key, Some(value))).collect();
     let table = apply(&empty_table(), &changes, &NoCache);
     let mut manifest = Manifest { version: Version(1), ..Manifest::of(&table) };
-    manifest.settings.indexes.fields = indexes.iter().map(|&field| field.into()).collect();
+    let lists: Vec<_> = indexes.iter().map(|field| field.parse().unwrap()).collect();
+    manifest.settings.indexes = Indexes::new(&lists, &[], &[]).unwrap();
     LoadedVersion::new(manifest, table).unwrap()
 }
 

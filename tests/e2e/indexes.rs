@@ -82,3 +82,61 @@ async fn a_field_is_no_longer_unique_after_a_rollback_to_records_with_duplicates
     assert_eq!(node.get("/v1/datasets/t/by/u/a").await.status, 400);
     publish(with_duplicates, "--unique u --force").await.fails(2, "two records");
 }
+
+const RATES: &str = "currency,valid_from,rate,code\n\
+    EUR,2026-01-01,1.10,e1\nEUR,2026-03-01,1.08,e2\nEUR,2026-06-01,1.12,e3\nGBP,2026-02-01,1.3,g1\n";
+
+#[tokio::test]
+async fn the_rate_on_a_date_is_found_through_an_ordered_index_from_the_config() {
+    let env = TestEnv::start(LAB).await;
+    env.write("rates.csv", RATES);
+    env.write(
+        "c.toml",
+        r#"
+        [datasets.t]
+        source = { file = "rates.csv" }
+        key = ["currency", "valid_from"]
+        unique = ["code", ["currency", "rate"]]
+        ordered = [["currency", "valid_from"], "rate:number"]
+        "#,
+    );
+    env.run("collector -c c.toml --once").await.succeeds();
+    let node = ready_node(&env, "").await;
+    let get = async |path: &str| node.get(&format!("/v1/datasets/t/{path}")).await;
+
+    let on_date = "index=currency,valid_from&value=EUR&to=2026-05-31&order=desc&limit=1";
+    let page = get(&format!("records?{on_date}&fields=rate")).await.json();
+    assert_eq!(page["records"], json!([{ "key": "EUR:2026-03-01", "value": { "rate": "1.08" } }]));
+    assert_eq!(matching_keys(&node, "index=rate&value=1.1").await, ["EUR:2026-01-01"]);
+    assert_eq!(matching_keys(&node, "index=currency,rate&value=GBP").await, ["GBP:2026-02-01"]);
+
+    assert_eq!(get("records/GBP:2026-02-01?fields=code,none").await.text, r#"{"code":"g1"}"#);
+    assert_eq!(get("by/code/e3?fields=rate").await.text, r#"{"rate":"1.12"}"#);
+    let lookup = async |body| node.post("/v1/datasets/t/lookup?fields=rate", body).await;
+    let found = lookup(json!({ "by": "code", "keys": ["g1", "x"] })).await.json();
+    assert_eq!(found["records"], json!({ "g1": { "rate": "1.3" }, "x": null }));
+    assert_eq!(lookup(json!({ "by": "rate", "keys": [] })).await.status, 400);
+
+    for (more_rows, message) in [
+        ("GBP,2026-09-01,n/a,g2", "key \"GBP:2026-09-01\" does not fit the index on \"rate\""),
+        ("GBP,2026-09-01,1.3,g2", "the unique field \"currency,rate\""),
+    ] {
+        env.write("rates.csv", format!("{RATES}{more_rows}\n"));
+        env.run("collector -c c.toml --once").await.fails(2, message);
+    }
+}
+
+#[tokio::test]
+async fn a_rollback_drops_an_ordered_index_that_the_earlier_records_do_not_fit() {
+    let env = TestEnv::start(LAB).await;
+    env.write("t.csv", "id,n\n1,many\n");
+    env.run("publish t t.csv --key id").await.succeeds();
+    env.write("t.csv", "id,n\n1,7\n");
+    env.run("publish t t.csv --key id --ordered n:number --ordered id:number").await.succeeds();
+
+    let warnings = env.run("rollback t").await.succeeds().stderr;
+    assert!(warnings.contains("this drops the index on \"n\""), "{warnings}");
+    let node = ready_node(&env, "").await;
+    assert_eq!(node.get("/v1/datasets/t/records?index=n").await.status, 400);
+    assert_eq!(matching_keys(&node, "index=id&from=0").await, ["1"]);
+}

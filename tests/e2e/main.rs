@@ -4,7 +4,7 @@
 //!
 //! - Collecting: `sources`, `sql_sources`, `collector`, `guards`, `mirrors`.
 //! - Operating: `commands`, `versions`, `status`, `status_page`, `metrics`.
-//! - Serving: `following`, `http_api`, `indexes`, `tokens`, `overload`, `library`, `model`.
+//! - Serving: `following`, `http_api`, `indexes`, `queries`, `tokens`, `overload`, `library`, `model`.
 //! - Faults: `redis_data_loss`, `publisher_failures`, `network_faults`, `start_without_redis`.
 //! - `clients`: the conformance suite of the client libraries.
 //! - `redis_deployments`: ACLs, TLS, Sentinel and Cluster.
@@ -30,6 +30,7 @@ mod network_faults;
 mod overload;
 mod publisher_failures;
 mod publishers;
+mod queries;
 mod redis_data_loss;
 mod redis_deployments;
 mod sources;

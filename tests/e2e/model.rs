@@ -97,7 +97,7 @@ async fn run_steps(steps: Vec<Step>) {
     let mut policy = PublishPolicy::default();
     // Random edits would trip the guards.
     policy.force = true;
-    policy.indexes = Some(Indexes::new(vec!["text".into()], Vec::new()).unwrap());
+    policy.indexes = Some(Indexes::new(&["text".parse().unwrap()], &[], &[]).unwrap());
     let new_publisher = || Publisher::new(context.clone(), name.clone(), policy.clone());
     let mut publisher = new_publisher();
     let mut model = Model::new();

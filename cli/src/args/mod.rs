@@ -10,7 +10,7 @@ use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use snapsync_collector::{Delimiter, Encoding, Format, KeyFields};
 use snapsync_common::{
-    DatasetName, Digest, Field, Version, config::duration, net::http::parse_url,
+    DatasetName, Digest, FieldList, Version, config::duration, net::http::parse_url,
 };
 use url::Url;
 
@@ -302,14 +302,18 @@ pub(crate) struct PublishArgs {
     #[arg(long, value_name = "POINTER")]
     pub(crate) at: Option<String>,
 
-    /// Let nodes find records by this field; repeat for more [default: the newest version's
-    /// indexes]
-    #[arg(long, value_name = "FIELD")]
-    pub(crate) index: Vec<Field>,
+    /// Let nodes find records by this field, or by these together; repeat for more indexes
+    /// [default: the newest version's indexes]
+    #[arg(long, value_name = "FIELD[,FIELD]")]
+    pub(crate) index: Vec<FieldList>,
 
-    /// Like --index, but no two records may have the same value in this field
-    #[arg(long, value_name = "FIELD")]
-    pub(crate) unique: Vec<Field>,
+    /// Like --index, but no two records may have the same values
+    #[arg(long, value_name = "FIELD[,FIELD]")]
+    pub(crate) unique: Vec<FieldList>,
+
+    /// Like --index, but also for ranges and prefixes. A field may end with :nocase, :number or :ip
+    #[arg(long, value_name = "FIELD[,FIELD]")]
+    pub(crate) ordered: Vec<FieldList>,
 
     /// Publish even if a guard objects or the dataset is paused. A paused dataset stays paused
     #[arg(long)]

@@ -66,8 +66,8 @@ fn dataset_config(
         }
     };
     config.policy.force = args.force;
-    if !args.index.is_empty() || !args.unique.is_empty() {
-        let indexes = Indexes::new(args.index, args.unique).map_err(Failure::input)?;
+    let indexes = Indexes::new(&args.index, &args.unique, &args.ordered).map_err(Failure::input)?;
+    if !indexes.all().is_empty() {
         config.policy.indexes = Some(indexes);
     }
     Ok(config)

@@ -136,13 +136,13 @@ impl Publisher {
         let dataset = self.dataset.clone();
         let indexes = self.settings().indexes;
         if let Some(current) = self.current() {
-            for field in current.manifest().settings.indexes.all() {
-                if !indexes.all().any(|kept| kept == field) {
-                    tracing::warn!(%dataset, "this drops the index on {:?}", field.as_str());
+            for spec in current.manifest().settings.indexes.all() {
+                if !indexes.all().iter().any(|kept| kept.identity() == spec.identity()) {
+                    tracing::warn!(%dataset, "this drops the index on {:?}", spec.name());
                 }
             }
         }
-        let work_bytes = collection.raw_bytes() as usize * indexes.all().count();
+        let work_bytes = collection.raw_bytes() as usize * indexes.all().len();
         let check = move || {
             indexes::check(&dataset, &collection, &indexes)?;
             Ok(collection)

@@ -4,13 +4,15 @@ use std::collections::BTreeSet;
 
 use rayon::prelude::*;
 use serde_json::value::RawValue;
-use snapsync_common::{DatasetName, Field, KeyHash, Record, format::Indexes};
+use snapsync_common::{
+    DatasetName, Field, IndexKind, IndexSpec, KeyHash, LoadedVersion, Record, format::Indexes,
+};
 
 use super::{CollectError, Collection};
 use crate::{formats::object_fields, quoting::Quoted};
 
-/// Fails if two records have the same value in a unique field, or if the records spell an indexed
-/// field in another letter case.
+/// Fails if a record does not fit an index, if two have the same value in a unique one, or if the
+/// records spell an indexed field in another letter case.
 ///
 /// Any other indexed field without a value only causes a warning, because it may be optional.
 pub(super) fn check(
@@ -18,7 +20,8 @@ pub(super) fn check(
     collection: &Collection,
     indexes: &Indexes,
 ) -> Result<(), CollectError> {
-    for field in indexes.all() {
+    let fields = indexes.all().iter().flat_map(|spec| &spec.fields).map(|field| &field.field);
+    for field in BTreeSet::from_iter(fields) {
         let is_used = collection.par_records().any(|record| field.is_in(record.value));
         if !is_used {
             check_letter_case(collection, field)?;
@@ -26,10 +29,55 @@ pub(super) fn check(
             tracing::warn!(%dataset, "no record has a value in the indexed field {field}");
         }
     }
-    for field in &indexes.unique {
-        check_unique(collection, field)?;
+    for spec in indexes.all() {
+        check_fit(collection, spec)?;
+    }
+    for spec in indexes.unique() {
+        check_unique(collection, spec)?;
     }
     Ok(())
+}
+
+/// Returns those of `indexes` that a rollback to `target` can keep.
+///
+/// An index that was added later has never checked those records. A unique one becomes a plain one,
+/// and one that they do not fit is dropped, because it would silently leave records out.
+pub(super) fn for_earlier_version(
+    dataset: &DatasetName,
+    indexes: &Indexes,
+    target: &LoadedVersion,
+) -> Indexes {
+    let adapt = |spec: &IndexSpec| {
+        if target.manifest().settings.indexes.all().contains(spec) {
+            return Some(spec.clone());
+        }
+        let mut entries = target.table().entries_after(None);
+        if spec.exact_field().is_none()
+            && let Some(cause) = entries.find_map(|entry| spec.check(&entry.value()).err())
+        {
+            tracing::warn!(%dataset, "this drops the index on {:?}: {cause}", spec.name());
+            return None;
+        }
+        let kind = if spec.kind == IndexKind::Unique { IndexKind::Plain } else { spec.kind };
+        Some(IndexSpec { kind, ..spec.clone() })
+    };
+    indexes.all().iter().filter_map(adapt).collect()
+}
+
+/// Fails if the index cannot list some record. The message names the lowest such key.
+fn check_fit(collection: &Collection, spec: &IndexSpec) -> Result<(), CollectError> {
+    if spec.exact_field().is_some() {
+        return Ok(());
+    }
+    let misfit = |record: Record<'_>| Some((record.key.to_vec(), spec.check(record.value).err()?));
+    let Some((key, cause)) = collection.par_records().filter_map(misfit).min() else {
+        return Ok(());
+    };
+    Err(CollectError::Input(format!(
+        "the record with the key {} does not fit the index on {}: {cause}",
+        Quoted(&String::from_utf8_lossy(&key)),
+        Quoted(&spec.name()),
+    )))
 }
 
 /// Fails if no record has `field`, and some have it in another letter case.
@@ -74,11 +122,11 @@ fn spellings(json: &RawValue, lowercase_path: &str) -> Vec<String> {
     found
 }
 
-fn check_unique(collection: &Collection, field: &Field) -> Result<(), CollectError> {
+fn check_unique(collection: &Collection, spec: &IndexSpec) -> Result<(), CollectError> {
     // This sorts the hashes of the values, because a copy of the values could take as much memory
     // as the records do. Each hash is paired with the index of its record.
-    let hashes_of = |(index, record)| {
-        let values = field_values(field, &record);
+    let hashes_of = |(index, record): (usize, Record<'_>)| {
+        let values = spec.unique_values(record.value);
         values.into_iter().map(move |value| (KeyHash::of(value.as_bytes()), index))
     };
     let mut hashes: Vec<_> =
@@ -93,14 +141,14 @@ fn check_unique(collection: &Collection, field: &Field) -> Result<(), CollectErr
         // Different values can have the same hash, so compare the values too.
         let first = collection.nth(first_index);
         let second = collection.nth(second_index);
-        let first_values = field_values(field, &first);
-        let second_values = field_values(field, &second);
+        let first_values = spec.unique_values(first.value);
+        let second_values = spec.unique_values(second.value);
         if let Some(value) = first_values.iter().find(|value| second_values.contains(value)) {
             let mut keys = [first.key, second.key].map(String::from_utf8_lossy);
             keys.sort();
             return Err(CollectError::Input(format!(
                 "the unique field {} is {} in two records, with the keys {} and {}",
-                Quoted(field.as_str()),
+                Quoted(&spec.name()),
                 Quoted(value),
                 Quoted(&keys[0]),
                 Quoted(&keys[1]),
@@ -108,13 +156,6 @@ fn check_unique(collection: &Collection, field: &Field) -> Result<(), CollectErr
         }
     }
     Ok(())
-}
-
-/// Returns the values under which an index on `field` lists `record`.
-fn field_values(field: &Field, record: &Record<'_>) -> Vec<String> {
-    let mut values = Vec::new();
-    field.values(record.value, &mut |value| values.push(value.into_owned()));
-    values
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use snapsync_common::{
     Digest, History, LoadPath, LoadedVersion, PageTable, Timestamp, Version,
-    format::{ChangeCounts, Indexes, Manifest, Reason, delta::Delta},
+    format::{ChangeCounts, Manifest, Reason, delta::Delta},
     load::load_uncached,
     runtime::offload,
     store::held,
@@ -11,7 +11,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Collection, LeaseGuard, Outcome, PublishError, PublishSummary, Publisher,
-    commit::PendingVersion, draft::VersionDraft, recovery::DatasetState, refusals::rollback_target,
+    commit::PendingVersion, draft::VersionDraft, indexes, recovery::DatasetState,
+    refusals::rollback_target,
 };
 
 /// The maximum number of rolled-back digests that a dataset remembers.
@@ -159,11 +160,11 @@ impl Publisher {
         controls.mark_published(target.id().digest);
         controls.paused = true;
 
-        // The earlier records may have duplicates in a field that was made unique later, so such a
-        // field gets an ordinary index.
-        let unique_in_target = &target.manifest().settings.indexes.unique;
-        let Indexes { fields, unique } = &mut pending.settings.indexes;
-        fields.extend(unique.extract_if(.., |field| !unique_in_target.contains(field)));
+        let indexes = pending.settings.indexes;
+        let dataset = self.dataset.clone();
+        let bytes = target.table().raw_bytes() as usize;
+        let adapt = move || indexes::for_earlier_version(&dataset, &indexes, &target);
+        pending.settings.indexes = offload(bytes, adapt).await;
         Ok(pending)
     }
 

@@ -91,6 +91,6 @@ pub async fn read(
     };
     let manifest = decode_manifest(&last_manifest)?;
     deltas.truncate(deltas_before_manifest);
-    let table = delta::apply(base, deltas, cache).await?;
+    let (table, _) = delta::apply(base, deltas, cache).await?;
     Ok(ReadArchive { version: LoadedVersion::new(manifest, table)?, trailing_error })
 }

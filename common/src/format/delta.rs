@@ -9,7 +9,7 @@ use super::{
     segment::{items, push_item},
 };
 use crate::{
-    Change, Error, Record, Result, Version,
+    Change, Error, KeyHash, Record, Result, Version,
     runtime::{offload, yield_cpu},
 };
 
@@ -105,13 +105,15 @@ impl Delta {
 }
 
 /// Merges the segments of consecutive deltas, and applies them to `base` in one step.
+///
+/// Returns the new table, and the hashes of the keys that the deltas name.
 pub(crate) async fn apply(
     base: PageTable,
     segments: Vec<Segment>,
     cache: &Arc<dyn PageCache>,
-) -> Result<PageTable> {
+) -> Result<(PageTable, Vec<KeyHash>)> {
     if segments.is_empty() {
-        return Ok(base);
+        return Ok((base, Vec::new()));
     }
     let delta_bytes: usize = segments.iter().map(Segment::raw_len).sum();
     let rewritten_bytes =
@@ -121,7 +123,9 @@ pub(crate) async fn apply(
         let _bodies_scratch = cache.reserve_scratch(delta_bytes)?;
         let delta = Delta::decode(&segments)?;
         let _changes_scratch = cache.reserve_scratch(delta.change_count() * BYTES_PER_CHANGE)?;
-        base.apply(&delta.changes()?, &*cache)
+        let changes = delta.changes()?;
+        let table = base.apply(&changes, &*cache)?;
+        Ok((table, changes.iter().map(|change| change.hash).collect()))
     })
     .await
 }

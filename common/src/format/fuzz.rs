@@ -26,7 +26,7 @@ pub async fn decode(bytes: &[u8]) -> Result<PageTable> {
     let pages = take_segment(&mut rest, SegmentKind::Snapshot);
     let changes = take_segment(&mut rest, SegmentKind::Delta);
     let table = snapshot::read(stream::iter([descriptor, pages]), &cache).await?;
-    let table = delta::apply(table, vec![changes?], &cache).await?;
+    let (table, _) = delta::apply(table, vec![changes?], &cache).await?;
     for entry in table.entries_after(None) {
         assert!(table.get(entry.key).is_some(), "a listed key cannot be found");
         Field::from("a.b").values(&entry.value(), &mut drop);

@@ -13,7 +13,7 @@
 //!
 //! - `json`: the [`Document`] trait, which encodes and decodes all of these.
 //! - `manifest`: a version's [`Manifest`], and a dataset's [`CatalogEntry`].
-//! - `settings`: the parts of a manifest that carry over to the next version.
+//! - `settings`, `indexes`: the parts of a manifest that carry over to the next version.
 //! - `report`: the [`Report`] that a node writes about itself.
 //!
 //! `fuzz` runs the decoders on arbitrary bytes, for tests.
@@ -22,6 +22,7 @@ pub mod archive;
 pub mod delta;
 #[cfg(any(test, feature = "testing"))]
 pub mod fuzz;
+mod indexes;
 mod json;
 mod loaded_version;
 mod manifest;
@@ -31,6 +32,7 @@ mod segment;
 mod settings;
 pub mod snapshot;
 
+pub use indexes::Indexes;
 pub use json::Document;
 pub use loaded_version::LoadedVersion;
 pub use manifest::{CatalogEntry, ChangeCounts, Manifest, Reason, SegmentStats};
@@ -39,4 +41,4 @@ pub use pages::{
 };
 pub use report::{ClientReport, DatasetReport, Failure, Loading, Rejection, Report};
 pub use segment::{Segment, SegmentKind};
-pub use settings::{Controls, Indexes, Mirror, Retention, Settings};
+pub use settings::{Controls, Mirror, Retention, Settings};

@@ -4,9 +4,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, Field};
-
-const MAX_INDEXES: usize = 32;
+use super::Indexes;
+use crate::Digest;
 
 /// The decisions that operators have made about a dataset.
 ///
@@ -44,40 +43,6 @@ pub struct Settings {
     pub mirror: Option<Mirror>,
     /// The fields by which nodes can look up records, in addition to the key.
     pub indexes: Indexes,
-}
-
-/// The fields that nodes index.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Indexes {
-    /// Fields whose values may repeat.
-    pub fields: Vec<Field>,
-    /// Fields in which no two records have the same value.
-    pub unique: Vec<Field>,
-}
-
-impl Indexes {
-    /// Validates the two lists of fields. A field that is in both lists counts as unique.
-    ///
-    /// The lists are sorted, so that reordering them in the config file does not count as a change.
-    pub fn new(mut fields: Vec<Field>, mut unique: Vec<Field>) -> Result<Self, &'static str> {
-        for list in [&mut fields, &mut unique] {
-            list.sort();
-            list.dedup();
-        }
-        fields.retain(|field| !unique.contains(field));
-        let indexes = Self { fields, unique };
-        let has_empty_field = indexes.all().any(|field| field.as_str().is_empty());
-        if indexes.all().count() > MAX_INDEXES || has_empty_field {
-            return Err("an index must name a field, and a dataset may have 32 of them");
-        }
-        Ok(indexes)
-    }
-
-    /// Returns the fields of both lists.
-    pub fn all(&self) -> impl Iterator<Item = &Field> {
-        self.fields.iter().chain(&self.unique)
-    }
 }
 
 /// Which versions stay in the store. A version stays as long as either rule keeps it.

@@ -5,7 +5,8 @@ use std::{slice, sync::Arc};
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 
 use crate::{
-    DatasetName, Error, LoadPath, LoadedVersion, NoCache, PageCache, PageTable, Result, Version,
+    DatasetName, Error, KeyHash, LoadPath, LoadedVersion, NoCache, PageCache, PageTable, Result,
+    Version,
     format::{Manifest, Segment, SegmentKind, SegmentStats, delta, snapshot},
     store::VersionSource,
 };
@@ -31,6 +32,8 @@ pub struct LoadResult {
     pub base: Option<PageTable>,
     /// The segments of the deltas that were applied.
     pub deltas: Vec<Segment>,
+    /// The hashes of the keys that those deltas name.
+    pub changed_keys: Vec<KeyHash>,
 }
 
 /// Loads the target of `path`. `current` is the table that the path was planned for.
@@ -60,9 +63,9 @@ pub async fn load(
     let _scratch = cache.reserve_scratch(stored_sizes.sum::<u64>() as usize)?;
     let deltas: Vec<_> =
         fetch_segments(source, dataset, SegmentKind::Delta, &path.deltas).try_collect().await?;
-    let table = delta::apply(base.clone(), deltas.clone(), cache).await?;
+    let (table, changed_keys) = delta::apply(base.clone(), deltas.clone(), cache).await?;
     let version = LoadedVersion::new(path.target.clone(), table)?;
-    Ok(LoadResult { version, base: path.snapshot.is_some().then_some(base), deltas })
+    Ok(LoadResult { version, base: path.snapshot.is_some().then_some(base), deltas, changed_keys })
 }
 
 /// Does the same as [`load`] without a page cache, for a reader that keeps one version at a time.

@@ -2,11 +2,9 @@
 
 use std::{borrow::Cow, fmt};
 
-use serde::{
-    Deserialize, Deserializer as _, Serialize,
-    de::{MapAccess, SeqAccess, Visitor},
-};
-use serde_json::value::RawValue;
+use serde::{Deserialize, Serialize};
+
+use super::json;
 
 /// A field of a record: a name, or a path with dots such as `address.city`.
 ///
@@ -31,8 +29,20 @@ impl Field {
     ///
     /// A string is passed as its text, and any other value as its JSON.
     pub fn values<'a>(&self, record: &'a [u8], on_value: &mut dyn FnMut(Cow<'a, str>)) {
-        let json = str::from_utf8(record).unwrap_or_default();
-        PathVisitor { path: Some(&self.0), on_value }.visit_json(json);
+        visit(record.trim_ascii_start(), Some(&self.0), on_value);
+    }
+
+    /// Returns `None` unless `path` leads to the member `name`. Otherwise it returns the rest of the
+    /// path, which is `None` if the path ends at that member.
+    ///
+    /// A path is not split at its dots, because a name may itself contain dots, as the name of a
+    /// CSV column can.
+    #[inline]
+    pub fn path_within<'p>(path: &'p str, name: &[u8]) -> Option<Option<&'p str>> {
+        // This test comes first, because it rules out most names without comparing them.
+        let is_boundary = matches!(path.as_bytes().get(name.len()), None | Some(b'.'));
+        let is_match = is_boundary && path.as_bytes().starts_with(name);
+        is_match.then(|| path.get(name.len() + 1..))
     }
 }
 
@@ -48,73 +58,27 @@ impl fmt::Display for Field {
     }
 }
 
-/// Follows a path through JSON, and reports the values at its end.
-struct PathVisitor<'p, 'a> {
-    /// The rest of the path, or `None` once its end is reached.
-    path: Option<&'p str>,
-    on_value: &'p mut dyn FnMut(Cow<'a, str>),
-}
-
-/// The text of a JSON string, borrowed unless it has escapes.
-#[derive(Deserialize)]
-struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
-
-impl<'a> PathVisitor<'_, 'a> {
-    /// Reports the values at the rest of the path in `json`.
-    ///
-    /// Invalid JSON has no values. It is not an error, because the collector checks every record.
-    fn visit_json(self, json: &'a str) {
-        let Self { path, on_value } = self;
-        match (json.as_bytes().first(), path) {
-            (Some(b'['), _) => {
-                let mut deserializer = serde_json::Deserializer::from_str(json);
-                // An invalid array just has no further values.
-                let _ = deserializer.deserialize_seq(Self { path, on_value });
+/// Reports the values at `path` in `value`. A path that has reached its end is `None`.
+fn visit<'a>(value: &'a [u8], path: Option<&str>, on_value: &mut dyn FnMut(Cow<'a, str>)) {
+    match (value.first(), path) {
+        (Some(b'['), _) => {
+            for element in json::elements(value) {
+                visit(element, path, on_value);
             }
-            (Some(b'{'), Some(_)) => {
-                let mut deserializer = serde_json::Deserializer::from_str(json);
-                // An invalid object just has no further values.
-                let _ = deserializer.deserialize_map(Self { path, on_value });
-            }
-            (Some(b'"'), None) => {
-                if let Ok(Text(text)) = serde_json::from_str(json)
-                    && !text.trim().is_empty()
-                {
-                    on_value(text);
+        }
+        (Some(b'{'), Some(path)) => {
+            for member in json::members(value) {
+                if let Some(inner_path) = Field::path_within(path, &member.name()) {
+                    visit(member.value, inner_path, on_value);
                 }
             }
-            (Some(_), None) if json != "null" => on_value(json.into()),
-            _ => {}
         }
-    }
-}
-
-impl<'a> Visitor<'a> for PathVisitor<'_, 'a> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object or an array")
-    }
-
-    fn visit_seq<A: SeqAccess<'a>>(self, mut elements: A) -> Result<(), A::Error> {
-        while let Some(element) = elements.next_element::<&RawValue>()? {
-            PathVisitor { path: self.path, on_value: self.on_value }.visit_json(element.get());
+        (Some(_), None) if value != b"null" => {
+            if let Some(text) = json::text(value).filter(|text| !text.trim().is_empty()) {
+                on_value(text);
+            }
         }
-        Ok(())
-    }
-
-    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<(), A::Error> {
-        while let Some((Text(name), value)) = map.next_entry::<_, &RawValue>()? {
-            // The path is not split at its dots, because a name may itself contain dots, as the
-            // name of a CSV column can.
-            let path = match self.path.and_then(|path| path.strip_prefix(&*name)) {
-                Some("") => None,
-                Some(rest) if rest.starts_with('.') => Some(&rest[1..]),
-                _ => continue,
-            };
-            PathVisitor { path, on_value: self.on_value }.visit_json(value.get());
-        }
-        Ok(())
+        _ => {}
     }
 }
 

@@ -2,17 +2,23 @@
 //!
 //! - `name`: validated names of datasets and namespaces.
 //! - `record`: records, changes to them, and the hashes of their keys.
-//! - `field`: finds the values of a field in a record's JSON.
+//! - `field`, `json`: find the values of a field in a record's JSON.
+//! - `index`, `sort_key`: define an index, and encode its values so that they sort as bytes.
 //! - `version`: version numbers and digests.
 
 mod field;
+mod index;
+pub mod json;
 mod name;
 mod record;
+mod sort_key;
 mod version;
 
 pub use self::{
     field::Field,
+    index::{FieldList, IndexField, IndexKind, IndexSpec},
     name::{DatasetName, InvalidName, Namespace},
-    record::{Change, KeyHash, Record},
+    record::{Change, KeyHash, Record, ShortHash},
+    sort_key::{AFTER_ALL, Order},
     version::{Digest, Version, VersionId},
 };

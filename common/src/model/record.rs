@@ -44,6 +44,32 @@ impl KeyHash {
     pub(crate) fn tag(self) -> u8 {
         self.0 as u8
     }
+
+    /// Returns the part of the hash that is enough to find the key in a table of any size.
+    #[inline]
+    pub fn short(self) -> ShortHash {
+        let high_half = (self.0 >> u32::BITS) as u32;
+        ShortHash(high_half & !0xFF | u32::from(self.tag()))
+    }
+}
+
+/// The top 24 bits of a key's hash, which choose its page, and then its tag. A few keys of a large
+/// dataset have the same short hash.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ShortHash(pub u32);
+
+impl ShortHash {
+    /// Returns the hash without its tag. Buckets are in hash order, and the tags within one are not.
+    #[inline]
+    pub fn bucket(self) -> Self {
+        Self(self.0 & !0xFF)
+    }
+
+    /// Returns a key hash that has this short hash, and so the same page and tag.
+    #[inline]
+    pub(crate) fn to_key_hash(self) -> KeyHash {
+        KeyHash(u64::from(self.bucket().0) << u32::BITS | u64::from(self.0 & 0xFF))
+    }
 }
 
 /// A UTF-8 key and a JSON object, carried as bytes, with their hashes.

@@ -6,8 +6,8 @@ use futures_util::TryStreamExt;
 
 use super::{Lease, Notice, VersionStore};
 use crate::{
-    Change, NoCache, PageTable, Result, Timestamp, Version,
-    format::{CatalogEntry, Manifest, SymbolTable, snapshot},
+    Change, Error, FieldList, NoCache, PageTable, Result, Timestamp, Version,
+    format::{CatalogEntry, Indexes, Manifest, SymbolTable, snapshot},
 };
 
 /// Publishes `records` as the next version of `dataset`, with an index on each field in `indexes`.
@@ -30,7 +30,8 @@ pub async fn seed(
     let head = stored_manifests.last().map(|(version, _)| *version);
     let version = head.unwrap_or_default().next(Timestamp(0));
     let mut manifest = Manifest { version, ..Manifest::of(&table) };
-    manifest.settings.indexes.fields = indexes.iter().map(|&field| field.into()).collect();
+    let lists: Vec<_> = indexes.iter().map(|&field| FieldList(vec![field.into()])).collect();
+    manifest.settings.indexes = Indexes::new(&lists, &[], &[]).map_err(Error::Corrupt)?;
 
     store.force_acquire(&lease).await?;
     let segments: Vec<_> = snapshot::write(&table, version).try_collect().await?;

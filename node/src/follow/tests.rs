@@ -193,10 +193,10 @@ async fn a_version_over_the_memory_limit_is_refused_and_a_smaller_one_is_loaded(
 
 #[tokio::test(start_paused = true)]
 async fn indexes_count_against_the_memory_limit() {
-    let values: Vec<_> = (0..100).collect();
+    let values: Vec<_> = (0..400).collect();
     let record = format!(r#"{{"n":{values:?}}}"#);
     let store = store_with(&[("a", &record)]).await;
-    let config = NodeConfig { max_memory: Some(ByteSize(4000)), ..NodeConfig::default() };
+    let config = NodeConfig { max_memory: Some(ByteSize(6000)), ..NodeConfig::default() };
     let node = start_node(&store, config).await;
     seed(&*store, ITEMS, &[("a", &record)], &["n"]).await.unwrap();
 

@@ -12,9 +12,9 @@ const FEED_FILTER_HASH: u32 = u32::MAX;
 #[derive(Debug, PartialEq)]
 pub(super) struct Cursor {
     pub(super) version_id: VersionId,
-    /// A hash of the listing's `index` and `value`, or 0 if it lists all records.
+    /// A hash of the listing's query, or 0 if it lists all records.
     pub(super) filter_hash: u32,
-    /// The last key that the client has received.
+    /// The last key that the client has received. For a sorted index, an ordinal comes before it.
     pub(super) last_key: Vec<u8>,
 }
 

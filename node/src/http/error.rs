@@ -10,7 +10,7 @@ use snapsync_common::Version;
 use utoipa::ToSchema;
 
 use super::response::VERSION_HEADER;
-use crate::{NoSuchIndex, Node, Unserved};
+use crate::{Node, QueryError, Unserved};
 
 /// The most served datasets that an error message lists.
 const MAX_LISTED_DATASETS: usize = 50;
@@ -95,9 +95,16 @@ impl ApiError {
     }
 }
 
-impl From<NoSuchIndex> for ApiError {
-    fn from(error: NoSuchIndex) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, "no_such_index", error.to_string())
+impl From<QueryError> for ApiError {
+    fn from(error: QueryError) -> Self {
+        let message = match error {
+            QueryError::Invalid(message) => return Self::bad_request(message),
+            QueryError::NoSuchIndex(_) => error.to_string(),
+            QueryError::NotUnique => {
+                format!("{error}: list its records with ?index=FIELD&value=VALUE")
+            }
+        };
+        Self::new(StatusCode::BAD_REQUEST, "no_such_index", message)
     }
 }
 

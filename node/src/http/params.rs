@@ -12,10 +12,12 @@ use tokio::time::timeout;
 use utoipa::IntoParams;
 
 use super::ApiError;
-use crate::{Node, Snapshot};
+use crate::{Node, Record, Snapshot};
 
 /// How long a read waits for `min_version`.
 const MIN_VERSION_TIMEOUT: Duration = Duration::from_secs(2);
+/// The most fields that a request may select.
+const MAX_SELECTED_FIELDS: usize = 100;
 
 /// Extracts the path's and the query's parameters. Unlike axum's extractors, it rejects bad
 /// parameters with an [`ApiError`].
@@ -59,6 +61,45 @@ impl Freshness {
             }
             _ => current.map_err(|cause| ApiError::unserved(node, dataset, &cause)),
         }
+    }
+}
+
+/// The parameters of the routes that return particular records.
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub(super) struct ReadParams {
+    /// Return only these fields of each record, such as `name,address.city`.
+    pub(super) fields: Option<String>,
+    #[param(ignore)]
+    min_version: Option<u64>,
+}
+
+impl ReadParams {
+    pub(super) fn freshness(&self) -> Freshness {
+        Freshness { min_version: self.min_version }
+    }
+}
+
+/// The fields that a request selects. Without any, it gets whole records.
+#[derive(Default)]
+pub(super) struct Selection<'a>(Vec<&'a str>);
+
+impl<'a> Selection<'a> {
+    /// Parses the `fields` parameter. An empty one counts as absent.
+    pub(super) fn parse(fields: Option<&'a str>) -> Result<Self, ApiError> {
+        let names = fields.unwrap_or_default().split(',').map(str::trim);
+        let fields: Vec<_> = names.filter(|name| !name.is_empty()).collect();
+        if fields.len() > MAX_SELECTED_FIELDS {
+            let message = format!("`fields` is limited to {MAX_SELECTED_FIELDS} fields");
+            return Err(ApiError::bad_request(message));
+        }
+        Ok(Self(fields))
+    }
+
+    /// Returns the JSON of the selected fields of `record`.
+    #[inline]
+    pub(super) fn json_of(&self, record: Record<'_>) -> Vec<u8> {
+        if self.0.is_empty() { record.to_vec() } else { record.select(&self.0) }
     }
 }
 

@@ -13,6 +13,7 @@ use axum::{
 use flate2::{Compression, write::GzEncoder};
 use snapsync_common::{KeyHash, Version};
 
+use super::params::Selection;
 use crate::Record;
 
 pub(super) const VERSION_HEADER: HeaderName = HeaderName::from_static("snapsync-version");
@@ -35,9 +36,10 @@ pub(super) fn json(version: Version, body: impl Into<Body>) -> Response {
 pub(super) fn record(
     version: Version,
     record: Record<'_>,
+    selection: &Selection<'_>,
     request_headers: &HeaderMap,
 ) -> Response {
-    let value = record.to_vec();
+    let value = selection.json_of(record);
     let etag = etag(record.0.key, &value);
 
     let mut response = json(version, value);

@@ -30,6 +30,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     ApiError,
     middleware::{is_authorized, request_counter},
+    params::Selection,
     response, router,
     socket::MonitoredSocket,
 };
@@ -176,7 +177,12 @@ impl Server {
             return None;
         }
         let snapshot = self.node.snapshot(dataset).ok()?;
-        let response = response::record(snapshot.version(), snapshot.get(&key)?, headers);
+        let response = response::record(
+            snapshot.version(),
+            snapshot.get(&key)?,
+            &Selection::default(),
+            headers,
+        );
         match response.status() {
             StatusCode::OK => self.records_served.inc(),
             status => request_counter(&self.node, "record", status).inc(),

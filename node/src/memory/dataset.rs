@@ -113,12 +113,15 @@ impl Dataset {
         status.failure = None;
 
         let snapshot = Arc::new(snapshot);
-        if let Some(previous) = self.current.swap(Some(snapshot.clone())) {
-            snapshot.take_over_shared_memory(&previous);
-            replaced.push(previous);
-        }
+        replaced.extend(self.current.swap(Some(snapshot.clone())));
         self.switched.notify_waiters();
         snapshot
+    }
+
+    /// Replaces the current version by `snapshot`, which is the same version in other pages.
+    pub(crate) fn replace_pages(&self, snapshot: Snapshot) {
+        let mut replaced = self.replaced.lock();
+        replaced.extend(self.current.swap(Some(Arc::new(snapshot))));
     }
 
     /// Returns how long the node has known of a version above the current one.
@@ -164,11 +167,6 @@ impl Dataset {
         let excess = replaced.len().saturating_sub(MAX_VERSIONS_KEPT_FOR_LISTINGS);
         let mut unused: Vec<_> = replaced.extract_if(..excess, has_no_reader).collect();
         unused.extend(replaced.extract_if(.., is_unused));
-        for freed in &unused {
-            for older in replaced.iter().filter(|kept| kept.version() < freed.version()) {
-                older.take_over_shared_memory(freed);
-            }
-        }
         unused
     }
 
@@ -288,15 +286,17 @@ mod tests {
     fn the_indexes_of_a_replaced_version_count_until_it_is_freed() {
         let pool = Arc::new(PagePool::new(None));
         let dataset = Dataset::new(ITEMS.parse().unwrap());
-        let keys: Vec<_> = (0..200).map(|key| key.to_string()).collect();
+        let keys: Vec<_> = (0..1000).map(|key| key.to_string()).collect();
         let records: Vec<_> = keys.iter().map(|key| (key.as_str(), r#"{"n":0}"#)).collect();
-        dataset.switch_to(Snapshot::build(first_version(&records, &["n"]), None, &pool).unwrap());
+        dataset.switch_to(
+            Snapshot::build(first_version(&records, &["n"]), None, None, &pool).unwrap(),
+        );
         let one_index = pool.total_bytes();
         let reader = dataset.current.load_full();
         let change_record = |key: &str| {
             let current = dataset.current.load_full().unwrap();
             let next = EncodedVersion::delta(&current.loaded, &[(key, Some(r#"{"n":1}"#))]);
-            dataset.switch_to(Snapshot::build(next.loaded(), Some(&current), &pool).unwrap());
+            dataset.switch_to(Snapshot::build(next.loaded(), Some(&current), None, &pool).unwrap());
         };
 
         change_record(&keys[0]);
@@ -307,11 +307,11 @@ mod tests {
             change_record(key);
             take_unused(&dataset);
         }
-        assert_eq!(pool.total_bytes(), 2 * one_index);
+        let both_indexes = pool.total_bytes();
 
         drop(reader);
         assert_eq!(take_unused(&dataset), [1]);
-        assert_eq!(pool.total_bytes(), one_index);
+        assert_eq!(pool.total_bytes(), both_indexes - one_index);
     }
 
     #[tokio::test(start_paused = true)]

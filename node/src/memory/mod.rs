@@ -5,10 +5,10 @@
 //! - `snapshot`: one immutable version with its indexes. Reads use only this.
 //! - `listings`: keeps a replaced version while a client reads it in several steps.
 //! - `change_log`: the keys that recent versions changed.
-//! - `index`: finds records by the value of a field.
-//! - `postings`: reads the members of an index from records.
+//! - `query`, `index/`: find records by the values of their fields.
+//! - `projection`: cuts a record down to some of its fields.
 //! - `page_pool`: lets loads reuse pages, and enforces the memory limit.
-//! - `reservation`: counts indexes and scratch space against that limit.
+//! - `reservation`, `scratch`: count indexes and scratch space against that limit.
 
 #[cfg_attr(not(feature = "http"), expect(dead_code, reason = "only the routes read it"))]
 mod change_log;
@@ -17,15 +17,20 @@ mod index;
 #[cfg_attr(not(feature = "http"), expect(dead_code, reason = "only the routes list versions"))]
 mod listings;
 mod page_pool;
-mod postings;
+mod projection;
+mod query;
 mod reservation;
+mod scratch;
 mod snapshot;
 
-pub use self::snapshot::{NoSuchIndex, Record, Snapshot};
 #[cfg(feature = "http")]
-pub(crate) use self::{change_log::ChangedKeys, listings::OpenAnswer};
+pub(crate) use self::{change_log::ChangedKeys, listings::OpenAnswer, query::Match};
 pub(crate) use self::{
     change_log::{ChangeLog, KeyList},
     dataset::{Dataset, DatasetMap},
     page_pool::{DatasetPages, PagePool},
+};
+pub use self::{
+    query::{NoSuchIndex, Query, QueryError},
+    snapshot::{Record, Snapshot},
 };

@@ -74,6 +74,10 @@ impl PagePool {
         Ok(())
     }
 
+    pub(super) fn has_limit(&self) -> bool {
+        self.limit.is_some()
+    }
+
     /// Fails unless `extra_bytes` more fit within the limit.
     fn check_limit(&self, extra_bytes: u64) -> Result<()> {
         let Some(limit) = self.limit else { return Ok(()) };
@@ -127,6 +131,16 @@ impl DatasetPages {
         }
     }
 
+    /// Returns `table` with some of its patches folded, and puts the new pages in their place.
+    pub(crate) fn fold_some_patches(&self, table: &PageTable) -> PageTable {
+        self.flush_pending();
+        // A patch has the digest and the weight of its folded page, so this cannot pass the limit.
+        table.fold_some_patches(|page| {
+            yield_cpu();
+            self.pool.cache.insert(self.key(page.digest()), page.clone());
+        })
+    }
+
     /// Removes the pages of `unused` that no table in `live` has.
     pub(crate) fn release(&self, unused: &PageTable, live: &[&PageTable]) {
         self.flush_pending();
@@ -167,6 +181,10 @@ impl PageCache for DatasetPages {
         self.pool.resize_reservation(0, weight(page))?;
         self.pending.lock().push(page.clone());
         Ok(())
+    }
+
+    fn accepts_patches(&self) -> bool {
+        true
     }
 
     fn reserve_scratch(&self, bytes: usize) -> Result<ScratchGuard> {
@@ -229,6 +247,38 @@ mod tests {
         pages.release(&old, &[&new]);
         assert_eq!(cached_pages(&pages, &new), page_count);
         assert_eq!(pool.total_bytes(), table_weight(&new));
+    }
+
+    #[test]
+    fn a_large_change_makes_patches_that_fold_into_the_pages_of_a_plain_merge() {
+        let keys: Vec<_> = (0..6000).map(|key| key.to_string()).collect();
+        let records: Vec<_> = keys[..5900].iter().map(|key| (&**key, Some("{}"))).collect();
+        let pool = Arc::new(PagePool::new(None));
+        let pages = DatasetPages::new(pool.clone(), 0);
+        let old = apply(&empty_table(), &records, &pages);
+        let value = |position: usize| (!position.is_multiple_of(3)).then_some(r#"{"n":1}"#);
+        let changed_keys = keys.iter().step_by(15).enumerate();
+        let changes: Vec<_> =
+            changed_keys.map(|(position, key)| (&**key, value(position))).collect();
+
+        let patched = apply(&old, &changes, &pages);
+        assert!(patched.has_patches());
+        pages.release(&old, &[&patched]);
+        let folded = pages.fold_some_patches(&patched);
+        assert!(!folded.has_patches());
+
+        let plain = apply(&old, &changes, &NoCache);
+        let records_of = |table: &PageTable| -> Vec<_> {
+            table.entries_after(None).map(|entry| (entry.key.to_vec(), entry.value())).collect()
+        };
+        for table in [&patched, &folded, &apply(&patched, &changes, &pages)] {
+            assert_eq!(records_of(table), records_of(&plain));
+            assert_eq!(table_weight(table), table_weight(&plain));
+            for key in &keys {
+                let value_in = |table: &PageTable| Some(table.get(key.as_bytes())?.value());
+                assert_eq!(value_in(table), value_in(&plain));
+            }
+        }
     }
 
     #[test]

@@ -1,9 +1,6 @@
 //! Counts memory other than pages against the memory limit, before that memory is allocated.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
-};
+use std::sync::Arc;
 
 use snapsync_common::Result;
 
@@ -13,18 +10,18 @@ use super::PagePool;
 /// documented margin above the limit has room for it.
 const UNCOUNTED_SCRATCH_BYTES: u64 = 5 << 20;
 
-/// Bytes that count against the limit until this is dropped. One thread at a time may change it.
+/// Bytes that count against the limit until this is dropped.
 #[derive(Debug)]
 pub(super) struct Reservation {
     pool: Arc<PagePool>,
-    bytes: AtomicU64,
+    bytes: u64,
 }
 
 impl Reservation {
     /// Reserves `bytes`. Fails if they do not fit within the limit.
     pub(super) fn new(pool: &Arc<PagePool>, bytes: u64) -> Result<Self> {
         pool.resize_reservation(0, bytes)?;
-        Ok(Self { pool: pool.clone(), bytes: AtomicU64::new(bytes) })
+        Ok(Self { pool: pool.clone(), bytes })
     }
 
     /// Reserves scratch space, which a load needs only while it runs. Returns `None` if the amount
@@ -33,23 +30,11 @@ impl Reservation {
         let counted_bytes = bytes.saturating_sub(UNCOUNTED_SCRATCH_BYTES);
         (counted_bytes > 0).then(|| Self::new(pool, counted_bytes)).transpose()
     }
-
-    pub(super) fn bytes(&self) -> u64 {
-        self.bytes.load(Relaxed)
-    }
-
-    /// Moves bytes from `other` to this reservation, until it has `total` or `other` has none. The
-    /// pool's total stays the same, so this cannot fail.
-    pub(super) fn take_from(&self, other: &Self, total: u64) {
-        let moved = total.saturating_sub(self.bytes()).min(other.bytes());
-        other.bytes.fetch_sub(moved, Relaxed);
-        self.bytes.fetch_add(moved, Relaxed);
-    }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
         // A reservation can always shrink.
-        let _ = self.pool.resize_reservation(self.bytes(), 0);
+        let _ = self.pool.resize_reservation(self.bytes, 0);
     }
 }

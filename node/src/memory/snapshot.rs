@@ -5,12 +5,18 @@ use std::{borrow::Cow, sync::Arc};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use snapsync_common::{
-    KeyHash, LoadedVersion, PageTable, Version, VersionId,
+    KeyHash, LoadedVersion, PageTable, ShortHash, Version, VersionId,
     format::{Entry, Manifest, Page},
     runtime::yield_cpu,
 };
 
-use super::{PagePool, index::Index, listings::Listings, reservation::Reservation};
+use super::{
+    PagePool,
+    index::{Index, Update},
+    listings::Listings,
+    projection::project,
+    reservation::Reservation,
+};
 
 /// An index is built again, instead of updated, if more than one in this many records changed.
 const INDEX_REBUILD_DIVISOR: u64 = 4;
@@ -22,18 +28,13 @@ const INDEX_REBUILD_DIVISOR: u64 = 4;
 #[derive(Debug)]
 pub struct Snapshot {
     pub(crate) loaded: LoadedVersion,
-    indexes: Vec<Index>,
+    pub(super) indexes: Vec<Index>,
     pub(super) listings: Mutex<Listings>,
 }
 
 /// A record of a [`Snapshot`]. Its value is decoded only when you ask for it.
 #[derive(Clone, Copy, Debug)]
 pub struct Record<'a>(pub(crate) Entry<'a>);
-
-/// The version has no index on the requested field.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("this version has no such index; it has [{0}]")]
-pub struct NoSuchIndex(String);
 
 impl<'a> Record<'a> {
     /// Returns the record's key.
@@ -47,6 +48,13 @@ impl<'a> Record<'a> {
         self.0.value()
     }
 
+    /// Returns the record's JSON with only the given fields, such as `["name", "address.city"]`.
+    ///
+    /// The nesting and the order stay as they are. A field that the record lacks is left out.
+    pub fn select(&self, fields: &[&str]) -> Vec<u8> {
+        project(&self.to_vec(), fields)
+    }
+
     /// Deserializes the record's JSON into your own type.
     pub fn parse<T: DeserializeOwned>(&self) -> serde_json::Result<T> {
         serde_json::from_slice(&self.to_vec())
@@ -57,38 +65,48 @@ impl Snapshot {
     /// Creates a snapshot, and builds the indexes that its manifest lists. Fails if they do not fit
     /// in `pool`, beside those of the other versions.
     ///
-    /// If `previous` has an index on the same field, only the changed records are indexed.
+    /// If `previous` has the same index, only the changed records are indexed. `changed_keys` saves
+    /// comparing the two versions, if the caller knows them.
     pub(crate) fn build(
         loaded: LoadedVersion,
         previous: Option<&Self>,
+        changed_keys: Option<&[KeyHash]>,
         pool: &Arc<PagePool>,
     ) -> snapsync_common::Result<Self> {
-        let table = loaded.table();
-        // All indexes need the same list of changed keys, so it is computed at most once.
+        let new = loaded.table();
+        // All indexes need the same list of changed records, so it is computed at most once.
         let mut changed = None;
         let mut indexes = Vec::new();
-        for field in loaded.manifest().settings.indexes.all() {
+        for spec in loaded.manifest().settings.indexes.all() {
             if let Some(previous) = previous
-                && let Ok(previous_index) = previous.index(field.as_str())
+                && let Some(index) = previous.indexes.iter().find(|index| *index.spec == *spec)
+                && let old = previous.table()
+                && let Some(changed) =
+                    changed.get_or_insert_with(|| changed_records_if_few(old, new, changed_keys))
             {
-                let old = previous.table();
-                let changed_pages = table.pages_not_in([old]).chain(old.pages_not_in([table]));
-                let _scratch = reserve_for_decoding(changed_pages, pool)?;
-                if let Some(keys) = changed.get_or_insert_with(|| changed_keys_if_few(old, table)) {
-                    indexes.push(previous_index.updated(old, table, keys, pool)?);
-                    continue;
-                }
+                let changed_pages =
+                    changed.iter().flat_map(|&hash| [old, new].map(|table| table.page_of(hash)));
+                let _scratch = reserve_for_decoding(changed_pages.flatten(), pool)?;
+                indexes.push(index.updated(Update { old, new, changed }, pool)?);
+            } else {
+                let _scratch = reserve_for_decoding(new.pages().map(|(_, page)| page), pool)?;
+                indexes.push(Index::build(spec, new, pool)?);
             }
-            let _scratch = reserve_for_decoding(table.pages().map(|(_, page)| page), pool)?;
-            indexes.push(Index::build(field, table, pool)?);
         }
         Ok(Self { loaded, indexes, listings: Mutex::default() })
+    }
+
+    /// Returns the same version on `table`, which must have the same records in other pages.
+    pub(crate) fn with_table(&self, table: PageTable) -> Self {
+        let loaded = LoadedVersion::new(self.manifest().clone(), table)
+            .expect("the table has the same records");
+        Self { loaded, indexes: self.indexes.clone(), listings: Mutex::default() }
     }
 
     /// Does the same as [`Self::build`], without a memory limit.
     #[cfg(test)]
     pub(crate) fn new(loaded: LoadedVersion, previous: Option<&Self>) -> Self {
-        Self::build(loaded, previous, &Arc::new(PagePool::new(None))).unwrap()
+        Self::build(loaded, previous, None, &Arc::new(PagePool::new(None))).unwrap()
     }
 
     /// Returns the version's number. Numbers increase, with gaps.
@@ -113,17 +131,6 @@ impl Snapshot {
         self.table().entries_after(None).map(Record)
     }
 
-    /// Returns the records in which `field` has `value`. The field must be indexed or unique.
-    ///
-    /// Write a number or a boolean exactly as the record has it, such as `"7.50"` or `"true"`.
-    pub fn find<'a>(
-        &'a self,
-        field: &str,
-        value: &'a str,
-    ) -> Result<impl Iterator<Item = Record<'a>> + use<'a>, NoSuchIndex> {
-        Ok(self.index(field)?.find(self.table(), value, None).map(Record))
-    }
-
     /// Returns the version's number and digest.
     #[doc(hidden)]
     #[inline]
@@ -143,24 +150,6 @@ impl Snapshot {
         self.loaded.manifest()
     }
 
-    pub(crate) fn index(&self, field: &str) -> Result<&Index, NoSuchIndex> {
-        if let Some(index) = self.indexes.iter().find(|index| index.field.as_str() == field) {
-            return Ok(index);
-        }
-        let fields: Vec<_> = self.indexes.iter().map(|index| index.field.as_str()).collect();
-        Err(NoSuchIndex(fields.join(", ")))
-    }
-
-    /// Takes over the reservations for the parts of the indexes that this version shares with
-    /// `other`, so that those parts still count after `other` is freed.
-    pub(super) fn take_over_shared_memory(&self, other: &Self) {
-        for index in &self.indexes {
-            if let Ok(other_index) = other.index(index.field.as_str()) {
-                index.take_over_shared_memory(other_index);
-            }
-        }
-    }
-
     /// Returns true if this version is a tombstone.
     pub(crate) fn is_deleted(&self) -> bool {
         self.manifest().controls.deleted
@@ -178,6 +167,10 @@ fn reserve_for_decoding<'a>(
     pages: impl Iterator<Item = &'a Page>,
     pool: &Arc<PagePool>,
 ) -> snapsync_common::Result<Option<Reservation>> {
+    // Looking at each page takes time, which is only worth it if there is a limit.
+    if !pool.has_limit() {
+        return Ok(None);
+    }
     let mut largest_bytes = 0;
     let mut total_bytes = 0;
     for page in pages {
@@ -189,19 +182,28 @@ fn reserve_for_decoding<'a>(
     Reservation::for_scratch(pool, total_bytes.min(largest_bytes * values_at_once))
 }
 
-/// Returns the hash of each key that was added, changed or removed between two tables.
+/// Returns the hash of each record that was added, changed or removed between two tables, sorted.
 ///
 /// Returns `None` if there are so many that the indexes should be built again.
-fn changed_keys_if_few(old: &PageTable, new: &PageTable) -> Option<Vec<KeyHash>> {
-    let mut keys = Vec::new();
-    for change in new.changes_since(old) {
-        yield_cpu();
-        if keys.len() as u64 == new.records() / INDEX_REBUILD_DIVISOR {
-            return None;
+fn changed_records_if_few(
+    old: &PageTable,
+    new: &PageTable,
+    known_keys: Option<&[KeyHash]>,
+) -> Option<Vec<ShortHash>> {
+    let max_count = (new.records() / INDEX_REBUILD_DIVISOR) as usize;
+    let mut hashes: Vec<_> = match known_keys {
+        Some(keys) => keys.iter().take(max_count + 1).map(|key| key.short()).collect(),
+        None => {
+            let changes = new.changes_since(old).take(max_count + 1).inspect(|_| yield_cpu());
+            changes.map(|change| KeyHash::of(change.key()).short()).collect()
         }
-        keys.push(KeyHash::of(change.key()));
+    };
+    if hashes.len() > max_count {
+        return None;
     }
-    Some(keys)
+    hashes.sort_unstable();
+    hashes.dedup();
+    Some(hashes)
 }
 
 #[cfg(test)]

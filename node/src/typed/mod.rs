@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use snapsync_common::Version;
 
 use self::cache::ParsedRecords;
-use crate::{NoSuchIndex, Node, Snapshot, Unserved};
+use crate::{NoSuchIndex, Node, Query, QueryError, Snapshot, Unserved};
 
 /// A dataset whose records are read as `T`. [`Node::typed`] creates it.
 ///
@@ -36,6 +36,9 @@ pub enum TypedError {
     /// The node cannot serve the dataset.
     #[error(transparent)]
     Unserved(#[from] Unserved),
+    /// The index cannot answer the query.
+    #[error(transparent)]
+    Query(#[from] QueryError),
     /// A record does not fit the type. Other records can still be read.
     #[error("the record {key:?} does not fit the type: {cause}")]
     #[non_exhaustive]
@@ -115,6 +118,22 @@ impl<T: DeserializeOwned + Send + Sync + 'static> TypedSnapshot<T> {
     /// Returns every record, in the order of the keys' hashes. They all pass through the cache.
     pub fn iter(&self) -> impl Iterator<Item = Result<Arc<T>, TypedError>> {
         self.snapshot.iter().map(|record| self.cache.get_or_parse(record))
+    }
+
+    /// Returns the records that match `query`, as [`Snapshot::query`] does.
+    pub fn query<'a>(
+        &'a self,
+        query: &Query,
+    ) -> Result<impl Iterator<Item = Result<Arc<T>, TypedError>> + use<'a, T>, QueryError> {
+        Ok(self.snapshot.query(query)?.map(|record| self.cache.get_or_parse(record)))
+    }
+
+    /// Returns the record in which the unique `field` has `value`.
+    pub fn get_by(&self, field: &str, value: &str) -> Result<Option<Arc<T>>, TypedError> {
+        self.snapshot
+            .get_by(field, value)?
+            .map(|record| self.cache.get_or_parse(record))
+            .transpose()
     }
 
     /// Returns the records in which `field` has `value`, as [`Snapshot::find`] does.

@@ -9,7 +9,7 @@ use std::{
 use serde::Deserialize;
 use snapsync_collector::{KeepSection, sql::Server};
 use snapsync_common::{
-    DatasetName, Field,
+    DatasetName, FieldList,
     config::{duration, one_or_many},
     format::{Indexes, Settings},
     store::RedisUrl,
@@ -50,8 +50,9 @@ struct TargetSection {
     #[serde(default, deserialize_with = "one_or_many")]
     sql: Vec<String>,
     keep: Option<KeepSection>,
-    indexes: Option<Vec<Field>>,
-    unique: Option<Vec<Field>>,
+    indexes: Option<Vec<FieldList>>,
+    unique: Option<Vec<FieldList>>,
+    ordered: Option<Vec<FieldList>>,
     keys: Option<Vec<KeyTemplate>>,
     #[serde(default, deserialize_with = "duration::read")]
     again_after: Option<Duration>,
@@ -94,6 +95,7 @@ impl TargetSection {
         check_key(kind, "keep", &self.keep, &["dataset"])?;
         check_key(kind, "indexes", &self.indexes, &["dataset"])?;
         check_key(kind, "unique", &self.unique, &["dataset"])?;
+        check_key(kind, "ordered", &self.ordered, &["dataset"])?;
         check_key(kind, "keys", &self.keys, &["invalidate"])?;
         check_key(kind, "again_after", &self.again_after, &["invalidate"])?;
         check_key(kind, "hash", &self.hash, &["mirror"])?;
@@ -109,8 +111,11 @@ impl TargetSection {
 
     fn into_dataset(self, name: String) -> Result<TargetConfig, String> {
         let keep = self.keep.unwrap_or_default().try_into()?;
-        let indexes =
-            Indexes::new(self.indexes.unwrap_or_default(), self.unique.unwrap_or_default())?;
+        let indexes = Indexes::new(
+            &self.indexes.unwrap_or_default(),
+            &self.unique.unwrap_or_default(),
+            &self.ordered.unwrap_or_default(),
+        )?;
         let name = DatasetName::try_from(name).map_err(|error| error.to_string())?;
         Ok(TargetConfig::Dataset(name, Settings { keep, indexes, mirror: None }))
     }

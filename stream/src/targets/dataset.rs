@@ -10,7 +10,7 @@ use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 use snapsync_collector::{IncrementalPublisher, Limits, PublishError};
 use snapsync_common::{
     DatasetName, Digest, History, LoadPath, LoadedVersion, PageTable, Version,
-    format::{Document, Entry, Settings, delta::Delta},
+    format::{Document, Entry, Indexes, Settings, delta::Delta},
     load::load_uncached,
     store::VersionSource,
 };
@@ -36,6 +36,7 @@ pub(super) struct DatasetTarget {
     name: DatasetName,
     capabilities: TargetCapabilities,
     limits: Limits,
+    indexes: Indexes,
     state: Mutex<PublishState>,
     /// The digest of the head. It has its own lock, so that it can be read during a publish.
     state_token: parking_lot::Mutex<Option<String>>,
@@ -83,6 +84,7 @@ impl DatasetTarget {
         owner: String,
         settings: Settings,
     ) -> Self {
+        let indexes = settings.indexes.clone();
         let publisher = IncrementalPublisher::new(
             context.publish_context.clone(),
             name.clone(),
@@ -104,6 +106,7 @@ impl DatasetTarget {
                 ..TargetCapabilities::KEY_VALUE
             },
             limits: Limits::default(),
+            indexes,
             state: Mutex::new(state),
             state_token: parking_lot::Mutex::new(None),
         }
@@ -130,12 +133,16 @@ impl DatasetTarget {
         *self.state_token.lock() = state.head.as_ref().map(|head| head.id().digest.to_string());
     }
 
-    /// Returns true if a dataset can store the mutation's key and record.
-    fn is_within_limits(&self, mutation: &Mutation<'_>) -> bool {
+    /// Fails, with the cause, if the dataset cannot store or index the mutation's key and record.
+    fn check_mutation(&self, mutation: &Mutation<'_>) -> Result<(), String> {
         let key_bytes = mutation.key.len() as u64;
         let record_bytes = mutation.json.as_deref().map_or(0, str::len) as u64;
-        (1..=self.limits.key.as_u64()).contains(&key_bytes)
-            && record_bytes <= self.limits.record.as_u64()
+        if !(1..=self.limits.key.as_u64()).contains(&key_bytes)
+            || record_bytes > self.limits.record.as_u64()
+        {
+            return Err("a key must have 1 to 1024 bytes, and a record at most 8 MiB".into());
+        }
+        mutation.json.as_deref().map_or(Ok(()), |json| self.indexes.check(json.as_bytes()))
     }
 }
 
@@ -236,11 +243,7 @@ impl Target for DatasetTarget {
 
     async fn write(&self, batch: WriteBatch<'_>) -> Result<Vec<KeyError>> {
         let WriteBatch { mut mutations, phase, checkpoint, position_after } = batch;
-        let key_errors = remove_invalid(
-            &mut mutations,
-            |mutation| self.is_within_limits(mutation),
-            "a key must have 1 to 1024 bytes, and a record at most 8 MiB",
-        );
+        let key_errors = remove_invalid(&mut mutations, |mutation| self.check_mutation(mutation));
         let mut state = self.state.lock().await;
         state.ensure_open().await?;
         state.add_pending(&mutations, phase);

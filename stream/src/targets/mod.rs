@@ -228,15 +228,16 @@ impl KeyError {
 /// An invalid delete is not an error, because the target cannot have that key.
 fn remove_invalid(
     mutations: &mut Vec<Mutation<'_>>,
-    is_valid: impl Fn(&Mutation<'_>) -> bool,
-    cause: &str,
+    check: impl Fn(&Mutation<'_>) -> Result<(), String>,
 ) -> Vec<KeyError> {
     let mut key_errors = Vec::new();
-    for invalid in mutations.extract_if(.., |mutation| !is_valid(mutation)) {
-        if invalid.json.is_some() {
-            key_errors.push(KeyError::permanent(invalid.key, cause));
+    mutations.retain(|mutation| {
+        let Err(cause) = check(mutation) else { return true };
+        if mutation.json.is_some() {
+            key_errors.push(KeyError::permanent(mutation.key, cause));
         }
-    }
+        false
+    });
     key_errors
 }
 

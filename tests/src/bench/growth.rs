@@ -1,4 +1,4 @@
-//! Measures how snapsync's costs grow with time, with indexes and with the number of records.
+//! Measures how snapsync's costs grow with time, and with the number of records.
 
 use super::{
     Bench,
@@ -8,22 +8,6 @@ use super::{
     timing::wait_until_served,
     workload::{FILE, Shape, Workload},
 };
-
-/// Measures a node's memory over time, and the cost of two indexes.
-pub(super) async fn measure_memory(bench: &Bench) {
-    measure_node_memory(bench).await;
-
-    for (side, flags) in [(Side::Baseline, ""), (Side::Snapsync, "--index category --unique id")] {
-        let recorder = Recorder {
-            report: &bench.report,
-            prefix: "No index, and two: ",
-            side,
-            rows: MAIN_ROWS,
-        };
-        let workload = Workload::write(&bench.env, &Shape::Catalog(bench.records));
-        lifecycle::measure_snapsync(bench, workload, flags, &recorder).await;
-    }
-}
 
 /// Compares snapsync with itself at ten times the records.
 pub(super) async fn measure_scale(bench: &Bench) {
@@ -37,7 +21,7 @@ pub(super) async fn measure_scale(bench: &Bench) {
 }
 
 /// Measures a node's memory after it starts, while it loads a snapshot, and after many deltas.
-async fn measure_node_memory(bench: &Bench) {
+pub(super) async fn measure_memory(bench: &Bench) {
     let Bench { env, report, .. } = bench;
     let mut workload = Workload::write(env, &Shape::Catalog(bench.records));
     bench.empty_redis().await;
@@ -64,6 +48,7 @@ async fn measure_node_memory(bench: &Bench) {
     drop(node);
 
     let node = env.start_node("--name one").await.wait_until_ready().await;
+    let fresh_memory = node.process.memory_when_idle().await;
     let deltas = bench.scaled(100);
     for _ in 0..deltas {
         workload.change_one_percent();
@@ -71,8 +56,8 @@ async fn measure_node_memory(bench: &Bench) {
         wait_until_served(&node.process, commit.version).await;
     }
     report.add_pair(
-        &format!("Raw size, and node memory after {deltas} deltas of 1%"),
-        raw_size,
+        &format!("Node memory when fresh, and after {deltas} deltas of 1%"),
+        Bytes(fresh_memory),
         Bytes(node.process.memory_when_idle().await),
     );
 }

@@ -5,7 +5,7 @@
 //! - `lifecycle`: the parts `catalog` and `shapes`.
 //! - `growth`: the parts `memory` and `scale`.
 //! - `clients`, with `feed` and `typed`: the part `clients`.
-//! - `reads`, `fleet`, `sql`, `streams`, `tenants` and `verify`: the part of the same name.
+//! - `indexes`, `reads`, `fleet`, `sql`, `streams`, `tenants` and `verify`: the part of the same name.
 //!
 //! The other files support them:
 //!
@@ -23,6 +23,7 @@ mod collector;
 mod feed;
 mod fleet;
 mod growth;
+mod indexes;
 mod lifecycle;
 mod plain;
 mod reads;
@@ -82,8 +83,10 @@ pub struct Options {
 enum Part {
     /// Publishing, starting and following
     Catalog,
-    /// Memory over time, and indexes
+    /// Memory over time
     Memory,
+    /// What indexes cost, and ordered queries
+    Indexes,
     /// In-process and HTTP reads
     Reads,
     /// The client libraries, the change feed, and Rust's typed view
@@ -145,6 +148,7 @@ pub async fn run(program: &Path, options: &Options) {
         match part {
             Part::Catalog => lifecycle::compare(&bench, "", &Shape::Catalog(bench.records)).await,
             Part::Memory => growth::measure_memory(&bench).await,
+            Part::Indexes => indexes::measure(&bench).await,
             Part::Reads => reads::measure(&bench).await,
             Part::Clients => clients::measure(&bench).await,
             Part::Scale => growth::measure_scale(&bench).await,

@@ -13,6 +13,12 @@ pub trait PageCache: Send + Sync {
     /// Adds a new page. Fails if there is no room for it.
     fn insert(&self, page: &Page) -> Result<()>;
 
+    /// Returns true if large deltas may make patched pages, because the cache's owner
+    /// [folds](super::PageTable::fold_some_patches) them later.
+    fn accepts_patches(&self) -> bool {
+        false
+    }
+
     /// Reserves `bytes` for buffers that a load is about to allocate. Fails if there is no room.
     fn reserve_scratch(&self, _bytes: usize) -> Result<ScratchGuard> {
         Ok(None)

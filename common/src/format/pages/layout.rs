@@ -19,19 +19,25 @@ pub(super) struct Row<'a> {
     pub(super) tag: u8,
     pub(super) key: &'a [u8],
     pub(super) encoded_value: Cow<'a, [u8]>,
+    /// The row's index in the page that it is copied from, if it is.
+    pub(super) old_index: Option<usize>,
 }
 
 impl Row<'_> {
-    fn size(&self) -> usize {
+    pub(super) fn size(&self) -> usize {
         KEY_LENGTH_BYTES + self.key.len() + self.encoded_value.len()
     }
 }
 
+/// Returns the size of a page that contains `rows`.
+pub(super) fn page_size(rows: &[Row<'_>]) -> usize {
+    let header_bytes = COUNT_BYTES + (TAG_BYTES + END_BYTES) * rows.len();
+    header_bytes + rows.iter().map(Row::size).sum::<usize>()
+}
+
 /// Returns the bytes of a page that contains `rows`.
 pub(super) fn write_rows(rows: &[Row<'_>]) -> Vec<u8> {
-    let header_bytes = COUNT_BYTES + (TAG_BYTES + END_BYTES) * rows.len();
-    let row_bytes: usize = rows.iter().map(Row::size).sum();
-    let mut bytes = Vec::with_capacity(header_bytes + row_bytes);
+    let mut bytes = Vec::with_capacity(page_size(rows));
     bytes.extend((rows.len() as u32).to_le_bytes());
     bytes.extend(rows.iter().map(|row| row.tag));
     let mut end = 0;

@@ -4,6 +4,7 @@
 //! - `diff`: the records that differ between two tables.
 //! - `cache`: lets versions share the pages that they have in common.
 //! - `page`: builds, checks and searches one page.
+//! - `patch`: a page that shares its unchanged rows with the page that it replaces.
 //! - `layout`: the bytes of a page.
 //! - `symbols`: compresses the values in a page with FSST.
 //! - `training`: chooses the FSST symbols.
@@ -12,6 +13,7 @@ mod cache;
 mod diff;
 mod layout;
 mod page;
+mod patch;
 mod symbols;
 mod table;
 mod training;

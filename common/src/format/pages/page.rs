@@ -6,7 +6,8 @@ use triomphe::HeaderSlice;
 
 use super::{
     SymbolTable, ValueEncoder,
-    layout::{PageParts, Row, write_rows},
+    layout::{PageParts, Row, page_size, write_rows},
+    patch::Patch,
 };
 use crate::{Change, Digest, Error, KeyHash, Record, Result};
 
@@ -29,6 +30,8 @@ struct PageHeader {
     digest: Digest,
     raw_bytes: u64,
     symbols: Arc<SymbolTable>,
+    /// Only set in a page that has not been folded yet.
+    patch: Option<Box<Patch>>,
 }
 
 /// Pages are equal if their records are, even if they are encoded with different symbols.
@@ -102,7 +105,12 @@ impl Page {
         for (record, end) in records.iter().zip(ends) {
             let end = end as usize;
             let encoded_value = Cow::Borrowed(&encoded[start..end]);
-            rows.push(Row { tag: record.hash.tag(), key: record.key, encoded_value });
+            rows.push(Row {
+                tag: record.hash.tag(),
+                key: record.key,
+                encoded_value,
+                old_index: None,
+            });
             start = end;
         }
         let raw_sizes = records.iter().map(|record| (record.key.len() + record.value.len()) as u64);
@@ -110,6 +118,7 @@ impl Page {
             digest: records.iter().map(|record| record.digest).sum(),
             raw_bytes: raw_sizes.sum(),
             symbols: encoder.symbols().clone(),
+            patch: None,
         };
         Self::new(header, &write_rows(&rows))
     }
@@ -138,15 +147,19 @@ impl Page {
             raw_bytes += (key.len() + value_bytes) as u64;
             previous = Some((hash, key));
         }
-        Ok(Self::new(PageHeader { digest, raw_bytes, symbols: symbols.clone() }, bytes))
+        Ok(Self::new(
+            PageHeader { digest, raw_bytes, symbols: symbols.clone(), patch: None },
+            bytes,
+        ))
     }
 
     /// Returns `old` with `changes` applied, or `None` if no record is left. The changes must be in
-    /// hash order.
+    /// hash order. If `may_patch`, the result may share its unchanged rows with `old`.
     pub(super) fn merge(
         old: Option<&Self>,
         changes: &[Change<'_>],
         encoder: &ValueEncoder,
+        may_patch: bool,
     ) -> Option<Self> {
         let mut digest = old.map(Self::digest).unwrap_or_default();
         let mut raw_bytes = old.map_or(0, Self::raw_bytes);
@@ -170,15 +183,35 @@ impl Page {
                 digest = digest + change.hash.digest(value);
                 raw_bytes += (change.key.len() + value.len()) as u64;
                 let encoded_value = Cow::Owned(encoder.encode(value));
-                rows.push(Row { tag: change.hash.tag(), key: change.key, encoded_value });
+                rows.push(Row {
+                    tag: change.hash.tag(),
+                    key: change.key,
+                    encoded_value,
+                    old_index: None,
+                });
             }
         }
         rows.extend(old_rows);
         if rows.is_empty() {
             return None;
         }
-        let header = PageHeader { digest, raw_bytes, symbols: encoder.symbols().clone() };
-        Some(Self::new(header, &write_rows(&rows)))
+        let symbols = encoder.symbols().clone();
+        let base =
+            old.filter(|old| may_patch && !old.is_patched() && old.0.header.symbols == symbols);
+        let folded_size = page_size(&rows);
+        let patch = base.and_then(|base| Patch::new(base, &mut rows, folded_size)).map(Box::new);
+        Some(Self::new(PageHeader { digest, raw_bytes, symbols, patch }, &write_rows(&rows)))
+    }
+
+    /// Returns an ordinary page with the same records.
+    pub(super) fn folded(&self) -> Self {
+        let PageHeader { digest, raw_bytes, ref symbols, .. } = self.0.header;
+        let header = PageHeader { digest, raw_bytes, symbols: symbols.clone(), patch: None };
+        Self::new(header, &write_rows(&self.stored_rows().collect::<Vec<_>>()))
+    }
+
+    pub(super) fn is_patched(&self) -> bool {
+        self.0.header.patch.is_some()
     }
 
     /// Returns about how much memory [`Self::merge`] allocates. It decodes the replaced values and
@@ -195,19 +228,25 @@ impl Page {
     /// A page that was reused from an older snapshot has other symbols, so it is encoded again.
     fn rows<'a>(&'a self, encoder: &ValueEncoder) -> impl Iterator<Item = Row<'a>> {
         let has_same_symbols = self.0.header.symbols == *encoder.symbols();
-        self.entries().zip(self.layout().tags).map(move |(entry, &tag)| {
-            let encoded_value = if has_same_symbols {
-                Cow::Borrowed(entry.encoded_value)
-            } else {
-                Cow::Owned(encoder.encode(&entry.value()))
-            };
-            Row { tag, key: entry.key, encoded_value }
+        self.stored_rows().map(move |row| {
+            if has_same_symbols {
+                return row;
+            }
+            let value = self.0.header.symbols.decode(&row.encoded_value);
+            Row { encoded_value: Cow::Owned(encoder.encode(&value)), ..row }
+        })
+    }
+
+    fn stored_rows(&self) -> impl Iterator<Item = Row<'_>> {
+        self.entries().zip(self.layout().tags).enumerate().map(|(index, (entry, &tag))| {
+            let encoded_value = Cow::Borrowed(entry.encoded_value);
+            Row { tag, key: entry.key, encoded_value, old_index: Some(index) }
         })
     }
 
     /// Returns the stored form, with the values encoded with the symbols of `encoder`.
     pub(crate) fn encode(&self, encoder: &ValueEncoder) -> Cow<'_, [u8]> {
-        if self.0.header.symbols == *encoder.symbols() {
+        if self.0.header.symbols == *encoder.symbols() && !self.is_patched() {
             return Cow::Borrowed(&self.0.slice);
         }
         let rows: Vec<_> = self.rows(encoder).collect();
@@ -220,7 +259,7 @@ impl Page {
     /// at the same time as the tags makes a read of a large dataset a quarter faster.
     #[inline]
     pub(super) fn prefetch(&self, position: u16) {
-        let estimated_offset = (self.size() * usize::from(position)) >> u16::BITS;
+        let estimated_offset = (self.0.slice.len() * usize::from(position)) >> u16::BITS;
         let start = estimated_offset.saturating_sub(PREFETCH_LINES_BEFORE * CACHE_LINE_BYTES);
         let one_byte_per_line =
             self.0.slice[start..].iter().step_by(CACHE_LINE_BYTES).take(PREFETCH_LINES);
@@ -237,12 +276,10 @@ impl Page {
             .find(|entry| entry.key == key)
     }
 
-    /// Returns the records whose keys have this hash.
-    pub(super) fn with_hash(&self, hash: KeyHash) -> impl Iterator<Item = Entry<'_>> {
+    /// Returns the records whose keys have the same tag as `hash`.
+    pub(super) fn with_tag_of(&self, hash: KeyHash) -> impl Iterator<Item = Entry<'_>> {
         let layout = self.layout();
-        memchr::memchr_iter(hash.tag(), layout.tags)
-            .map(move |index| self.entry(layout, index))
-            .filter(move |entry| KeyHash::of(entry.key) == hash)
+        memchr::memchr_iter(hash.tag(), layout.tags).map(move |index| self.entry(layout, index))
     }
 
     /// Returns every record, in hash order. A page has at least one.
@@ -261,9 +298,9 @@ impl Page {
         self.0.header.raw_bytes
     }
 
-    /// Returns the size of the page's bytes in memory.
+    /// Returns the size of the page's bytes in memory. For a patched page, that is once it is folded.
     pub fn size(&self) -> usize {
-        self.0.slice.len()
+        self.0.header.patch.as_ref().map_or(self.0.slice.len(), |patch| patch.folded_size)
     }
 
     #[inline]
@@ -273,7 +310,14 @@ impl Page {
 
     #[inline]
     fn entry<'a>(&'a self, layout: PageParts<'a>, index: usize) -> Entry<'a> {
-        let (key, encoded_value) = layout.row(index).expect("a page is checked when it is made");
+        let row = if let Some(patch) = &self.0.header.patch
+            && let Some(base_index) = patch.base_index(index)
+        {
+            patch.base.layout().row(base_index)
+        } else {
+            layout.row(index)
+        };
+        let (key, encoded_value) = row.expect("a page is checked when it is made");
         Entry { key, encoded_value, symbols: &self.0.header.symbols }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use super::{Entry, Page, PageCache, SymbolTable, ValueEncoder};
-use crate::{Change, Digest, KeyHash, Result, runtime::yield_cpu};
+use crate::{Change, Digest, KeyHash, Result, ShortHash, runtime::yield_cpu};
 
 /// Applying a delta copies the list of chunks, and only those chunks that the delta changes.
 const PAGES_PER_CHUNK: usize = 256;
@@ -15,15 +15,22 @@ const MAX_MEAN_PAGE_BYTES: u64 = 8 << 10;
 const MAX_MEAN_PAGE_RECORDS: u64 = 64;
 /// The fewest chunks that one thread rewrites when a delta is applied.
 const MIN_CHUNKS_PER_THREAD: usize = 8;
+/// Fewer changes than this leave so few holes in the heap that patches are not worth their folding.
+const MIN_CHANGES_FOR_PATCHES: usize = 256;
+/// About how many patched pages one step folds.
+const PATCHES_PER_FOLD: usize = 512;
 
 /// A group of consecutive pages, which tables share. An empty page is `None`.
 #[derive(Clone, Debug)]
-struct PageChunk(Arc<[Option<Page>]>);
+struct PageChunk {
+    slots: Arc<[Option<Page>]>,
+    patch_count: usize,
+}
 
 impl Drop for PageChunk {
     fn drop(&mut self) {
         // Freeing a whole table without yielding would keep reads waiting for milliseconds.
-        if Arc::strong_count(&self.0) == 1 {
+        if Arc::strong_count(&self.slots) == 1 {
             yield_cpu();
         }
     }
@@ -74,7 +81,10 @@ impl PageTable {
             .fold(PageTotals::default(), |sum, page| sum.plus(PageTotals::of(page)));
         let chunks = slots
             .chunks_mut(PAGES_PER_CHUNK)
-            .map(|slots| PageChunk(slots.iter_mut().map(Option::take).collect()))
+            .map(|slots| PageChunk {
+                patch_count: slots.iter().flatten().filter(|page| page.is_patched()).count(),
+                slots: slots.iter_mut().map(Option::take).collect(),
+            })
             .collect();
         Self { bits, symbols, chunks, totals }
     }
@@ -90,7 +100,20 @@ impl PageTable {
 
     /// Returns the records whose keys have this hash. There is very rarely more than one.
     pub fn with_hash(&self, hash: KeyHash) -> impl Iterator<Item = Entry<'_>> {
-        self.page(hash.page_index(self.bits)).into_iter().flat_map(move |page| page.with_hash(hash))
+        self.with_page_and_tag_of(hash).filter(move |entry| KeyHash::of(entry.key) == hash)
+    }
+
+    /// Returns the records whose keys have this short hash. There is rarely more than one.
+    pub fn with_short_hash(&self, hash: ShortHash) -> impl Iterator<Item = Entry<'_>> {
+        let candidates = self.with_page_and_tag_of(hash.to_key_hash());
+        candidates.filter(move |entry| KeyHash::of(entry.key).short() == hash)
+    }
+
+    fn with_page_and_tag_of(&self, hash: KeyHash) -> impl Iterator<Item = Entry<'_>> {
+        self.page(hash.page_index(self.bits)).into_iter().flat_map(move |page| {
+            page.prefetch(hash.position_in_page(self.bits));
+            page.with_tag_of(hash)
+        })
     }
 
     /// Returns the records that come after `key` in hash order, or all records if there is no key.
@@ -103,10 +126,15 @@ impl PageTable {
             .skip_while(move |entry| Some(entry.sort_key()) <= start)
     }
 
+    /// Returns the page that has the records with this hash, unless it is empty.
+    pub fn page_of(&self, hash: ShortHash) -> Option<&Page> {
+        self.page(hash.to_key_hash().page_index(self.bits))
+    }
+
     /// Returns the page at `index`, unless it is empty.
     #[inline]
     pub fn page(&self, index: usize) -> Option<&Page> {
-        self.chunks[index / PAGES_PER_CHUNK].0[index % PAGES_PER_CHUNK].as_ref()
+        self.chunks[index / PAGES_PER_CHUNK].slots[index % PAGES_PER_CHUNK].as_ref()
     }
 
     /// Returns the pages that are not empty, with their indexes.
@@ -117,6 +145,7 @@ impl PageTable {
     /// Returns a new table with `changes` applied. The changes must be in hash order.
     pub fn apply(&self, changes: &[Change<'_>], cache: &dyn PageCache) -> Result<Self> {
         let encoder = ValueEncoder::new(self.symbols.clone());
+        let may_patch = cache.accepts_patches() && changes.len() >= MIN_CHANGES_FOR_PATCHES;
         let changes_by_chunk: Vec<_> =
             changes.chunk_by(|a, b| self.chunk_index(a) == self.chunk_index(b)).collect();
         // Every thread gets an equal share. Each thread has its own heap, which stays as large as
@@ -128,7 +157,7 @@ impl PageTable {
         let rewritten_chunks: Vec<_> = changes_by_chunk
             .par_chunks(chunks_per_thread)
             .flat_map_iter(|share| {
-                share.iter().map(|changes| self.rewrite_chunk(changes, &encoder, cache))
+                share.iter().map(|changes| self.rewrite_chunk(changes, &encoder, may_patch, cache))
             })
             .collect::<Result<_>>()?;
 
@@ -146,26 +175,58 @@ impl PageTable {
         &self,
         changes: &[Change<'_>],
         encoder: &ValueEncoder,
+        may_patch: bool,
         cache: &dyn PageCache,
     ) -> Result<RewrittenChunk> {
         let index = self.chunk_index(&changes[0]);
-        let mut slots = self.chunks[index].0.to_vec();
+        let mut slots = self.chunks[index].slots.to_vec();
+        let mut patch_count = self.chunks[index].patch_count;
         let mut growth = PageTotals::default();
         for page_changes in changes.chunk_by(|a, b| self.page_index(a) == self.page_index(b)) {
             let slot = &mut slots[self.page_index(&page_changes[0]) % PAGES_PER_CHUNK];
             let old_page = slot.take();
             let scratch_bytes = Page::merge_scratch_bytes(old_page.as_ref(), page_changes);
             let _scratch = cache.reserve_scratch(scratch_bytes)?;
-            if let Some(new_page) = Page::merge(old_page.as_ref(), page_changes, encoder) {
+            if let Some(new_page) = Page::merge(old_page.as_ref(), page_changes, encoder, may_patch)
+            {
+                patch_count += usize::from(new_page.is_patched());
                 growth = growth.plus(PageTotals::of(&new_page));
                 cache.insert(&new_page)?;
                 *slot = Some(new_page);
             }
             if let Some(old_page) = old_page {
+                patch_count -= usize::from(old_page.is_patched());
                 growth = growth.minus(PageTotals::of(&old_page));
             }
         }
-        Ok(RewrittenChunk { index, chunk: PageChunk(slots.into()), growth })
+        Ok(RewrittenChunk { index, chunk: PageChunk { slots: slots.into(), patch_count }, growth })
+    }
+
+    /// Returns true if some pages are patches, which keep the pages that they replace in memory.
+    pub fn has_patches(&self) -> bool {
+        self.chunks.iter().any(|chunk| chunk.patch_count > 0)
+    }
+
+    /// Returns a table with the same records, in which some of the patches are ordinary pages.
+    pub fn fold_some_patches(&self, on_new_page: impl Fn(&Page) + Sync) -> Self {
+        let mut chunks = self.chunks.to_vec();
+        let mut patches_taken = 0;
+        let mut taken_chunks = Vec::new();
+        for chunk in chunks.iter_mut().filter(|chunk| chunk.patch_count > 0) {
+            if patches_taken >= PATCHES_PER_FOLD {
+                break;
+            }
+            patches_taken += chunk.patch_count;
+            taken_chunks.push(chunk);
+        }
+        let fold = |slot: &Option<Page>| match slot {
+            Some(page) if page.is_patched() => Some(page.folded()).inspect(&on_new_page),
+            _ => slot.clone(),
+        };
+        taken_chunks.into_par_iter().for_each(|chunk| {
+            *chunk = PageChunk { slots: chunk.slots.iter().map(fold).collect(), patch_count: 0 };
+        });
+        Self { chunks: chunks.into(), ..self.clone() }
     }
 
     fn page_index(&self, change: &Change<'_>) -> usize {
@@ -187,7 +248,7 @@ impl PageTable {
             !others.as_ref().iter().any(|other| other.shares_chunk(*index, chunk))
         });
         let indexed_pages = unshared_chunks
-            .flat_map(|(index, chunk)| (index * PAGES_PER_CHUNK..).zip(chunk.0.iter()))
+            .flat_map(|(index, chunk)| (index * PAGES_PER_CHUNK..).zip(chunk.slots.iter()))
             .filter_map(|(index, slot)| Some((index, slot.as_ref()?)));
         let has_page = |other: &Self, index: usize, page: &Page| {
             if other.bits == self.bits {
@@ -204,7 +265,7 @@ impl PageTable {
     }
 
     fn shares_chunk(&self, index: usize, chunk: &PageChunk) -> bool {
-        self.chunks.get(index).is_some_and(|own| Arc::ptr_eq(&own.0, &chunk.0))
+        self.chunks.get(index).is_some_and(|own| Arc::ptr_eq(&own.slots, &chunk.slots))
     }
 
     /// Returns whether the table has a page with the same records as `page`.

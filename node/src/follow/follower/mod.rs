@@ -122,13 +122,16 @@ impl Follower {
     }
 
     /// Waits until the follower is woken, or until it is time to ask the peers again. Meanwhile,
-    /// it frees the replaced versions whose readers are done.
+    /// it frees the replaced versions whose readers are done, and folds patched pages.
     async fn wait_for_next_attempt(&self, needs_peer: bool) {
         let started = Instant::now();
         while !needs_peer || started.elapsed() < PEER_RETRY_INTERVAL {
             self.release_unused_versions().await;
+            let has_folded = self.fold_some_patches().await;
             let woken = self.dataset.wake_follower.notified();
-            let max_wait = if self.dataset.has_replaced_versions() {
+            let max_wait = if has_folded {
+                Duration::ZERO
+            } else if self.dataset.has_replaced_versions() {
                 RELEASE_INTERVAL
             } else if needs_peer {
                 PEER_RETRY_INTERVAL
@@ -242,7 +245,7 @@ impl Follower {
             result = self.read_path(&snapshot_path).await;
         }
 
-        let LoadResult { version: loaded, base, deltas } = result?;
+        let LoadResult { version: loaded, base, deltas, changed_keys } = result?;
         let loaded_from = match base {
             Some(_) => {
                 // Deltas that follow a snapshot cannot be appended to the disk cache, so they are
@@ -250,7 +253,11 @@ impl Follower {
                 drop(deltas);
                 LoadedFrom::StoreSnapshot
             }
-            None => LoadedFrom::StoreDeltas { manifests: path.deltas.clone(), segments: deltas },
+            None => LoadedFrom::StoreDeltas {
+                manifests: path.deltas.clone(),
+                segments: deltas,
+                changed_keys,
+            },
         };
         if let Err(error) = self.switch_to(loaded, loaded_from, started).await {
             self.release_orphaned_pages().await;

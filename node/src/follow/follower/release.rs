@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use snapsync_common::{PageTable, runtime::offload};
 use tokio::time::{Instant, sleep};
 
-use super::{Follower, RELEASE_INTERVAL};
+use super::{ALWAYS_OFFLOAD, Follower, RELEASE_INTERVAL};
 use crate::Snapshot;
 
 /// How long a load that needs their memory waits for replaced versions to be freed.
@@ -32,6 +32,21 @@ impl Follower {
             sleep(RELEASE_INTERVAL).await;
         }
         has_cleared_log || !affected.is_empty()
+    }
+
+    /// Folds some of the current version's patched pages. Returns false if it has not done so.
+    ///
+    /// It waits until the replaced versions are freed. They keep the patches' bases in memory, so
+    /// folding would only add to that.
+    pub(super) async fn fold_some_patches(&self) -> bool {
+        let Some(current) = self.dataset.current.load_full() else { return false };
+        if !current.table().has_patches() || self.dataset.has_replaced_versions() {
+            return false;
+        }
+        let pages = self.pages.clone();
+        let fold = move || current.with_table(pages.fold_some_patches(current.table()));
+        self.dataset.replace_pages(offload(ALWAYS_OFFLOAD, fold).await);
+        true
     }
 
     /// Frees the replaced versions whose readers are done.

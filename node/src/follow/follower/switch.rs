@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use snapsync_common::{
-    LoadedVersion, Result,
+    KeyHash, LoadedVersion, Result,
     format::{Manifest, Reason, Segment, delta::Delta},
     runtime::offload,
 };
@@ -24,6 +24,7 @@ pub(super) enum LoadedFrom {
     StoreDeltas {
         manifests: Vec<Manifest>,
         segments: Vec<Segment>,
+        changed_keys: Vec<KeyHash>,
     },
     /// The store, starting from a snapshot.
     StoreSnapshot,
@@ -50,7 +51,7 @@ impl Follower {
         load_started: Instant,
     ) -> Result<()> {
         let previous = self.dataset.current.load_full();
-        let snapshot = self.build_snapshot(loaded).await?;
+        let snapshot = self.build_snapshot(loaded, &loaded_from).await?;
         // The change log is written after the switch, so that it does not delay reads. The change
         // feed waits for this lock, so it never finds a version that the log lacks.
         let change_log = self.dataset.change_log.clone().lock_owned().await;
@@ -82,12 +83,22 @@ impl Follower {
     }
 
     /// Builds the indexes of `loaded`, beside the current indexes and within the memory limit.
-    async fn build_snapshot(&self, loaded: LoadedVersion) -> Result<Snapshot> {
+    async fn build_snapshot(
+        &self,
+        loaded: LoadedVersion,
+        loaded_from: &LoadedFrom,
+    ) -> Result<Snapshot> {
         let current = self.dataset.current.load_full();
         let pool = self.node.state.page_pool.clone();
+        let changed_keys = match loaded_from {
+            LoadedFrom::StoreDeltas { changed_keys, .. } => Some(changed_keys.clone()),
+            _ => None,
+        };
         let manifest = loaded.manifest();
-        let work_bytes = manifest.raw_bytes as usize * manifest.settings.indexes.all().count();
-        offload(work_bytes, move || Snapshot::build(loaded, current.as_deref(), &pool)).await
+        let work_bytes = manifest.raw_bytes as usize * manifest.settings.indexes.all().len();
+        let build =
+            move || Snapshot::build(loaded, current.as_deref(), changed_keys.as_deref(), &pool);
+        offload(work_bytes, build).await
     }
 
     fn log_switch(&mut self, current: &Snapshot, loaded_from: &LoadedFrom, duration: Duration) {
@@ -123,7 +134,7 @@ impl Follower {
         let write = move || {
             let is_written = match loaded_from {
                 _ if previous.is_deleted() || current.is_deleted() => false,
-                LoadedFrom::StoreDeltas { manifests, segments } => {
+                LoadedFrom::StoreDeltas { manifests, segments, .. } => {
                     push_deltas(&mut log, &manifests, &segments, now, &pool).is_ok()
                 }
                 _ => push_difference(&mut log, &previous, &current, now, &pool),

@@ -10,81 +10,42 @@ use axum::{
     },
     response::{IntoResponse, Response},
 };
-use serde::Deserialize;
-use snapsync_common::{KeyHash, VersionId, format::Entry, runtime::offload};
-use utoipa::IntoParams;
+use snapsync_common::{KeyHash, VersionId, runtime::offload};
 
+use super::listing_query::Listing;
 use crate::{
-    Node, Snapshot,
+    Node, Query, Record, Snapshot,
     http::{
-        ApiError, MAX_RECORDS_PER_REQUEST,
+        ApiError,
         cursor::Cursor,
         openapi::{InDataset, Page},
-        params::{Freshness, Params},
+        params::{Freshness, Params, ReadParams, Selection},
         response::{self, push_json_string},
     },
+    memory::Match,
 };
 
-const DEFAULT_LIMIT: usize = 1000;
 /// A page ends before its `limit` once it has this many bytes.
 const MAX_PAGE_BYTES: usize = 16 << 20;
 
-#[derive(Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
-#[into_params(parameter_in = Query)]
-pub(in crate::http) struct Listing {
-    /// The most records in the page; 1,000 by default.
-    #[param(value_type = Option<u32>, minimum = 1, maximum = 10_000)]
-    limit: Option<String>,
-    /// The `next` of the page before.
-    cursor: Option<String>,
-    /// An indexed field. Repeat it, and `value`, with each cursor.
-    index: Option<String>,
-    /// The value that the records have in that field.
-    value: Option<String>,
-    #[param(ignore)]
-    min_version: Option<u64>,
-}
-
-/// Selects the records that have `value` in the indexed `field`.
-struct IndexFilter {
-    field: String,
-    value: String,
-}
-
-impl IndexFilter {
-    fn from_params(index: Option<String>, value: Option<String>) -> Result<Option<Self>, ApiError> {
-        match (index, value) {
-            (Some(field), Some(value)) => Ok(Some(Self { field, value })),
-            (None, None) => Ok(None),
-            _ => Err(ApiError::bad_request("`index` and `value` go together")),
-        }
-    }
-
-    /// Returns the hash that ties a cursor to this filter.
-    fn hash(&self) -> u32 {
-        let digest = KeyHash::of(self.field.as_bytes()).digest(self.value.as_bytes());
-        u128::from(digest) as u32
-    }
-}
-
-/// A page of one version's records: all of them, or those with a value in an indexed field.
+/// A page of one version's records: all of them, or those that an index finds.
 #[utoipa::path(
-    get, path = "/v1/datasets/{dataset}/records", params(InDataset, Listing, Freshness),
+    get, path = "/v1/datasets/{dataset}/records", params(InDataset, Listing, ReadParams, Freshness),
     responses((status = OK, description = "The page, compressed if gzip is accepted", body = Page)),
 )]
 pub(in crate::http) async fn list(
     State(node): State<Node>,
-    Params(dataset, listing): Params<String, Listing>,
+    Params(dataset, parameters): Params<String, Vec<(String, String)>>,
     headers: HeaderMap,
 ) -> Result<Response, ApiError> {
-    let Listing { limit, cursor, index, value, min_version } = listing;
-    let limit = parse_limit(limit.as_deref())?;
-    let filter = IndexFilter::from_params(index, value)?;
-    let filter_hash = filter.as_ref().map_or(0, IndexFilter::hash);
+    let listing = Listing::new(parameters)?;
+    let limit = listing.limit()?;
+    let min_version = listing.min_version()?;
+    let query = listing.query()?;
+    let filter_hash = query.as_ref().map_or(0, hash_query);
 
     let current = Freshness { min_version }.snapshot(&node, &dataset).await?;
-    let cursor = parse_cursor(cursor.as_deref(), filter_hash)?;
+    let cursor = parse_cursor(listing.cursor.as_deref(), filter_hash)?;
     let snapshot = match &cursor {
         Some(cursor) => find_listed_version(&node, &dataset, cursor.version_id)?,
         None => current,
@@ -96,14 +57,21 @@ pub(in crate::http) async fn list(
     let mut reservation = node.state.http.memory_budget.reserve(estimated_bytes)?;
     let use_gzip = response::accepts_gzip(&headers);
     let build_body = move || -> Result<Vec<u8>, ApiError> {
-        let table = snapshot.table();
+        let selection = Selection::parse(listing.fields.as_deref())?;
         let after = cursor.as_ref().map(|cursor| cursor.last_key.as_slice());
-        let json = match &filter {
-            Some(filter) => {
-                let entries = snapshot.index(&filter.field)?.find(table, &filter.value, after);
-                write_page(&snapshot, entries, filter_hash, limit)
+        let json = match &query {
+            Some(query) => write_page(
+                &snapshot,
+                snapshot.matches(query, after)?,
+                &selection,
+                filter_hash,
+                limit,
+            ),
+            None => {
+                let entries = snapshot.table().entries_after(after);
+                let matches = entries.map(|entry| Match { entry, ordinal: None });
+                write_page(&snapshot, matches, &selection, filter_hash, limit)
             }
-            None => write_page(&snapshot, table.entries_after(after), filter_hash, limit),
         };
         Ok(if use_gzip { response::gzip(&json) } else { json })
     };
@@ -115,16 +83,15 @@ pub(in crate::http) async fn list(
     Ok(([(VARY, "accept-encoding")], encoding_header, response).into_response())
 }
 
-/// Parses the `limit` parameter. An empty one counts as absent.
-fn parse_limit(text: Option<&str>) -> Result<usize, ApiError> {
-    let Some(text) = text.filter(|text| !text.is_empty()) else { return Ok(DEFAULT_LIMIT) };
-    match text.parse() {
-        Ok(limit @ 1..=MAX_RECORDS_PER_REQUEST) => Ok(limit),
-        _ => {
-            let message = format!("`limit` must be from 1 to {MAX_RECORDS_PER_REQUEST}");
-            Err(ApiError::bad_request(message))
-        }
-    }
+/// Returns the hash that ties a cursor to its query. It is the same on every node.
+fn hash_query(query: &Query) -> u32 {
+    let Query { index, values, prefix, from, to, is_descending } = query;
+    let conditions = match &values[..] {
+        // Nodes of the first release know only this kind of query, and hash it in this way.
+        [value] if !query.needs_order() => value.clone(),
+        _ => serde_json::json!([values, prefix, from, to, is_descending]).to_string(),
+    };
+    u128::from(KeyHash::of(index.as_bytes()).digest(conditions.as_bytes())) as u32
 }
 
 /// Parses the `cursor` parameter, which must belong to this filter. An empty one counts as absent.
@@ -134,7 +101,9 @@ fn parse_cursor(text: Option<&str>, filter_hash: u32) -> Result<Option<Cursor>, 
         return Err(ApiError::bad_request("this is not a cursor"));
     };
     if cursor.filter_hash != filter_hash {
-        return Err(ApiError::bad_request("send the same `index` and `value` with each cursor"));
+        return Err(ApiError::bad_request(
+            "send the same `index`, `value` and bounds with each cursor",
+        ));
     }
     Ok(Some(cursor))
 }
@@ -154,36 +123,38 @@ fn find_listed_version(
     })
 }
 
-/// Returns the JSON of a page with up to `limit` of `entries`, and a cursor if more are left.
+/// Returns the JSON of a page with up to `limit` of `matches`, and a cursor if more are left.
 fn write_page<'a>(
     snapshot: &Snapshot,
-    mut entries: impl Iterator<Item = Entry<'a>>,
+    mut matches: impl Iterator<Item = Match<'a>>,
+    selection: &Selection<'_>,
     filter_hash: u32,
     limit: usize,
 ) -> Vec<u8> {
     let mut json = format!("{{\"version\":{},\"records\":[", snapshot.version()).into_bytes();
-    let mut last_key = None;
-    for entry in entries.by_ref().take(limit) {
-        if last_key.is_some() {
+    let mut last_match = None;
+    for found in matches.by_ref().take(limit) {
+        if last_match.is_some() {
             json.push(b',');
         }
         json.extend(b"{\"key\":");
-        push_json_string(&mut json, &String::from_utf8_lossy(entry.key));
+        push_json_string(&mut json, &String::from_utf8_lossy(found.entry.key));
         json.extend(b",\"value\":");
-        json.extend(entry.value());
+        json.extend(selection.json_of(Record(found.entry)));
         json.push(b'}');
-        last_key = Some(entry.key);
+        last_match = Some(found);
         if json.len() >= MAX_PAGE_BYTES {
             break;
         }
     }
 
     json.extend(b"],\"next\":");
-    let has_more = entries.next().is_some();
-    match last_key {
-        Some(key) if has_more => {
+    let has_more = matches.next().is_some();
+    match last_match {
+        Some(last) if has_more => {
             snapshot.keep_for_listing();
-            let cursor = Cursor { version_id: snapshot.stamp(), filter_hash, last_key: key.into() };
+            let cursor =
+                Cursor { version_id: snapshot.stamp(), filter_hash, last_key: last.position() };
             push_json_string(&mut json, &cursor.encode());
         }
         _ => json.extend(b"null"),

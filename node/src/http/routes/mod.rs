@@ -1,7 +1,7 @@
 //! The request handlers. [`router`](super::router) maps paths to them.
 //!
 //! - `records`: reads by key or by unique value, and lookups of many keys.
-//! - `listing`: all records of one version, a page at a time.
+//! - `listing`, `listing_query`: all records of one version or of a query, a page at a time.
 //! - `watch`: server-sent events for new versions.
 //! - `changes`: the change feed, from which a client keeps its own copy.
 //! - `probes`: health, readiness, versions, metrics, and the request to poll.
@@ -14,6 +14,7 @@
 
 pub(super) mod changes;
 pub(super) mod listing;
+mod listing_query;
 pub(super) mod migration;
 pub(super) mod peer;
 pub(super) mod probes;

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use axum::{
     body::{Body, HttpBody, to_bytes},
     extract::State,
-    http::{HeaderMap, StatusCode},
+    http::HeaderMap,
     response::Response,
 };
 use bytes::Bytes;
@@ -20,7 +20,7 @@ use crate::{
         ApiError, MAX_RECORDS_PER_REQUEST,
         budget::Reservation,
         openapi::{Found, InDataset, Json, Key},
-        params::{Freshness, Params},
+        params::{Freshness, Params, ReadParams, Selection},
         response,
     },
 };
@@ -37,39 +37,36 @@ const READ_COST_DIVISOR: usize = 4;
 /// The record with a key.
 #[utoipa::path(
     get, path = "/v1/datasets/{dataset}/records/{key}", operation_id = "get_record",
-    params(InDataset, ("key" = String, Path, min_length = 1), Freshness),
+    params(InDataset, ("key" = String, Path, min_length = 1), ReadParams, Freshness),
     responses((status = OK, description = "The record", body = Json), (status = NOT_MODIFIED, description = "It still has the ETag in If-None-Match")),
 )]
 pub(in crate::http) async fn get(
     State(node): State<Node>,
-    Params((dataset, key), freshness): Params<(String, String)>,
+    Params((dataset, key), params): Params<(String, String), ReadParams>,
     headers: HeaderMap,
 ) -> Result<Response, ApiError> {
-    let snapshot = freshness.snapshot(&node, &dataset).await?;
+    let selection = Selection::parse(params.fields.as_deref())?;
+    let snapshot = params.freshness().snapshot(&node, &dataset).await?;
     let record = snapshot.get(&key).ok_or_else(|| ApiError::no_such_record(snapshot.version()))?;
-    Ok(response::record(snapshot.version(), record, &headers))
+    Ok(response::record(snapshot.version(), record, &selection, &headers))
 }
 
 /// The record in which a unique field has a value.
 #[utoipa::path(
     get, path = "/v1/datasets/{dataset}/by/{field}/{value}", operation_id = "get_record_by",
-    params(InDataset, ("field" = String, Path, min_length = 1), ("value" = String, Path, min_length = 1), Freshness),
+    params(InDataset, ("field" = String, Path, min_length = 1), ("value" = String, Path, min_length = 1), ReadParams, Freshness),
     responses((status = OK, description = "The record", body = Json), (status = NOT_MODIFIED, description = "It still has the ETag in If-None-Match")),
 )]
 pub(in crate::http) async fn by(
     State(node): State<Node>,
-    Params((dataset, field, value), freshness): Params<(String, String, String)>,
+    Params((dataset, field, value), params): Params<(String, String, String), ReadParams>,
     headers: HeaderMap,
 ) -> Result<Response, ApiError> {
-    let snapshot = freshness.snapshot(&node, &dataset).await?;
-    let mut found = snapshot.find(&field, &value)?;
-    let unique_fields = &snapshot.manifest().settings.indexes.unique;
-    if !unique_fields.contains(&field.as_str().into()) {
-        let message = "this index is not unique: list its records with ?index=FIELD&value=VALUE";
-        return Err(ApiError::new(StatusCode::BAD_REQUEST, "no_such_index", message));
-    }
-    let record = found.next().ok_or_else(|| ApiError::no_such_record(snapshot.version()))?;
-    Ok(response::record(snapshot.version(), record, &headers))
+    let selection = Selection::parse(params.fields.as_deref())?;
+    let snapshot = params.freshness().snapshot(&node, &dataset).await?;
+    let found = snapshot.get_by(&field, &value)?;
+    let record = found.ok_or_else(|| ApiError::no_such_record(snapshot.version()))?;
+    Ok(response::record(snapshot.version(), record, &selection, &headers))
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -78,16 +75,24 @@ struct Lookup<'a> {
     #[schema(max_items = 10_000, value_type = Vec<Key>)]
     #[serde(borrow)]
     keys: Vec<&'a RawValue>,
+    /// A unique field. With it, `keys` are values of that field.
+    by: Option<String>,
 }
 
-/// The records with some keys, all from one version.
+/// What a lookup asks for.
+struct Wanted {
+    keys: Vec<String>,
+    unique_field: Option<String>,
+}
+
+/// The records with some keys, or with some values of a unique field, all from one version.
 #[utoipa::path(
-    post, path = "/v1/datasets/{dataset}/lookup", params(InDataset, Freshness), request_body = Lookup,
+    post, path = "/v1/datasets/{dataset}/lookup", params(InDataset, ReadParams, Freshness), request_body = Lookup,
     responses((status = OK, description = "Each key, with its record or null", body = Found)),
 )]
 pub(in crate::http) async fn lookup(
     State(node): State<Node>,
-    Params(dataset, freshness): Params<String>,
+    Params(dataset, params): Params<String, ReadParams>,
     body: Body,
 ) -> Result<Response, ApiError> {
     let too_large =
@@ -99,26 +104,30 @@ pub(in crate::http) async fn lookup(
     }
     let _body_reservation = budget.reserve(body_bytes)?;
     let body = to_bytes(body, MAX_BODY_BYTES).await.map_err(|_| too_large())?;
-    let keys = offload(body.len(), move || parse_keys(&body)).await?;
+    let wanted = offload(body.len(), move || parse_lookup(&body)).await?;
 
-    let snapshot = freshness.snapshot(&node, &dataset).await?;
+    let snapshot = params.freshness().snapshot(&node, &dataset).await?;
     let version = snapshot.version();
-    let estimated_bytes = keys.len() * snapshot.table().mean_record_bytes();
+    let estimated_bytes = wanted.keys.len() * snapshot.table().mean_record_bytes();
     let reservation = budget.reserve(estimated_bytes)?;
-    let build_body = move || write_lookup_response(&snapshot, &keys, estimated_bytes, reservation);
+    let build_body = move || {
+        let selection = Selection::parse(params.fields.as_deref())?;
+        write_lookup_response(&snapshot, &wanted, &selection, estimated_bytes, reservation)
+    };
     let json = offload(estimated_bytes / READ_COST_DIVISOR, build_body).await?;
     Ok(response::json(version, json))
 }
 
-fn parse_keys(body: &[u8]) -> Result<Vec<String>, ApiError> {
-    let Lookup { keys } = serde_json::from_slice(body).map_err(|error| {
+fn parse_lookup(body: &[u8]) -> Result<Wanted, ApiError> {
+    let Lookup { keys, by } = serde_json::from_slice(body).map_err(|error| {
         ApiError::bad_request(format!("the body must be {{\"keys\": [...]}}: {error}"))
     })?;
     if keys.len() > MAX_RECORDS_PER_REQUEST {
         let message = format!("a lookup is limited to {MAX_RECORDS_PER_REQUEST} keys");
         return Err(ApiError::too_large(message));
     }
-    keys.into_iter().map(parse_key).collect()
+    let keys = keys.into_iter().map(parse_key).collect::<Result<_, _>>()?;
+    Ok(Wanted { keys, unique_field: by })
 }
 
 /// Parses one key. An integer of any length stands for its digits, as it does in a source.
@@ -135,10 +144,18 @@ fn parse_key(key: &RawValue) -> Result<String, ApiError> {
 /// Returns the JSON with the record, or null, for each distinct key.
 fn write_lookup_response(
     snapshot: &Snapshot,
-    keys: &[String],
+    Wanted { keys, unique_field }: &Wanted,
+    selection: &Selection<'_>,
     estimated_bytes: usize,
     mut reservation: Reservation,
 ) -> Result<Bytes, ApiError> {
+    let find = |key: &str| match unique_field {
+        Some(field) => snapshot.get_by(field, key),
+        None => Ok(snapshot.get(key)),
+    };
+    // A wrong field is an error even if there are no keys.
+    find("")?;
+
     let capacity = estimated_bytes.min(MAX_RESPONSE_BYTES) + RESPONSE_OVERHEAD_BYTES;
     let mut json = Vec::with_capacity(capacity);
     let mut seen = HashSet::with_capacity(keys.len());
@@ -150,8 +167,8 @@ fn write_lookup_response(
         }
         response::push_json_string(&mut json, key);
         json.push(b':');
-        match snapshot.get(key) {
-            Some(record) => json.extend_from_slice(&record.to_vec()),
+        match find(key)? {
+            Some(record) => json.extend_from_slice(&selection.json_of(record)),
             None => json.extend_from_slice(b"null"),
         }
         json.push(b',');

@@ -193,11 +193,10 @@ impl Target for SearchTarget {
 
     async fn write(&self, batch: WriteBatch<'_>) -> Result<Vec<KeyError>> {
         let mut mutations = batch.mutations;
-        let mut key_errors = remove_invalid(
-            &mut mutations,
-            |mutation| (1..=MAX_ID_BYTES).contains(&mutation.key.len()),
-            "an id must have 1 to 512 bytes",
-        );
+        let mut key_errors = remove_invalid(&mut mutations, |mutation| match mutation.key.len() {
+            1..=MAX_ID_BYTES => Ok(()),
+            _ => Err(format!("an id must have 1 to {MAX_ID_BYTES} bytes")),
+        });
         let index = self.index_for_write().await?;
         if mutations.is_empty() {
             return Ok(key_errors);
