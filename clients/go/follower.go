@@ -13,6 +13,10 @@ import (
 	"snapsync/internal/cache"
 )
 
+// minPollInterval is the least time between two requests that wait, if the first one brings nothing.
+// It keeps a node or a proxy that does not wait from making the follower spin.
+const minPollInterval = 100 * time.Millisecond
+
 var (
 	errNoAnswer      = errors.New("no whole answer in time")
 	errCursorRefused = errors.New("the node refused the cursor")
@@ -37,6 +41,7 @@ type follower[T any] struct {
 	failure   error        // Why the last request failed, or nil.
 	rejection *rejection   // The version that was rejected since the last accepted one, or nil.
 	needsFull bool         // Whether the next request must ask for all records.
+	notBefore time.Time    // The earliest time for the next request.
 	loaded    bool         // Whether Open has returned the dataset.
 	stopped   bool
 }
@@ -102,10 +107,10 @@ func (f *follower[T]) stop() {
 	f.cache.Close()
 }
 
-// step makes one request, after the pause that earlier failures call for.
+// step makes one request, after the pause that earlier answers and failures call for.
 // It returns the change if it switched to another version.
 func (f *follower[T]) step(ctx context.Context) *Change[T] {
-	if !sleep(ctx, f.nodes.backoff()) {
+	if !sleep(ctx, time.Until(f.notBefore)) || !sleep(ctx, f.nodes.backoff()) {
 		return nil
 	}
 	node := f.nodes.current()
@@ -155,6 +160,7 @@ func (f *follower[T]) question() question {
 // It may come with a change, because a stale node can still be ahead of us.
 func (f *follower[T]) poll(ctx context.Context, node *node) (*Change[T], error) {
 	q := f.question()
+	asked := time.Now()
 	answer, err := f.requester.ask(ctx, node.url, q)
 	if err != nil {
 		return nil, err
@@ -181,6 +187,9 @@ func (f *follower[T]) poll(ctx context.Context, node *node) (*Change[T], error) 
 		f.needsFull = f.needsFull || errors.Is(err, errWrongSize)
 		return nil, err
 	case next == nil:
+		if q.wait > 0 && stale == nil {
+			f.notBefore = asked.Add(minPollInterval)
+		}
 		return nil, stale
 	}
 	f.setFailure(node, stale)

@@ -15,6 +15,8 @@ const FIRST_BACKOFF_MS = 100;
 const MAX_BACKOFF_MS = 5000;
 /** How long the nodes have to bring a cached version up to date, before it is served as it is. */
 const CACHE_GRACE_MS = 2000;
+/** The least time between two requests that wait, if the first one brings nothing. */
+const MIN_POLL_INTERVAL_MS = 100;
 const CLOSED = "the client is closed";
 
 export class Follower<T> {
@@ -83,8 +85,15 @@ export class Follower<T> {
         // The first request does not wait, to learn at once whether the node is stale.
         for (let waitMs = 0; ; waitMs = this.#settings.waitMs) {
           signal.throwIfAborted();
+          const askedAt = performance.now();
+          const before = this.#progress();
           await this.#poll(connection, waitMs);
           backoffMs = FIRST_BACKOFF_MS;
+          // A node or a proxy that does not wait must not make us spin.
+          const pauseMs = askedAt + MIN_POLL_INTERVAL_MS - performance.now();
+          if (waitMs > 0 && pauseMs > 0 && this.#progress() === before) {
+            await sleep(pauseMs, undefined, { signal, ref: false });
+          }
         }
       } catch (error) {
         connection.disconnect();
@@ -101,6 +110,11 @@ export class Follower<T> {
       }
     }
     clearTimeout(graceTimer);
+  }
+
+  /** Returns a text that changes whenever a version is taken or rejected. */
+  #progress(): string {
+    return `${this.#copy.position?.cursor} ${this.#rejected?.cursor}`;
   }
 
   /** Sends one request, and acts on the reply. It throws if another node should be tried. */

@@ -17,6 +17,8 @@ import java.util.concurrent.TimeUnit;
 final class Follower<T> {
     private static final long FIRST_BACKOFF_MILLIS = 100;
     private static final long MAX_BACKOFF_MILLIS = 5000;
+    /** The least time between two requests that wait, if the first one brings nothing. */
+    private static final long MIN_POLL_INTERVAL_MILLIS = 100;
     private static final long END_TIMEOUT_MILLIS = 10_000;
     private static final int MAX_ERROR_BYTES = 64 * 1024;
     /** The statuses that asking again is unlikely to change. */
@@ -135,6 +137,7 @@ final class Follower<T> {
 
     /** Makes one request and handles the answer. Returns false if the node is stale. */
     private boolean poll(Node node, Duration wait) throws IOException {
+        long askedAt = System.nanoTime();
         HttpResponse response = feed.changes(node, replica.since(), replica.rejection(), wait);
         switch (response.status()) {
             case 200 -> {
@@ -160,6 +163,11 @@ final class Follower<T> {
         boolean isConclusive = staleness == null || response.status() != 204;
         if (isConclusive && replica.since() != null) {
             startup.onLoaded();
+        }
+        if (staleness == null && response.status() == 204 && !wait.isZero()) {
+            // A node or a proxy that does not wait must not make us spin.
+            long elapsedMillis = TimeUnit.NANOSECONDS.toMillis(System.nanoTime() - askedAt);
+            pause(MIN_POLL_INTERVAL_MILLIS - elapsedMillis);
         }
         return staleness == null;
     }
@@ -232,7 +240,10 @@ final class Follower<T> {
     private void backOff() {
         long rounds = (failures - 1) / settings.nodes().size();
         double limit = Math.min(MAX_BACKOFF_MILLIS, FIRST_BACKOFF_MILLIS * Math.pow(2, rounds));
-        long millis = Math.round(ThreadLocalRandom.current().nextDouble(limit / 2, limit));
+        pause(Math.round(ThreadLocalRandom.current().nextDouble(limit / 2, limit)));
+    }
+
+    private void pause(long millis) {
         try {
             stopSignal.await(millis, TimeUnit.MILLISECONDS);
         } catch (InterruptedException ignored) {
