@@ -8,7 +8,7 @@ const FIRST_MULTIPLIER = 0x9e3779b1 | 0;
 const SECOND_MULTIPLIER = 0x85ebca6b | 0;
 
 /** V8 stores integers of this size without an allocation. */
-export const KEY_HASH_BITS = 30;
+const KEY_HASH_BITS = 30;
 
 export function hashKey(key: string): number {
   let hash = SEED;

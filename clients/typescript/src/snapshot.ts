@@ -18,7 +18,7 @@ export class MapSnapshot<T> implements Snapshot<T> {
 
   get(key: string): T | undefined {
     // Like a `Map`, this finds nothing when plain JavaScript passes `undefined` or a number.
-    return typeof key === "string" ? this.#records.find(key)?.value : undefined;
+    return typeof key === "string" ? this.#records.get(key) : undefined;
   }
 
   has(key: string): boolean {
