@@ -26,6 +26,8 @@ type Options[T any] struct {
 	Decode func(text []byte) (T, error)
 	// Validate gets each new snapshot before it is served. Nil accepts all.
 	Validate func(*Snapshot[T]) error
+	// Indexes are kept for each version, and are ready when Validate gets it. See NewIndex.
+	Indexes []AnyIndex[T]
 }
 
 // Open loads a dataset, and keeps it up to date until the client is closed.
@@ -45,6 +47,8 @@ func Open[T any](ctx context.Context, client *Client, name string, options Optio
 	if options.Validate == nil {
 		options.Validate = func(*Snapshot[T]) error { return nil }
 	}
+	// The caller may reuse its slice.
+	options.Indexes = append([]AnyIndex[T](nil), options.Indexes...)
 	if _, ok := ctx.Deadline(); !ok {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, defaultOpenTimeout)

@@ -6,10 +6,16 @@ import "snapsync/internal/hashtrie"
 //
 // Snapshots and goroutines share their records, so do not modify what a record points to.
 type Snapshot[T any] struct {
-	records hashtrie.Map[*record[T]]
+	Records[T]
+	indexes map[*indexFunction[T]]indexData[T]
 	version uint64
 	cursor  string
 	deleted bool
+}
+
+// Records is a read-only map from keys to records. It never changes.
+type Records[T any] struct {
+	records hashtrie.Map[*record[T]]
 }
 
 // The map holds records by pointer, so that the cost of a change does not grow with the size of T.
@@ -20,7 +26,7 @@ type record[T any] struct {
 }
 
 // Get returns the record with the given key, and whether there is one.
-func (s *Snapshot[T]) Get(key string) (value T, ok bool) {
+func (s *Records[T]) Get(key string) (value T, ok bool) {
 	if found, ok := s.records.Get(key); ok {
 		return found.value, true
 	}
@@ -28,12 +34,12 @@ func (s *Snapshot[T]) Get(key string) (value T, ok bool) {
 }
 
 // Len returns the number of records.
-func (s *Snapshot[T]) Len() int {
+func (s *Records[T]) Len() int {
 	return s.records.Len()
 }
 
 // Range calls visit for each record, in no fixed order, until it returns false.
-func (s *Snapshot[T]) Range(visit func(key string, value T) bool) {
+func (s *Records[T]) Range(visit func(key string, value T) bool) {
 	s.records.Range(func(key string, r *record[T]) bool { return visit(key, r.value) })
 }
 

@@ -18,7 +18,7 @@ var (
 	textSeed     = maphash.MakeSeed()
 )
 
-// A rejection says that Decode or Validate refused a version.
+// A rejection says that Decode, an index or Validate refused a version.
 type rejection struct {
 	version uint64
 	cursor  string
@@ -75,9 +75,13 @@ func (o Options[T]) buildDeleted(old *Snapshot[T], version uint64, cursor string
 	return o.check(change)
 }
 
-// check returns change, unless Validate rejects its new snapshot.
+// check builds the indexes of the new snapshot and returns change, unless they or Validate reject it.
 func (o Options[T]) check(change *Change[T]) (*Change[T], error) {
-	if err := catchPanic(func() error { return o.Validate(change.New) }); err != nil {
+	err := buildIndexes(o.Indexes, change)
+	if err == nil {
+		err = catchPanic(func() error { return o.Validate(change.New) })
+	}
+	if err != nil {
 		return nil, &rejection{change.New.version, change.New.cursor, err}
 	}
 	return change, nil
@@ -130,7 +134,7 @@ func (b *versionBuilder[T]) apply(line feed.Line) error {
 }
 
 func (b *versionBuilder[T]) finish(version uint64, cursor string) *Change[T] {
-	next := &Snapshot[T]{records: b.records.Map(), version: version, cursor: cursor}
+	next := &Snapshot[T]{Records: Records[T]{b.records.Map()}, version: version, cursor: cursor}
 	if b.full && b.old != nil {
 		// A full answer deletes keys by leaving them out.
 		b.old.records.Range(func(key string, _ *record[T]) bool {

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"regexp"
 	"runtime/pprof"
 	"strings"
 	"sync"
@@ -11,6 +12,11 @@ import (
 	"time"
 
 	"snapsync"
+)
+
+var (
+	groupPattern = regexp.MustCompile("group ([a-z]+)")
+	byGroup      = snapsync.NewIndex("by_group", groupOf)
 )
 
 // conformance holds the state of the commands of the conformance suite.
@@ -37,7 +43,7 @@ func (s *conformance) open(c command) (err error) {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), seconds(c.TimeoutSeconds))
 	defer cancel()
-	options := snapsync.Options[string]{Decode: s.decode, Validate: validate}
+	options := snapsync.Options[string]{Decode: s.decode, Validate: validate, Indexes: []snapsync.AnyIndex[string]{byGroup}}
 	if s.dataset, err = snapsync.Open(ctx, s.client, c.Dataset, options); err != nil {
 		return err
 	}
@@ -62,7 +68,28 @@ func validate(snapshot *snapsync.Snapshot[string]) error {
 	if _, ok := snapshot.Get("forbidden"); ok {
 		return errors.New("has a forbidden key")
 	}
+	if byGroup.Find(snapshot, "closed").Len() > 0 {
+		return errors.New("has a closed group")
+	}
 	return nil
+}
+
+func groupOf(text string) (string, bool) {
+	if strings.Contains(text, "unindexable") {
+		panic("cannot index this")
+	}
+	if match := groupPattern.FindStringSubmatch(text); match != nil {
+		return match[1], true
+	}
+	return "", false
+}
+
+func (s *conformance) find(group string, held bool) object {
+	snapshot := s.dataset.Snapshot()
+	if held {
+		snapshot = s.held
+	}
+	return object{"records": toMap(byGroup.Find(snapshot, group))}
 }
 
 func (s *conformance) recordChange(change snapsync.Change[string]) {
@@ -89,17 +116,21 @@ func (s *conformance) state() object {
 	return state
 }
 
-func describe(snapshot *snapsync.Snapshot[string]) object {
+func toMap(source *snapsync.Records[string]) map[string]string {
 	records := map[string]string{}
-	snapshot.Range(func(key, _ string) bool {
-		records[key], _ = snapshot.Get(key)
+	source.Range(func(key, _ string) bool {
+		records[key], _ = source.Get(key)
 		return true
 	})
+	return records
+}
+
+func describe(snapshot *snapsync.Snapshot[string]) object {
 	return object{
 		"version": snapshot.Version(),
 		"deleted": snapshot.Deleted(),
 		"size":    snapshot.Len(),
-		"records": records,
+		"records": toMap(&snapshot.Records),
 	}
 }
 

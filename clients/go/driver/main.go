@@ -21,6 +21,8 @@ type command struct {
 	Dataset        string
 	TimeoutSeconds float64 `json:"timeout_seconds"`
 	Key            string
+	Group          string
+	Held           bool
 	Reads          int
 }
 
@@ -54,6 +56,8 @@ func main() {
 			printLine(suite.state())
 		case "get":
 			printLine(suite.get(c.Key))
+		case "find":
+			printLine(suite.find(c.Group, c.Held))
 		case "hold":
 			suite.held = suite.dataset.Snapshot()
 			printLine(result(nil))

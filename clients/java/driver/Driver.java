@@ -16,8 +16,11 @@ import java.util.Map;
 import java.util.Set;
 import java.util.concurrent.CopyOnWriteArrayList;
 import java.util.concurrent.atomic.AtomicLong;
+import java.util.regex.Matcher;
+import java.util.regex.Pattern;
 import snapsync.client.Dataset;
 import snapsync.client.DatasetOptions;
+import snapsync.client.Index;
 import snapsync.client.Snapshot;
 import snapsync.client.SnapsyncClient;
 
@@ -29,6 +32,8 @@ public final class Driver {
     private static final ObjectMapper JSON = new ObjectMapper();
     private static final PrintStream OUTPUT = new PrintStream(System.out, true, UTF_8);
     private static final Map<String, Object> OK = Map.of("ok", true);
+    private static final Pattern GROUP = Pattern.compile("group ([a-z]+)");
+    private static final Index<String, String> BY_GROUP = Index.of("by_group", Driver::groupOf);
 
     private final Set<Thread> threadsAtStart = Thread.getAllStackTraces().keySet();
     private final AtomicLong decoded = new AtomicLong();
@@ -64,6 +69,7 @@ public final class Driver {
             case "open" -> open(command);
             case "state" -> state();
             case "get" -> Collections.singletonMap("value", dataset.get(text(command, "key")));
+            case "find" -> find(text(command, "group"), command.path("held").asBoolean());
             case "hold" -> hold();
             case "held" -> describe(held);
             case "close" -> close();
@@ -82,6 +88,7 @@ public final class Driver {
                 .pollWait(seconds(command.path("wait_seconds").asDouble(25)))
                 .build();
         DatasetOptions<String> options = DatasetOptions.decodeWith(this::decode)
+                .withIndex(BY_GROUP)
                 .withValidator(Driver::validate)
                 .withTimeout(seconds(command.path("timeout_seconds").asDouble(30)));
         dataset = client.dataset(text(command, "dataset"), options);
@@ -107,6 +114,22 @@ public final class Driver {
         if (snapshot.containsKey("forbidden")) {
             throw new IllegalArgumentException("has a forbidden key");
         }
+        if (!snapshot.find(BY_GROUP, "closed").isEmpty()) {
+            throw new IllegalArgumentException("has a closed group");
+        }
+    }
+
+    private static String groupOf(String text) {
+        if (text.contains("unindexable")) {
+            throw new IllegalArgumentException("cannot index this");
+        }
+        Matcher match = GROUP.matcher(text);
+        return match.find() ? match.group(1) : null;
+    }
+
+    private Map<String, ?> find(String group, boolean inHeld) {
+        return Map.of(
+                "records", inHeld ? held.find(BY_GROUP, group) : dataset.find(BY_GROUP, group));
     }
 
     private Map<String, ?> state() {

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import sys
 import threading
 import time
@@ -34,6 +35,15 @@ def decode_product(text: str) -> Product:
 def validate(snapshot: Snapshot[str]) -> None:
     if "forbidden" in snapshot:
         raise ValueError("has a forbidden key")
+    if snapshot.index("by_group")["closed"]:
+        raise ValueError("has a closed group")
+
+
+def group_of(text: str) -> str | None:
+    if "unindexable" in text:
+        raise ValueError("cannot index this")
+    match = re.search("group ([a-z]+)", text)
+    return match[1] if match else None
 
 
 def failing_listener(change: Change[str]) -> None:
@@ -86,7 +96,9 @@ class Driver:
         timeout_seconds: float = 30,
     ) -> Message:
         self._client = Client(nodes, name=name, token=token, cache_dir=cache_dir, wait=wait_seconds)
-        self._dataset = self._client.dataset(dataset, self._decode, validate, timeout_seconds)
+        self._dataset = self._client.dataset(
+            dataset, self._decode, validate, timeout_seconds, indexes={"by_group": group_of}
+        )
         self._dataset.on_change(failing_listener)
         self._dataset.on_change(self._record)
         return OK
@@ -103,6 +115,10 @@ class Driver:
 
     def get(self, key: str) -> Message:
         return {"value": self._dataset.get(key)}
+
+    def find(self, group: str, held: bool) -> Message:
+        source = self._held if held else self._dataset
+        return {"records": dict(source.index("by_group")[group])}
 
     def hold(self) -> Message:
         self._held = self._dataset.snapshot()

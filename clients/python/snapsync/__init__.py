@@ -10,13 +10,14 @@ The modules, from the outside in:
 - `_follower` is the thread that asks nodes for changes, through `_connection`.
 - `_replica` decides which version is served. Each is a `_copy`, made from an `_answer`.
   `_hashes` tells it which records have not changed.
-- `_snapshot` is what a program sees of a version. Its records are in a `_map`.
+- `_snapshot` is what a program sees of a version. Its records and each `_index` use a `_map`.
 - `_cache` keeps the served version on disk, in a `_file`.
 """
 
 from ._client import Client
 from ._dataset import Dataset
 from ._errors import LoadError
+from ._index import Index
 from ._snapshot import Change, Snapshot
 
-__all__ = ["Change", "Client", "Dataset", "LoadError", "Snapshot"]
+__all__ = ["Change", "Client", "Dataset", "Index", "LoadError", "Snapshot"]

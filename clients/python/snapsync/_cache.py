@@ -81,7 +81,7 @@ class Contents:
     base: SharedFile | None
     """An earlier version as a full answer, or None if that version was a delete."""
     base_cursor: str
-    changed: ImmutableMap[bytes] = field(default_factory=ImmutableMap)
+    changed: ImmutableMap[str, bytes] = field(default_factory=ImmutableMap)
 
     def lines(self) -> Iterator[bytes]:
         """Yields the version as a full answer."""

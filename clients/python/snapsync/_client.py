@@ -16,6 +16,7 @@ from ._cache import Cache
 from ._dataset import Dataset
 from ._errors import LoadError
 from ._follower import LEAVE_SECONDS, Follower
+from ._index import IndexFunctions
 from ._options import Node, Options, check_dataset_name
 from ._replica import Replica
 from ._snapshot import Snapshot
@@ -66,6 +67,8 @@ class Client:
         decode: None = None,
         validate: Callable[[Snapshot[Any]], object] | None = None,
         timeout: float = 30,
+        *,
+        indexes: IndexFunctions[Any] | None = None,
     ) -> Dataset[Any]: ...
     @overload
     def dataset(
@@ -74,6 +77,8 @@ class Client:
         decode: Callable[[str], T],
         validate: Callable[[Snapshot[T]], object] | None = None,
         timeout: float = 30,
+        *,
+        indexes: IndexFunctions[T] | None = None,
     ) -> Dataset[T]: ...
     def dataset(
         self,
@@ -81,6 +86,8 @@ class Client:
         decode: Callable[[str], Any] | None = None,
         validate: Callable[[Snapshot[Any]], object] | None = None,
         timeout: float = 30,
+        *,
+        indexes: IndexFunctions[Any] | None = None,
     ) -> Dataset[Any]:
         """Loads a dataset, and keeps it up to date until the client is closed.
 
@@ -90,6 +97,8 @@ class Client:
             validate: Gets each version before it is served. It rejects the version by raising
                 an exception or by returning False.
             timeout: The seconds to wait for the first version.
+            indexes: A function for each index's name. It gets a record, and returns the value
+                under which `index(name)` finds it, or None to leave it out.
 
         Raises:
             LoadError: No version came in time, every node refused, or the client is closed.
@@ -97,11 +106,13 @@ class Client:
         check_dataset_name(name)
         if not timeout >= 0:
             raise ValueError("timeout must be 0 seconds or more")
+        if not all(map(callable, (indexes or {}).values())):
+            raise ValueError("indexes must map each name to a function")
         deadline = time.monotonic() + timeout
 
         cache_dir = self._options.cache_dir
         cache = Cache(cache_dir, name) if cache_dir else None
-        replica = Replica(name, decode or json.loads, validate, cache)
+        replica = Replica(name, decode or json.loads, validate, indexes or {}, cache)
         replica.load_cache()
         cached = replica.loaded
 

@@ -7,15 +7,13 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from ._answer import Answer, split_key_line
-from ._errors import CALLBACK_ERRORS, AnswerError, RejectedError, SizeError, describe
+from ._errors import CALLBACK_ERRORS, AnswerError, RejectedError, SizeError, describe_record_failure
 from ._hashes import TextHashes
+from ._index import IndexData, IndexFunctions
 from ._map import ImmutableMap
 from ._snapshot import Snapshot
 
 T = TypeVar("T")
-
-# A reason names at most this much of a key, so that there is room left for the cause.
-MAX_KEY_BYTES_IN_REASON = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,16 +21,18 @@ class Copy(Generic[T]):
     """All that we know of one version. Replacing it is one step, which a fork cannot split."""
 
     snapshot: Snapshot[T]
-    records: ImmutableMap[T]
+    records: ImmutableMap[str, T]
+    indexes: dict[str, IndexData[T]]
     cursor: str | None
     """It is None until a version is loaded."""
     confirmed_at: float
 
     @staticmethod
-    def empty() -> Copy[T]:
-        records: ImmutableMap[T] = ImmutableMap()
-        snapshot = Snapshot(records, version=0, deleted=False)
-        return Copy(snapshot, records, cursor=None, confirmed_at=0)
+    def empty(functions: IndexFunctions[T]) -> Copy[T]:
+        records: ImmutableMap[str, T] = ImmutableMap()
+        indexes = {name: IndexData(name, function) for name, function in functions.items()}
+        snapshot = Snapshot(records, indexes, version=0, deleted=False)
+        return Copy(snapshot, records, indexes, cursor=None, confirmed_at=0)
 
     def prepare(self, answer: Answer, decode: Callable[[str], T], known: TextHashes) -> Update[T]:
         """Builds the version to which the answer leads, beside this one."""
@@ -58,7 +58,7 @@ class Copy(Generic[T]):
                     # Only a whole answer counts as a rejection. A cut one raises in this loop.
                     for _ in lines:
                         pass
-                    raise RejectedError(_decode_failure(key, error)) from error
+                    raise RejectedError(describe_record_failure("decode", key, error)) from error
 
         if header.full:
             deletes = [key for key in self.records if key not in puts and key not in unchanged]
@@ -67,8 +67,9 @@ class Copy(Generic[T]):
             error_type = AnswerError if header.full else SizeError
             raise error_type(f"the answer leads to {len(records)} records, not {header.records}")
 
-        snapshot = Snapshot(records, header.version, header.deleted)
-        copy = Copy(snapshot, records, header.cursor, header.confirmed_at)
+        indexes = {name: index.updated(puts, deletes) for name, index in self.indexes.items()}
+        snapshot = Snapshot(records, indexes, header.version, header.deleted)
+        copy = Copy(snapshot, records, indexes, header.cursor, header.confirmed_at)
         return Update(copy, keys=[*puts, *deletes], text_hashes=put_hashes)
 
 
@@ -81,8 +82,3 @@ class Update(Generic[T]):
     """The keys whose records really differ from the served ones."""
     text_hashes: dict[str, int]
     """The hashes of the records that were added or changed."""
-
-
-def _decode_failure(key: str, error: BaseException) -> str:
-    short_key = key.encode(errors="replace")[:MAX_KEY_BYTES_IN_REASON].decode(errors="ignore")
-    return f"decode failed for key '{short_key}': {describe(error)}"

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
 from typing import TypeVar, overload
 
+from ._index import Index
 from ._map import SHARD_MASK
 from ._replica import Replica
 from ._snapshot import Change, Snapshot
@@ -42,6 +43,10 @@ class Dataset(Mapping[str, T]):
     def snapshot(self) -> Snapshot[T]:
         """Returns the version that is served. It stays the same for as long as you hold it."""
         return self._replica.copy.snapshot
+
+    def index(self, name: str) -> Index[T]:
+        """Returns one of the dataset's indexes, at the version that is served now."""
+        return self.snapshot().index(name)
 
     def on_change(self, listener: Callable[[Change[T]], object]) -> Callable[[], None]:
         """Calls `listener` after each switch, and returns a function that removes it.

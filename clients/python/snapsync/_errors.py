@@ -7,6 +7,9 @@ log = logging.getLogger("snapsync")
 # What we catch from a program's callbacks. A `sys.exit()` there would only end our thread.
 CALLBACK_ERRORS = (Exception, SystemExit)
 
+# A reason names at most this much of a key, so that there is room left for the cause.
+MAX_KEY_BYTES_IN_REASON = 128
+
 
 class LoadError(Exception):
     """A dataset could not be loaded. The message has the cause for each node."""
@@ -21,7 +24,7 @@ class SizeError(AnswerError):
 
 
 class RejectedError(Exception):
-    """The program's `decode` or `validate` refused a version."""
+    """The program's `decode`, `validate` or index function refused a version."""
 
 
 def describe(error: BaseException) -> str:
@@ -29,3 +32,9 @@ def describe(error: BaseException) -> str:
     if isinstance(error, AnswerError | RejectedError):
         return str(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def describe_record_failure(callback: str, key: str, error: BaseException) -> str:
+    """Returns the reason for a rejection when a callback has failed on one record."""
+    short_key = key.encode(errors="replace")[:MAX_KEY_BYTES_IN_REASON].decode(errors="ignore")
+    return f"{callback} failed for key '{short_key}': {describe(error)}"

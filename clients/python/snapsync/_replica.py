@@ -9,6 +9,7 @@ from ._cache import Cache, Recording
 from ._copy import Copy, Update
 from ._errors import CALLBACK_ERRORS, AnswerError, RejectedError, describe, log
 from ._hashes import TextHashes
+from ._index import IndexFunctions
 from ._snapshot import Change, Snapshot
 
 T = TypeVar("T")
@@ -32,11 +33,12 @@ class Replica(Generic[T]):
         name: str,
         decode: Callable[[str], T],
         validate: Callable[[Snapshot[T]], object] | None,
+        indexes: IndexFunctions[T],
         cache: Cache | None,
     ) -> None:
         self.name = name
         self.cache = cache
-        self.copy: Copy[T] = Copy.empty()
+        self.copy: Copy[T] = Copy.empty(indexes)
         self.rejection: Rejection | None = None
         self.failure: str | None = None
         self.closed = False

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar, overload
 
+from ._index import Index, IndexData
 from ._map import SHARD_MASK, ImmutableMap
 
 T = TypeVar("T")
@@ -13,9 +14,16 @@ D = TypeVar("D")
 class Snapshot(Mapping[str, T]):
     """The records of one version, in no particular order. It never changes."""
 
-    __slots__ = ("_deleted", "_records", "_version")
+    __slots__ = ("_deleted", "_indexes", "_records", "_version")
 
-    def __init__(self, records: ImmutableMap[T], version: int, deleted: bool) -> None:
+    def __init__(
+        self,
+        records: ImmutableMap[str, T],
+        indexes: Mapping[str, IndexData[T]],
+        version: int,
+        deleted: bool,
+    ) -> None:
+        self._indexes = indexes
         self._records = records
         self._version = version
         self._deleted = deleted
@@ -29,6 +37,12 @@ class Snapshot(Mapping[str, T]):
     def deleted(self) -> bool:
         """Whether this version is a delete of the whole dataset. It then has no records."""
         return self._deleted
+
+    def index(self, name: str) -> Index[T]:
+        """Returns one of the indexes with which the dataset was opened."""
+        if name not in self._indexes:
+            raise ValueError(f"the dataset was not opened with the index {name!r}")
+        return Index(self._indexes[name].groups)
 
     # The reads look into the shards themselves, because a second call would double their time.
 

@@ -2,9 +2,19 @@
 
 import { createHook } from "node:async_hooks";
 import { setImmediate as nextTurn, setTimeout as sleep } from "node:timers/promises";
-import { Client, type Dataset, type Snapshot } from "../src/index.js";
+import { Client, type Dataset, type Index, type Snapshot } from "../src/index.js";
 
 const LEFTOVER_WAIT_MS = 2000;
+
+const BY_GROUP: Index<string, string> = {
+  name: "by_group",
+  by(text) {
+    if (text.includes("unindexable")) {
+      throw new Error("cannot index this");
+    }
+    return /group ([a-z]+)/.exec(text)?.[1];
+  },
+};
 
 export interface OpenCommand {
   nodes: string[];
@@ -36,6 +46,7 @@ export class Conformance {
     this.#dataset = await this.#client.dataset(command.dataset, {
       decode: (text) => this.#decode(text),
       validate,
+      indexes: [BY_GROUP],
       timeoutMs: command.timeout_seconds * 1000,
     });
     this.#dataset.onChange(() => {
@@ -59,6 +70,11 @@ export class Conformance {
 
   get(key: string): object {
     return { value: this.#openDataset().get(key) ?? null };
+  }
+
+  find(group: string, held: boolean): object {
+    const source = held ? this.#held : this.#openDataset();
+    return { records: source && Object.fromEntries(source.find(BY_GROUP, group)) };
   }
 
   hold(): void {
@@ -102,6 +118,9 @@ export class Conformance {
 async function validate(snapshot: Snapshot<string>): Promise<void> {
   if (snapshot.has("forbidden")) {
     throw new Error("has a forbidden key");
+  }
+  if (snapshot.find(BY_GROUP, "closed").size > 0) {
+    throw new Error("has a closed group");
   }
 }
 

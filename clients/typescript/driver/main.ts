@@ -7,6 +7,7 @@ type Command =
   | ({ op: "open" } & OpenCommand)
   | { op: "state" | "hold" | "held" | "close" }
   | { op: "get"; key: string }
+  | { op: "find"; group: string; held: boolean }
   | { op: "follow"; nodes: string[]; dataset: string }
   | { op: "time_reads"; reads: number };
 
@@ -26,6 +27,8 @@ async function execute(command: Command): Promise<object> {
       return conformance.state();
     case "get":
       return conformance.get(command.key);
+    case "find":
+      return conformance.find(command.group, command.held);
     case "hold":
       conformance.hold();
       return { ok: true };

@@ -1,6 +1,6 @@
 import { inspect } from "node:util";
 
-/** Says that `decode` or `validate` does not accept a version. */
+/** Says that `decode`, an index or `validate` does not accept a version. */
 export class Rejection extends Error {}
 
 /** Says that a node will not serve this client, however often it asks. */

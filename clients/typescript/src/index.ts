@@ -3,8 +3,18 @@
  *
  * `client` starts a `follower` for each dataset. The follower asks a `connection` for changes,
  * reads the `answer`, builds an `update` on an `immutable-map`, and hands it to the `local-copy`,
- * which serves it as a `snapshot`. `cache-file` keeps the served version on disk.
+ * which updates the `indexes` and serves it as a `snapshot`. `cache-file` keeps the served version
+ * on disk.
  */
 
 export { Client } from "./client.js";
-export type { Change, ClientOptions, Dataset, DatasetOptions, Logger, Snapshot } from "./types.js";
+export type {
+  Change,
+  ClientOptions,
+  Dataset,
+  DatasetOptions,
+  Index,
+  IndexValue,
+  Logger,
+  Snapshot,
+} from "./types.js";

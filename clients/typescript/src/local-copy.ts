@@ -2,9 +2,11 @@ import { once } from "node:events";
 import type { Answer } from "./answer.js";
 import { messageOf, Rejection } from "./errors.js";
 import { ImmutableMap } from "./immutable-map.js";
+import { emptyIndexes, type Indexes, updateIndexes } from "./indexes.js";
 import type { DatasetSettings } from "./settings.js";
 import { MapSnapshot } from "./snapshot.js";
-import type { Change, Dataset, Snapshot } from "./types.js";
+import { TimeSlice } from "./time-slice.js";
+import type { Change, Dataset, Index, IndexValue, Snapshot } from "./types.js";
 import { buildEmptyUpdate, buildUpdate, type Update } from "./update.js";
 
 /** A version of a dataset, and how current it is. */
@@ -21,12 +23,15 @@ export class LocalCopy<T> {
   readonly #signal: AbortSignal;
   readonly #listeners = new Set<(change: Change<T>) => unknown>();
   #records = new ImmutableMap<T>();
-  #snapshot: Snapshot<T> = new MapSnapshot(this.#records, 0, false);
+  #indexes: Indexes<T>;
+  #snapshot: Snapshot<T>;
   #position: Position | undefined;
 
   constructor(settings: DatasetSettings<T>, signal: AbortSignal) {
     this.#settings = settings;
     this.#signal = signal;
+    this.#indexes = emptyIndexes(settings.indexes);
+    this.#snapshot = new MapSnapshot(this.#records, this.#indexes, 0, false);
   }
 
   get snapshot(): Snapshot<T> {
@@ -63,17 +68,16 @@ export class LocalCopy<T> {
     await this.#switchTo(await buildEmptyUpdate(this.#records, this.#signal), position, true);
   }
 
-  async #switchTo(
-    { records, keys }: Update<T>,
-    position: Position,
-    deleted: boolean,
-  ): Promise<void> {
-    const snapshot = new MapSnapshot(records, position.version, deleted);
+  async #switchTo(update: Update<T>, position: Position, deleted: boolean): Promise<void> {
+    const { records, keys } = update;
+    const indexes = await updateIndexes(this.#indexes, update, new TimeSlice(this.#signal));
+    const snapshot = new MapSnapshot(records, indexes, position.version, deleted);
     await unlessAborted(this.#signal, () => this.#validate(snapshot));
     this.#signal.throwIfAborted();
 
     const change = { old: this.#snapshot, new: snapshot, keys };
     this.#records = records;
+    this.#indexes = indexes;
     this.#snapshot = snapshot;
     this.#position = position;
     for (const listener of [...this.#listeners]) {
@@ -121,6 +125,10 @@ export class DatasetHandle<T> implements Dataset<T> {
 
   has(key: string): boolean {
     return this.#copy.snapshot.has(key);
+  }
+
+  find<V extends IndexValue>(index: Index<T, V>, value: V): ReadonlyMap<string, T> {
+    return this.#copy.snapshot.find(index, value);
   }
 
   get size(): number {

@@ -1,7 +1,7 @@
 /** Checks the caller's options, and fills in the defaults. */
 
 import { resolve } from "node:path";
-import type { ClientOptions, DatasetOptions, Snapshot } from "./types.js";
+import type { ClientOptions, DatasetOptions, Index, Snapshot } from "./types.js";
 
 const DEFAULT_WAIT_MS = 25_000;
 const MAX_WAIT_MS = 60_000;
@@ -25,6 +25,7 @@ export interface DatasetSettings<T> extends ClientSettings {
   readonly dataset: string;
   readonly decode: (text: string) => T;
   readonly validate: ((snapshot: Snapshot<T>) => unknown) | undefined;
+  readonly indexes: readonly Index<T>[];
   readonly timeoutMs: number;
 }
 
@@ -60,9 +61,12 @@ export function datasetSettings<T>(
   dataset: string,
   options: DatasetOptions<T>,
 ): DatasetSettings<T> {
-  const { decode = JSON.parse, validate, timeoutMs = DEFAULT_TIMEOUT_MS } = options;
+  const { decode = JSON.parse, validate, indexes = [], timeoutMs = DEFAULT_TIMEOUT_MS } = options;
   if (typeof dataset !== "string" || !DATASET_NAME.test(dataset)) {
     throw new TypeError(`the dataset name ${JSON.stringify(dataset)} must match ${DATASET_NAME}`);
+  }
+  if (!Array.isArray(indexes) || !indexes.every((index) => typeof index?.by === "function")) {
+    throw new TypeError("`indexes` must be an array of objects with a `name` and a function `by`");
   }
   if (!(timeoutMs > 0)) {
     throw new RangeError(`\`timeoutMs\` must be more than 0, but is ${timeoutMs}`);
@@ -72,6 +76,7 @@ export function datasetSettings<T>(
     dataset,
     decode,
     validate,
+    indexes,
     timeoutMs: Math.min(timeoutMs, MAX_TIMER_MS),
     warn: (message) => client.warn(`${dataset}: ${message}`),
   };

@@ -1,19 +1,17 @@
 import type { ImmutableMap } from "./immutable-map.js";
-import type { Snapshot } from "./types.js";
+import { findGroup, type Indexes } from "./indexes.js";
+import type { Index, IndexValue, Snapshot } from "./types.js";
 
 /** Shows an immutable map as a standard read-only map. */
-export class MapSnapshot<T> implements Snapshot<T> {
+class MapView<T> implements ReadonlyMap<string, T> {
   readonly #records: ImmutableMap<T>;
-  readonly version: number;
-  readonly deleted: boolean;
-  readonly size: number;
 
-  constructor(records: ImmutableMap<T>, version: number, deleted: boolean) {
+  constructor(records: ImmutableMap<T>) {
     this.#records = records;
-    this.version = version;
-    this.deleted = deleted;
-    this.size = records.size;
-    Object.freeze(this);
+  }
+
+  get size(): number {
+    return this.#records.size;
   }
 
   get(key: string): T | undefined {
@@ -51,5 +49,23 @@ export class MapSnapshot<T> implements Snapshot<T> {
     for (const { key, value } of this.#records) {
       visit.call(thisArgument, value, key, this);
     }
+  }
+}
+
+export class MapSnapshot<T> extends MapView<T> implements Snapshot<T> {
+  readonly #indexes: Indexes<T>;
+  readonly version: number;
+  readonly deleted: boolean;
+
+  constructor(records: ImmutableMap<T>, indexes: Indexes<T>, version: number, deleted: boolean) {
+    super(records);
+    this.#indexes = indexes;
+    this.version = version;
+    this.deleted = deleted;
+    Object.freeze(this);
+  }
+
+  find<V extends IndexValue>(index: Index<T, V>, value: V): ReadonlyMap<string, T> {
+    return new MapView(findGroup(this.#indexes, index, value));
   }
 }

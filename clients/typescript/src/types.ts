@@ -28,8 +28,23 @@ export interface DatasetOptions<T> {
    * version is rejected.
    */
   validate?: ((snapshot: Snapshot<T>) => unknown) | undefined;
+  /** The indexes to keep for each version. They are ready when `validate` gets it. */
+  indexes?: readonly Index<T>[] | undefined;
   /** How long to wait for the first version. The default is 30,000. */
   timeoutMs?: number | undefined;
+}
+
+export type IndexValue = string | number | bigint | boolean;
+
+/** Groups records by a value. Pass the same object to `indexes` and to `find`. */
+export interface Index<T, V extends IndexValue = IndexValue> {
+  /** The name in errors. */
+  readonly name: string;
+  /**
+   * Returns a record's value, or nothing to leave the record out. It is called once for each new or
+   * changed record, and must not be async. If it throws, the version is rejected.
+   */
+  readonly by: (record: T) => V | null | undefined;
 }
 
 /** The records of one version, in no particular order. A snapshot never changes. */
@@ -37,6 +52,8 @@ export interface Snapshot<T> extends ReadonlyMap<string, T> {
   readonly version: number;
   /** Whether this version deleted the whole dataset. It then has no records. */
   readonly deleted: boolean;
+  /** Returns the records that have this value in one of the dataset's indexes. There may be none. */
+  find<V extends IndexValue>(index: Index<T, V>, value: V): ReadonlyMap<string, T>;
 }
 
 /** A switch from one version to another. */
@@ -51,6 +68,8 @@ export interface Change<T> {
 export interface Dataset<T> {
   get(key: string): T | undefined;
   has(key: string): boolean;
+  /** Does what `find` of a snapshot does, on the current version. */
+  find<V extends IndexValue>(index: Index<T, V>, value: V): ReadonlyMap<string, T>;
   readonly size: number;
   readonly version: number;
   /** The time since the source was last seen to have these records. */

@@ -47,7 +47,7 @@ export async function buildUpdate<T>(
         continue;
       }
       try {
-        builder.set({ key, value: refusePromise(decode(text.toString())), fingerprint });
+        builder.set({ key, value: refusePromise(decode(text.toString()), "decode"), fingerprint });
         keys.push(key);
       } catch (error) {
         rejection = new Rejection(
@@ -100,11 +100,11 @@ async function addRemovedKeys<T>(
   }
 }
 
-/** An async decoder would have its failures served as records, and end the process with them. */
-function refusePromise<T>(value: T): T {
+/** An async callback would have its failures served as values, and end the process with them. */
+export function refusePromise<T>(value: T, callback: string): T {
   if (value instanceof Promise) {
     value.catch(() => {});
-    throw new TypeError("`decode` must not be async");
+    throw new TypeError(`\`${callback}\` must not be async`);
   }
   return value;
 }

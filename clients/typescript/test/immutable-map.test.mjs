@@ -3,14 +3,7 @@ import { test } from "node:test";
 import { hashKey } from "../build/src/hash.js";
 import { ImmutableMap } from "../build/src/immutable-map.js";
 import { MapSnapshot } from "../build/src/snapshot.js";
-
-function seededRandom(seed) {
-  let state = seed;
-  return (limit) => {
-    state = (state * 48_271) % 0x7fff_ffff;
-    return state % limit;
-  };
-}
+import { seededRandom } from "./random.mjs";
 
 function mapOf(...keys) {
   const builder = new ImmutableMap().toBuilder();
@@ -67,7 +60,7 @@ test("keys with the same hash stay apart", () => {
 });
 
 test("a snapshot behaves like a read-only map", () => {
-  const snapshot = new MapSnapshot(mapOf("a"), 1, false);
+  const snapshot = new MapSnapshot(mapOf("a"), new Map(), 1, false);
   assert.deepEqual(new Map(snapshot), new Map([["a", "value of a"]]));
   assert.deepEqual([...snapshot.keys(), ...snapshot.values()], ["a", "value of a"]);
   assert.deepEqual([snapshot.has("a"), snapshot.has("b")], [true, false]);

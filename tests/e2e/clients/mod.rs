@@ -4,6 +4,7 @@
 //! names the language. `SNAPSYNC_CLIENTS=go,python` runs only the languages that it lists.
 //!
 //! - `reading`: loads, changes, listeners, snapshots and deletes.
+//! - `indexes`: a program's own indexes.
 //! - `bad_answers`: answers that are cut, wrong or silent.
 //! - `failover`: nodes that lag, are cut off, restart or are down.
 //! - `cache`: the cache folder.
@@ -15,6 +16,7 @@ mod bad_answers;
 mod cache;
 mod drivers;
 mod failover;
+mod indexes;
 mod lifecycle;
 mod reading;
 mod records;

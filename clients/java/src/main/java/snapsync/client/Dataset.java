@@ -3,6 +3,7 @@ package snapsync.client;
 import java.lang.System.Logger.Level;
 import java.time.Duration;
 import java.util.List;
+import java.util.Map;
 import java.util.Objects;
 import java.util.Optional;
 import java.util.concurrent.CopyOnWriteArrayList;
@@ -32,6 +33,11 @@ public final class Dataset<T> {
     /** Returns the record with this key, or null if there is none. */
     public T get(String key) {
         return snapshot.get(key);
+    }
+
+    /** Does what {@link Snapshot#find} does, on the version that is served. */
+    public <V> Map<String, T> find(Index<T, V> index, V value) {
+        return snapshot.find(index, value);
     }
 
     /** Returns the number of records. */

@@ -5,6 +5,8 @@ import com.fasterxml.jackson.databind.ObjectMapper;
 import com.fasterxml.jackson.databind.ObjectReader;
 import com.fasterxml.jackson.databind.node.JsonNodeFactory;
 import java.time.Duration;
+import java.util.ArrayList;
+import java.util.List;
 import java.util.Objects;
 
 /**
@@ -24,11 +26,14 @@ public final class DatasetOptions<T> {
 
     private final Decoder<T> decoder;
     private final Validator<T> validator;
+    private final List<Index<T, ?>> indexes;
     private final Duration timeout;
 
-    private DatasetOptions(Decoder<T> decoder, Validator<T> validator, Duration timeout) {
+    private DatasetOptions(Decoder<T> decoder, Validator<T> validator,
+            List<Index<T, ?>> indexes, Duration timeout) {
         this.decoder = Objects.requireNonNull(decoder, "decoder");
         this.validator = Objects.requireNonNull(validator, "validator");
+        this.indexes = indexes;
         this.timeout = timeout;
     }
 
@@ -43,12 +48,19 @@ public final class DatasetOptions<T> {
 
     /** Decodes records with the caller's own function. */
     public static <T> DatasetOptions<T> decodeWith(Decoder<T> decoder) {
-        return new DatasetOptions<>(decoder, snapshot -> { }, DEFAULT_TIMEOUT);
+        return new DatasetOptions<>(decoder, snapshot -> { }, List.of(), DEFAULT_TIMEOUT);
     }
 
     /** Sets the check that each version must pass before it is served. */
     public DatasetOptions<T> withValidator(Validator<T> validator) {
-        return new DatasetOptions<>(decoder, validator, timeout);
+        return new DatasetOptions<>(decoder, validator, indexes, timeout);
+    }
+
+    /** Adds an index. It is kept for each version, and is ready when the validator gets that. */
+    public DatasetOptions<T> withIndex(Index<T, ?> index) {
+        List<Index<T, ?>> extended = new ArrayList<>(indexes);
+        extended.add(Objects.requireNonNull(index, "index"));
+        return new DatasetOptions<>(decoder, validator, extended, timeout);
     }
 
     /** Sets how long to wait for the first version. The default is 30 seconds. */
@@ -56,7 +68,7 @@ public final class DatasetOptions<T> {
         if (timeout.isNegative() || timeout.isZero()) {
             throw new IllegalArgumentException("the timeout must be positive");
         }
-        return new DatasetOptions<>(decoder, validator, timeout);
+        return new DatasetOptions<>(decoder, validator, indexes, timeout);
     }
 
     Decoder<T> decoder() {
@@ -65,6 +77,10 @@ public final class DatasetOptions<T> {
 
     Validator<T> validator() {
         return validator;
+    }
+
+    List<Index<T, ?>> indexes() {
+        return indexes;
     }
 
     Duration timeout() {

@@ -6,7 +6,7 @@ import java.nio.ByteBuffer;
 import java.nio.CharBuffer;
 import java.nio.charset.CodingErrorAction;
 
-/** A version that the decoder or the validator has refused. */
+/** A version that the decoder, an index or the validator has refused. */
 record Rejection(long version, String cursor, String reason) {
     private static final int MAX_REASON_BYTES = 300;
 

@@ -3,7 +3,9 @@ package snapsync.client;
 import java.io.IOException;
 import java.lang.System.Logger.Level;
 import java.util.Collections;
+import java.util.HashMap;
 import java.util.HashSet;
+import java.util.Map;
 import java.util.Set;
 
 /**
@@ -23,11 +25,11 @@ final class Replica<T> implements AutoCloseable {
     private Rejection rejection;
     private volatile boolean aborted;
 
-    /** A version that is not yet served, and the keys in which it differs from the served one. */
-    private record Candidate<T>(Snapshot<T> snapshot, Set<String> keys) {
+    /** Records that are not yet served, and the keys in which they differ from the served ones. */
+    private record Candidate<T>(PersistentMap<String, T> records, Set<String> keys) {
     }
 
-    /** Says that the caller's decoder or validator has refused a version. */
+    /** Says that the caller's decoder, index or validator has refused a version. */
     private static final class RejectedException extends Exception {
         private static final long serialVersionUID = 1L;
 
@@ -75,11 +77,11 @@ final class Replica<T> implements AutoCloseable {
                 return false;
             }
             FeedHeader header = saved.answer().header();
-            Snapshot<T> snapshot = build(saved.answer(), Cache.Update.NONE).snapshot();
-            if (!header.full() || snapshot.size() != header.records()) {
+            Candidate<T> candidate = build(saved.answer(), Cache.Update.NONE);
+            if (!header.full() || candidate.records().size() != header.records()) {
                 throw new IOException("it does not have all records");
             }
-            validate(snapshot);
+            Snapshot<T> snapshot = accept(candidate, header, false);
             cursor = header.cursor();
             dataset.serve(snapshot, header.age().plus(saved.timeSinceWritten()));
             return true;
@@ -99,14 +101,13 @@ final class Replica<T> implements AutoCloseable {
         requireNews(header);
         try (Cache.Update update = cache.begin(header)) {
             Candidate<T> candidate = build(answer, update);
-            int size = candidate.snapshot().size();
+            int size = candidate.records().size();
             if (size != header.records()) {
                 requestFullAnswer();
                 throw new IOException("version " + header.version() + " would have " + size
                         + " records instead of " + header.records());
             }
-            validate(candidate.snapshot());
-            switchTo(candidate, header);
+            switchTo(accept(candidate, header, false), candidate.keys(), header);
             update.commit();
         } catch (RejectedException error) {
             reject(header, error);
@@ -116,11 +117,11 @@ final class Replica<T> implements AutoCloseable {
     /** Serves or rejects the empty version that stands for a delete of the whole dataset. */
     void applyDelete(FeedHeader header) throws IOException {
         requireNews(header);
-        Snapshot<T> empty = new Snapshot<>(PersistentMap.empty(), header.version(), true);
+        Set<String> keys = dataset.snapshot().keySet();
         try {
-            validate(empty);
+            Snapshot<T> empty = accept(new Candidate<>(PersistentMap.empty(), keys), header, true);
             cache.remove();
-            switchTo(new Candidate<>(empty, dataset.snapshot().keySet()), header);
+            switchTo(empty, keys, header);
         } catch (RejectedException error) {
             reject(header, error);
         }
@@ -151,8 +152,10 @@ final class Replica<T> implements AutoCloseable {
             throws IOException, RejectedException {
         boolean isFirst = cursor == null;
         boolean full = answer.header().full();
-        PersistentMap<T> old = isFirst ? PersistentMap.empty() : dataset.snapshot().records();
-        PersistentMap.Builder<T> builder = (full ? PersistentMap.<T>empty() : old).toBuilder();
+        PersistentMap<String, T> old =
+                isFirst ? PersistentMap.empty() : dataset.snapshot().records();
+        PersistentMap.Builder<String, T> builder =
+                (full ? PersistentMap.<String, T>empty() : old).toBuilder();
         Set<String> keys = new HashSet<>();
 
         for (KeyLine line = answer.next(); line != null; line = answer.next()) {
@@ -177,18 +180,18 @@ final class Replica<T> implements AutoCloseable {
             }
         }
 
-        Snapshot<T> snapshot = new Snapshot<>(builder.build(), answer.header().version(), false);
+        PersistentMap<String, T> records = builder.build();
         if (full && !isFirst) {
             dataset.snapshot().keySet().stream()
-                    .filter(key -> !snapshot.containsKey(key))
+                    .filter(key -> records.get(key) == null)
                     .forEach(keys::add);
         }
-        return new Candidate<>(snapshot, keys);
+        return new Candidate<>(records, keys);
     }
 
     /** Applies one line to the new records, and returns whether it differs from the old ones. */
-    private boolean applyLine(KeyLine line, PersistentMap<T> old, PersistentMap.Builder<T> builder)
-            throws RejectedException {
+    private boolean applyLine(KeyLine line, PersistentMap<String, T> old,
+            PersistentMap.Builder<String, T> builder) throws RejectedException {
         if (line.isDelete()) {
             return builder.remove(line.key());
         }
@@ -218,12 +221,37 @@ final class Replica<T> implements AutoCloseable {
         return key.substring(0, key.offsetByCodePoints(0, MAX_QUOTED_KEY_LENGTH)) + "...";
     }
 
-    private void validate(Snapshot<T> snapshot) throws RejectedException {
+    /** Builds the candidate's indexes, and returns its snapshot if the validator accepts that. */
+    private Snapshot<T> accept(Candidate<T> candidate, FeedHeader header, boolean deleted)
+            throws RejectedException {
+        Map<Index<T, ?>, IndexData<T>> indexes = new HashMap<>();
+        for (Index<T, ?> index : options.indexes()) {
+            indexes.put(index, buildIndex(index, candidate));
+        }
+        Snapshot<T> snapshot =
+                new Snapshot<>(candidate.records(), indexes, header.version(), deleted);
         try {
             options.validator().validate(snapshot);
         } catch (Throwable thrown) {
             throw asRejection("", thrown);
         }
+        return snapshot;
+    }
+
+    private IndexData<T> buildIndex(Index<T, ?> index, Candidate<T> candidate)
+            throws RejectedException {
+        boolean isFirst = cursor == null;
+        IndexData<T> old = isFirst ? IndexData.empty() : dataset.snapshot().indexData(index);
+        IndexData.Builder<T> builder = new IndexData.Builder<>(index, old);
+        Set<String> keys = isFirst ? new MapView<>(candidate.records()).keySet() : candidate.keys();
+        for (String key : keys) {
+            try {
+                builder.update(key, candidate.records().get(key));
+            } catch (Throwable thrown) {
+                throw asRejection(index + ", record \"" + abbreviate(key) + "\": ", thrown);
+            }
+        }
+        return builder.build();
     }
 
     private static RejectedException asRejection(String prefix, Throwable thrown) {
@@ -239,16 +267,15 @@ final class Replica<T> implements AutoCloseable {
         Log.LOGGER.log(Level.WARNING, dataset.name() + ": " + rejection, error.getCause());
     }
 
-    private void switchTo(Candidate<T> candidate, FeedHeader header) {
+    private void switchTo(Snapshot<T> snapshot, Set<String> keys, FeedHeader header) {
         Snapshot<T> before = dataset.snapshot();
-        boolean isSameVersion = header.cursor().equals(cursor) && candidate.keys().isEmpty();
+        boolean isSameVersion = header.cursor().equals(cursor) && keys.isEmpty();
         cursor = header.cursor();
         needsFullAnswer = false;
         rejection = null;
-        dataset.serve(candidate.snapshot(), header.age());
+        dataset.serve(snapshot, header.age());
         if (before != null && !isSameVersion) {
-            Set<String> keys = Collections.unmodifiableSet(candidate.keys());
-            dataset.announce(new Change<>(before, candidate.snapshot(), keys));
+            dataset.announce(new Change<>(before, snapshot, Collections.unmodifiableSet(keys)));
         }
     }
 }

@@ -1,22 +1,22 @@
 package snapsync.client;
 
-import java.util.AbstractMap;
-import java.util.AbstractSet;
-import java.util.Iterator;
 import java.util.Map;
-import java.util.Set;
 
 /**
  * One version of a dataset, as a read-only map in no particular order. It never changes, however
  * long it is held. It equals any map with the same entries, whatever the version.
  */
-public final class Snapshot<T> extends AbstractMap<String, T> {
-    private final PersistentMap<T> records;
+public final class Snapshot<T> extends MapView<String, T> {
+    private final PersistentMap<String, T> records;
+    private final Map<Index<T, ?>, IndexData<T>> indexes;
     private final long version;
     private final boolean deleted;
 
-    Snapshot(PersistentMap<T> records, long version, boolean deleted) {
+    Snapshot(PersistentMap<String, T> records, Map<Index<T, ?>, IndexData<T>> indexes,
+            long version, boolean deleted) {
+        super(records);
         this.records = records;
+        this.indexes = indexes;
         this.version = version;
         this.deleted = deleted;
     }
@@ -31,46 +31,24 @@ public final class Snapshot<T> extends AbstractMap<String, T> {
         return deleted;
     }
 
-    @Override
-    public T get(Object key) {
-        return key instanceof String ? records.get((String) key) : null;
+    /**
+     * Returns the records that have this value in an index, as a read-only map. It may be empty.
+     *
+     * @throws IllegalArgumentException if the dataset was not opened with the index
+     */
+    public <V> Map<String, T> find(Index<T, V> index, V value) {
+        return new MapView<>(indexData(index).find(value));
     }
 
-    @Override
-    public boolean containsKey(Object key) {
-        return get(key) != null;
-    }
-
-    @Override
-    public int size() {
-        return records.size();
-    }
-
-    @Override
-    public Set<Map.Entry<String, T>> entrySet() {
-        return new AbstractSet<>() {
-            @Override
-            public Iterator<Map.Entry<String, T>> iterator() {
-                return records.iterator();
-            }
-
-            @Override
-            public boolean contains(Object other) {
-                if (other instanceof Map.Entry<?, ?> entry) {
-                    T value = get(entry.getKey());
-                    return value != null && value.equals(entry.getValue());
-                }
-                return false;
-            }
-
-            @Override
-            public int size() {
-                return records.size();
-            }
-        };
-    }
-
-    PersistentMap<T> records() {
+    PersistentMap<String, T> records() {
         return records;
+    }
+
+    IndexData<T> indexData(Index<T, ?> index) {
+        IndexData<T> data = indexes.get(index);
+        if (data == null) {
+            throw new IllegalArgumentException("the dataset was not opened with the " + index);
+        }
+        return data;
     }
 }

@@ -12,7 +12,7 @@ import java.util.function.IntFunction;
 import org.junit.jupiter.api.Test;
 
 class PersistentMapTest {
-    private record Version(PersistentMap<Integer> actual, Map<String, Integer> expected) {
+    private record Version(PersistentMap<String, Integer> actual, Map<String, Integer> expected) {
     }
 
     @Test
@@ -29,9 +29,10 @@ class PersistentMapTest {
 
     @Test
     void aValueIsUnchangedOnlyWithItsOwnFingerprint() {
-        PersistentMap.Builder<String> builder = PersistentMap.<String>empty().toBuilder();
+        PersistentMap.Builder<String, String> builder =
+                PersistentMap.<String, String>empty().toBuilder();
         builder.put("a", "value", 7);
-        PersistentMap<String> map = builder.build();
+        PersistentMap<String, String> map = builder.build();
 
         assertEquals("value", map.getIfUnchanged("a", 7));
         assertNull(map.getIfUnchanged("a", 8));
@@ -41,11 +42,11 @@ class PersistentMapTest {
     private static void assertMatchesPlainMap(int keyCount, IntFunction<String> keyOf) {
         Random random = new Random(1);
         List<Version> versions = new ArrayList<>();
-        PersistentMap<Integer> map = PersistentMap.empty();
+        PersistentMap<String, Integer> map = PersistentMap.empty();
         Map<String, Integer> plain = new HashMap<>();
         for (int round = 0; round < 24; round++) {
             double shareOfPuts = round % 12 < 4 ? 0.9 : 0.02;
-            PersistentMap.Builder<Integer> builder = map.toBuilder();
+            PersistentMap.Builder<String, Integer> builder = map.toBuilder();
             for (int edits = random.nextInt(keyCount); edits >= 0; edits--) {
                 String key = keyOf.apply(random.nextInt(keyCount));
                 if (random.nextDouble() < shareOfPuts) {
