@@ -129,16 +129,10 @@ func buildIndexes[T any](indexes []AnyIndex[T], change *Change[T]) error {
 		return nil
 	}
 	var old map[*indexFunction[T]]indexData[T]
-	keys := change.Keys
 	if change.Old != nil {
 		old = change.Old.indexes
-	} else {
-		// The first version comes with no list of keys.
-		change.New.Range(func(key string, _ T) bool {
-			keys = append(keys, key)
-			return true
-		})
 	}
+	keys := change.allKeys()
 
 	change.New.indexes = map[*indexFunction[T]]indexData[T]{}
 	for _, index := range indexes {

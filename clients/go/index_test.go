@@ -21,7 +21,7 @@ func TestEveryVersionOfAnIndexEqualsAPlainModelAlsoAfterLaterChanges(t *testing.
 		for key, value := range models[snapshot] {
 			model[key] = value
 		}
-		builder := newVersionBuilder(snapshot, snapshot == nil, unmarshal[plan])
+		builder := newVersionBuilder(snapshot, snapshot == nil, Options[plan]{}.withDefaults().decodeRecord)
 		for _, number := range random.Perm(3000)[:[]int{3, 100, 2000}[random.Intn(3)]] {
 			line := feed.Line{Key: fmt.Sprint(number)}
 			delete(model, line.Key)

@@ -28,6 +28,22 @@ type Options[T any] struct {
 	Validate func(*Snapshot[T]) error
 	// Indexes are kept for each version, and are ready when Validate gets it. See NewIndex.
 	Indexes []AnyIndex[T]
+	// Tables give each table its own type, in place of Decode and Indexes. T must then be any.
+	// See NewTable.
+	Tables []AnyTable[T]
+}
+
+func (o Options[T]) withDefaults() Options[T] {
+	if o.Decode == nil {
+		o.Decode = unmarshal[T]
+	}
+	if o.Validate == nil {
+		o.Validate = func(*Snapshot[T]) error { return nil }
+	}
+	// The caller may reuse its slices.
+	o.Indexes = append([]AnyIndex[T](nil), o.Indexes...)
+	o.Tables = append([]AnyTable[T](nil), o.Tables...)
+	return o
 }
 
 // Open loads a dataset, and keeps it up to date until the client is closed.
@@ -41,14 +57,10 @@ func Open[T any](ctx context.Context, client *Client, name string, options Optio
 	if !datasetName.MatchString(name) {
 		return nil, fmt.Errorf("snapsync: the dataset name %q does not match %v", name, datasetName)
 	}
-	if options.Decode == nil {
-		options.Decode = unmarshal[T]
+	if err := options.checkTables(); err != nil {
+		return nil, err
 	}
-	if options.Validate == nil {
-		options.Validate = func(*Snapshot[T]) error { return nil }
-	}
-	// The caller may reuse its slice.
-	options.Indexes = append([]AnyIndex[T](nil), options.Indexes...)
+	options = options.withDefaults()
 	if _, ok := ctx.Deadline(); !ok {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, defaultOpenTimeout)

@@ -8,6 +8,8 @@ import "snapsync/internal/hashtrie"
 type Snapshot[T any] struct {
 	Records[T]
 	indexes map[*indexFunction[T]]indexData[T]
+	// tables maps each *Table[R] to its *Snapshot[R].
+	tables  map[any]any
 	version uint64
 	cursor  string
 	deleted bool
@@ -59,4 +61,17 @@ type Change[T any] struct {
 	// Keys are the keys that were added, changed or deleted, in no fixed order. There may be none.
 	// All listeners get the same slice, so do not modify it.
 	Keys []string
+}
+
+// allKeys returns Keys, or all keys for the first version, which comes with no list of them.
+func (c *Change[T]) allKeys() []string {
+	if c.Old != nil {
+		return c.Keys
+	}
+	keys := make([]string, 0, c.New.Len())
+	c.New.Range(func(key string, _ T) bool {
+		keys = append(keys, key)
+		return true
+	})
+	return keys
 }

@@ -46,7 +46,7 @@ func (r *rejection) reason() string {
 // It copies the answer's lines to recording. The error is a *rejection only if the answer was whole.
 func (o Options[T]) build(old *Snapshot[T], answer *feed.Reader, recording cache.Recording) (*Change[T], error) {
 	header := answer.Header
-	next := newVersionBuilder(old, header.Full, o.Decode)
+	next := newVersionBuilder(old, header.Full, o.decodeRecord)
 	var decodeErr error
 	err := answer.Each(func(line feed.Line) {
 		if decodeErr == nil {
@@ -70,33 +70,40 @@ func (o Options[T]) build(old *Snapshot[T], answer *feed.Reader, recording cache
 
 // buildDeleted makes and validates the empty version that says that the dataset is deleted.
 func (o Options[T]) buildDeleted(old *Snapshot[T], version uint64, cursor string) (*Change[T], error) {
-	change := newVersionBuilder(old, true, o.Decode).finish(version, cursor)
+	change := newVersionBuilder(old, true, o.decodeRecord).finish(version, cursor)
 	change.New.deleted = true
 	return o.check(change)
 }
 
-// check builds the indexes of the new snapshot and returns change, unless they or Validate reject it.
+// check completes the new snapshot and returns change, unless the caller's code rejects it.
 func (o Options[T]) check(change *Change[T]) (*Change[T], error) {
-	err := buildIndexes(o.Indexes, change)
-	if err == nil {
-		err = catchPanic(func() error { return o.Validate(change.New) })
-	}
-	if err != nil {
+	if err := o.complete(change); err != nil {
 		return nil, &rejection{change.New.version, change.New.cursor, err}
 	}
 	return change, nil
+}
+
+// complete builds the indexes and tables of the new snapshot, and validates it.
+func (o Options[T]) complete(change *Change[T]) error {
+	if err := buildIndexes(o.Indexes, change); err != nil {
+		return err
+	}
+	if err := buildTables(o.Tables, change); err != nil {
+		return err
+	}
+	return catchPanic(func() error { return o.Validate(change.New) })
 }
 
 // A versionBuilder builds a new version beside the old one, and notes the keys that differ.
 type versionBuilder[T any] struct {
 	old     *Snapshot[T] // It is nil for the first version, whose keys nobody needs.
 	full    bool
-	decode  func([]byte) (T, error)
+	decode  func(string, []byte) (T, error)
 	records *hashtrie.Builder[*record[T]]
 	keys    []string
 }
 
-func newVersionBuilder[T any](old *Snapshot[T], full bool, decode func([]byte) (T, error)) *versionBuilder[T] {
+func newVersionBuilder[T any](old *Snapshot[T], full bool, decode func(string, []byte) (T, error)) *versionBuilder[T] {
 	var start hashtrie.Map[*record[T]]
 	if !full {
 		start = old.records
@@ -122,7 +129,7 @@ func (b *versionBuilder[T]) apply(line feed.Line) error {
 	}
 	decoded := &record[T]{textHash: textHash}
 	err := catchPanic(func() (err error) {
-		decoded.value, err = b.decode(line.Value)
+		decoded.value, err = b.decode(line.Key, line.Value)
 		return err
 	})
 	if err != nil {

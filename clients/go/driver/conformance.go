@@ -22,8 +22,9 @@ var (
 // conformance holds the state of the commands of the conformance suite.
 type conformance struct {
 	client  *snapsync.Client
-	dataset *snapsync.Dataset[string]
-	held    *snapsync.Snapshot[string]
+	dataset *snapsync.Dataset[any]
+	held    *snapsync.Snapshot[any]
+	tables  map[string]*snapsync.Table[any]
 	decoded atomic.Int64
 
 	mu      sync.Mutex
@@ -43,20 +44,35 @@ func (s *conformance) open(c command) (err error) {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), seconds(c.TimeoutSeconds))
 	defer cancel()
-	options := snapsync.Options[string]{Decode: s.decode, Validate: validate, Indexes: []snapsync.AnyIndex[string]{byGroup}}
+	options := snapsync.Options[any]{Decode: s.decode, Validate: validate, Indexes: []snapsync.AnyIndex[any]{byGroup}}
+	if c.Tables {
+		options = s.declareTables()
+	}
 	if s.dataset, err = snapsync.Open(ctx, s.client, c.Dataset, options); err != nil {
 		return err
 	}
-	s.dataset.OnChange(func(snapsync.Change[string]) { panic("this listener always fails") })
+	s.dataset.OnChange(func(snapsync.Change[any]) { panic("this listener always fails") })
 	s.dataset.OnChange(s.recordChange)
 	return nil
+}
+
+func (s *conformance) declareTables() snapsync.Options[any] {
+	cities := snapsync.NewTable("cities", snapsync.Options[any]{Decode: s.decode, Indexes: []snapsync.AnyIndex[any]{byGroup}})
+	provinces := snapsync.NewTable("provinces", snapsync.Options[any]{Decode: func(text []byte) (any, error) {
+		return s.decode(bytes.ToUpper(text))
+	}})
+	s.tables = map[string]*snapsync.Table[any]{"cities": cities, "provinces": provinces}
+	return snapsync.Options[any]{
+		Tables:   []snapsync.AnyTable[any]{cities, provinces},
+		Validate: func(snapshot *snapsync.Snapshot[any]) error { return validate(cities.At(snapshot)) },
+	}
 }
 
 func seconds(count float64) time.Duration {
 	return time.Duration(count * float64(time.Second))
 }
 
-func (s *conformance) decode(text []byte) (string, error) {
+func (s *conformance) decode(text []byte) (any, error) {
 	s.decoded.Add(1)
 	if bytes.Contains(text, []byte("undecodable")) {
 		return "", errors.New("cannot decode this")
@@ -64,7 +80,7 @@ func (s *conformance) decode(text []byte) (string, error) {
 	return string(text), nil
 }
 
-func validate(snapshot *snapsync.Snapshot[string]) error {
+func validate(snapshot *snapsync.Snapshot[any]) error {
 	if _, ok := snapshot.Get("forbidden"); ok {
 		return errors.New("has a forbidden key")
 	}
@@ -74,7 +90,8 @@ func validate(snapshot *snapsync.Snapshot[string]) error {
 	return nil
 }
 
-func groupOf(text string) (string, bool) {
+func groupOf(record any) (string, bool) {
+	text := record.(string)
 	if strings.Contains(text, "unindexable") {
 		panic("cannot index this")
 	}
@@ -84,15 +101,26 @@ func groupOf(text string) (string, bool) {
 	return "", false
 }
 
-func (s *conformance) find(group string, held bool) object {
-	snapshot := s.dataset.Snapshot()
+func (s *conformance) snapshot(held bool) *snapsync.Snapshot[any] {
 	if held {
-		snapshot = s.held
+		return s.held
 	}
+	return s.dataset.Snapshot()
+}
+
+func find(snapshot *snapsync.Snapshot[any], group string) object {
 	return object{"records": toMap(byGroup.Find(snapshot, group))}
 }
 
-func (s *conformance) recordChange(change snapsync.Change[string]) {
+func (s *conformance) table(c command) object {
+	view := s.tables[c.Table].At(s.snapshot(c.Held))
+	if c.Group != "" {
+		return find(view, c.Group)
+	}
+	return describe(view)
+}
+
+func (s *conformance) recordChange(change snapsync.Change[any]) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.changes = append(s.changes, object{
@@ -116,16 +144,16 @@ func (s *conformance) state() object {
 	return state
 }
 
-func toMap(source *snapsync.Records[string]) map[string]string {
-	records := map[string]string{}
-	source.Range(func(key, _ string) bool {
+func toMap(source *snapsync.Records[any]) object {
+	records := object{}
+	source.Range(func(key string, _ any) bool {
 		records[key], _ = source.Get(key)
 		return true
 	})
 	return records
 }
 
-func describe(snapshot *snapsync.Snapshot[string]) object {
+func describe(snapshot *snapsync.Snapshot[any]) object {
 	return object{
 		"version": snapshot.Version(),
 		"deleted": snapshot.Deleted(),

@@ -20,6 +20,8 @@ type command struct {
 	WaitSeconds    float64 `json:"wait_seconds"`
 	Dataset        string
 	TimeoutSeconds float64 `json:"timeout_seconds"`
+	Tables         bool
+	Table          string
 	Key            string
 	Group          string
 	Held           bool
@@ -57,7 +59,9 @@ func main() {
 		case "get":
 			printLine(suite.get(c.Key))
 		case "find":
-			printLine(suite.find(c.Group, c.Held))
+			printLine(find(suite.snapshot(c.Held), c.Group))
+		case "table":
+			printLine(suite.table(c))
 		case "hold":
 			suite.held = suite.dataset.Snapshot()
 			printLine(result(nil))

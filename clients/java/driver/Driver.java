@@ -12,6 +12,7 @@ import java.util.ArrayList;
 import java.util.Collections;
 import java.util.HashMap;
 import java.util.List;
+import java.util.Locale;
 import java.util.Map;
 import java.util.Set;
 import java.util.concurrent.CopyOnWriteArrayList;
@@ -23,6 +24,7 @@ import snapsync.client.DatasetOptions;
 import snapsync.client.Index;
 import snapsync.client.Snapshot;
 import snapsync.client.SnapsyncClient;
+import snapsync.client.Table;
 
 /**
  * Lets the conformance suite and the benchmark drive the client. It reads one JSON command from
@@ -33,14 +35,17 @@ public final class Driver {
     private static final PrintStream OUTPUT = new PrintStream(System.out, true, UTF_8);
     private static final Map<String, Object> OK = Map.of("ok", true);
     private static final Pattern GROUP = Pattern.compile("group ([a-z]+)");
-    private static final Index<String, String> BY_GROUP = Index.of("by_group", Driver::groupOf);
+    private static final Index<Object, String> BY_GROUP = Index.of("by_group", Driver::groupOf);
 
     private final Set<Thread> threadsAtStart = Thread.getAllStackTraces().keySet();
     private final AtomicLong decoded = new AtomicLong();
     private final List<Map<String, Object>> changes = new CopyOnWriteArrayList<>();
+    private final Table<Object> cities = Table.of("cities", this::decode).withIndex(BY_GROUP);
+    private final Table<Object> provinces =
+            Table.of("provinces", json -> decode(json.toUpperCase(Locale.ROOT)));
     private SnapsyncClient client;
-    private Dataset<String> dataset;
-    private Snapshot<String> held;
+    private Dataset<Object> dataset;
+    private Snapshot<Object> held;
     private Dataset<Product> products;
 
     /** Some fields of the benchmark's records. */
@@ -70,6 +75,7 @@ public final class Driver {
             case "state" -> state();
             case "get" -> Collections.singletonMap("value", dataset.get(text(command, "key")));
             case "find" -> find(text(command, "group"), command.path("held").asBoolean());
+            case "table" -> table(command);
             case "hold" -> hold();
             case "held" -> describe(held);
             case "close" -> close();
@@ -87,9 +93,7 @@ public final class Driver {
                 .cacheDir(cacheDir == null ? null : Path.of(cacheDir))
                 .pollWait(seconds(command.path("wait_seconds").asDouble(25)))
                 .build();
-        DatasetOptions<String> options = DatasetOptions.decodeWith(this::decode)
-                .withIndex(BY_GROUP)
-                .withValidator(Driver::validate)
+        DatasetOptions<Object> options = options(command.path("tables").asBoolean())
                 .withTimeout(seconds(command.path("timeout_seconds").asDouble(30)));
         dataset = client.dataset(text(command, "dataset"), options);
         dataset.onChange(change -> {
@@ -102,7 +106,17 @@ public final class Driver {
         return OK;
     }
 
-    private String decode(String json) throws IOException {
+    private DatasetOptions<Object> options(boolean hasTables) {
+        if (hasTables) {
+            return DatasetOptions.ofTables(cities, provinces)
+                    .withValidator(snapshot -> validate(snapshot.table(cities)));
+        }
+        return DatasetOptions.decodeWith(this::decode)
+                .withIndex(BY_GROUP)
+                .withValidator(Driver::validate);
+    }
+
+    private Object decode(String json) throws IOException {
         decoded.incrementAndGet();
         if (json.contains("undecodable")) {
             throw new IOException("cannot decode this");
@@ -110,7 +124,7 @@ public final class Driver {
         return json;
     }
 
-    private static void validate(Snapshot<String> snapshot) {
+    private static void validate(Snapshot<Object> snapshot) {
         if (snapshot.containsKey("forbidden")) {
             throw new IllegalArgumentException("has a forbidden key");
         }
@@ -119,7 +133,8 @@ public final class Driver {
         }
     }
 
-    private static String groupOf(String text) {
+    private static String groupOf(Object record) {
+        String text = (String) record;
         if (text.contains("unindexable")) {
             throw new IllegalArgumentException("cannot index this");
         }
@@ -130,6 +145,14 @@ public final class Driver {
     private Map<String, ?> find(String group, boolean inHeld) {
         return Map.of(
                 "records", inHeld ? held.find(BY_GROUP, group) : dataset.find(BY_GROUP, group));
+    }
+
+    private Map<String, ?> table(JsonNode command) {
+        Table<Object> table = text(command, "table").equals("cities") ? cities : provinces;
+        boolean inHeld = command.path("held").asBoolean();
+        Snapshot<Object> view = inHeld ? held.table(table) : dataset.table(table);
+        String group = text(command, "group");
+        return group == null ? describe(view) : Map.of("records", view.find(BY_GROUP, group));
     }
 
     private Map<String, ?> state() {
@@ -146,8 +169,8 @@ public final class Driver {
         return OK;
     }
 
-    private static Map<String, Object> describe(Snapshot<String> snapshot) {
-        Map<String, String> records = new HashMap<>();
+    private static Map<String, Object> describe(Snapshot<Object> snapshot) {
+        Map<String, Object> records = new HashMap<>();
         for (String key : snapshot.keySet()) {
             records.put(key, snapshot.get(key));
         }

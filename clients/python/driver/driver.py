@@ -39,6 +39,10 @@ def validate(snapshot: Snapshot[str]) -> None:
         raise ValueError("has a closed group")
 
 
+def validate_cities(snapshot: Snapshot[str]) -> None:
+    validate(snapshot.table("cities"))
+
+
 def group_of(text: str) -> str | None:
     if "unindexable" in text:
         raise ValueError("cannot index this")
@@ -94,11 +98,24 @@ class Driver:
         cache_dir: str | None = None,
         wait_seconds: float = 25,
         timeout_seconds: float = 30,
+        tables: bool = False,
     ) -> Message:
         self._client = Client(nodes, name=name, token=token, cache_dir=cache_dir, wait=wait_seconds)
-        self._dataset = self._client.dataset(
-            dataset, self._decode, validate, timeout_seconds, indexes={"by_group": group_of}
-        )
+        if tables:
+            self._dataset = self._client.dataset(
+                dataset,
+                validate=validate_cities,
+                timeout=timeout_seconds,
+                indexes={"cities:by_group": group_of},
+                tables={
+                    "cities": self._decode,
+                    "provinces": lambda text: self._decode(text).upper(),
+                },
+            )
+        else:
+            self._dataset = self._client.dataset(
+                dataset, self._decode, validate, timeout_seconds, indexes={"by_group": group_of}
+            )
         self._dataset.on_change(failing_listener)
         self._dataset.on_change(self._record)
         return OK
@@ -119,6 +136,10 @@ class Driver:
     def find(self, group: str, held: bool) -> Message:
         source = self._held if held else self._dataset
         return {"records": dict(source.index("by_group")[group])}
+
+    def table(self, table: str, held: bool, group: str | None = None) -> Message:
+        view = (self._held if held else self._dataset).table(table)
+        return {"records": dict(view.index("by_group")[group])} if group else describe(view)
 
     def hold(self) -> Message:
         self._held = self._dataset.snapshot()

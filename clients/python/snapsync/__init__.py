@@ -11,6 +11,7 @@ The modules, from the outside in:
 - `_replica` decides which version is served. Each is a `_copy`, made from an `_answer`.
   `_hashes` tells it which records have not changed.
 - `_snapshot` is what a program sees of a version. Its records and each `_index` use a `_map`.
+  `_tables` splits it into tables, and each is a `_copy` of its own.
 - `_cache` keeps the served version on disk, in a `_file`.
 """
 

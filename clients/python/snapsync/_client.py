@@ -8,7 +8,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
@@ -20,6 +20,7 @@ from ._index import IndexFunctions
 from ._options import Node, Options, check_dataset_name
 from ._replica import Replica
 from ._snapshot import Snapshot
+from ._tables import check_tables
 
 T = TypeVar("T")
 
@@ -69,6 +70,7 @@ class Client:
         timeout: float = 30,
         *,
         indexes: IndexFunctions[Any] | None = None,
+        tables: Mapping[str, Callable[[str], Any] | None] | None = None,
     ) -> Dataset[Any]: ...
     @overload
     def dataset(
@@ -88,6 +90,7 @@ class Client:
         timeout: float = 30,
         *,
         indexes: IndexFunctions[Any] | None = None,
+        tables: Mapping[str, Callable[[str], Any] | None] | None = None,
     ) -> Dataset[Any]:
         """Loads a dataset, and keeps it up to date until the client is closed.
 
@@ -99,6 +102,8 @@ class Client:
             timeout: The seconds to wait for the first version.
             indexes: A function for each index's name. It gets a record, and returns the value
                 under which `index(name)` finds it, or None to leave it out.
+            tables: A decoder for each table's name, or None for `json.loads`. It replaces
+                `decode`, and each index must then be named `TABLE:NAME`.
 
         Raises:
             LoadError: No version came in time, every node refused, or the client is closed.
@@ -108,11 +113,18 @@ class Client:
             raise ValueError("timeout must be 0 seconds or more")
         if not all(map(callable, (indexes or {}).values())):
             raise ValueError("indexes must map each name to a function")
+        decoders = {table: decoder or json.loads for table, decoder in (tables or {}).items()}
+        if decoders:
+            if decode:
+                raise ValueError("give either decode or tables, because each table has a decoder")
+            check_tables(decoders, indexes or {})
+            # The records of other tables stay text, so they cannot reject a version.
+            decode = str
         deadline = time.monotonic() + timeout
 
         cache_dir = self._options.cache_dir
         cache = Cache(cache_dir, name) if cache_dir else None
-        replica = Replica(name, decode or json.loads, validate, indexes or {}, cache)
+        replica = Replica(name, decode or json.loads, validate, indexes or {}, decoders, cache)
         replica.load_cache()
         cached = replica.loaded
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
-from typing import TypeVar, overload
+from typing import Any, TypeVar, overload
 
 from ._index import Index
 from ._map import SHARD_MASK
@@ -47,6 +47,10 @@ class Dataset(Mapping[str, T]):
     def index(self, name: str) -> Index[T]:
         """Returns one of the dataset's indexes, at the version that is served now."""
         return self.snapshot().index(name)
+
+    def table(self, name: str) -> Snapshot[Any]:
+        """Returns one of the dataset's tables, at the version that is served now."""
+        return self.snapshot().table(name)
 
     def on_change(self, listener: Callable[[Change[T]], object]) -> Callable[[], None]:
         """Calls `listener` after each switch, and returns a function that removes it.

@@ -11,6 +11,7 @@ from ._errors import CALLBACK_ERRORS, AnswerError, RejectedError, describe, log
 from ._hashes import TextHashes
 from ._index import IndexFunctions
 from ._snapshot import Change, Snapshot
+from ._tables import TableDecoders
 
 T = TypeVar("T")
 
@@ -34,16 +35,18 @@ class Replica(Generic[T]):
         decode: Callable[[str], T],
         validate: Callable[[Snapshot[T]], object] | None,
         indexes: IndexFunctions[T],
+        tables: TableDecoders,
         cache: Cache | None,
     ) -> None:
         self.name = name
         self.cache = cache
-        self.copy: Copy[T] = Copy.empty(indexes)
+        self.copy: Copy[T] = Copy.empty(indexes, tables)
         self.rejection: Rejection | None = None
         self.failure: str | None = None
         self.closed = False
         self._text_hashes = TextHashes()
         self._decode = decode
+        self._table_decoders = tables
         self._validate = validate
         self._listeners: dict[object, Callable[[Change[T]], object]] = {}
 
@@ -108,7 +111,7 @@ class Replica(Generic[T]):
             self._notify(Change(old.snapshot, update.copy.snapshot, frozenset(update.keys)))
 
     def _prepare(self, answer: Answer) -> Update[T]:
-        update = self.copy.prepare(answer, self._decode, self._text_hashes)
+        update = self.copy.prepare(answer, self._decode, self._table_decoders, self._text_hashes)
         try:
             verdict = self._validate(update.copy.snapshot) if self._validate else None
         except CALLBACK_ERRORS as error:

@@ -1,11 +1,14 @@
 """One version of a dataset, and the step from one version to the next."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Generic, TypeVar, overload
+from typing import Any, Generic, TypeVar, overload
 
 from ._index import Index, IndexData
 from ._map import SHARD_MASK, ImmutableMap
+from ._tables import split_by_table
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -14,17 +17,20 @@ D = TypeVar("D")
 class Snapshot(Mapping[str, T]):
     """The records of one version, in no particular order. It never changes."""
 
-    __slots__ = ("_deleted", "_indexes", "_records", "_version")
+    __slots__ = ("_deleted", "_found_tables", "_indexes", "_records", "_tables", "_version")
 
     def __init__(
         self,
         records: ImmutableMap[str, T],
         indexes: Mapping[str, IndexData[T]],
+        tables: Mapping[str, Snapshot[T]],
         version: int,
         deleted: bool,
     ) -> None:
         self._indexes = indexes
         self._records = records
+        self._tables = tables
+        self._found_tables: dict[str, Snapshot[T]] = {}
         self._version = version
         self._deleted = deleted
 
@@ -43,6 +49,21 @@ class Snapshot(Mapping[str, T]):
         if name not in self._indexes:
             raise ValueError(f"the dataset was not opened with the index {name!r}")
         return Index(self._indexes[name].groups)
+
+    def table(self, name: str) -> Snapshot[Any]:
+        """Returns one table of this version, by its keys without the table's name.
+
+        If the dataset was opened without `tables`, the first call for a name reads all keys.
+        """
+        if name in self._tables:
+            return self._tables[name]
+        if self._tables:
+            raise ValueError(f"the dataset was not opened with the table {name!r}")
+        if name not in self._found_tables:
+            empty: ImmutableMap[str, T] = ImmutableMap()
+            records = empty.updated(split_by_table(self.items())[name])
+            self._found_tables[name] = Snapshot(records, {}, {}, self._version, self._deleted)
+        return self._found_tables[name]
 
     # The reads look into the shards themselves, because a second call would double their time.
 

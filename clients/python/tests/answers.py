@@ -23,5 +23,5 @@ def apply(replica, data):
     replica.apply(Answer.read(io.BytesIO(data), time.monotonic()))
 
 
-def new_replica(decode=json.loads, validate=None, cache=None, indexes=None):
-    return Replica("plans", decode, validate, indexes or {}, cache)
+def new_replica(decode=json.loads, validate=None, cache=None, indexes=None, tables=None):
+    return Replica("plans", decode, validate, indexes or {}, tables or {}, cache)

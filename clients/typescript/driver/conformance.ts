@@ -2,7 +2,14 @@
 
 import { createHook } from "node:async_hooks";
 import { setImmediate as nextTurn, setTimeout as sleep } from "node:timers/promises";
-import { Client, type Dataset, type Index, type Snapshot } from "../src/index.js";
+import {
+  Client,
+  type Dataset,
+  type DatasetOptions,
+  type Index,
+  type Snapshot,
+  type Table,
+} from "../src/index.js";
 
 const LEFTOVER_WAIT_MS = 2000;
 
@@ -24,6 +31,7 @@ export interface OpenCommand {
   wait_seconds: number;
   dataset: string;
   timeout_seconds: number;
+  tables?: boolean;
 }
 
 export class Conformance {
@@ -33,6 +41,15 @@ export class Conformance {
   #decodeCount = 0;
   #changes: { old: number; new: number; keys: readonly string[] }[] = [];
   #resources: Map<number, string> | undefined;
+  readonly #cities: Table<string> = {
+    name: "cities",
+    decode: (text) => this.#decode(text),
+    indexes: [BY_GROUP],
+  };
+  readonly #provinces: Table<string> = {
+    name: "provinces",
+    decode: (text) => this.#decode(text).toUpperCase(),
+  };
 
   async open(command: OpenCommand): Promise<void> {
     this.#resources ??= trackSocketsAndTimers();
@@ -44,9 +61,7 @@ export class Conformance {
       waitMs: command.wait_seconds * 1000,
     });
     this.#dataset = await this.#client.dataset(command.dataset, {
-      decode: (text) => this.#decode(text),
-      validate,
-      indexes: [BY_GROUP],
+      ...this.#options(command.tables ?? false),
       timeoutMs: command.timeout_seconds * 1000,
     });
     this.#dataset.onChange(() => {
@@ -77,6 +92,12 @@ export class Conformance {
     return { records: source && Object.fromEntries(source.find(BY_GROUP, group)) };
   }
 
+  table(name: string, held: boolean, group: string | undefined): object {
+    const source = (held && this.#held) || this.#openDataset();
+    const view = source.table(name === "cities" ? this.#cities : this.#provinces);
+    return group ? { records: Object.fromEntries(view.find(BY_GROUP, group)) } : describe(view);
+  }
+
   hold(): void {
     this.#held = this.#openDataset().snapshot();
   }
@@ -97,6 +118,16 @@ export class Conformance {
       await nextTurn();
     }
     return { leftovers: [...(this.#resources?.values() ?? [])] };
+  }
+
+  #options(hasTables: boolean): DatasetOptions<string> {
+    if (hasTables) {
+      return {
+        tables: [this.#cities, this.#provinces],
+        validate: (snapshot) => validate(snapshot.table(this.#cities)),
+      };
+    }
+    return { decode: (text) => this.#decode(text), validate, indexes: [BY_GROUP] };
   }
 
   #decode(text: string): string {

@@ -8,6 +8,7 @@ type Command =
   | { op: "state" | "hold" | "held" | "close" }
   | { op: "get"; key: string }
   | { op: "find"; group: string; held: boolean }
+  | { op: "table"; table: string; held: boolean; group?: string }
   | { op: "follow"; nodes: string[]; dataset: string }
   | { op: "time_reads"; reads: number };
 
@@ -29,6 +30,8 @@ async function execute(command: Command): Promise<object> {
       return conformance.get(command.key);
     case "find":
       return conformance.find(command.group, command.held);
+    case "table":
+      return conformance.table(command.table, command.held, command.group);
     case "hold":
       conformance.hold();
       return { ok: true };

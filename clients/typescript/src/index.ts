@@ -3,8 +3,8 @@
  *
  * `client` starts a `follower` for each dataset. The follower asks a `connection` for changes,
  * reads the `answer`, builds an `update` on an `immutable-map`, and hands it to the `local-copy`,
- * which updates the `indexes` and serves it as a `snapshot`. `cache-file` keeps the served version
- * on disk.
+ * which updates the `indexes` and `tables` and serves it as a `snapshot`. `cache-file` keeps the
+ * served version on disk.
  */
 
 export { Client } from "./client.js";
@@ -17,4 +17,5 @@ export type {
   IndexValue,
   Logger,
   Snapshot,
+  Table,
 } from "./types.js";

@@ -5,8 +5,9 @@ import { ImmutableMap } from "./immutable-map.js";
 import { emptyIndexes, type Indexes, updateIndexes } from "./indexes.js";
 import type { DatasetSettings } from "./settings.js";
 import { MapSnapshot } from "./snapshot.js";
+import { emptyTables, type Tables, updateTables } from "./tables.js";
 import { TimeSlice } from "./time-slice.js";
-import type { Change, Dataset, Index, IndexValue, Snapshot } from "./types.js";
+import type { Change, Dataset, Index, IndexValue, Snapshot, Table } from "./types.js";
 import { buildEmptyUpdate, buildUpdate, type Update } from "./update.js";
 
 /** A version of a dataset, and how current it is. */
@@ -24,6 +25,7 @@ export class LocalCopy<T> {
   readonly #listeners = new Set<(change: Change<T>) => unknown>();
   #records = new ImmutableMap<T>();
   #indexes: Indexes<T>;
+  #tables: Tables;
   #snapshot: Snapshot<T>;
   #position: Position | undefined;
 
@@ -31,7 +33,8 @@ export class LocalCopy<T> {
     this.#settings = settings;
     this.#signal = signal;
     this.#indexes = emptyIndexes(settings.indexes);
-    this.#snapshot = new MapSnapshot(this.#records, this.#indexes, 0, false);
+    this.#tables = emptyTables(settings.tables);
+    this.#snapshot = new MapSnapshot(this.#records, this.#indexes, 0, false, this.#tables);
   }
 
   get snapshot(): Snapshot<T> {
@@ -70,14 +73,17 @@ export class LocalCopy<T> {
 
   async #switchTo(update: Update<T>, position: Position, deleted: boolean): Promise<void> {
     const { records, keys } = update;
-    const indexes = await updateIndexes(this.#indexes, update, new TimeSlice(this.#signal));
-    const snapshot = new MapSnapshot(records, indexes, position.version, deleted);
+    const slice = new TimeSlice(this.#signal);
+    const indexes = await updateIndexes(this.#indexes, update, slice);
+    const tables = await updateTables(this.#tables, update, slice);
+    const snapshot = new MapSnapshot(records, indexes, position.version, deleted, tables);
     await unlessAborted(this.#signal, () => this.#validate(snapshot));
     this.#signal.throwIfAborted();
 
     const change = { old: this.#snapshot, new: snapshot, keys };
     this.#records = records;
     this.#indexes = indexes;
+    this.#tables = tables;
     this.#snapshot = snapshot;
     this.#position = position;
     for (const listener of [...this.#listeners]) {
@@ -129,6 +135,10 @@ export class DatasetHandle<T> implements Dataset<T> {
 
   find<V extends IndexValue>(index: Index<T, V>, value: V): ReadonlyMap<string, T> {
     return this.#copy.snapshot.find(index, value);
+  }
+
+  table<R>(table: Table<R>): Snapshot<R> {
+    return this.#copy.snapshot.table(table);
   }
 
   get size(): number {

@@ -1,7 +1,8 @@
 /** Checks the caller's options, and fills in the defaults. */
 
 import { resolve } from "node:path";
-import type { ClientOptions, DatasetOptions, Index, Snapshot } from "./types.js";
+import { tableDecoder } from "./tables.js";
+import type { ClientOptions, DatasetOptions, Index, Snapshot, Table } from "./types.js";
 
 const DEFAULT_WAIT_MS = 25_000;
 const MAX_WAIT_MS = 60_000;
@@ -10,6 +11,7 @@ const DEFAULT_TIMEOUT_MS = 30_000;
 const MAX_TIMER_MS = 2 ** 31 - 1;
 const MAX_NAME_BYTES = 128;
 const DATASET_NAME = /^[A-Za-z0-9_-][A-Za-z0-9_.-]{0,127}$/;
+const TABLE_NAME = /^[A-Za-z0-9_-]+$/;
 
 export interface ClientSettings {
   /** The URLs of the nodes, with no slash at the end. */
@@ -23,9 +25,10 @@ export interface ClientSettings {
 
 export interface DatasetSettings<T> extends ClientSettings {
   readonly dataset: string;
-  readonly decode: (text: string) => T;
+  readonly decode: (text: string, key: string) => T;
   readonly validate: ((snapshot: Snapshot<T>) => unknown) | undefined;
   readonly indexes: readonly Index<T>[];
+  readonly tables: readonly Table<unknown>[];
   readonly timeoutMs: number;
 }
 
@@ -65,21 +68,48 @@ export function datasetSettings<T>(
   if (typeof dataset !== "string" || !DATASET_NAME.test(dataset)) {
     throw new TypeError(`the dataset name ${JSON.stringify(dataset)} must match ${DATASET_NAME}`);
   }
-  if (!Array.isArray(indexes) || !indexes.every((index) => typeof index?.by === "function")) {
-    throw new TypeError("`indexes` must be an array of objects with a `name` and a function `by`");
-  }
+  checkIndexes(indexes);
+  const tables = checkedTables(options);
+  const decodeByTable = tableDecoder(tables);
   if (!(timeoutMs > 0)) {
     throw new RangeError(`\`timeoutMs\` must be more than 0, but is ${timeoutMs}`);
   }
   return {
     ...client,
     dataset,
-    decode,
+    decode:
+      tables.length > 0 ? (text, key) => decodeByTable(text, key) as T : (text) => decode(text),
     validate,
     indexes,
+    tables,
     timeoutMs: Math.min(timeoutMs, MAX_TIMER_MS),
     warn: (message) => client.warn(`${dataset}: ${message}`),
   };
+}
+
+function checkIndexes(indexes: unknown): void {
+  if (!Array.isArray(indexes) || !indexes.every((index) => typeof index?.by === "function")) {
+    throw new TypeError("`indexes` must be an array of objects with a `name` and a function `by`");
+  }
+}
+
+function checkedTables<T>({ tables = [], decode, indexes }: DatasetOptions<T>): Table<unknown>[] {
+  if (!Array.isArray(tables) || !tables.every((table) => typeof table?.name === "string")) {
+    throw new TypeError("`tables` must be an array of objects with a `name`");
+  }
+  if (tables.length > 0 && (decode || indexes?.length)) {
+    throw new TypeError("with `tables`, set `decode` and `indexes` on each table instead");
+  }
+  const seen = new Set<string>();
+  for (const table of tables) {
+    if (!TABLE_NAME.test(table.name) || seen.has(table.name)) {
+      const name = JSON.stringify(table.name);
+      throw new TypeError(`the table name ${name} must be unique and match ${TABLE_NAME}`);
+    }
+    seen.add(table.name);
+    checkIndexes(table.indexes ?? []);
+  }
+  return tables;
 }
 
 /** The errors do not quote the URL, because it may contain a password. */

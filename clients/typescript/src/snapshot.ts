@@ -1,6 +1,7 @@
 import type { ImmutableMap } from "./immutable-map.js";
 import { findGroup, type Indexes } from "./indexes.js";
-import type { Index, IndexValue, Snapshot } from "./types.js";
+import type { Tables } from "./tables.js";
+import type { Index, IndexValue, Snapshot, Table } from "./types.js";
 
 /** Shows an immutable map as a standard read-only map. */
 class MapView<T> implements ReadonlyMap<string, T> {
@@ -54,12 +55,22 @@ class MapView<T> implements ReadonlyMap<string, T> {
 
 export class MapSnapshot<T> extends MapView<T> implements Snapshot<T> {
   readonly #indexes: Indexes<T>;
+  readonly #tables = new Map<object, unknown>();
   readonly version: number;
   readonly deleted: boolean;
 
-  constructor(records: ImmutableMap<T>, indexes: Indexes<T>, version: number, deleted: boolean) {
+  constructor(
+    records: ImmutableMap<T>,
+    indexes: Indexes<T>,
+    version: number,
+    deleted: boolean,
+    tables?: Tables,
+  ) {
     super(records);
     this.#indexes = indexes;
+    for (const [table, data] of tables ?? []) {
+      this.#tables.set(table, new MapSnapshot(data.records, data.indexes, version, deleted));
+    }
     this.version = version;
     this.deleted = deleted;
     Object.freeze(this);
@@ -67,5 +78,17 @@ export class MapSnapshot<T> extends MapView<T> implements Snapshot<T> {
 
   find<V extends IndexValue>(index: Index<T, V>, value: V): ReadonlyMap<string, T> {
     return new MapView(findGroup(this.#indexes, index, value));
+  }
+
+  table<R>(table: Table<R>): Snapshot<R> {
+    const view = this.#tables.get(table);
+    if (!view) {
+      // Plain JavaScript may pass a name instead of the table.
+      const name = JSON.stringify(table.name ?? table);
+      throw new TypeError(
+        `the dataset was not opened with the table ${name}: pass an object of \`tables\``,
+      );
+    }
+    return view as Snapshot<R>;
   }
 }

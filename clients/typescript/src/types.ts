@@ -30,8 +30,19 @@ export interface DatasetOptions<T> {
   validate?: ((snapshot: Snapshot<T>) => unknown) | undefined;
   /** The indexes to keep for each version. They are ready when `validate` gets it. */
   indexes?: readonly Index<T>[] | undefined;
+  /** Gives each of these tables its own type, in place of `decode` and `indexes`. */
+  // biome-ignore lint/suspicious/noExplicitAny: Each table has a different type of record.
+  tables?: readonly Table<any>[] | undefined;
   /** How long to wait for the first version. The default is 30,000. */
   timeoutMs?: number | undefined;
+}
+
+/**
+ * Gives a type to the records whose keys start with its name and a colon. Pass the same object to
+ * `tables` and to `table`.
+ */
+export interface Table<T> extends Pick<DatasetOptions<T>, "decode" | "indexes"> {
+  readonly name: string;
 }
 
 export type IndexValue = string | number | bigint | boolean;
@@ -54,6 +65,8 @@ export interface Snapshot<T> extends ReadonlyMap<string, T> {
   readonly deleted: boolean;
   /** Returns the records that have this value in one of the dataset's indexes. There may be none. */
   find<V extends IndexValue>(index: Index<T, V>, value: V): ReadonlyMap<string, T>;
+  /** Returns one table of this version, by its keys without the table's name. */
+  table<R>(table: Table<R>): Snapshot<R>;
 }
 
 /** A switch from one version to another. */
@@ -70,6 +83,8 @@ export interface Dataset<T> {
   has(key: string): boolean;
   /** Does what `find` of a snapshot does, on the current version. */
   find<V extends IndexValue>(index: Index<T, V>, value: V): ReadonlyMap<string, T>;
+  /** Does what `table` of a snapshot does, on the current version. */
+  table<R>(table: Table<R>): Snapshot<R>;
   readonly size: number;
   readonly version: number;
   /** The time since the source was last seen to have these records. */

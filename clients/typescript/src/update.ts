@@ -19,7 +19,7 @@ export class SizeMismatch extends Error {}
 export async function buildUpdate<T>(
   old: ImmutableMap<T>,
   { header, batches }: Answer,
-  decode: (text: string) => T,
+  decode: (text: string, key: string) => T,
   signal: AbortSignal,
 ): Promise<Update<T>> {
   const builder = (header.full ? new ImmutableMap<T>() : old).toBuilder();
@@ -47,7 +47,8 @@ export async function buildUpdate<T>(
         continue;
       }
       try {
-        builder.set({ key, value: refusePromise(decode(text.toString()), "decode"), fingerprint });
+        const value = refusePromise(decode(text.toString(), key), "decode");
+        builder.set({ key, value, fingerprint });
         keys.push(key);
       } catch (error) {
         rejection = new Rejection(

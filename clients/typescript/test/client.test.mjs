@@ -142,3 +142,22 @@ test("a process stays alive while a dataset loads, and not afterwards", async (c
   publish(7, ["a"]);
   assert.equal((await running).stdout, "7\n");
 });
+
+test("a table has its own type, and an undeclared one is an error", async (context) => {
+  const { client, publish } = await startFeed(context);
+  const cities = { name: "cities", decode: (text) => text.length };
+  const provinces = { name: "provinces" };
+  publish(1, ["cities", "cities:a:b", "provinces:1", "towns:1"]);
+  const geo = await client.dataset("geo", { tables: [cities, provinces] });
+  assert.deepEqual([...geo.table(cities)], [["a:b", 20]]);
+  assert.deepEqual([...geo.table(provinces)], [["1", { key: "provinces:1" }]]);
+  assert.throws(() => geo.table({ name: "towns" }), /not opened with the table "towns"/);
+});
+
+test("options that do not fit tables are refused", async (context) => {
+  const { client } = await startFeed(context);
+  const table = { name: "a" };
+  await assert.rejects(client.dataset("geo", { tables: [{ name: "a:b" }] }), /"a:b" must/);
+  await assert.rejects(client.dataset("geo", { tables: [table, table] }), /must be unique/);
+  await assert.rejects(client.dataset("geo", { tables: [table], decode: String }), /each table/);
+});

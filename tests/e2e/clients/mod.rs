@@ -5,6 +5,7 @@
 //!
 //! - `reading`: loads, changes, listeners, snapshots and deletes.
 //! - `indexes`: a program's own indexes.
+//! - `tables`: the typed views of a dataset's tables.
 //! - `bad_answers`: answers that are cut, wrong or silent.
 //! - `failover`: nodes that lag, are cut off, restart or are down.
 //! - `cache`: the cache folder.
@@ -22,3 +23,4 @@ mod reading;
 mod records;
 mod relay;
 mod status;
+mod tables;

@@ -40,6 +40,11 @@ public final class Dataset<T> {
         return snapshot.find(index, value);
     }
 
+    /** Does what {@link Snapshot#table} does, on the version that is served. */
+    public <R> Snapshot<R> table(Table<R> table) {
+        return snapshot.table(table);
+    }
+
     /** Returns the number of records. */
     public int size() {
         return snapshot.size();

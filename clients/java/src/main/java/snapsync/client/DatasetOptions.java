@@ -27,13 +27,19 @@ public final class DatasetOptions<T> {
     private final Decoder<T> decoder;
     private final Validator<T> validator;
     private final List<Index<T, ?>> indexes;
+    private final List<Table<?>> tables;
     private final Duration timeout;
 
+    private DatasetOptions(Decoder<T> decoder, List<Table<?>> tables) {
+        this(decoder, snapshot -> { }, List.of(), tables, DEFAULT_TIMEOUT);
+    }
+
     private DatasetOptions(Decoder<T> decoder, Validator<T> validator,
-            List<Index<T, ?>> indexes, Duration timeout) {
+            List<Index<T, ?>> indexes, List<Table<?>> tables, Duration timeout) {
         this.decoder = Objects.requireNonNull(decoder, "decoder");
         this.validator = Objects.requireNonNull(validator, "validator");
         this.indexes = indexes;
+        this.tables = tables;
         this.timeout = timeout;
     }
 
@@ -48,19 +54,31 @@ public final class DatasetOptions<T> {
 
     /** Decodes records with the caller's own function. */
     public static <T> DatasetOptions<T> decodeWith(Decoder<T> decoder) {
-        return new DatasetOptions<>(decoder, snapshot -> { }, List.of(), DEFAULT_TIMEOUT);
+        return new DatasetOptions<>(decoder, List.of());
+    }
+
+    /** Gives each of these tables its own type. The records of other tables stay JSON text. */
+    public static DatasetOptions<Object> ofTables(Table<?>... tables) {
+        List<Table<?>> list = List.of(tables);
+        if (list.stream().map(Table::prefix).distinct().count() < list.size()) {
+            throw new IllegalArgumentException("two tables have the same name: " + list);
+        }
+        return new DatasetOptions<>(json -> json, list);
     }
 
     /** Sets the check that each version must pass before it is served. */
     public DatasetOptions<T> withValidator(Validator<T> validator) {
-        return new DatasetOptions<>(decoder, validator, indexes, timeout);
+        return new DatasetOptions<>(decoder, validator, indexes, tables, timeout);
     }
 
     /** Adds an index. It is kept for each version, and is ready when the validator gets that. */
     public DatasetOptions<T> withIndex(Index<T, ?> index) {
+        if (!tables.isEmpty()) {
+            throw new IllegalArgumentException("with tables, add the index to its table instead");
+        }
         List<Index<T, ?>> extended = new ArrayList<>(indexes);
         extended.add(Objects.requireNonNull(index, "index"));
-        return new DatasetOptions<>(decoder, validator, extended, timeout);
+        return new DatasetOptions<>(decoder, validator, extended, tables, timeout);
     }
 
     /** Sets how long to wait for the first version. The default is 30 seconds. */
@@ -68,7 +86,22 @@ public final class DatasetOptions<T> {
         if (timeout.isNegative() || timeout.isZero()) {
             throw new IllegalArgumentException("the timeout must be positive");
         }
-        return new DatasetOptions<>(decoder, validator, indexes, timeout);
+        return new DatasetOptions<>(decoder, validator, indexes, tables, timeout);
+    }
+
+    /** Uses the decoder of the key's table, or else the dataset's. With tables, T is Object. */
+    @SuppressWarnings("unchecked")
+    T decode(String key, String json) throws Exception {
+        for (Table<?> table : tables) {
+            if (key.startsWith(table.prefix())) {
+                return (T) table.decoder().decode(json);
+            }
+        }
+        return decoder.decode(json);
+    }
+
+    List<Table<?>> tables() {
+        return tables;
     }
 
     Decoder<T> decoder() {

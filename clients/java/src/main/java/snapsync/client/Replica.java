@@ -3,9 +3,7 @@ package snapsync.client;
 import java.io.IOException;
 import java.lang.System.Logger.Level;
 import java.util.Collections;
-import java.util.HashMap;
 import java.util.HashSet;
-import java.util.Map;
 import java.util.Set;
 
 /**
@@ -13,8 +11,6 @@ import java.util.Set;
  * and then switches. Only the follower's thread uses it, except for {@link #abort()}.
  */
 final class Replica<T> implements AutoCloseable {
-    private static final int MAX_QUOTED_KEY_LENGTH = 50;
-
     private final Dataset<T> dataset;
     private final DatasetOptions<T> options;
     private final Cache cache;
@@ -24,19 +20,6 @@ final class Replica<T> implements AutoCloseable {
     private boolean needsFullAnswer;
     private Rejection rejection;
     private volatile boolean aborted;
-
-    /** Records that are not yet served, and the keys in which they differ from the served ones. */
-    private record Candidate<T>(PersistentMap<String, T> records, Set<String> keys) {
-    }
-
-    /** Says that the caller's decoder, index or validator has refused a version. */
-    private static final class RejectedException extends Exception {
-        private static final long serialVersionUID = 1L;
-
-        RejectedException(String reason, Throwable cause) {
-            super(reason, cause);
-        }
-    }
 
     Replica(Dataset<T> dataset, DatasetOptions<T> options, Cache cache) {
         this.dataset = dataset;
@@ -203,63 +186,27 @@ final class Replica<T> implements AutoCloseable {
 
     private T decode(KeyLine line) throws RejectedException {
         try {
-            T record = options.decoder().decode(line.value());
+            T record = options.decode(line.key(), line.value());
             if (record == null) {
                 throw new NullPointerException("the decoder returned null");
             }
             return record;
         } catch (Throwable thrown) {
-            throw asRejection("record \"" + abbreviate(line.key()) + "\": ", thrown);
+            throw RejectedException.ofRecord("", line.key(), thrown);
         }
     }
 
-    /** Shortens a key, so that the part of a reason that a node keeps has the cause too. */
-    private static String abbreviate(String key) {
-        if (key.codePointCount(0, key.length()) <= MAX_QUOTED_KEY_LENGTH) {
-            return key;
-        }
-        return key.substring(0, key.offsetByCodePoints(0, MAX_QUOTED_KEY_LENGTH)) + "...";
-    }
-
-    /** Builds the candidate's indexes, and returns its snapshot if the validator accepts that. */
+    /** Returns the candidate's snapshot, if the validator accepts that. */
     private Snapshot<T> accept(Candidate<T> candidate, FeedHeader header, boolean deleted)
             throws RejectedException {
-        Map<Index<T, ?>, IndexData<T>> indexes = new HashMap<>();
-        for (Index<T, ?> index : options.indexes()) {
-            indexes.put(index, buildIndex(index, candidate));
-        }
-        Snapshot<T> snapshot =
-                new Snapshot<>(candidate.records(), indexes, header.version(), deleted);
+        Snapshot<T> snapshot = candidate.toSnapshot(
+                dataset.snapshot(), options.indexes(), options.tables(), header.version(), deleted);
         try {
             options.validator().validate(snapshot);
         } catch (Throwable thrown) {
-            throw asRejection("", thrown);
+            throw RejectedException.of("", thrown);
         }
         return snapshot;
-    }
-
-    private IndexData<T> buildIndex(Index<T, ?> index, Candidate<T> candidate)
-            throws RejectedException {
-        boolean isFirst = cursor == null;
-        IndexData<T> old = isFirst ? IndexData.empty() : dataset.snapshot().indexData(index);
-        IndexData.Builder<T> builder = new IndexData.Builder<>(index, old);
-        Set<String> keys = isFirst ? new MapView<>(candidate.records()).keySet() : candidate.keys();
-        for (String key : keys) {
-            try {
-                builder.update(key, candidate.records().get(key));
-            } catch (Throwable thrown) {
-                throw asRejection(index + ", record \"" + abbreviate(key) + "\": ", thrown);
-            }
-        }
-        return builder.build();
-    }
-
-    private static RejectedException asRejection(String prefix, Throwable thrown) {
-        // A lack of memory says nothing about the version, so the follower tries it again.
-        if (thrown instanceof OutOfMemoryError outOfMemory) {
-            throw outOfMemory;
-        }
-        return new RejectedException(prefix + Log.describe(thrown), thrown);
     }
 
     private void reject(FeedHeader header, RejectedException error) {

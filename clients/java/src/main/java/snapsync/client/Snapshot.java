@@ -9,14 +9,16 @@ import java.util.Map;
 public final class Snapshot<T> extends MapView<String, T> {
     private final PersistentMap<String, T> records;
     private final Map<Index<T, ?>, IndexData<T>> indexes;
+    private final Map<Table<?>, Snapshot<?>> tables;
     private final long version;
     private final boolean deleted;
 
     Snapshot(PersistentMap<String, T> records, Map<Index<T, ?>, IndexData<T>> indexes,
-            long version, boolean deleted) {
+            Map<Table<?>, Snapshot<?>> tables, long version, boolean deleted) {
         super(records);
         this.records = records;
         this.indexes = indexes;
+        this.tables = tables;
         this.version = version;
         this.deleted = deleted;
     }
@@ -38,6 +40,20 @@ public final class Snapshot<T> extends MapView<String, T> {
      */
     public <V> Map<String, T> find(Index<T, V> index, V value) {
         return new MapView<>(indexData(index).find(value));
+    }
+
+    /**
+     * Returns one table of this version, by its keys without the table's name.
+     *
+     * @throws IllegalArgumentException if the dataset was not opened with the table
+     */
+    @SuppressWarnings("unchecked")
+    public <R> Snapshot<R> table(Table<R> table) {
+        Snapshot<R> view = (Snapshot<R>) tables.get(table);
+        if (view == null) {
+            throw new IllegalArgumentException("the dataset was not opened with the " + table);
+        }
+        return view;
     }
 
     PersistentMap<String, T> records() {
