@@ -1,17 +1,21 @@
 //! Reads and validates a `[datasets.NAME]` section of the config file.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, path::Path, time::Duration};
 
 use serde::Deserialize;
 use snapsync_common::{
-    FieldList,
+    Field, FieldList,
     config::duration,
-    format::{Indexes, Mirror, Settings},
+    format::{CellType, Indexes, Mirror, Rules, Settings},
 };
 
 use crate::{
-    CellType, Guard, KeepSection, KeyFields, Limits, PublishPolicy, RecordRules, Schedule, Source,
+    GuardSection, Input, KeepSection, KeyFields, Limits, PublishPolicy, RecordRules, Schedule,
+    Source, TableInput, load_schema,
 };
+
+const MAX_TABLES: usize = 64;
+const MAX_TABLE_NAME_BYTES: usize = 64;
 
 /// The validated settings of one collected dataset.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -19,9 +23,7 @@ use crate::{
 #[non_exhaustive]
 pub struct DatasetConfig {
     /// Where the records come from.
-    pub source: Source,
-    /// How the source's rows become records.
-    pub rules: RecordRules,
+    pub input: Input,
     /// When to collect.
     pub schedule: Schedule,
     /// Which collections to publish, and with which settings.
@@ -29,10 +31,24 @@ pub struct DatasetConfig {
 }
 
 impl DatasetConfig {
-    /// Creates the config of a dataset that has the default guard and keeps its head's settings.
+    /// Creates the config of a dataset that keeps its stored settings, and obeys its stored rules.
     pub fn new(source: Source, key: KeyFields) -> Self {
-        let rules = RecordRules { key, types: BTreeMap::new(), limits: Limits::default() };
-        Self { source, rules, schedule: Schedule::default(), policy: PublishPolicy::default() }
+        Self::from_input(source, RecordRules::new(key, BTreeMap::new()), PublishPolicy::default())
+    }
+
+    /// Creates the config for reading `source` once, in place of any source that `policy` was for.
+    pub fn from_input(source: Source, rules: RecordRules, mut policy: PublishPolicy) -> Self {
+        policy.read_with = Some(rules.to_stored());
+        let input = Input::Single(Box::new(TableInput { source, rules }));
+        Self { input, schedule: Schedule::default(), policy }
+    }
+
+    /// Makes relative paths start at `folder`, and reads the schemas that the guards name.
+    pub fn load_files(&mut self, folder: &Path) -> Result<(), String> {
+        self.input.resolve_paths(folder);
+        let Some(Settings { rules, .. }) = &mut self.policy.settings else { return Ok(()) };
+        let table_guards = rules.tables.values_mut().filter_map(|table| table.guard.as_mut());
+        rules.guard.iter_mut().chain(table_guards).try_for_each(|guard| load_schema(guard, folder))
     }
 }
 
@@ -40,8 +56,8 @@ impl DatasetConfig {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct DatasetSection {
-    source: Source,
-    key: KeyFields,
+    source: Option<Source>,
+    key: Option<KeyFields>,
     #[serde(default, deserialize_with = "duration::read")]
     every: Option<Duration>,
     cron: Option<String>,
@@ -51,7 +67,7 @@ struct DatasetSection {
     #[serde(default)]
     limits: Limits,
     #[serde(default)]
-    guard: Guard,
+    guard: GuardSection,
     #[serde(default)]
     keep: KeepSection,
     mirror: Option<Mirror>,
@@ -61,6 +77,49 @@ struct DatasetSection {
     unique: Vec<FieldList>,
     #[serde(default)]
     ordered: Vec<FieldList>,
+    #[serde(default)]
+    tables: BTreeMap<String, TableSection>,
+}
+
+/// A `[datasets.NAME.tables.TABLE]` section. A dataset without tables has these keys itself.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct TableSection {
+    source: Source,
+    key: KeyFields,
+    #[serde(default)]
+    types: BTreeMap<String, CellType>,
+    #[serde(default)]
+    guard: GuardSection,
+    #[serde(default)]
+    indexes: Vec<FieldList>,
+    #[serde(default)]
+    unique: Vec<FieldList>,
+    #[serde(default)]
+    ordered: Vec<FieldList>,
+    #[serde(default)]
+    references: BTreeMap<Field, String>,
+}
+
+/// The validated settings of a table, or of a whole dataset.
+struct Content<I> {
+    input: I,
+    rules: Rules,
+    indexes: Indexes,
+}
+
+impl TableSection {
+    fn validate(self, limits: Limits) -> Result<Content<TableInput>, String> {
+        let Self { source, key, types, guard, indexes, unique, ordered, references } = self;
+        if !types.is_empty() && source.has_typed_values() {
+            return Err(
+                "`types` has no effect on JSON or PostgreSQL, whose values have types".into()
+            );
+        }
+        let input = TableInput { source, rules: RecordRules { key, types, limits } };
+        let rules = Rules { guard: Some(guard.try_into()?), references, ..input.rules.to_stored() };
+        Ok(Content { input, rules, indexes: Indexes::new(&indexes, &unique, &ordered)? })
+    }
 }
 
 impl DatasetSection {
@@ -74,39 +133,73 @@ impl DatasetSection {
             (Some(_), Some(_), _) => Err("set `every` or `cron`, not both".into()),
         }
     }
+
+    fn into_single_source(self) -> Result<Content<Input>, String> {
+        let Self { source, key, types, limits, guard, indexes, unique, ordered, .. } = self;
+        let source = source.ok_or("missing field `source`")?;
+        let key = key.ok_or("missing field `key`")?;
+        let references = BTreeMap::new();
+        let section =
+            TableSection { source, key, types, guard, indexes, unique, ordered, references };
+        let Content { input, rules, indexes } = section.validate(limits)?;
+        Ok(Content { input: Input::Single(Box::new(input)), rules, indexes })
+    }
+
+    fn into_tables(self) -> Result<Content<Input>, String> {
+        let has_indexes =
+            [&self.indexes, &self.unique, &self.ordered].iter().any(|list| !list.is_empty());
+        if self.source.is_some() || self.key.is_some() || !self.types.is_empty() || has_indexes {
+            return Err(
+                "with `tables`, each table has its own source, key, types and indexes".into()
+            );
+        }
+        if self.tables.len() > MAX_TABLES {
+            return Err(format!("a dataset may have {MAX_TABLES} tables at most"));
+        }
+        let mut inputs = BTreeMap::new();
+        let mut rules = Rules { guard: Some(self.guard.try_into()?), ..Rules::default() };
+        let mut specs = Vec::new();
+        for (name, section) in self.tables {
+            check_table_name(&name)?;
+            let table = section
+                .validate(self.limits)
+                .map_err(|cause| format!("the table {name}: {cause}"))?;
+            specs.extend(table.indexes.in_table(&name));
+            inputs.insert(name.clone(), table.input);
+            rules.tables.insert(name, table.rules);
+        }
+        for (name, table) in &rules.tables {
+            for target in table.references.values() {
+                let error = |cause| format!("the table {name} refers to {target:?}, but {cause}");
+                rules.require_table(target).map_err(error)?;
+            }
+        }
+        Ok(Content { input: Input::Tables(inputs), rules, indexes: Indexes::from_iter(specs) })
+    }
+}
+
+fn check_table_name(name: &str) -> Result<(), String> {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'-');
+    if (1..=MAX_TABLE_NAME_BYTES).contains(&name.len()) && name.bytes().all(is_allowed) {
+        return Ok(());
+    }
+    Err(format!("a table's name has 1 to {MAX_TABLE_NAME_BYTES} letters, digits, `_` or `-`"))
 }
 
 impl TryFrom<DatasetSection> for DatasetConfig {
     type Error = String;
 
-    fn try_from(section: DatasetSection) -> Result<Self, String> {
+    fn try_from(mut section: DatasetSection) -> Result<Self, String> {
         let schedule = section.schedule()?;
-        let DatasetSection {
-            source,
-            key,
-            types,
-            limits,
-            guard,
-            keep,
-            mirror,
-            indexes,
-            unique,
-            ordered,
-            ..
-        } = section;
-        if !types.is_empty() && source.has_typed_values() {
-            return Err(
-                "`types` has no effect on JSON or PostgreSQL, whose values have types".into()
-            );
-        }
-        if guard.max_shrink.is_some_and(|percent| percent.0 > 100.0) {
-            return Err("`max_shrink` can be 100% at most".into());
-        }
-        let keep = keep.try_into()?;
-        let indexes = Indexes::new(&indexes, &unique, &ordered)?;
-        let settings = Settings { keep, mirror, indexes };
-        let policy = PublishPolicy { guard, settings: Some(settings), ..PublishPolicy::default() };
-        let rules = RecordRules { key, types, limits };
-        Ok(Self { source, rules, schedule, policy })
+        let keep = std::mem::take(&mut section.keep).try_into()?;
+        let mirror = section.mirror.take();
+        let Content { input, rules, indexes } = if section.tables.is_empty() {
+            section.into_single_source()?
+        } else {
+            section.into_tables()?
+        };
+        let settings = Settings { keep, mirror, indexes, rules };
+        let policy = PublishPolicy { settings: Some(settings), ..PublishPolicy::default() };
+        Ok(Self { input, schedule, policy })
     }
 }

@@ -5,7 +5,7 @@
 //! 1. `sources` reads the file, command, URL or query that the [`DatasetConfig`] names.
 //! 2. `formats` parses the text into records on all cores, following the dataset's [`RecordRules`].
 //!    The result is a [`Collection`], in which the records are checked and sorted by hash.
-//! 3. `publish` runs the [`Guard`] and compares the collection with the head. The [`Publisher`]
+//! 3. `publish` compares the collection with the head, and runs the guards. The [`Publisher`]
 //!    then writes the difference, commits it and notifies the nodes. Streams use this module too.
 //!
 //! The other modules are:
@@ -31,10 +31,11 @@ pub mod sql;
 pub use config::DatasetConfig;
 pub use formats::{Delimiter, Encoding, Format, FormatOptions};
 pub use publish::{
-    CollectError, Collection, Guard, IncrementalPublisher, KeepSection, LeaseGuard, Limits,
-    Operation, Outcome, Percent, PublishContext, PublishError, PublishPolicy, PublishSummary,
-    Publisher,
+    Author, CollectError, Collection, GuardSection, IncrementalPublisher, KeepSection, LeaseGuard,
+    Limits, Operation, Outcome, PublishContext, PublishError, PublishPolicy, PublishSummary,
+    Publisher, load_schema, read_stored_rules,
 };
-pub use rules::{CellType, KeyFields, RecordRules};
+pub use rules::{KeyFields, RecordRules};
 pub use schedule::{CollectorStatus, DatasetJob, Datasets, Schedule, run};
-pub use sources::{Source, SourceReader};
+pub use snapsync_common::format::CellType;
+pub use sources::{Input, Source, SourceReader, TableInput};

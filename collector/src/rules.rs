@@ -3,7 +3,10 @@
 use std::{collections::BTreeMap, str::FromStr};
 
 use serde::{Deserialize, Deserializer, de::Error as _};
-use snapsync_common::config::one_or_many;
+use snapsync_common::{
+    config::one_or_many,
+    format::{CellType, Rules},
+};
 
 use crate::Limits;
 
@@ -17,12 +20,25 @@ pub struct RecordRules {
     pub(crate) limits: Limits,
 }
 
+impl RecordRules {
+    /// Creates rules with the default limits.
+    pub fn new(key: KeyFields, types: BTreeMap<String, CellType>) -> Self {
+        Self { key, types, limits: Limits::default() }
+    }
+
+    /// Returns the key and the types as a manifest stores them.
+    pub(crate) fn to_stored(&self) -> Rules {
+        Rules { key: self.key.0.clone(), types: self.types.clone(), ..Rules::default() }
+    }
+}
+
 /// The fields whose values, joined with `:`, are a record's key.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct KeyFields(pub(crate) Vec<String>);
 
 impl KeyFields {
-    fn new(fields: Vec<String>) -> Result<Self, &'static str> {
+    /// Validates the names of the fields.
+    pub fn new(fields: Vec<String>) -> Result<Self, &'static str> {
         if fields.is_empty() || fields.iter().any(String::is_empty) {
             return Err("the key must name a field, or several");
         }
@@ -55,21 +71,4 @@ impl FromStr for KeyFields {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         Self::new(text.split(',').map(|field| field.trim().into()).collect())
     }
-}
-
-/// The JSON type that a column's text is converted to. An empty cell becomes `null`, except in a
-/// string column.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum CellType {
-    /// A string with the unchanged text.
-    #[default]
-    String,
-    /// A JSON number with the same digits.
-    Number,
-    /// `true` or `false`. The text may also be yes or no, or 1 or 0.
-    Boolean,
-    /// Any JSON value.
-    Json,
 }

@@ -38,8 +38,9 @@ pub use error::{Error, Result};
 pub use format::{LoadedVersion, NoCache, PageCache, PageTable, RecordDiff};
 pub use load::{History, LoadPath, Plan, plan};
 pub use model::{
-    AFTER_ALL, Change, DatasetName, Digest, Field, FieldList, IndexField, IndexKind, IndexSpec,
-    InvalidName, KeyHash, Namespace, Order, Record, ShortHash, Version, VersionId, json,
+    AFTER_ALL, Change, Collation, DatasetName, Digest, Field, FieldList, IndexField, IndexKind,
+    IndexSpec, InvalidName, KeyHash, Namespace, Record, ShortHash, Version, VersionId, is_in_table,
+    json, key_in_table, table_of,
 };
 pub use net::{InvalidToken, Token};
 pub use runtime::{Clock, Timestamp};

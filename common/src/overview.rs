@@ -233,6 +233,12 @@ pub struct VersionView {
     pub time: String,
     /// Why it was published.
     pub reason: Reason,
+    /// Who published it, as they say themselves.
+    pub by: Option<String>,
+    /// The reason that they gave.
+    pub why: Option<String>,
+    /// Whether a config file changed the dataset's rules with this version.
+    pub rules_changed: bool,
     /// How many records it has.
     pub records: u64,
     /// What it changed.
@@ -256,6 +262,9 @@ impl VersionView {
             version: manifest.version,
             time: format_rfc3339(manifest.time),
             reason: manifest.reason,
+            by: manifest.by.clone(),
+            why: manifest.why.clone(),
+            rules_changed: manifest.controls.rules_version == manifest.version,
             records: manifest.records,
             counts: manifest.counts,
             digest: manifest.digest,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use snapsync_collector::PublishContext;
+use snapsync_collector::{Author, PublishContext};
 use snapsync_common::{Clock, Services, store::Store};
 use url::Url;
 
@@ -22,5 +22,11 @@ impl StreamContext {
         let mut publishing = PublishContext::new(services);
         publishing.notify = notify;
         Self { store, clock, publish_context: publishing }
+    }
+
+    /// Sets who the versions of datasets name as their author.
+    pub fn with_author(mut self, author: Author) -> Self {
+        self.publish_context.author = author;
+        self
     }
 }

@@ -46,7 +46,7 @@ impl From<snapsync_common::Error> for Error {
 impl From<PublishError> for Error {
     fn from(error: PublishError) -> Self {
         match error {
-            PublishError::Refused(cause) => Self::Blocked(cause),
+            PublishError::Refused(cause) | PublishError::Held(cause) => Self::Blocked(cause),
             PublishError::Store(error) => error.into(),
             _ => Self::Unavailable(error.to_string()),
         }

@@ -15,7 +15,7 @@ async fn the_benchmark_measures_snapsync_and_the_baseline() {
         .succeeds()
         .json();
     let rows = report.as_array().unwrap();
-    assert!(rows.len() >= 63);
+    assert!(rows.len() >= 65);
     for row in rows {
         let is_measured = |side: &str| row[side][0].as_f64().is_some_and(|value| value >= 0.0);
         let has_baseline = !row["measure"].to_string().contains("datasets of");

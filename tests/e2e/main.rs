@@ -2,7 +2,7 @@
 //!
 //! They form one binary, because that builds faster than many. Each file has one subject.
 //!
-//! - Collecting: `sources`, `sql_sources`, `collector`, `guards`, `mirrors`.
+//! - Collecting: `sources`, `sql_sources`, `collector`, `guards`, `rules`, `tables`, `mirrors`.
 //! - Operating: `commands`, `versions`, `status`, `status_page`, `metrics`.
 //! - Serving: `following`, `http_api`, `indexes`, `queries`, `tokens`, `overload`, `library`, `model`.
 //! - Faults: `redis_data_loss`, `publisher_failures`, `network_faults`, `start_without_redis`.
@@ -33,6 +33,7 @@ mod publishers;
 mod queries;
 mod redis_data_loss;
 mod redis_deployments;
+mod rules;
 mod sources;
 mod sql_sources;
 mod start_without_redis;
@@ -40,6 +41,7 @@ mod status;
 mod status_page;
 mod streams;
 mod support;
+mod tables;
 mod tokens;
 mod upgrade;
 mod versions;

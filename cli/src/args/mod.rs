@@ -18,6 +18,9 @@ pub(crate) use self::stream::{
     MigrateAction, MigrateArgs, ParkedAction, ParkedArgs, RefreshArgs, VerifyArgs,
 };
 
+/// The longest `--why` and `--by`. Each version's manifest has a copy.
+const MAX_NOTE_BYTES: usize = 1000;
+
 const AFTER_HELP: &str = "\
 Exit status:
   0  success
@@ -63,6 +66,21 @@ pub(crate) struct Cli {
     /// Print results as JSON
     #[arg(long, global = true, help_heading = "Common options")]
     pub(crate) json: bool,
+
+    /// The reason for the versions that this command makes, which `history` shows
+    #[arg(long, global = true, value_name = "TEXT", value_parser = parse_note, help_heading = "Common options")]
+    pub(crate) why: Option<String>,
+
+    /// Who makes those versions [default: USER@HOST]
+    #[arg(long, global = true, value_name = "NAME", value_parser = parse_note, help_heading = "Common options")]
+    pub(crate) by: Option<String>,
+}
+
+fn parse_note(text: &str) -> Result<String, String> {
+    if text.len() > MAX_NOTE_BYTES {
+        return Err(format!("it may have {MAX_NOTE_BYTES} bytes at most"));
+    }
+    Ok(text.into())
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -110,6 +128,9 @@ pub(crate) enum Command {
         /// An earlier version that Redis still has [default: the newest]
         #[arg(long, value_name = "N")]
         version: Option<Version>,
+        /// Print only this table
+        #[arg(long)]
+        table: Option<String>,
     },
 
     /// Validate the config file, read every source, and preview what would be published
@@ -215,6 +236,9 @@ pub(crate) struct DiffArgs {
     /// Compare the newest version with the data that a guard has held
     #[arg(long, conflicts_with = "from")]
     pub(crate) held: bool,
+    /// Compare only this table
+    #[arg(long)]
+    pub(crate) table: Option<String>,
 }
 
 #[derive(Args)]
@@ -269,7 +293,8 @@ pub(crate) struct PublishArgs {
     /// A CSV, JSON or JSON Lines file, or - for standard input
     pub(crate) file: PathBuf,
 
-    /// The field that identifies a record; the values of several are joined with ":"
+    /// The field that identifies a record; the values of several are joined with ":" [default: the
+    /// dataset's key]
     #[arg(long, value_name = "FIELD[,FIELD]")]
     pub(crate) key: Option<KeyFields>,
 
@@ -315,7 +340,7 @@ pub(crate) struct PublishArgs {
     #[arg(long, value_name = "FIELD[,FIELD]")]
     pub(crate) ordered: Vec<FieldList>,
 
-    /// Publish even if a guard objects or the dataset is paused. A paused dataset stays paused
+    /// Publish even if a guard objects, the key is another one, or the dataset is paused. A paused dataset stays paused
     #[arg(long)]
     pub(crate) force: bool,
 

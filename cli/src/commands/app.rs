@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use snapsync_collector::PublishContext;
+use snapsync_collector::{Author, PublishContext};
 use snapsync_common::{
     Services,
     store::{RedisStore, Store},
@@ -16,6 +16,7 @@ use crate::{config::Config, exit::Failure, output::Output};
 pub(super) struct App<'a> {
     /// The config file, overridden by the environment and the common flags.
     pub(super) config: Config,
+    pub(super) author: Author,
     pub(super) output: &'a Output,
     /// Cancelled by the first SIGTERM or SIGINT.
     pub(super) shutdown: &'a CancellationToken,
@@ -43,11 +44,13 @@ impl App<'_> {
     pub(super) fn publish_context(&self, store: Arc<dyn Store>) -> PublishContext {
         let mut context = PublishContext::new(self.services(store));
         context.notify = self.config.notify.clone();
+        context.author = self.author.clone();
         context
     }
 
     pub(super) fn stream_context(&self, store: Arc<dyn Store>) -> StreamContext {
         StreamContext::new(self.services(store), self.config.notify.clone())
+            .with_author(self.author.clone())
     }
 
     /// Fails if the config has no datasets.

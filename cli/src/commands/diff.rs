@@ -10,6 +10,7 @@ use serde_json::value::RawValue;
 use snapsync_common::{
     DatasetName, Digest, LoadedVersion, RecordDiff, Version,
     format::{ChangeCounts, Entry},
+    is_in_table,
     store::held,
 };
 
@@ -72,7 +73,16 @@ struct ComparedRecords {
 pub(super) async fn run(app: &App<'_>, args: DiffArgs) -> Result<(), Failure> {
     let progress = bytes_progress().with_message("comparing");
     let ComparedRecords { from, to } = load_sides(app, &args).await?;
-    let records = compare_records(from.as_ref(), &to).map_err(Failure::service)?;
+    let table = args.table.as_deref();
+    let has_table =
+        |side: &LoadedVersion, table| side.manifest().settings.rules.require_table(table);
+    // A table may be on one side only, if it was added or removed.
+    if let Some(table) = table
+        && from.as_ref().is_none_or(|from| has_table(from, table).is_err())
+    {
+        has_table(&to, table).map_err(Failure::input)?;
+    }
+    let records = compare_records(from.as_ref(), &to, table).map_err(Failure::service)?;
     let diff = Diff {
         dataset: &args.dataset,
         from: from.map(|from| from.id().version),
@@ -134,6 +144,7 @@ async fn load_sides(app: &App<'_>, args: &DiffArgs) -> Result<ComparedRecords, F
 fn compare_records(
     from: Option<&LoadedVersion>,
     to: &LoadedVersion,
+    table: Option<&str>,
 ) -> serde_json::Result<Vec<RecordChange>> {
     let differences: Vec<_> = match from {
         Some(from) => to.table().changes_since(from.table()).collect(),
@@ -141,7 +152,9 @@ fn compare_records(
     };
     let json_of = |entry: Entry<'_>| serde_json::from_slice(&entry.value());
     let mut records = Vec::new();
-    for difference in differences {
+    for difference in
+        differences.into_iter().filter(|difference| is_in_table(difference.key(), table))
+    {
         let change = match difference {
             RecordDiff::Added(new) => Change::Added { value: json_of(new)? },
             RecordDiff::Removed(old) => Change::Removed { value: json_of(old)? },

@@ -12,15 +12,18 @@ pub(super) async fn run(app: &App<'_>, dataset: &DatasetName) -> Result<(), Fail
     let head = versions.head()?.version;
     let views = VersionView::all(&versions.history);
     app.output.print(&json!({ "dataset": dataset, "versions": views }), || {
-        let header = ["VERSION", "TIME", "REASON", "RECORDS", "CHANGES", "STATE"];
+        let header = ["VERSION", "TIME", "REASON", "RECORDS", "CHANGES", "STATE", "BY", "WHY"];
         format_table(header, views.iter().map(|view| table_row(view, head)))
     })
 }
 
-fn table_row(view: &VersionView, head: Version) -> [String; 6] {
+fn table_row(view: &VersionView, head: Version) -> [String; 8] {
     let ChangeCounts { added, changed, removed } = view.counts;
     // The table shows the reason's JSON name, with spaces between its words.
-    let reason = json!(view.reason).as_str().unwrap_or_default().replace('_', " ");
+    let mut reason = json!(view.reason).as_str().unwrap_or_default().replace('_', " ");
+    if view.rules_changed {
+        reason += ", new rules";
+    }
     [
         view.version.to_string(),
         view.time.clone(),
@@ -28,6 +31,8 @@ fn table_row(view: &VersionView, head: Version) -> [String; 6] {
         view.records.to_string(),
         format!("+{added} ~{changed} -{removed}"),
         describe_state(view, head),
+        view.by.clone().unwrap_or_default(),
+        view.why.clone().unwrap_or_default(),
     ]
 }
 

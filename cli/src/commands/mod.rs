@@ -36,7 +36,7 @@ use std::io::{Write, stdout};
 
 use clap::CommandFactory;
 use clap_complete::Shell;
-use snapsync_collector::Operation;
+use snapsync_collector::{Author, Operation};
 use snapsync_common::Token;
 use tokio_util::sync::CancellationToken;
 
@@ -53,15 +53,17 @@ pub(crate) async fn run(
     output: &Output,
     shutdown: &CancellationToken,
 ) -> Result<(), Failure> {
-    let app = App { config: load_config(&cli)?, output, shutdown };
+    let author =
+        Author { by: Some(cli.by.clone().unwrap_or_else(user_at_host)), why: cli.why.clone() };
+    let app = App { config: load_config(&cli)?, author, output, shutdown };
     match cli.command {
         Command::Up(args) => up::run(&app, args).await,
         Command::Collector { once } => collector::run(&app, once).await,
         Command::Node(args) => node::run(&app, args).await,
         Command::Publish(args) => publish::run(&app, args).await,
         Command::Status { max_age } => app.interruptible(status::run(&app, max_age)).await,
-        Command::Export { dataset, version } => {
-            app.interruptible(export::run(&app, &dataset, version)).await
+        Command::Export { dataset, version, table } => {
+            app.interruptible(export::run(&app, &dataset, version, table)).await
         }
         Command::Check => app.interruptible(check::run(&app)).await,
         Command::History { dataset } => app.interruptible(history::run(&app, &dataset)).await,
@@ -107,6 +109,14 @@ fn load_config(cli: &Cli) -> Result<Config, Failure> {
         config.node.tokens = tokens.collect::<Result<_, _>>().map_err(Failure::input)?;
     }
     Ok(config)
+}
+
+/// Returns the name of the user who runs the program, or else their number, and the host's name.
+fn user_at_host() -> String {
+    let name =
+        ["SUDO_USER", "USER", "LOGNAME"].into_iter().find_map(|name| std::env::var(name).ok());
+    let user = name.unwrap_or_else(|| format!("uid {}", rustix::process::getuid().as_raw()));
+    format!("{user}@{}", gethostname::gethostname().to_string_lossy())
 }
 
 fn print_completions(shell: Shell) -> Result<(), Failure> {

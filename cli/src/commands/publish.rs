@@ -1,9 +1,12 @@
 //! `publish`: publishes a file as the next version of a dataset.
 
-use std::time::Duration;
+use std::{path::Path, time::Duration};
 
-use snapsync_collector::{DatasetConfig, DatasetJob, Format, FormatOptions, Source};
-use snapsync_common::format::Indexes;
+use snapsync_collector::{
+    DatasetConfig, DatasetJob, Format, FormatOptions, Input, KeyFields, PublishContext,
+    PublishError, PublishPolicy, PublishSummary, Publisher, RecordRules, Source, read_stored_rules,
+};
+use snapsync_common::{format::Indexes, store::Store};
 
 use super::{App, outcome, wait};
 use crate::{args::PublishArgs, exit::Failure, output::bytes_progress};
@@ -12,65 +15,108 @@ use crate::{args::PublishArgs, exit::Failure, output::bytes_progress};
 const LEASE_WAIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) async fn run(app: &App<'_>, args: PublishArgs) -> Result<(), Failure> {
-    let name = args.dataset.clone();
-    let wait_timeout = args.wait.wait;
     let store = app.redis();
-    let config = dataset_config(args, app.config.datasets.get(&name))?;
-
+    let indexes = Indexes::new(&args.index, &args.unique, &args.ordered).map_err(Failure::input)?;
     let mut context = app.publish_context(store.clone());
     context.progress = bytes_progress();
-    let mut job = DatasetJob::new(&context, &name, &config, app.shutdown).manual();
-    let result = job.run_once(LEASE_WAIT_TIMEOUT).await;
-    context.progress.finish_and_clear();
+    let command = Publish { app, args: &args, indexes, store: &*store, context };
+
+    let mut result = command.run_once().await;
+    // The first attempt may have restored rules that Redis had lost. A pipe cannot be read again.
+    if result == Err(PublishError::RulesChanged)
+        && args.file != Path::new("-")
+        && args.file.is_file()
+    {
+        result = command.run_once().await;
+    }
+    command.context.progress.finish_and_clear();
 
     let published = result.map_err(|error| replace_keys_with_flags(error.into()))?;
     outcome::report(app.output, &published)?;
-    wait::until_served(app, &*store, &published, wait_timeout).await
+    wait::until_served(app, &*store, &published, args.wait.wait).await
 }
 
-/// Returns the dataset's section of the config file, if it has one, overridden by the flags.
-fn dataset_config(
-    args: PublishArgs,
-    configured: Option<&DatasetConfig>,
-) -> Result<DatasetConfig, Failure> {
-    let mut options = FormatOptions {
-        format: args.format.or(Format::from_extension(&args.file)),
-        encoding: args.encoding,
-        delimiter: args.delimiter,
-        quote: (args.quote || args.no_quote).then_some(args.quote),
-        skip: args.skip,
-        at: args.at,
-    };
-    if let Some(configured) = configured {
+/// One run of the command.
+struct Publish<'a> {
+    app: &'a App<'a>,
+    args: &'a PublishArgs,
+    indexes: Indexes,
+    store: &'a dyn Store,
+    context: PublishContext,
+}
+
+impl Publish<'_> {
+    async fn run_once(&self) -> Result<PublishSummary, PublishError> {
+        let mut config = match self.app.config.datasets.get(&self.args.dataset) {
+            Some(configured) => self.config_from_file(configured)?,
+            None => {
+                let config = self.app.shutdown.run_until_cancelled(self.config_from_store()).await;
+                config.ok_or(PublishError::Interrupted)??
+            }
+        };
+        config.policy.force = self.args.force;
+        if !self.indexes.all().is_empty() {
+            config.policy.indexes = Some(self.indexes.clone());
+        }
+        let job = DatasetJob::new(&self.context, &self.args.dataset, &config, self.app.shutdown);
+        job.manual().run_once(LEASE_WAIT_TIMEOUT).await
+    }
+
+    /// Returns the dataset's section of the config file, overridden by the flags.
+    fn config_from_file(&self, configured: &DatasetConfig) -> Result<DatasetConfig, PublishError> {
+        let Input::Single(input) = &configured.input else {
+            return Err(PublishError::has_tables(&self.args.dataset));
+        };
         // The configured options do not apply to a file in another format, such as an export.
-        let configured_options = configured.source.format_options();
+        let mut options = self.format_options();
+        let configured_options = input.source.format_options();
         if options.format.is_none() || options.format == configured_options.format {
             options = options.or(configured_options);
         }
+        let mut rules = input.rules.clone();
+        rules.key = self.args.key.clone().unwrap_or(rules.key);
+        let source = Source::file(self.args.file.clone(), options);
+        Ok(DatasetConfig::from_input(source, rules, configured.policy.clone()))
     }
-    let source = Source::file(args.file, options);
 
-    let mut config = match (configured, args.key) {
-        (Some(configured), key) => {
-            let mut config = configured.clone();
-            config.source = source;
-            config.rules.key = key.unwrap_or(config.rules.key);
-            config
+    /// Returns a config with the key and the types that are stored with the dataset.
+    async fn config_from_store(&self) -> Result<DatasetConfig, PublishError> {
+        let PublishArgs { dataset, file, key, force, .. } = self.args;
+        let mut stored = read_stored_rules(self.store, dataset).await?;
+        if key.is_none() && stored == Default::default() {
+            // Redis may have lost the dataset, and a node may still have it with its rules.
+            let mut publisher =
+                Publisher::new(self.context.clone(), dataset.clone(), PublishPolicy::default());
+            publisher.restore_if_lost().await?;
+            stored = read_stored_rules(self.store, dataset).await?;
         }
-        (None, Some(key)) => DatasetConfig::new(source, key),
-        (None, None) => {
-            return Err(Failure::input(format!(
-                "pass --key FIELD, or -c FILE with a [datasets.{}] section",
-                args.dataset
+        if !stored.tables.is_empty() && !force {
+            return Err(PublishError::has_tables(dataset));
+        }
+        let Some(key) = key.clone().or(KeyFields::new(stored.key).ok()) else {
+            return Err(PublishError::Refused(format!(
+                "pass --key FIELD, or -c FILE with a [datasets.{dataset}] section"
             )));
-        }
-    };
-    config.policy.force = args.force;
-    let indexes = Indexes::new(&args.index, &args.unique, &args.ordered).map_err(Failure::input)?;
-    if !indexes.all().is_empty() {
-        config.policy.indexes = Some(indexes);
+        };
+        let source = Source::file(file.clone(), self.format_options());
+        Ok(DatasetConfig::from_input(
+            source,
+            RecordRules::new(key, stored.types),
+            PublishPolicy::default(),
+        ))
     }
-    Ok(config)
+
+    fn format_options(&self) -> FormatOptions {
+        let args = self.args;
+        FormatOptions {
+            format: args.format.or(Format::from_extension(&args.file)),
+            encoding: args.encoding,
+            delimiter: args.delimiter,
+            quote: (args.quote || args.no_quote).then_some(args.quote),
+            skip: args.skip,
+            at: args.at.clone(),
+        }
+    }
 }
 
 /// Rewrites the config keys in the collector's message as the flags of this command.

@@ -92,9 +92,8 @@ impl Config {
             };
             Failure::input(error.message).context(location)
         })?;
-        config.resolve_paths(path.parent().unwrap_or(Path::new("")));
-
         let file_error = |cause: String| Failure::input(cause).context(path.display());
+        config.load_files(path.parent().unwrap_or(Path::new(""))).map_err(file_error)?;
         config.check_mirror_keys().map_err(file_error)?;
         config.check_one_writer_per_target().map_err(file_error)?;
         config.runnable_streams = config.streams_without_migration_routes().map_err(file_error)?;
@@ -129,8 +128,8 @@ impl Config {
         })
     }
 
-    /// Makes relative paths start at `folder`.
-    fn resolve_paths(&mut self, folder: &Path) {
+    /// Makes relative paths start at `folder`, and reads the schemas that the guards name.
+    fn load_files(&mut self, folder: &Path) -> Result<(), String> {
         if let Some(url) = self.redis.take() {
             self.redis = Some(url.relative_to(folder));
         }
@@ -138,11 +137,13 @@ impl Config {
             *cache_dir = folder.join(&cache_dir);
         }
         for dataset in self.datasets.values_mut() {
-            dataset.source.resolve_paths(folder);
+            dataset.load_files(folder)?;
         }
         for stream in self.streams.values_mut() {
             stream.resolve_paths(folder);
+            stream.load_schemas(folder)?;
         }
+        Ok(())
     }
 
     /// Checks that nothing else uses a mirror's Redis key, because the mirror overwrites that key.

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use rayon::prelude::*;
-use snapsync_common::{Digest, KeyHash, PageTable, Record, format::Page};
+use snapsync_common::{Digest, KeyHash, PageTable, Record, format::Page, key_in_table};
 
 use super::{CollectError, Limits};
 use crate::quoting::Quoted;
@@ -213,6 +213,35 @@ impl Collection {
             batch.push(key.as_ref(), value.as_ref(), number).map_err(CollectError::Input)?;
         }
         Self::from_batches(vec![batch], Vec::new(), "record")
+    }
+
+    /// Joins the collections of tables into one, whose keys start with their table's name.
+    pub(crate) fn from_tables(
+        tables: Vec<(String, Self)>,
+        limits: Limits,
+    ) -> Result<Self, CollectError> {
+        let mut batches = Vec::new();
+        // Each table is freed as soon as it has been copied.
+        for (name, table) in tables {
+            let input_name = format!("the table {name}").into();
+            let copy = |slots: &[RecordSlot]| {
+                let mut batch = RecordBatch::new(&input_name, limits, 0);
+                for slot in slots {
+                    let record = table.record(slot);
+                    let key = key_in_table(&name, &String::from_utf8_lossy(record.key));
+                    batch.push(&key, record.value, slot.line)?;
+                }
+                batch.buffer.shrink_to_fit();
+                Ok(batch)
+            };
+            let copied = table.slots.par_chunks(MIN_RECORDS_PER_TASK).map(copy);
+            batches
+                .extend(copied.collect::<Result<Vec<_>, String>>().map_err(CollectError::Input)?);
+            if batches.iter().map(RecordBatch::raw_bytes).sum::<u64>() > limits.dataset.0 {
+                return Err(CollectError::Input(dataset_too_large(limits)));
+            }
+        }
+        Self::from_batches(batches, Vec::new(), "record")
     }
 
     /// Decodes a published version or a held collection, so that it can be published again.

@@ -4,15 +4,16 @@
 use futures_util::stream;
 use snapsync_common::{
     Error, History, LoadPath, LoadedVersion, PageTable, Result, Timestamp, Version,
-    format::{Controls, Manifest, Reason, Retention, Settings, delta::Delta, snapshot},
+    format::{Controls, Manifest, Reason, Retention, Rules, Settings, delta::Delta, snapshot},
     runtime::offload,
     store::TrimBounds,
 };
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{
-    LeaseGuard, PublishError, Publisher,
+    Author, LeaseGuard, PublishError, Publisher,
     draft::VersionDraft,
+    guard::undone,
     recovery::{DatasetState, NodeReports},
     retention,
 };
@@ -66,11 +67,23 @@ impl Publisher {
         state: &mut DatasetState,
         pending: PendingVersion,
     ) -> Result<LoadedVersion> {
-        let PendingVersion { draft, reason, checked, controls, settings, checkpoint } = pending;
+        let PendingVersion { draft, reason, checked, mut controls, settings, checkpoint } = pending;
         let VersionDraft { table, counts, delta } = draft;
         let time = self.context.store_clock.now();
+        let version = state.highest_version().next(time);
+        let Author { by, mut why } = self.context.author.clone();
+        if reason == Reason::Restored {
+            // The user's reason is about their own command, which only found the loss.
+            why = None;
+        } else if self.changes_config_rules(&settings.rules) {
+            controls.rules_version = version;
+        }
+        // What a rollback undid is no longer suspicious once it has been published on purpose.
+        controls.undone.retain(|changes| controls.deleted || !undone::is_in(changes, &table));
         let mut manifest = Manifest {
-            version: state.highest_version().next(time),
+            version,
+            by,
+            why,
             parent: state.head.as_ref().map(LoadedVersion::id),
             counts,
             time,
@@ -99,6 +112,14 @@ impl Publisher {
         self.set_current(head.clone());
         state.set_head(head.clone());
         Ok(head)
+    }
+
+    /// Returns true if `rules` replace other rules, and a config file has given either.
+    fn changes_config_rules(&self, rules: &Rules) -> bool {
+        match self.current().map(|current| &current.manifest().settings.rules) {
+            Some(old) => old != rules && (old.is_from_config() || rules.is_from_config()),
+            None => rules.is_from_config(),
+        }
     }
 
     /// Ends a publish or an operation. Deletes the held collection if it is obsolete, and updates

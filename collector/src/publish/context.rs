@@ -22,6 +22,15 @@ const MAX_CONCURRENT_WRITES: usize = 64;
 /// thread, however small its dataset is.
 const MAX_STARTING_JOBS: usize = 128;
 
+/// Who makes versions, and why, in their own words. Each manifest records both.
+#[derive(Clone, Debug, Default)]
+pub struct Author {
+    /// The user and the host, unless the user has given another name.
+    pub by: Option<String>,
+    /// The user's reason.
+    pub why: Option<String>,
+}
+
 /// The services and caches that all publishers of one process share.
 #[derive(Clone, Debug)]
 pub struct PublishContext {
@@ -29,6 +38,8 @@ pub struct PublishContext {
     pub notify: Vec<Url>,
     /// The progress bar of a publish. It is hidden by default.
     pub progress: ProgressBar,
+    /// Who publishes, and why.
+    pub author: Author,
     pub(crate) store: Arc<dyn Store>,
     pub(crate) peers: Arc<dyn Peers>,
     /// The local clock, which only schedules use.
@@ -51,6 +62,7 @@ impl PublishContext {
         Self {
             notify: Vec::new(),
             progress: ProgressBar::hidden(),
+            author: Author::default(),
             report_cache: Arc::new(ReportCache::new(store.clone())),
             store_clock: Arc::new(StoreClock::new(store.clone(), clock.clone())),
             notifier: Arc::new(HttpNotifier::new(peers.clone())),

@@ -48,13 +48,16 @@ impl VersionDraft {
         Ok(Self { table: previous.apply(&changes, &NoCache)?, counts, delta: Some(delta) })
     }
 
-    /// Drafts the version that results from applying `delta` to `previous`. It is a snapshot only
-    /// if the number of pages must change.
-    pub(super) fn from_delta(delta: Delta, previous: &PageTable) -> Result<Self, PublishError> {
-        let changes = delta.changes()?;
+    /// Drafts the version that results from applying `delta`, which has `changes`, to `previous`. It
+    /// is a snapshot only if the number of pages must change.
+    pub(super) fn from_delta(
+        delta: &Delta,
+        changes: &[Change<'_>],
+        previous: &PageTable,
+    ) -> Result<Self, PublishError> {
         let mut counts = ChangeCounts::default();
         let mut estimated_bytes = previous.raw_bytes();
-        for change in &changes {
+        for change in changes {
             let existed = previous.get(change.key).is_some();
             match change.value {
                 Some(_) if existed => counts.changed += 1,
@@ -68,8 +71,8 @@ impl VersionDraft {
         }
         let records = previous.records() + counts.added - counts.removed;
         if !needs_resize(previous, records, estimated_bytes) {
-            let table = previous.apply(&changes, &NoCache)?;
-            return Ok(Self { table, counts, delta: Some(delta) });
+            let table = previous.apply(changes, &NoCache)?;
+            return Ok(Self { table, counts, delta: Some(delta.clone()) });
         }
 
         let is_changed =
@@ -84,9 +87,9 @@ impl VersionDraft {
         Ok(Self::snapshot(&collection, counts))
     }
 
-    /// Drafts the version that results from applying `delta` to an empty dataset.
-    pub(super) fn from_first_delta(delta: &Delta) -> Result<Self, PublishError> {
-        let collection = collect_upserts(delta.changes()?.into_iter())?;
+    /// Drafts the version that results from applying `changes` to an empty dataset.
+    pub(super) fn from_first_changes(changes: &[Change<'_>]) -> Result<Self, PublishError> {
+        let collection = collect_upserts(changes.iter().copied())?;
         Ok(Self::first_version(&collection))
     }
 

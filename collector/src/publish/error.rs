@@ -39,12 +39,26 @@ pub enum PublishError {
         "Redis has lost the newest version, and no node could supply it: publish it again, with --force if it is paused"
     )]
     VersionLost,
+    /// A guard has held the changes of a route. The text says why, and what to do.
+    #[error("{0}")]
+    Held(String),
+    /// The source was read with other types than those that the dataset turned out to have.
+    #[error("the dataset's rules changed while the input was read: publish it again")]
+    RulesChanged,
     /// The process was asked to stop.
     #[error("interrupted")]
     Interrupted,
 }
 
 impl PublishError {
+    /// Returns the error for one file that would replace all tables of a dataset.
+    pub fn has_tables(dataset: &DatasetName) -> Self {
+        Self::Refused(format!(
+            "{dataset} has tables, which one file cannot replace: \
+             run `snapsync collector --once` with its config file"
+        ))
+    }
+
     /// Returns the error for a dataset that only `owner`, a route or a migration, may publish.
     pub(super) fn owned_by(dataset: &DatasetName, owner: &str) -> Self {
         Self::Refused(format!(

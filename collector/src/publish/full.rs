@@ -3,14 +3,14 @@
 
 use snapsync_common::{
     Digest, Error, Result, Timestamp, VersionId,
-    format::{CatalogEntry, ChangeCounts, Manifest, Reason},
+    format::{CatalogEntry, ChangeCounts, Indexes, Manifest, Reason, Settings},
     runtime::offload,
     store::held,
 };
 
 use super::{
     CollectError, Collection, LeaseGuard, Outcome, PublishError, PublishSummary, Publisher,
-    commit::PendingVersion, draft::VersionDraft, indexes, recovery::DatasetState,
+    commit::PendingVersion, draft::VersionDraft, guard::Review, indexes, recovery::DatasetState,
 };
 
 /// The dataset's state, as read while the source was being collected.
@@ -41,25 +41,20 @@ impl Publisher {
 
         let InitialState { mut state, is_confirmed } = initial;
         self.check_not_owned(&state.controls())?;
+        self.adopt_rules(&state).await?;
         if !is_confirmed && self.decide(&state, &collection) != Outcome::Unchanged {
             state = lease.with_keep_alive(self.recover_state(lease)).await?;
+            self.adopt_rules(&state).await?;
         }
 
-        let outcome = self.decide(&state, &collection);
         let digest = collection.digest();
-        let collection = lease.with_keep_alive(self.check_indexes(collection, &outcome)).await?;
-        let counts = match &outcome {
+        let (counts, outcome) = match self.decide(&state, &collection) {
             Outcome::Published => {
-                self.publish_collection(lease, &mut state, collection, started).await?
+                self.publish_or_hold(lease, &mut state, collection, started).await?
             }
-            Outcome::Held { reason, .. } => {
+            outcome => {
                 self.record_check(&state, digest, started).await?;
-                let hold = self.hold_for_approval(lease, &state, collection, reason, started);
-                lease.with_keep_alive(hold).await?
-            }
-            Outcome::Unchanged | Outcome::Paused => {
-                self.record_check(&state, digest, started).await?;
-                ChangeCounts::default()
+                (ChangeCounts::default(), outcome)
             }
         };
 
@@ -75,11 +70,12 @@ impl Publisher {
     ) -> Result<PublishSummary, PublishError> {
         let state = self.read_state().await?;
         self.check_not_owned(&state.controls())?;
-        let outcome = self.decide(&state, &collection);
         let records = collection.records();
-        let collection = self.check_indexes(collection, &outcome).await?;
-        let counts = self.draft(collection).await?.counts;
-        Ok(PublishSummary { records, ..state.summary(counts, outcome) })
+        let (draft, outcome) = match self.decide(&state, &collection) {
+            Outcome::Published => self.draft_and_review(&state, collection).await?,
+            outcome => (self.draft(collection).await?, outcome),
+        };
+        Ok(PublishSummary { records, ..state.summary(draft.counts, outcome) })
     }
 
     /// Reads the dataset's state, and asks the nodes for new reports only if necessary.
@@ -98,7 +94,7 @@ impl Publisher {
         Ok(InitialState { state, is_confirmed: true })
     }
 
-    /// Decides what to do with `collection`.
+    /// Decides what to do with `collection`, if no guard objects.
     fn decide(&self, state: &DatasetState, collection: &Collection) -> Outcome {
         let controls = state.controls();
         if controls.paused && !self.policy.force {
@@ -107,34 +103,62 @@ impl Publisher {
 
         let digest = collection.digest();
         if state.latest_digest() == Some(digest) && !controls.deleted {
-            // These records were already published, so the guard does not apply. They still need a
-            // new version if the store has lost them or the settings have changed.
+            // These records still need a new version if the store has lost them or the settings have
+            // changed.
             return match state.usable_head() {
                 Some(head) if head.manifest().settings == self.settings() => Outcome::Unchanged,
                 _ => Outcome::Published,
             };
         }
 
-        if self.policy.force {
-            return Outcome::Published;
-        }
-        match self.policy.guard.violation(collection, state.records(), &controls) {
-            Some(reason) => Outcome::Held { reason, digest },
-            None => Outcome::Published,
-        }
+        Outcome::Published
     }
 
-    /// Checks `collection` against the indexes if it is going to be written, and returns it.
-    async fn check_indexes(
+    /// Drafts the version that has `collection`, and says whether to publish it or to hold it.
+    async fn draft_and_review(
+        &self,
+        state: &DatasetState,
+        collection: Collection,
+    ) -> Result<(VersionDraft, Outcome), PublishError> {
+        let Settings { indexes, rules, .. } = self.settings();
+        let digest = collection.digest();
+        let draft = self.draft(self.check_indexes(collection, indexes).await?).await?;
+        let controls = state.controls();
+        let is_published_already = state.latest_digest() == Some(digest) && !controls.deleted;
+        if self.policy.force || is_published_already {
+            return Ok((draft, Outcome::Published));
+        }
+
+        let latest =
+            self.current().filter(|current| Some(current.id().digest) == state.latest_digest());
+        let old = latest.map(|latest| latest.table().clone());
+        let old_records = state.records();
+        let work_bytes = draft.table.raw_bytes() as usize;
+        let review = move || {
+            let review = Review {
+                new: &draft.table,
+                old: old.as_ref(),
+                old_records,
+                counts: draft.counts,
+                only: None,
+                controls: &controls,
+            };
+            let outcome = match review.violation(&rules) {
+                Some(reason) => Outcome::Held { reason, digest },
+                None => Outcome::Published,
+            };
+            (draft, outcome)
+        };
+        Ok(offload(work_bytes, review).await)
+    }
+
+    /// Checks `collection` against `indexes`, and returns it.
+    pub(super) async fn check_indexes(
         &self,
         collection: Collection,
-        outcome: &Outcome,
+        indexes: Indexes,
     ) -> Result<Collection, PublishError> {
-        if matches!(outcome, Outcome::Unchanged | Outcome::Paused) {
-            return Ok(collection);
-        }
         let dataset = self.dataset.clone();
-        let indexes = self.settings().indexes;
         if let Some(current) = self.current() {
             for spec in current.manifest().settings.indexes.all() {
                 if !indexes.all().iter().any(|kept| kept.identity() == spec.identity()) {
@@ -150,62 +174,75 @@ impl Publisher {
         offload(work_bytes, check).await
     }
 
-    /// Makes `collection` the next version.
-    async fn publish_collection(
+    /// Makes `collection` the next version, unless a guard holds it. Returns what it changes.
+    async fn publish_or_hold(
         &mut self,
         lease: &LeaseGuard,
         state: &mut DatasetState,
         collection: Collection,
         checked: Timestamp,
-    ) -> Result<ChangeCounts> {
+    ) -> Result<(ChangeCounts, Outcome), PublishError> {
+        let _permit = self.wait_for_write_permit(lease).await?;
+        let (draft, outcome) =
+            lease.with_keep_alive(self.draft_and_review(state, collection)).await?;
+        let counts = draft.counts;
+        if let Outcome::Held { reason, digest } = &outcome {
+            self.record_check(state, *digest, checked).await?;
+            let hold = self.hold_for_approval(lease, state, &draft, reason, checked, None);
+            lease.with_keep_alive(hold).await?;
+            return Ok((counts, outcome));
+        }
+
         let mut controls = state.controls();
-        controls.mark_published(collection.digest());
+        controls.mark_published(draft.table.digest());
         // A forced publish pauses a dataset that has an owner. Otherwise the owner would continue
         // to apply changes that assume the records that this publish replaces.
         if controls.owner.is_some() {
             controls.paused = true;
         }
         let reason = if self.policy.force { Reason::Forced } else { Reason::Collected };
-        let _permit = self.wait_for_write_permit(lease).await?;
-        let draft = lease.with_keep_alive(self.draft(collection)).await?;
-        let counts = draft.counts;
         let settings = self.settings();
         let pending =
             PendingVersion { draft, reason, checked, controls, settings, checkpoint: None };
         self.commit_and_trim(lease, state, pending).await?;
-        Ok(counts)
+        Ok((counts, outcome))
     }
 
-    /// Stores `collection` as the held collection for a person to review, unless it is already
-    /// stored. Returns the changes that approving it would make.
-    async fn hold_for_approval(
+    /// Stores `draft` as the held collection for a person to review, unless it is already stored.
+    pub(super) async fn hold_for_approval(
         &self,
         lease: &LeaseGuard,
         state: &DatasetState,
-        collection: Collection,
+        VersionDraft { table, counts, .. }: &VersionDraft,
         violation: &str,
         checked: Timestamp,
-    ) -> Result<ChangeCounts> {
+        checkpoint: Option<String>,
+    ) -> Result<()> {
         let note = Some(violation.into());
         let known = state.known_versions();
         let settings = self.settings();
         if let Ok(Some(held)) = held::manifest(&*self.context.store, &self.dataset).await
-            && held.digest == collection.digest()
+            && held.digest == table.digest()
             && held.note == note
             && held.settings == settings
             && !held::is_obsolete(&held, &known)
         {
-            return Ok(held.counts);
+            return Ok(());
         }
-        let _permit = self.wait_for_write_permit(lease).await?;
-        let VersionDraft { table, counts, .. } = self.draft(collection).await?;
         // No earlier check may look later than this one, even if the store's clock was set back.
         let time = known.iter().map(|known| known.checked).fold(checked, Timestamp::max);
         let parent = state.latest_id();
-        let manifest =
-            Manifest { parent, counts, time, checked, settings, note, ..Manifest::of(&table) };
-        lease.replace_held(&table, manifest).await?;
-        Ok(counts)
+        let manifest = Manifest {
+            parent,
+            counts: *counts,
+            time,
+            checked,
+            settings,
+            note,
+            checkpoint,
+            ..Manifest::of(table)
+        };
+        lease.replace_held(table, manifest).await
     }
 
     /// Returns true if the held collection must be deleted, now that the source has `digest`.

@@ -11,7 +11,8 @@
 //!
 //! - `lease` takes the dataset's lease, so that only one process writes versions at a time.
 //! - `recovery` finds out the dataset's state, and restores a version that the store has lost.
-//! - `guard` and `indexes` check a collection before it is published.
+//! - `stored_rules` gives a publisher without a config file the dataset's rules.
+//! - `guard/` and `indexes` check a collection before it is published.
 //! - `draft` computes the new pages, and chooses between a delta and a snapshot.
 //! - `commit` writes the segments, commits the manifest and notifies the nodes.
 //! - `notifier` sends the notices that go over HTTP.
@@ -42,13 +43,14 @@ mod publisher;
 mod recovery;
 mod refusals;
 mod retention;
+mod stored_rules;
 
 pub(crate) use self::recovery::REPORT_CACHE_TTL;
 pub use self::{
     collection::Collection,
-    context::PublishContext,
+    context::{Author, PublishContext},
     error::{CollectError, PublishError},
-    guard::{Guard, Percent},
+    guard::{GuardSection, load_schema},
     incremental::IncrementalPublisher,
     lease::LeaseGuard,
     limits::Limits,
@@ -56,4 +58,5 @@ pub use self::{
     outcome::{Outcome, PublishSummary},
     publisher::{PublishPolicy, Publisher},
     retention::KeepSection,
+    stored_rules::read_stored_rules,
 };

@@ -11,12 +11,14 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Collection, LeaseGuard, Outcome, PublishError, PublishSummary, Publisher,
-    commit::PendingVersion, draft::VersionDraft, indexes, recovery::DatasetState,
+    commit::PendingVersion, draft::VersionDraft, guard::undone, indexes, recovery::DatasetState,
     refusals::rollback_target,
 };
 
 /// The maximum number of rolled-back digests that a dataset remembers.
 const MAX_REJECTED_DIGESTS: usize = 32;
+/// For how many rollbacks a dataset remembers what they undid. Each makes the nodes' reports longer.
+const MAX_REMEMBERED_ROLLBACKS: usize = 3;
 
 /// A command that an operator runs on a dataset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,10 +131,14 @@ impl Publisher {
         let held = held.ok_or_else(|| self.nothing_is_held())?;
         self.check_approval(state, held.manifest(), expected_digest)?;
         let Manifest { digest, checked, .. } = *held.manifest();
-        let draft = self.draft_from_table(held.table()).await?;
+        // A route's changes are also held for a repeat in a unique index, which nobody may approve.
+        let indexes = held.manifest().settings.indexes.clone();
+        let collection = self.check_indexes(decode(held.table()).await?, indexes).await?;
+        let draft = self.draft(collection).await?;
         let mut pending = self.pending_version(state, draft, Reason::Approved, checked);
         pending.controls.mark_published(digest);
         pending.settings = held.manifest().settings.clone();
+        pending.checkpoint = held.manifest().checkpoint.clone();
         Ok(pending)
     }
 
@@ -147,7 +153,7 @@ impl Publisher {
         let target = rollback_target(&history, state, version)?;
         let path = LoadPath::to(target, Some(head.id().digest), &history)?;
         let target = load_uncached(store, &self.dataset, &path, Some(head.table())).await?;
-        let draft = self.draft_from_table(target.table()).await?;
+        let draft = self.draft(decode(target.table()).await?).await?;
         let checked = target.manifest().checked;
         let mut pending = self.pending_version(state, draft, Reason::RolledBack, checked);
 
@@ -156,10 +162,24 @@ impl Publisher {
             controls.rejected.push(head.id().digest);
             let excess = controls.rejected.len().saturating_sub(MAX_REJECTED_DIGESTS);
             controls.rejected.drain(..excess);
+
+            let bad = head.table().clone();
+            let good = target.table().clone();
+            let bytes = bad.raw_bytes() as usize;
+            controls.undone.push(offload(bytes, move || undone::sample(&bad, &good)).await);
+            controls.undone.retain(|changes| !changes.is_empty());
+            let excess = controls.undone.len().saturating_sub(MAX_REMEMBERED_ROLLBACKS);
+            controls.undone.drain(..excess);
         }
         controls.mark_published(target.id().digest);
         controls.paused = true;
 
+        // The rules and the indexes of other tables would not describe the earlier records.
+        let earlier = &target.manifest().settings;
+        if !earlier.rules.tables.keys().eq(pending.settings.rules.tables.keys()) {
+            pending.settings.rules = earlier.rules.clone();
+            pending.settings.indexes = earlier.indexes.clone();
+        }
         let indexes = pending.settings.indexes;
         let dataset = self.dataset.clone();
         let bytes = target.table().raw_bytes() as usize;
@@ -212,16 +232,14 @@ impl Publisher {
         PendingVersion { draft, reason, checked, controls, settings, checkpoint: None }
     }
 
-    /// Drafts the next version from the records of `table`.
-    async fn draft_from_table(&self, table: &PageTable) -> Result<VersionDraft, PublishError> {
-        let table = table.clone();
-        let bytes = table.raw_bytes() as usize;
-        let collection = offload(bytes, move || Collection::from_table(&table)).await?;
-        Ok(self.draft(collection).await?)
-    }
-
     fn require_head<'a>(&self, state: &'a DatasetState) -> Result<&'a LoadedVersion, PublishError> {
         self.require_any_version(state)?;
         state.usable_head().ok_or(PublishError::VersionLost)
     }
+}
+
+async fn decode(table: &PageTable) -> Result<Collection, PublishError> {
+    let table = table.clone();
+    let bytes = table.raw_bytes() as usize;
+    Ok(offload(bytes, move || Collection::from_table(&table)).await?)
 }

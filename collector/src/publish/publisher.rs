@@ -4,24 +4,24 @@
 
 use snapsync_common::{
     DatasetName, LoadedVersion, PageTable, Result, Timestamp, VersionId,
-    format::{CatalogEntry, Controls, Indexes, Settings},
+    format::{CatalogEntry, Controls, Indexes, Rules, Settings},
     runtime::offload,
 };
 
-use super::{Collection, Guard, PublishContext, PublishError, draft::VersionDraft};
+use super::{Collection, PublishContext, PublishError, draft::VersionDraft};
 
 /// Which collections a publisher accepts, and which settings it writes into manifests.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct PublishPolicy {
-    /// The rules that hold a suspicious collection.
-    pub guard: Guard,
     /// Whether to ignore the guard, a pause and an owner. A paused dataset stays paused.
     pub force: bool,
     /// The dataset's settings, or `None` to keep those of the head.
     pub settings: Option<Settings>,
     /// Indexes that replace those in the settings.
     pub indexes: Option<Indexes>,
+    /// The key and the types with which the source is read, if they may differ from the rules.
+    pub(crate) read_with: Option<Rules>,
 }
 
 /// Publishes the versions of one dataset.
@@ -37,6 +37,8 @@ pub struct Publisher {
     pub(super) checked: Timestamp,
     /// Whether the next read of the head must download all of it, to prove that it is intact.
     pub(super) must_reload: bool,
+    /// The rules that replace those of `current`, for a publisher without a config file.
+    pub(super) adopted_rules: Option<Rules>,
 }
 
 impl Publisher {
@@ -49,6 +51,7 @@ impl Publisher {
             current: None,
             checked: Timestamp::default(),
             must_reload: false,
+            adopted_rules: None,
         }
     }
 
@@ -88,6 +91,12 @@ impl Publisher {
             (None, Some(current)) => current.manifest().settings.clone(),
             (None, None) => Settings::default(),
         };
+        if let Some(rules) = &self.adopted_rules {
+            // A forced publish of one file leaves no tables, and so no indexes of tables.
+            let kept = settings.indexes.all().iter().filter(|spec| spec.table.is_none());
+            settings.indexes = kept.cloned().collect();
+            settings.rules = rules.clone();
+        }
         if let Some(indexes) = &self.policy.indexes {
             settings.indexes = indexes.clone();
         }

@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     DatasetConfig, LeaseGuard, PublishContext, PublishError, PublishSummary, Publisher,
-    SourceReader,
+    sources::InputReader,
 };
 
 /// How often a job that waits for the lease tries to take it.
@@ -21,7 +21,7 @@ pub struct DatasetJob {
     pub(super) dataset: DatasetName,
     pub(super) publisher: Publisher,
     pub(super) shutdown: CancellationToken,
-    reader: SourceReader,
+    reader: InputReader,
     /// Whether to take the lease even if another publisher holds it.
     is_forced: bool,
     /// Whether a failed collection is stored, for `status` to show.
@@ -41,7 +41,7 @@ impl DatasetJob {
             dataset: dataset.clone(),
             publisher: Publisher::new(context.clone(), dataset.clone(), config.policy.clone()),
             shutdown: shutdown.clone(),
-            reader: SourceReader::new(config.source.clone(), config.rules.clone()),
+            reader: InputReader::new(&config.input),
             is_forced: config.policy.force,
             reports_failures: true,
         }

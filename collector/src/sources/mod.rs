@@ -6,6 +6,7 @@
 //! - `command`: the output of a program.
 //! - `http`: an HTTP API.
 //! - `sql`: the result of a query.
+//! - `input`: reads a dataset's one source, or those of its tables.
 //! - `section`: the `source` table of the config file.
 //! - `context`: what every kind of source needs during one read.
 
@@ -13,6 +14,7 @@ mod command;
 mod context;
 mod file;
 mod http;
+mod input;
 mod section;
 mod sql;
 
@@ -28,12 +30,14 @@ use indicatif::ProgressBar;
 use serde::Deserialize;
 use tokio::{sync::Semaphore, time::timeout};
 
+pub(crate) use self::input::InputReader;
+pub use self::input::{Input, TableInput};
 use self::{
     command::CommandSource,
     context::ReadContext,
     file::FileSource,
     http::{HttpSource, HttpState},
-    sql::SqlSource,
+    sql::{Session, SqlSource},
 };
 use crate::{CollectError, Collection, Format, FormatOptions, RecordRules};
 
@@ -148,6 +152,11 @@ impl SourceReader {
 
     /// Reads the whole source within its timeout. It never returns only some of the records.
     pub async fn collect(&mut self, progress: &ProgressBar) -> CollectResult {
+        self.collect_in(&mut Session::for_queries(1), progress).await
+    }
+
+    /// Does the same as [`Self::collect`]. An SQL source runs its query in `session`.
+    async fn collect_in(&mut self, session: &mut Session, progress: &ProgressBar) -> CollectResult {
         let time_limit = self.source.timeout;
         let context = ReadContext::new(&self.rules, time_limit, &self.thread_limit, progress);
         let collect = async {
@@ -155,7 +164,7 @@ impl SourceReader {
                 SourceKind::File(source) => source.collect(&context).await,
                 SourceKind::Command(source) => source.collect(&context).await,
                 SourceKind::Http(source) => source.collect(&context, &mut self.http_state).await,
-                SourceKind::Sql(source) => source.collect(&context).await,
+                SourceKind::Sql(source) => source.collect(&context, session).await,
                 SourceKind::Function(FunctionSource(collect)) => collect().await,
             }
         };

@@ -26,18 +26,22 @@ const BYTES_PER_CHANGE: usize = size_of::<Change<'_>>() * 3 / 2;
 type StoredChange<'a> = (&'a [u8], Option<&'a [u8]>);
 
 /// Changes in their stored form, before compression. If a key changes twice, the later change wins.
+///
+/// Clones share their bytes.
 #[derive(Clone, Debug, Default)]
 pub struct Delta {
-    bodies: Vec<Vec<u8>>,
+    bodies: Vec<Arc<Vec<u8>>>,
 }
 
 impl Delta {
     /// Adds an upsert, or a delete if there is no value.
     pub fn push(&mut self, key: &[u8], value: Option<&[u8]>) {
         match self.bodies.last_mut() {
-            Some(body) if body.len() < TARGET_BODY_BYTES => push_item(body, (key, value)),
+            Some(body) if body.len() < TARGET_BODY_BYTES => {
+                push_item(Arc::make_mut(body), (key, value))
+            }
             _ => {
-                self.bodies.push(Vec::new());
+                self.bodies.push(Arc::default());
                 self.push(key, value);
             }
         }
@@ -45,12 +49,12 @@ impl Delta {
 
     /// Returns the size in bytes before compression.
     pub fn size(&self) -> usize {
-        self.bodies.iter().map(Vec::len).sum()
+        self.bodies.iter().map(|body| body.len()).sum()
     }
 
     /// Compresses the changes into the delta segments of `version`.
     pub fn encode(&self, version: Version) -> Result<Vec<Segment>> {
-        let encode_body = |(position, body): (usize, &Vec<u8>)| {
+        let encode_body = |(position, body): (usize, &Arc<Vec<u8>>)| {
             Segment::encode(SegmentKind::Delta, version, position as u32, body)
         };
         self.bodies.par_iter().enumerate().map(encode_body).collect()
@@ -63,7 +67,7 @@ impl Delta {
         let segments_per_job = (segments.len() * TARGET_BODY_BYTES / total_bytes.max(1)).max(1);
         let decompress = |segment: &Segment| {
             yield_cpu();
-            segment.body()
+            segment.body().map(Arc::new)
         };
         let bodies = segments.par_iter().with_min_len(segments_per_job).map(decompress);
         Ok(Self { bodies: bodies.collect::<Result<_>>()? })
@@ -71,7 +75,7 @@ impl Delta {
 
     /// Returns the number of changes, including those that a later one replaces.
     fn change_count(&self) -> usize {
-        let count_changes = |body: &Vec<u8>| {
+        let count_changes = |body: &Arc<Vec<u8>>| {
             yield_cpu();
             items::<StoredChange<'_>>(body).count()
         };

@@ -1,5 +1,7 @@
 //! The indexes of a dataset, and how a manifest stores them.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{Field, FieldList, IndexField, IndexKind, IndexSpec};
@@ -31,7 +33,7 @@ impl Indexes {
         }
         let indexes = Self::from_iter(specs);
         if indexes.0.len() > MAX_INDEXES {
-            return Err(format!("a dataset may have {MAX_INDEXES} indexes at most"));
+            return Err(format!("a dataset or a table may have {MAX_INDEXES} indexes at most"));
         }
         for (position, spec) in indexes.0.iter().enumerate() {
             if indexes.0[..position].iter().any(|earlier| earlier.identity() == spec.identity()) {
@@ -39,6 +41,11 @@ impl Indexes {
             }
         }
         Ok(indexes)
+    }
+
+    /// Returns these indexes as those of one table.
+    pub fn in_table(self, table: &str) -> impl Iterator<Item = IndexSpec> {
+        self.0.into_iter().map(move |spec| IndexSpec { table: Some(table.into()), ..spec })
     }
 
     /// Returns every index.
@@ -52,8 +59,8 @@ impl Indexes {
     }
 
     /// Fails, with the cause, if one of the indexes cannot list `record`.
-    pub fn check(&self, record: &[u8]) -> Result<(), String> {
-        self.0.iter().try_for_each(|spec| spec.check(record))
+    pub fn check(&self, key: &[u8], record: &[u8]) -> Result<(), String> {
+        self.0.iter().try_for_each(|spec| spec.check(key, record))
     }
 }
 
@@ -79,11 +86,14 @@ struct StoredIndexes {
     unique_compound: Vec<Vec<Field>>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     ordered: Vec<Vec<IndexField>>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    tables: BTreeMap<String, StoredIndexes>,
 }
 
 impl From<StoredIndexes> for Indexes {
     fn from(stored: StoredIndexes) -> Self {
         let spec = |kind, fields: Vec<Field>| IndexSpec {
+            table: None,
             kind,
             fields: fields.into_iter().map(IndexField::text).collect(),
         };
@@ -93,7 +103,10 @@ impl From<StoredIndexes> for Indexes {
         let mut specs: Vec<_> = plain.map(|fields| spec(IndexKind::Plain, fields)).collect();
         specs.extend(unique.map(|fields| spec(IndexKind::Unique, fields)));
         for fields in stored.ordered {
-            specs.push(IndexSpec { kind: IndexKind::Ordered, fields });
+            specs.push(IndexSpec { table: None, kind: IndexKind::Ordered, fields });
+        }
+        for (name, table) in stored.tables {
+            specs.extend(Self::from(table).in_table(&name));
         }
         Self::from_iter(specs)
     }
@@ -101,8 +114,12 @@ impl From<StoredIndexes> for Indexes {
 
 impl From<Indexes> for StoredIndexes {
     fn from(indexes: Indexes) -> Self {
-        let mut stored = Self::default();
+        let mut all = Self::default();
         for spec in indexes.0 {
+            let stored = match spec.table {
+                Some(table) => all.tables.entry(table).or_default(),
+                None => &mut all,
+            };
             let fields: Vec<_> = spec.fields.iter().map(|field| field.field.clone()).collect();
             match (spec.kind, fields.len()) {
                 (IndexKind::Plain, 1) => stored.fields.extend(fields),
@@ -110,9 +127,10 @@ impl From<Indexes> for StoredIndexes {
                 (IndexKind::Plain, _) => stored.compound.push(fields),
                 (IndexKind::Unique, _) => stored.unique_compound.push(fields),
                 (IndexKind::Ordered, _) => stored.ordered.push(spec.fields),
+                (IndexKind::Tables, _) => {}
             }
         }
-        stored
+        all
     }
 }
 
@@ -141,7 +159,7 @@ mod tests {
             "unique": [],
             "compound": [["a", "b"]],
             "unique_compound": [["c", "d"]],
-            "ordered": [[{ "field": "e", "order": "ip" }]],
+            "ordered": [[{ "field": "e", "collation": "ip" }]],
         });
         assert_eq!(json!(indexes), stored);
         assert_eq!(serde_json::from_value::<Indexes>(stored).unwrap(), indexes);

@@ -34,6 +34,12 @@ pub struct Manifest {
     pub checked: Timestamp,
     /// Why it was published.
     pub reason: Reason,
+    /// Who published it: the user and the host, unless the user gave another name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub by: Option<String>,
+    /// The reason that the user gave.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub why: Option<String>,
     /// The decisions that operators have made about the dataset.
     #[serde(default, skip_serializing_if = "is_default")]
     pub controls: Controls,

@@ -13,7 +13,7 @@
 //!
 //! - `json`: the [`Document`] trait, which encodes and decodes all of these.
 //! - `manifest`: a version's [`Manifest`], and a dataset's [`CatalogEntry`].
-//! - `settings`, `indexes`: the parts of a manifest that carry over to the next version.
+//! - `settings`, `indexes`, `rules`: the parts of a manifest that carry over to the next version.
 //! - `report`: the [`Report`] that a node writes about itself.
 //!
 //! `fuzz` runs the decoders on arbitrary bytes, for tests.
@@ -28,6 +28,7 @@ mod loaded_version;
 mod manifest;
 mod pages;
 mod report;
+mod rules;
 mod segment;
 mod settings;
 pub mod snapshot;
@@ -40,5 +41,6 @@ pub use pages::{
     Entry, NoCache, Page, PageCache, PageTable, RecordDiff, ScratchGuard, SymbolTable, ValueEncoder,
 };
 pub use report::{ClientReport, DatasetReport, Failure, Loading, Rejection, Report};
+pub use rules::{CellType, Guard, Percent, Rules, Schema};
 pub use segment::{Segment, SegmentKind};
-pub use settings::{Controls, Mirror, Retention, Settings};
+pub use settings::{Controls, Mirror, Retention, Settings, UndoneChange};

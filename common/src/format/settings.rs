@@ -4,8 +4,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Indexes;
-use crate::Digest;
+use super::{Indexes, Rules};
+use crate::{Digest, Version};
 
 /// The decisions that operators have made about a dataset.
 ///
@@ -22,7 +22,19 @@ pub struct Controls {
     /// The route or migration that writes the dataset. Other publishers are refused.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub owner: Option<String>,
+    /// For each recent rollback, a sample of the changes that it undid.
+    #[serde(skip_serializing_if = "is_default")]
+    pub undone: Vec<Vec<UndoneChange>>,
+    /// The version with which a config file's rules last changed, or 0. It tells a publisher
+    /// whether the rules that it has found are the newest.
+    #[serde(skip_serializing_if = "is_default")]
+    pub rules_version: Version,
 }
+
+/// A change that a rollback undid: the short hash of its key, the hashes of what the record had after
+/// the change, and the hashes of what it lacked.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UndoneChange(pub u32, pub Vec<u32>, pub Vec<u32>);
 
 impl Controls {
     /// Updates the controls when the records with `digest` are published on purpose. The dataset is
@@ -43,6 +55,9 @@ pub struct Settings {
     pub mirror: Option<Mirror>,
     /// The fields by which nodes can look up records, in addition to the key.
     pub indexes: Indexes,
+    /// The key, the types, the guard and the tables, which bind every publisher.
+    #[serde(skip_serializing_if = "is_default")]
+    pub rules: Rules,
 }
 
 /// Which versions stay in the store. A version stays as long as either rule keeps it.

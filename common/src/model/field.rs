@@ -29,7 +29,10 @@ impl Field {
     ///
     /// A string is passed as its text, and any other value as its JSON.
     pub fn values<'a>(&self, record: &'a [u8], on_value: &mut dyn FnMut(Cow<'a, str>)) {
-        visit(record.trim_ascii_start(), Some(&self.0), on_value);
+        match json::flat_members_named(record, &self.0) {
+            Some(values) => values.for_each(|value| visit(value, None, on_value)),
+            None => visit(record.trim_ascii_start(), Some(&self.0), on_value),
+        }
     }
 
     /// Returns `None` unless `path` leads to the member `name`. Otherwise it returns the rest of the

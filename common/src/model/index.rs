@@ -5,12 +5,13 @@ use std::{convert::Infallible, str::FromStr};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{
-    Field,
-    sort_key::{self, Order},
+    Field, is_in_table,
+    sort_key::{self, Collation},
 };
 
-/// The most sort keys that one record may have in an index. Arrays give a record several.
-const MAX_SORT_KEYS_PER_RECORD: usize = 1000;
+/// The most sort keys that one record may have in an index. Arrays give a record several, and
+/// a query encodes all of them for each one that it returns.
+const MAX_SORT_KEYS_PER_RECORD: usize = 100;
 /// The longest value that may be part of a sort key.
 const MAX_SORTED_VALUE_BYTES: usize = 4096;
 /// How much of a value an error message shows.
@@ -48,6 +49,8 @@ pub enum IndexKind {
     Unique,
     /// It also finds ranges and prefixes, and lists records in the order of their values.
     Ordered,
+    /// It has no fields, and lists the records of each table. Nodes add it by themselves.
+    Tables,
 }
 
 /// One field of an index.
@@ -56,13 +59,13 @@ pub struct IndexField {
     /// Where the values are in a record.
     pub field: Field,
     /// How they compare.
-    pub order: Order,
+    pub collation: Collation,
 }
 
 impl IndexField {
     /// Returns a field whose values compare as text.
     pub fn text(field: Field) -> Self {
-        Self { field, order: Order::Text }
+        Self { field, collation: Collation::Text }
     }
 
     /// Parses a field of an ordered index, such as `price:number`.
@@ -70,8 +73,8 @@ impl IndexField {
         let Some((name, suffix)) = text.rsplit_once(':') else {
             return Ok(Self::text(text.into()));
         };
-        match Order::from_suffix(suffix) {
-            Some(order) => Ok(Self { field: name.into(), order }),
+        match Collation::from_suffix(suffix) {
+            Some(collation) => Ok(Self { field: name.into(), collation }),
             None => Err(format!(
                 "{text:?} must end with :text, :nocase, :number or :ip; \
                  if the colon is part of the field's name, add :text"
@@ -104,7 +107,7 @@ impl IndexField {
             ));
         }
         let mut encoded = Vec::with_capacity(value.len() + 8);
-        self.order.encode(value, &mut encoded).map_err(|expected| {
+        self.collation.encode(value, &mut encoded).map_err(|expected| {
             let shown = &value[..value.floor_char_boundary(MAX_SHOWN_BYTES)];
             format!("{name:?} is {shown:?}, which is not {expected}")
         })?;
@@ -112,9 +115,11 @@ impl IndexField {
     }
 }
 
-/// The definition of one index. It has at least one field.
+/// The definition of one index.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct IndexSpec {
+    /// The table whose records it lists, or `None` if it lists all.
+    pub table: Option<String>,
     /// What the index is for.
     pub kind: IndexKind,
     /// The fields, the leading one first.
@@ -124,6 +129,8 @@ pub struct IndexSpec {
 impl IndexSpec {
     /// The most fields of one index.
     const MAX_FIELDS: usize = 8;
+    /// The index that lists the records of each table.
+    pub const TABLES: Self = Self { table: None, kind: IndexKind::Tables, fields: Vec::new() };
 
     /// Validates an index as a user has written it.
     pub fn new(kind: IndexKind, list: &FieldList) -> Result<Self, String> {
@@ -144,7 +151,13 @@ impl IndexSpec {
         if fields.len() > Self::MAX_FIELDS {
             return Err(format!("an index may have {} fields at most", Self::MAX_FIELDS));
         }
-        Ok(Self { kind, fields })
+        Ok(Self { table: None, kind, fields })
+    }
+
+    /// Returns true if the record with this key belongs in the index.
+    #[inline]
+    pub fn covers(&self, key: &[u8]) -> bool {
+        is_in_table(key, self.table.as_deref())
     }
 
     /// Returns the name by which a query asks for the index: its fields, joined with commas.
@@ -153,9 +166,9 @@ impl IndexSpec {
         names.join(",")
     }
 
-    /// Returns what a query can tell indexes apart by: the name, and whether the index is ordered.
-    pub fn identity(&self) -> (String, bool) {
-        (self.name(), self.kind == IndexKind::Ordered)
+    /// Returns what a query can tell indexes apart by: the table, the name, and whether it is ordered.
+    pub fn identity(&self) -> (Option<&str>, String, bool) {
+        (self.table.as_deref(), self.name(), self.kind == IndexKind::Ordered)
     }
 
     /// Returns the field of an index that only matches one field exactly. Such an index needs no
@@ -193,16 +206,19 @@ impl IndexSpec {
     }
 
     /// Fails, with the cause, if the index cannot list `record`.
-    pub fn check(&self, record: &[u8]) -> Result<(), String> {
-        match self.exact_field() {
-            Some(_) => Ok(()),
-            None => self.sort_keys(record).map(drop),
+    pub fn check(&self, key: &[u8], record: &[u8]) -> Result<(), String> {
+        if self.exact_field().is_none() && self.covers(key) {
+            self.sort_keys(record)?;
         }
+        Ok(())
     }
 
     /// Returns the values that `record` may share with no other, if this index is unique. The values
     /// of several fields are written as one JSON array.
-    pub fn unique_values(&self, record: &[u8]) -> Vec<String> {
+    pub fn unique_values(&self, key: &[u8], record: &[u8]) -> Vec<String> {
+        if !self.covers(key) {
+            return Vec::new();
+        }
         if let Some(field) = self.exact_field() {
             let mut values = Vec::new();
             field.values(record, &mut |value| values.push(value.into_owned()));
@@ -227,7 +243,7 @@ mod tests {
     fn only_an_ordered_index_has_suffixes_and_its_name_leaves_them_out() {
         let ordered = spec(IndexKind::Ordered, "addr:city:text, price:NUMBER").unwrap();
         assert_eq!(ordered.name(), "addr:city,price");
-        assert_eq!(ordered.fields[1].order, Order::Number);
+        assert_eq!(ordered.fields[1].collation, Collation::Number);
         assert_eq!(spec(IndexKind::Plain, "addr:city").unwrap().name(), "addr:city");
 
         for fields in ["price:numbr", "a,a:nocase", "a,", ":ip", "a,b,c,d,e,f,g,h,i"] {
@@ -238,19 +254,19 @@ mod tests {
     #[test]
     fn a_record_has_a_value_for_each_combination_and_none_if_a_field_is_blank() {
         let unique = spec(IndexKind::Unique, "a,b").unwrap();
-        let values = unique.unique_values(br#"{"a":["y","x","x"],"b":7}"#);
+        let values = unique.unique_values(b"k", br#"{"a":["y","x","x"],"b":7}"#);
         assert_eq!(values, [r#"["x","7"]"#, r#"["y","7"]"#]);
-        assert!(unique.unique_values(br#"{"a":"x","b":" "}"#).is_empty());
+        assert!(unique.unique_values(b"k", br#"{"a":"x","b":" "}"#).is_empty());
     }
 
     #[test]
     fn a_record_that_does_not_fit_is_explained() {
         let ordered = spec(IndexKind::Ordered, "a,b:number").unwrap();
-        let error_for = |record: String| ordered.check(record.as_bytes()).unwrap_err();
+        let error_for = |record: String| ordered.check(b"k", record.as_bytes()).unwrap_err();
         assert_eq!(error_for(r#"{"b":"n/a"}"#.into()), r#""b" is "n/a", which is not a number"#);
 
         let numbers = Vec::from_iter(0..40);
-        assert!(error_for(format!(r#"{{"a":{numbers:?},"b":{numbers:?}}}"#)).contains("1000"));
+        assert!(error_for(format!(r#"{{"a":{numbers:?},"b":{numbers:?}}}"#)).contains("100"));
         assert!(error_for(format!(r#"{{"a":"{}"}}"#, "x".repeat(5000))).contains("4096"));
     }
 }

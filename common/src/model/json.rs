@@ -33,22 +33,45 @@ impl<'a> Member<'a> {
 pub fn members(object: &[u8]) -> impl Iterator<Item = Member<'_>> {
     let mut rest = object;
     std::iter::from_fn(move || {
-        // Each step skips one sign: the opening brace or a comma, and then the colon.
-        let at_name = after_sign(rest)?;
+        // Each step skips one delimiter: the opening brace or a comma, and then the colon.
+        let at_name = after_delimiter(rest)?;
         let (name_length, has_escapes) = scan_string(at_name)?;
         let (quoted_name, after_name) = at_name.split_at(name_length);
-        let at_value = after_sign(after_name)?;
+        let at_value = after_delimiter(after_name)?;
         let (value, after_value) = at_value.split_at(value_length(at_value)?);
         rest = after_value;
         Some(Member { quoted_name, value, has_escapes })
     })
 }
 
+/// Returns the values of the members with this name, if a plain search can find them. That is four
+/// times as fast as a walk through all members.
+///
+/// In an object with no escapes and no nesting, every quote starts or ends a name or a value. So the
+/// name between quotes and before a colon can be nothing but a member's name.
+#[inline]
+pub(super) fn flat_members_named<'a>(
+    object: &'a [u8],
+    name: &str,
+) -> Option<impl Iterator<Item = &'a [u8]>> {
+    let is_plain_name = name.starts_with(char::is_alphanumeric) && !name.contains('"');
+    let is_flat = memchr::memchr3(b'\\', b'{', b'[', object.strip_prefix(b"{")?).is_none();
+    if !is_plain_name || !is_flat {
+        return None;
+    }
+    let value_at = move |start: usize| {
+        let after_name = object[start + name.len()..].strip_prefix(b"\"")?.trim_ascii_start();
+        let at_value = after_name.strip_prefix(b":")?.trim_ascii_start();
+        (object[start - 1] == b'"').then_some(&at_value[..value_length(at_value)?])
+    };
+    Some(memchr::memmem::find_iter(object, name).filter_map(value_at))
+}
+
 /// Returns the JSON of each element of `array`, which must start with `[`.
 pub fn elements(array: &[u8]) -> impl Iterator<Item = &[u8]> {
     let mut rest = array;
     std::iter::from_fn(move || {
-        let at_value = after_sign(rest)?;
+        let at_value = after_delimiter(rest)?;
         let (value, after_value) = at_value.split_at(value_length(at_value)?);
         rest = after_value;
         Some(value)
@@ -57,7 +80,7 @@ pub fn elements(array: &[u8]) -> impl Iterator<Item = &[u8]> {
 
 /// Returns the text of a JSON string, or the JSON of any other value.
 #[inline]
-pub(super) fn text(value: &[u8]) -> Option<Cow<'_, str>> {
+pub fn text(value: &[u8]) -> Option<Cow<'_, str>> {
     match value {
         [b'"', inner @ .., b'"'] if !inner.contains(&b'\\') => {
             str::from_utf8(inner).ok().map(Cow::Borrowed)
@@ -69,7 +92,7 @@ pub(super) fn text(value: &[u8]) -> Option<Cow<'_, str>> {
 
 /// Skips one byte, and the white space around it.
 #[inline]
-fn after_sign(json: &[u8]) -> Option<&[u8]> {
+fn after_delimiter(json: &[u8]) -> Option<&[u8]> {
     Some(json.trim_ascii_start().get(1..)?.trim_ascii_start())
 }
 
@@ -187,6 +210,19 @@ mod tests {
         fn the_pieces_of_any_json_give_the_same_value_again(value in any_json()) {
             for json in [format!("{value}"), format!("{value:#}")] {
                 prop_assert_eq!(&rebuild(json.as_bytes()), &value);
+            }
+        }
+
+        #[test]
+        fn a_search_in_a_flat_object_finds_what_a_walk_finds(
+            object in collection::btree_map("[a:, ]{0,3}", "[a:, ]{0,3}", 0..6),
+            name in "a[a:, ]{0,2}",
+        ) {
+            let object = Value::from_iter(object);
+            for json in [format!("{object}"), format!("{object:#}")] {
+                let named = members(json.as_bytes()).filter(|member| *member.name() == *name.as_bytes());
+                let found = flat_members_named(json.as_bytes(), &name).unwrap();
+                prop_assert!(found.eq(named.map(|member| member.value)));
             }
         }
 

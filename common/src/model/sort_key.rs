@@ -20,7 +20,7 @@ const POSITIVE: u8 = 3;
 /// How the values of a field compare.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Order {
+pub enum Collation {
     /// By code point.
     Text,
     /// By the code points of the lower case.
@@ -31,9 +31,9 @@ pub enum Order {
     Ip,
 }
 
-impl Order {
-    /// Returns the order that the suffix of a field names.
-    pub(super) fn from_suffix(suffix: &str) -> Option<Self> {
+impl Collation {
+    /// Returns the collation that the suffix of a field names.
+    pub fn from_suffix(suffix: &str) -> Option<Self> {
         match suffix.trim().to_ascii_lowercase().as_str() {
             "text" => Some(Self::Text),
             "nocase" => Some(Self::Nocase),
@@ -76,7 +76,7 @@ impl Order {
     }
 }
 
-/// Returns the values of a sort key whose fields are all in the order [`Order::Text`].
+/// Returns the values of a sort key whose fields all have the collation [`Collation::Text`].
 pub(super) fn decode_texts(key: &[u8]) -> Vec<String> {
     let decode = |text: &[u8]| {
         let bytes: Vec<_> = text[..text.len() - 1].iter().map(|byte| byte - 1).collect();
@@ -142,29 +142,29 @@ fn encode_ip(text: &str, key: &mut Vec<u8>) -> Option<()> {
 mod tests {
     use super::*;
 
-    fn encoded(order: Order, value: &str) -> Vec<u8> {
+    fn encoded(collation: Collation, value: &str) -> Vec<u8> {
         let mut key = Vec::new();
-        order.encode(value, &mut key).unwrap();
+        collation.encode(value, &mut key).unwrap();
         key
     }
 
     /// Checks that the groups are in ascending order, and that the values in a group are equal.
-    fn assert_ascending(order: Order, groups: &[&[&str]]) {
+    fn assert_ascending(collation: Collation, groups: &[&[&str]]) {
         for group in groups {
             for value in *group {
-                assert_eq!(encoded(order, value), encoded(order, group[0]), "{value}");
+                assert_eq!(encoded(collation, value), encoded(collation, group[0]), "{value}");
             }
         }
         for [lower, higher] in groups.array_windows() {
-            let above_lower = [encoded(order, lower[0]), vec![AFTER_ALL]].concat();
-            assert!(above_lower < encoded(order, higher[0]), "{lower:?} and {higher:?}");
+            let above_lower = [encoded(collation, lower[0]), vec![AFTER_ALL]].concat();
+            assert!(above_lower < encoded(collation, higher[0]), "{lower:?} and {higher:?}");
         }
     }
 
     #[test]
     fn numbers_compare_by_their_exact_value() {
         assert_ascending(
-            Order::Number,
+            Collation::Number,
             &[
                 &["-1e400"],
                 &["-10", "-1E1", "-010.0"],
@@ -184,14 +184,17 @@ mod tests {
     #[test]
     fn texts_compare_by_code_point_with_or_without_their_case() {
         let texts: [&[&str]; 6] = [&["Z"], &["a"], &["a\0"], &["ab"], &["\u{ffff}"], &["😀"]];
-        assert_ascending(Order::Text, &texts);
-        assert_ascending(Order::Nocase, &[&["a", "A"], &["Z"], &["été", "ÉTÉ"], &["ΟΔΟΣ", "οδος"]]);
+        assert_ascending(Collation::Text, &texts);
+        assert_ascending(
+            Collation::Nocase,
+            &[&["a", "A"], &["Z"], &["été", "ÉTÉ"], &["ΟΔΟΣ", "οδος"]],
+        );
     }
 
     #[test]
     fn a_mapped_address_is_ipv4_and_all_of_ipv4_comes_first() {
         assert_ascending(
-            Order::Ip,
+            Collation::Ip,
             &[
                 &["1.2.3.4", "::ffff:1.2.3.4", "::FFFF:102:304"],
                 &["10.0.0.0"],
@@ -205,10 +208,10 @@ mod tests {
     #[test]
     fn other_values_do_not_fit() {
         for text in ["", ".", "-", "1,5", "1e", "0x10", "NaN", "--1", "1e99999999999", "true"] {
-            assert!(Order::Number.encode(text, &mut Vec::new()).is_err(), "{text}");
+            assert!(Collation::Number.encode(text, &mut Vec::new()).is_err(), "{text}");
         }
         for text in ["1.2.3", "1.2.3.0/24", "16909060", "01.2.3.4"] {
-            assert!(Order::Ip.encode(text, &mut Vec::new()).is_err(), "{text}");
+            assert!(Collation::Ip.encode(text, &mut Vec::new()).is_err(), "{text}");
         }
     }
 }

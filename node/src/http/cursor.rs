@@ -15,7 +15,7 @@ pub(super) struct Cursor {
     /// A hash of the listing's query, or 0 if it lists all records.
     pub(super) filter_hash: u32,
     /// The last key that the client has received. For a sorted index, an ordinal comes before it.
-    pub(super) last_key: Vec<u8>,
+    pub(super) position: Vec<u8>,
 }
 
 impl Cursor {
@@ -23,32 +23,32 @@ impl Cursor {
         let version = self.version_id.version.0.to_be_bytes();
         let digest = u128::from(self.version_id.digest).to_be_bytes();
         let filter_hash = self.filter_hash.to_be_bytes();
-        URL_SAFE_NO_PAD.encode([&version[..], &digest, &filter_hash, &self.last_key].concat())
+        URL_SAFE_NO_PAD.encode([&version[..], &digest, &filter_hash, &self.position].concat())
     }
 
     pub(super) fn decode(text: &str) -> Option<Self> {
         let bytes = URL_SAFE_NO_PAD.decode(text).ok()?;
         let (version, rest) = bytes.split_first_chunk()?;
         let (digest, rest) = rest.split_first_chunk()?;
-        let (filter_hash, last_key) = rest.split_first_chunk()?;
+        let (filter_hash, position) = rest.split_first_chunk()?;
         Some(Self {
             version_id: VersionId {
                 version: Version(u64::from_be_bytes(*version)),
                 digest: u128::from_be_bytes(*digest).into(),
             },
             filter_hash: u32::from_be_bytes(*filter_hash),
-            last_key: last_key.into(),
+            position: position.into(),
         })
     }
 }
 
 pub(super) fn encode_for_feed(version_id: VersionId) -> String {
-    Cursor { version_id, filter_hash: FEED_FILTER_HASH, last_key: Vec::new() }.encode()
+    Cursor { version_id, filter_hash: FEED_FILTER_HASH, position: Vec::new() }.encode()
 }
 
 pub(super) fn decode_for_feed(text: &str) -> Option<VersionId> {
     let cursor = Cursor::decode(text)?;
-    let is_of_feed = cursor.filter_hash == FEED_FILTER_HASH && cursor.last_key.is_empty();
+    let is_of_feed = cursor.filter_hash == FEED_FILTER_HASH && cursor.position.is_empty();
     (is_of_feed && cursor.version_id.version <= Version::MAX).then_some(cursor.version_id)
 }
 

@@ -99,6 +99,9 @@ impl From<QueryError> for ApiError {
     fn from(error: QueryError) -> Self {
         let message = match error {
             QueryError::Invalid(message) => return Self::bad_request(message),
+            QueryError::NoSuchTable(message) => {
+                return Self::new(StatusCode::BAD_REQUEST, "no_such_table", message);
+            }
             QueryError::NoSuchIndex(_) => error.to_string(),
             QueryError::NotUnique => {
                 format!("{error}: list its records with ?index=FIELD&value=VALUE")

@@ -70,6 +70,11 @@ impl Freshness {
 pub(super) struct ReadParams {
     /// Return only these fields of each record, such as `name,address.city`.
     pub(super) fields: Option<String>,
+    /// In a dataset with tables, the table to list, or whose unique field to use.
+    pub(super) table: Option<String>,
+    /// This is only read so that a lookup can say where it belongs.
+    #[param(ignore)]
+    pub(super) by: Option<String>,
     #[param(ignore)]
     min_version: Option<u64>,
 }

@@ -87,6 +87,8 @@ async fn malformed_parameters_get_a_json_error() {
         "records?value=red",
         "records?cursor=nonsense",
         "records?unknown=1",
+        "records?index=color&value=red&to=",
+        "records?order=desc",
     ] {
         get(&node, path).await.assert_bad_request();
     }

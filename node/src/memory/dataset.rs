@@ -163,6 +163,12 @@ impl Dataset {
         };
 
         let mut replaced = self.replaced.lock();
+        // A cursor names only a version, so it does not need the copy from before a fold.
+        if let Some(current) = &*self.current.load() {
+            for copy in replaced.iter().filter(|copy| copy.stamp() == current.stamp()) {
+                current.listings.lock().take_pages_from(&mut copy.listings.lock());
+            }
+        }
         replaced.sort_by_cached_key(|snapshot| snapshot.listings.lock().last_use());
         let excess = replaced.len().saturating_sub(MAX_VERSIONS_KEPT_FOR_LISTINGS);
         let mut unused: Vec<_> = replaced.extract_if(..excess, has_no_reader).collect();
@@ -272,7 +278,7 @@ mod tests {
     async fn listings_keep_a_limited_number_of_versions_for_a_limited_time() {
         let dataset = dataset_at_version_1();
         for version in 2..MAX_VERSIONS_KEPT_FOR_LISTINGS as u64 + 4 {
-            dataset.current.load_full().unwrap().keep_for_listing();
+            dataset.current.load_full().unwrap().keep_for_listing(Duration::from_secs(30));
             dataset.switch_to(snapshot(version, "{}"));
             advance(Duration::from_millis(1)).await;
         }
@@ -280,6 +286,18 @@ mod tests {
 
         advance(Duration::from_secs(60)).await;
         assert_eq!(take_unused(&dataset).len(), MAX_VERSIONS_KEPT_FOR_LISTINGS);
+    }
+
+    #[cfg(feature = "http")]
+    #[test]
+    fn a_listing_keeps_its_version_but_not_the_copy_from_before_a_fold() {
+        let dataset = dataset_at_version_1();
+        dataset.current.load_full().unwrap().keep_for_listing(Duration::from_secs(30));
+        dataset.replace_pages(snapshot(1, "{}"));
+        assert_eq!(take_unused(&dataset), [1]);
+
+        dataset.switch_to(snapshot(2, "{}"));
+        assert!(take_unused(&dataset).is_empty());
     }
 
     #[test]

@@ -12,14 +12,13 @@ use tokio::time::Instant;
 
 use super::Snapshot;
 
-/// How long a replaced version stays in memory after a listing last read a page of it.
-const LISTING_TIMEOUT: Duration = Duration::from_secs(30);
-
 /// How listings and answers of the change feed use a version.
 #[derive(Debug, Default)]
 pub(super) struct Listings {
     /// When a listing last got a cursor into the version.
     last_page: Option<Instant>,
+    /// Until when the version stays in memory for those cursors.
+    keep_until: Option<Instant>,
     open_answers: usize,
     /// When one of the open answers last read from the version.
     last_answer_read: Option<Instant>,
@@ -28,13 +27,21 @@ pub(super) struct Listings {
 }
 
 impl Listings {
-    pub(super) fn add_page(&mut self) {
-        self.last_page = Some(Instant::now());
+    pub(super) fn add_page(&mut self, keep_for: Duration) {
+        let now = Instant::now();
+        self.last_page = Some(now);
+        self.keep_until = self.keep_until.max(Some(now + keep_for));
+    }
+
+    /// Takes over the cursors of `other`, which belongs to another copy of the same version.
+    pub(super) fn take_pages_from(&mut self, other: &mut Self) {
+        self.last_page = self.last_page.max(other.last_page.take());
+        self.keep_until = self.keep_until.max(other.keep_until.take());
     }
 
     /// Returns when the version was last used, unless every use has finished, timed out or ended.
     pub(super) fn last_use(&self) -> Option<Instant> {
-        let last_page = self.last_page.filter(|time| time.elapsed() < LISTING_TIMEOUT);
+        let last_page = self.last_page.filter(|_| Some(Instant::now()) < self.keep_until);
         last_page.max(self.last_answer_read).filter(|_| !self.are_ended)
     }
 

@@ -12,7 +12,7 @@ use std::sync::{
 };
 
 use bytesize::ByteSize;
-use foldhash::quality::RandomState;
+use foldhash::{HashSet, quality::RandomState};
 use moka::sync::Cache;
 use parking_lot::Mutex;
 use snapsync_common::{
@@ -123,11 +123,17 @@ impl DatasetPages {
 
     /// Moves the pending pages into the cache, where the load of a snapshot can find them.
     pub(crate) fn flush_pending(&self) {
+        self.flush_pending_except(&HashSet::default());
+    }
+
+    fn flush_pending_except(&self, unwanted: &HashSet<Digest>) {
         let pending = std::mem::take(&mut *self.pending.lock());
         for page in pending {
             yield_cpu();
             self.pool.reserved_bytes.fetch_sub(weight(&page), Relaxed);
-            self.pool.cache.insert(self.key(page.digest()), page);
+            if !unwanted.contains(&page.digest()) {
+                self.pool.cache.insert(self.key(page.digest()), page);
+            }
         }
     }
 
@@ -143,11 +149,15 @@ impl DatasetPages {
 
     /// Removes the pages of `unused` that no table in `live` has.
     pub(crate) fn release(&self, unused: &PageTable, live: &[&PageTable]) {
-        self.flush_pending();
+        let mut released = HashSet::default();
         for page in unused.pages_not_in(live) {
             yield_cpu();
             self.pool.cache.invalidate(&self.key(page.digest()));
+            released.insert(page.digest());
         }
+        self.pool.cache.run_pending_tasks();
+        // The new entries come last, so that they can take the memory of the old ones.
+        self.flush_pending_except(&released);
         self.pool.cache.run_pending_tasks();
     }
 

@@ -1,7 +1,7 @@
 //! A query on an index, and how it chooses the index and the range to read.
 
 use rayon::iter::Either;
-use snapsync_common::{AFTER_ALL, IndexField, IndexKind, IndexSpec, Order, format::Entry};
+use snapsync_common::{AFTER_ALL, Collation, IndexField, IndexKind, IndexSpec, format::Entry};
 
 use super::{
     Record, Snapshot,
@@ -23,6 +23,7 @@ use super::{
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Query {
+    pub(crate) table: Option<String>,
     pub(crate) index: String,
     pub(crate) values: Vec<String>,
     pub(crate) prefix: Option<String>,
@@ -44,6 +45,9 @@ pub enum QueryError {
     /// The version has no index with that name.
     #[error(transparent)]
     NoSuchIndex(#[from] NoSuchIndex),
+    /// The dataset has no table with that name. The text lists those that it has.
+    #[error("{0}")]
+    NoSuchTable(String),
     /// The index is not a unique one on a single field.
     #[error("this is not a unique index on one field")]
     NotUnique,
@@ -58,14 +62,27 @@ pub(crate) struct Match<'a> {
     pub(crate) entry: Entry<'a>,
     /// Tells the places apart in which a sorted index lists one record. Other indexes have none.
     #[cfg_attr(not(feature = "http"), expect(dead_code, reason = "only listings resume"))]
-    pub(crate) ordinal: Option<u32>,
+    pub(crate) ordinal: Option<u16>,
 }
 
 impl Query {
     /// Starts a query on the index whose fields, joined with commas, are `index`.
     pub fn new(index: impl Into<String>) -> Self {
         let index = index.into();
-        Self { index, values: Vec::new(), prefix: None, from: None, to: None, is_descending: None }
+        Self {
+            table: None,
+            index,
+            values: Vec::new(),
+            prefix: None,
+            from: None,
+            to: None,
+            is_descending: None,
+        }
+    }
+
+    /// Uses the index of one table, in a dataset that has tables.
+    pub fn table(self, table: impl Into<String>) -> Self {
+        Self { table: Some(table.into()), ..self }
     }
 
     /// Requires this value in the next leading field.
@@ -138,14 +155,14 @@ impl Query {
             if self.from.is_some() || self.to.is_some() {
                 return Err("send `prefix`, or else `from` and `to`".into());
             }
-            if !field.order.is_textual() {
+            if !field.collation.is_textual() {
                 return Err(format!(
                     "{:?} is not ordered as text, so it has no prefixes",
                     field.field.as_str()
                 ));
             }
             let mut start = Vec::new();
-            field.order.encode_prefix(prefix, &mut start);
+            field.collation.encode_prefix(prefix, &mut start);
             let end = above(&start);
             return Ok((start, end));
         }
@@ -153,11 +170,11 @@ impl Query {
         let to = self.to.as_deref().map(|value| field.encode(value)).transpose()?;
         Ok(match (from, to) {
             // The first byte of an address is its IP version, and an open range stays within that.
-            (Some(from), None) if field.order == Order::Ip => {
+            (Some(from), None) if field.collation == Collation::Ip => {
                 let next_version = vec![from[0] + 1];
                 (from, next_version)
             }
-            (None, Some(to)) if field.order == Order::Ip => (vec![to[0]], above(&to)),
+            (None, Some(to)) if field.collation == Collation::Ip => (vec![to[0]], above(&to)),
             (from, to) => (from.unwrap_or_default(), above(&to.unwrap_or_default())),
         })
     }
@@ -188,9 +205,28 @@ impl Snapshot {
         }
     }
 
+    /// Returns the records of one table, in the order of their keys' hashes.
+    pub fn iter_table<'a>(
+        &'a self,
+        table: &str,
+    ) -> Result<impl Iterator<Item = Record<'a>> + use<'a>, QueryError> {
+        self.query(&Query::new("").table(table))
+    }
+
     /// Returns the record in which the unique `field` has `value`.
     pub fn get_by(&self, field: &str, value: &str) -> Result<Option<Record<'_>>, QueryError> {
-        let index = self.choose_index(field, false)?;
+        self.get_by_in(None, field, value)
+    }
+
+    /// Does the same as [`Self::get_by`], in one table if there is one.
+    pub(crate) fn get_by_in(
+        &self,
+        table: Option<&str>,
+        field: &str,
+        value: &str,
+    ) -> Result<Option<Record<'_>>, QueryError> {
+        self.require_table(table)?;
+        let index = self.choose_index(table, field, false)?;
         match &index.entries {
             Entries::Exact(exact) if index.spec.kind == IndexKind::Unique => {
                 Ok(exact.find(self.table(), value.into(), None).next().map(Record))
@@ -205,7 +241,13 @@ impl Snapshot {
         query: &Query,
         after: Option<&'a [u8]>,
     ) -> Result<impl Iterator<Item = Match<'a>> + use<'a>, QueryError> {
-        let index = self.choose_index(&query.index, query.needs_order())?;
+        self.require_table(query.table.as_deref())?;
+        // The index of the tables has no name, and its values are their names.
+        let whole_table =
+            query.table.as_ref().filter(|table| *query == Query::new("").table(*table));
+        let whole_table = whole_table.map(|table| Query::new("").value(table));
+        let query = whole_table.as_ref().unwrap_or(query);
+        let index = self.choose_index(query.table.as_deref(), &query.index, query.needs_order())?;
         check_query(query, &index.spec).map_err(QueryError::Invalid)?;
         let table = self.table();
         match &index.entries {
@@ -217,7 +259,7 @@ impl Snapshot {
                 let mut range = query.key_range(&index.spec).map_err(QueryError::Invalid)?;
                 if let Some(position) = after {
                     let rest = position.split_first_chunk().and_then(|(ordinal, key)| {
-                        sorted.skip_to(table, range, key, u32::from_be_bytes(*ordinal))
+                        sorted.skip_to(table, range, key, u16::from_be_bytes(*ordinal))
                     });
                     range =
                         rest.ok_or_else(|| QueryError::Invalid("this is not a cursor".into()))?;
@@ -228,13 +270,31 @@ impl Snapshot {
         }
     }
 
+    pub(crate) fn require_table(&self, table: Option<&str>) -> Result<(), QueryError> {
+        let rules = &self.manifest().settings.rules;
+        table.map_or(Ok(()), |table| rules.require_table(table)).map_err(QueryError::NoSuchTable)
+    }
+
     /// Returns the index with this name. If there are two, one of them is ordered.
-    fn choose_index(&self, name: &str, prefers_ordered: bool) -> Result<&Index, NoSuchIndex> {
-        let namesakes = self.indexes.iter().filter(|index| *index.name == *name);
+    fn choose_index(
+        &self,
+        table: Option<&str>,
+        name: &str,
+        prefers_ordered: bool,
+    ) -> Result<&Index, NoSuchIndex> {
+        let namesakes = self
+            .indexes
+            .iter()
+            .filter(|index| *index.name == *name && index.spec.table.as_deref() == table);
         let is_preferred =
             |index: &&Index| (index.spec.kind == IndexKind::Ordered) == prefers_ordered;
         namesakes.max_by_key(is_preferred).ok_or_else(|| {
-            let names: Vec<_> = self.indexes.iter().map(|index| &*index.name).collect();
+            let describe = |spec: &IndexSpec| match &spec.table {
+                Some(table) => format!("{} in the table {table}", spec.name()),
+                None => spec.name(),
+            };
+            let names: Vec<_> =
+                self.manifest().settings.indexes.all().iter().map(describe).collect();
             NoSuchIndex(names.join(", "))
         })
     }
@@ -244,14 +304,14 @@ impl Snapshot {
 impl Match<'_> {
     /// Returns the position after which [`Snapshot::matches`] goes on, in the same version.
     pub(crate) fn position(&self) -> Vec<u8> {
-        let ordinal = self.ordinal.into_iter().flat_map(u32::to_be_bytes);
+        let ordinal = self.ordinal.into_iter().flat_map(u16::to_be_bytes);
         ordinal.chain(self.entry.key.iter().copied()).collect()
     }
 }
 
 fn check_query(query: &Query, spec: &IndexSpec) -> Result<(), String> {
-    if query.values.len() > spec.fields.len() {
-        return Err("there is more than one `value` for each field of the index".into());
+    if query.values.len() > spec.fields.len().max(1) {
+        return Err(format!("this index takes at most {} of `value`", spec.fields.len()));
     }
     if spec.kind != IndexKind::Ordered && query.needs_order() {
         return Err("this index is not ordered: it needs a `value`, \

@@ -44,7 +44,7 @@ impl Scratch {
 ///
 /// Such a hole would stay resident below the index that was built from the vector. The capacity
 /// that is never written takes no memory.
-pub(super) fn large_vec<T>(count: usize) -> Vec<T> {
+pub(super) fn vec_outside_heap<T>(count: usize) -> Vec<T> {
     if count * size_of::<T>() < MIN_LARGE_BYTES {
         return Vec::with_capacity(count);
     }

@@ -5,21 +5,17 @@ use std::{borrow::Cow, sync::Arc};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use snapsync_common::{
-    KeyHash, LoadedVersion, PageTable, ShortHash, Version, VersionId,
+    IndexSpec, KeyHash, LoadedVersion, PageTable, Version, VersionId,
     format::{Entry, Manifest, Page},
-    runtime::yield_cpu,
 };
 
 use super::{
     PagePool,
-    index::{Index, Update},
+    index::{Index, Update, affected_records, changed_records_if_few},
     listings::Listings,
     projection::project,
     reservation::Reservation,
 };
-
-/// An index is built again, instead of updated, if more than one in this many records changed.
-const INDEX_REBUILD_DIVISOR: u64 = 4;
 
 /// One whole version of a dataset, with its indexes. It never changes.
 ///
@@ -74,26 +70,40 @@ impl Snapshot {
         pool: &Arc<PagePool>,
     ) -> snapsync_common::Result<Self> {
         let new = loaded.table();
-        // All indexes need the same list of changed records, so it is computed at most once.
-        let mut changed = None;
+        let specs = Self::indexes_of(loaded.manifest());
+        let mut reusable = None;
+        if let Some(previous) = previous.filter(|previous| !previous.indexes.is_empty())
+            && let old = previous.table()
+            && let Some(changed) = changed_records_if_few(old, new, changed_keys)
+        {
+            let pages = changed.iter().flat_map(|&hash| [old.page_of(hash), new.page_of(hash)]);
+            let scratch = reserve_for_decoding(pages.flatten(), pool)?;
+            let affected = affected_records(&specs, Update { old, new, changed: &changed });
+            reusable = Some((previous, affected, scratch));
+        }
+
         let mut indexes = Vec::new();
-        for spec in loaded.manifest().settings.indexes.all() {
-            if let Some(previous) = previous
+        for (position, spec) in specs.iter().enumerate() {
+            if let Some((previous, affected, _)) = &reusable
                 && let Some(index) = previous.indexes.iter().find(|index| *index.spec == *spec)
-                && let old = previous.table()
-                && let Some(changed) =
-                    changed.get_or_insert_with(|| changed_records_if_few(old, new, changed_keys))
             {
-                let changed_pages =
-                    changed.iter().flat_map(|&hash| [old, new].map(|table| table.page_of(hash)));
-                let _scratch = reserve_for_decoding(changed_pages.flatten(), pool)?;
-                indexes.push(index.updated(Update { old, new, changed }, pool)?);
+                let update = Update { old: previous.table(), new, changed: &affected[position] };
+                indexes.push(index.updated(update, pool)?);
             } else {
                 let _scratch = reserve_for_decoding(new.pages().map(|(_, page)| page), pool)?;
                 indexes.push(Index::build(spec, new, pool)?);
             }
         }
         Ok(Self { loaded, indexes, listings: Mutex::default() })
+    }
+
+    /// Returns the indexes that a snapshot of this version has.
+    pub(crate) fn indexes_of(manifest: &Manifest) -> Vec<IndexSpec> {
+        let mut specs = manifest.settings.indexes.all().to_vec();
+        if !manifest.settings.rules.tables.is_empty() {
+            specs.push(IndexSpec::TABLES);
+        }
+        specs
     }
 
     /// Returns the same version on `table`, which must have the same records in other pages.
@@ -155,10 +165,10 @@ impl Snapshot {
         self.manifest().controls.deleted
     }
 
-    /// Keeps this version in memory for a while even if it is replaced, so a listing can finish.
+    /// Keeps this version in memory for `duration` even if it is replaced, so a listing can finish.
     #[cfg(feature = "http")]
-    pub(crate) fn keep_for_listing(&self) {
-        self.listings.lock().add_page();
+    pub(crate) fn keep_for_listing(&self, duration: std::time::Duration) {
+        self.listings.lock().add_page(duration);
     }
 }
 
@@ -180,30 +190,6 @@ fn reserve_for_decoding<'a>(
     // Even a single thread has two values when it compares two versions of a record.
     let values_at_once = rayon::current_num_threads().max(2) as u64;
     Reservation::for_scratch(pool, total_bytes.min(largest_bytes * values_at_once))
-}
-
-/// Returns the hash of each record that was added, changed or removed between two tables, sorted.
-///
-/// Returns `None` if there are so many that the indexes should be built again.
-fn changed_records_if_few(
-    old: &PageTable,
-    new: &PageTable,
-    known_keys: Option<&[KeyHash]>,
-) -> Option<Vec<ShortHash>> {
-    let max_count = (new.records() / INDEX_REBUILD_DIVISOR) as usize;
-    let mut hashes: Vec<_> = match known_keys {
-        Some(keys) => keys.iter().take(max_count + 1).map(|key| key.short()).collect(),
-        None => {
-            let changes = new.changes_since(old).take(max_count + 1).inspect(|_| yield_cpu());
-            changes.map(|change| KeyHash::of(change.key()).short()).collect()
-        }
-    };
-    if hashes.len() > max_count {
-        return None;
-    }
-    hashes.sort_unstable();
-    hashes.dedup();
-    Some(hashes)
 }
 
 #[cfg(test)]

@@ -8,11 +8,12 @@ mod tests;
 
 use std::{fmt, sync::Arc};
 
+use rayon::iter::Either;
 use serde::de::DeserializeOwned;
-use snapsync_common::Version;
+use snapsync_common::{Version, key_in_table};
 
 use self::cache::ParsedRecords;
-use crate::{NoSuchIndex, Node, Query, QueryError, Snapshot, Unserved};
+use crate::{Node, Query, QueryError, Record, Snapshot, Unserved};
 
 /// A dataset whose records are read as `T`. [`Node::typed`] creates it.
 ///
@@ -20,12 +21,14 @@ use crate::{NoSuchIndex, Node, Query, QueryError, Snapshot, Unserved};
 pub struct Typed<T> {
     node: Node,
     dataset: Arc<str>,
+    table: Option<Arc<str>>,
     cache: Arc<ParsedRecords<T>>,
 }
 
 /// One whole version of a [`Typed`] dataset. Like a [`Snapshot`], it keeps that version in memory.
 pub struct TypedSnapshot<T> {
     snapshot: Arc<Snapshot>,
+    table: Option<Arc<str>>,
     cache: Arc<ParsedRecords<T>>,
 }
 
@@ -36,7 +39,7 @@ pub enum TypedError {
     /// The node cannot serve the dataset.
     #[error(transparent)]
     Unserved(#[from] Unserved),
-    /// The index cannot answer the query.
+    /// The dataset lacks the table or the index, or the index cannot answer the query.
     #[error(transparent)]
     Query(#[from] QueryError),
     /// A record does not fit the type. Other records can still be read.
@@ -81,21 +84,51 @@ impl Node {
         T: DeserializeOwned + Send + Sync + 'static,
     {
         let cache = Arc::new(ParsedRecords::new(capacity));
-        Typed { node: self.clone(), dataset: dataset.into(), cache }
+        Typed { node: self.clone(), dataset: dataset.into(), table: None, cache }
     }
 }
 
 impl<T: DeserializeOwned + Send + Sync + 'static> Typed<T> {
+    /// Limits the view to one table of the dataset. Its keys then have no table's name in front.
+    ///
+    /// ```
+    /// # #[derive(serde::Deserialize)] struct City { province: String }
+    /// # #[derive(serde::Deserialize)] struct Province {}
+    /// # fn read(node: &snapsync_node::Node) -> Result<(), Box<dyn std::error::Error>> {
+    /// let cities = node.typed::<City>("geo", 1000).table("cities");
+    /// let provinces = node.typed::<Province>("geo", 1000).table("provinces");
+    ///
+    /// let geo = node.snapshot("geo")?; // both tables are read at this version
+    /// let city = cities.at(&geo)?.get("1101")?.ok_or("no such city")?;
+    /// let province = provinces.at(&geo)?.get(&city.province)?;
+    /// # Ok(()) }
+    /// ```
+    #[must_use]
+    pub fn table(self, table: &str) -> Self {
+        Self { table: Some(table.into()), ..self }
+    }
+
     /// Returns the record with this key.
     pub fn get(&self, key: &str) -> Result<Option<Arc<T>>, TypedError> {
         let snapshot = self.node.snapshot(&self.dataset)?;
-        snapshot.get(key).map(|record| self.cache.get_or_parse(record)).transpose()
+        snapshot.require_table(self.table.as_deref())?;
+        let record = get_in(&snapshot, self.table.as_deref(), key);
+        record.map(|record| self.cache.get_or_parse(record)).transpose()
     }
 
     /// Returns the version that the node serves now. It uses the cache of this view.
-    pub fn snapshot(&self) -> Result<TypedSnapshot<T>, Unserved> {
-        let snapshot = self.node.snapshot(&self.dataset)?;
-        Ok(TypedSnapshot { snapshot, cache: self.cache.clone() })
+    pub fn snapshot(&self) -> Result<TypedSnapshot<T>, TypedError> {
+        self.at(&self.node.snapshot(&self.dataset)?)
+    }
+
+    /// Returns this view of a version that you already have, so that several views can share one.
+    pub fn at(&self, snapshot: &Arc<Snapshot>) -> Result<TypedSnapshot<T>, TypedError> {
+        snapshot.require_table(self.table.as_deref())?;
+        Ok(TypedSnapshot {
+            snapshot: snapshot.clone(),
+            table: self.table.clone(),
+            cache: self.cache.clone(),
+        })
     }
 }
 
@@ -105,19 +138,24 @@ impl<T: DeserializeOwned + Send + Sync + 'static> TypedSnapshot<T> {
         self.snapshot.version()
     }
 
-    /// Returns the number of records.
+    /// Returns the number of records. The view of a table has to count them.
     pub fn records(&self) -> u64 {
-        self.snapshot.records()
+        if self.table.is_some() {
+            self.all_records().count() as u64
+        } else {
+            self.snapshot.records()
+        }
     }
 
     /// Returns the record with this key.
     pub fn get(&self, key: &str) -> Result<Option<Arc<T>>, TypedError> {
-        self.snapshot.get(key).map(|record| self.cache.get_or_parse(record)).transpose()
+        let record = get_in(&self.snapshot, self.table.as_deref(), key);
+        record.map(|record| self.cache.get_or_parse(record)).transpose()
     }
 
     /// Returns every record, in the order of the keys' hashes. They all pass through the cache.
     pub fn iter(&self) -> impl Iterator<Item = Result<Arc<T>, TypedError>> {
-        self.snapshot.iter().map(|record| self.cache.get_or_parse(record))
+        self.all_records().map(|record| self.cache.get_or_parse(record))
     }
 
     /// Returns the records that match `query`, as [`Snapshot::query`] does.
@@ -125,24 +163,41 @@ impl<T: DeserializeOwned + Send + Sync + 'static> TypedSnapshot<T> {
         &'a self,
         query: &Query,
     ) -> Result<impl Iterator<Item = Result<Arc<T>, TypedError>> + use<'a, T>, QueryError> {
-        Ok(self.snapshot.query(query)?.map(|record| self.cache.get_or_parse(record)))
+        let in_table = self.table.as_deref().map(|table| query.clone().table(table));
+        let records = self.snapshot.query(in_table.as_ref().unwrap_or(query))?;
+        Ok(records.map(|record| self.cache.get_or_parse(record)))
+    }
+
+    /// Returns the records in which the indexed `field` has `value`.
+    pub fn find<'a>(
+        &'a self,
+        field: &str,
+        value: &str,
+    ) -> Result<impl Iterator<Item = Result<Arc<T>, TypedError>> + use<'a, T>, QueryError> {
+        self.query(&Query::new(field).value(value))
     }
 
     /// Returns the record in which the unique `field` has `value`.
     pub fn get_by(&self, field: &str, value: &str) -> Result<Option<Arc<T>>, TypedError> {
-        self.snapshot
-            .get_by(field, value)?
-            .map(|record| self.cache.get_or_parse(record))
-            .transpose()
+        let record = self.snapshot.get_by_in(self.table.as_deref(), field, value)?;
+        record.map(|record| self.cache.get_or_parse(record)).transpose()
     }
 
-    /// Returns the records in which `field` has `value`, as [`Snapshot::find`] does.
-    pub fn find<'a>(
-        &'a self,
-        field: &str,
-        value: &'a str,
-    ) -> Result<impl Iterator<Item = Result<Arc<T>, TypedError>> + use<'a, T>, NoSuchIndex> {
-        Ok(self.snapshot.find(field, value)?.map(|record| self.cache.get_or_parse(record)))
+    fn all_records(&self) -> impl Iterator<Item = Record<'_>> {
+        match &self.table {
+            Some(table) => {
+                Either::Left(self.snapshot.iter_table(table).expect("`at` has checked the table"))
+            }
+            None => Either::Right(self.snapshot.iter()),
+        }
+    }
+}
+
+#[inline]
+fn get_in<'a>(snapshot: &'a Snapshot, table: Option<&str>, key: &str) -> Option<Record<'a>> {
+    match table {
+        Some(table) => snapshot.get(&key_in_table(table, key)),
+        None => snapshot.get(key),
     }
 }
 
@@ -150,13 +205,22 @@ impl<T: DeserializeOwned + Send + Sync + 'static> TypedSnapshot<T> {
 
 impl<T> Clone for Typed<T> {
     fn clone(&self) -> Self {
-        Self { node: self.node.clone(), dataset: self.dataset.clone(), cache: self.cache.clone() }
+        Self {
+            node: self.node.clone(),
+            dataset: self.dataset.clone(),
+            table: self.table.clone(),
+            cache: self.cache.clone(),
+        }
     }
 }
 
 impl<T> Clone for TypedSnapshot<T> {
     fn clone(&self) -> Self {
-        Self { snapshot: self.snapshot.clone(), cache: self.cache.clone() }
+        Self {
+            snapshot: self.snapshot.clone(),
+            table: self.table.clone(),
+            cache: self.cache.clone(),
+        }
     }
 }
 

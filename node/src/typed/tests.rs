@@ -72,5 +72,5 @@ async fn a_view_of_a_dataset_that_the_node_lacks_says_so() {
     let missing = node.typed::<Item>("missing", 100);
 
     assert!(matches!(missing.get("a"), Err(TypedError::Unserved(Unserved::NotHeld))));
-    assert_eq!(missing.snapshot().unwrap_err(), Unserved::NotHeld);
+    assert!(matches!(missing.snapshot(), Err(TypedError::Unserved(Unserved::NotHeld))));
 }

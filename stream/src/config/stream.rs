@@ -118,10 +118,20 @@ impl StreamConfig {
         }
     }
 
+    /// Reads the schemas that the routes' guards name. Their paths start at `folder`.
+    pub fn load_schemas(&mut self, folder: &Path) -> Result<(), String> {
+        for route in self.routes.values_mut() {
+            if let TargetConfig::Dataset(_, _, Some(guard)) = &mut route.target {
+                snapsync_collector::load_schema(guard, folder)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Returns the datasets that the stream publishes.
     pub fn datasets(&self) -> impl Iterator<Item = &DatasetName> {
         self.routes.values().filter_map(|route| match &route.target {
-            TargetConfig::Dataset(name, _) => Some(name),
+            TargetConfig::Dataset(name, ..) => Some(name),
             _ => None,
         })
     }

@@ -7,11 +7,11 @@ use std::{
 };
 
 use serde::Deserialize;
-use snapsync_collector::{KeepSection, sql::Server};
+use snapsync_collector::{GuardSection, KeepSection, sql::Server};
 use snapsync_common::{
     DatasetName, FieldList,
     config::{duration, one_or_many},
-    format::{Indexes, Settings},
+    format::{Guard, Indexes, Settings},
     store::RedisUrl,
 };
 
@@ -29,7 +29,7 @@ const DEFAULT_CONCURRENCY: usize = 4;
 #[serde(try_from = "TargetSection")]
 pub(crate) enum TargetConfig {
     /// A dataset that nodes serve.
-    Dataset(DatasetName, Settings),
+    Dataset(DatasetName, Box<Settings>, Option<Guard>),
     /// A Redis cache whose keys are deleted, and deleted once more after `again_after`.
     Invalidate { redis: RedisUrl, keys: Vec<KeyTemplate>, again_after: Option<Duration> },
     /// A Redis hash with a field for each row.
@@ -53,6 +53,7 @@ struct TargetSection {
     indexes: Option<Vec<FieldList>>,
     unique: Option<Vec<FieldList>>,
     ordered: Option<Vec<FieldList>>,
+    guard: Option<GuardSection>,
     keys: Option<Vec<KeyTemplate>>,
     #[serde(default, deserialize_with = "duration::read")]
     again_after: Option<Duration>,
@@ -96,6 +97,7 @@ impl TargetSection {
         check_key(kind, "indexes", &self.indexes, &["dataset"])?;
         check_key(kind, "unique", &self.unique, &["dataset"])?;
         check_key(kind, "ordered", &self.ordered, &["dataset"])?;
+        check_key(kind, "guard", &self.guard, &["dataset"])?;
         check_key(kind, "keys", &self.keys, &["invalidate"])?;
         check_key(kind, "again_after", &self.again_after, &["invalidate"])?;
         check_key(kind, "hash", &self.hash, &["mirror"])?;
@@ -116,8 +118,13 @@ impl TargetSection {
             &self.unique.unwrap_or_default(),
             &self.ordered.unwrap_or_default(),
         )?;
+        let guard = self.guard.map(Guard::try_from).transpose()?;
         let name = DatasetName::try_from(name).map_err(|error| error.to_string())?;
-        Ok(TargetConfig::Dataset(name, Settings { keep, indexes, mirror: None }))
+        Ok(TargetConfig::Dataset(
+            name,
+            Box::new(Settings { keep, indexes, ..Settings::default() }),
+            guard,
+        ))
     }
 
     fn into_invalidate(self, url: &str) -> Result<TargetConfig, String> {
@@ -212,7 +219,7 @@ impl TargetConfig {
     /// Credentials are left out, so that they can change without causing a resync.
     pub(super) fn identity(&self) -> String {
         match self {
-            Self::Dataset(name, _) => format!("dataset {name}"),
+            Self::Dataset(name, ..) => format!("dataset {name}"),
             Self::Invalidate { .. } => "invalidate".into(),
             Self::Mirror { hash, .. } => format!("mirror {hash}"),
             Self::Search { endpoint, index } => format!("search {endpoint} {index}"),

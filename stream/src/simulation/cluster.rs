@@ -2,13 +2,16 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use snapsync_collector::{Operation, PublishPolicy, Publisher};
 use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
 
 use super::{
     Rows,
     database::{Statement, offset_of},
-    dataset::DatasetReader,
+    dataset::{DATASET, DatasetReader},
     process::{DATASET_ROUTE, MIRROR_ROUTE, Process, Servers, stream_name},
+    with_clock_stopped,
 };
 use crate::state::{Checkpoint, DeadLetter, StreamStore};
 
@@ -29,9 +32,9 @@ pub(super) struct Cluster {
 }
 
 impl Cluster {
-    /// Creates empty servers, and no process.
-    pub(super) fn new(rng: &mut fastrand::Rng) -> Self {
-        let servers = Arc::new(Servers::new(rng));
+    /// Creates empty servers, and no process. With `min_records`, the dataset route has a guard.
+    pub(super) fn new(rng: &mut fastrand::Rng, min_records: Option<usize>) -> Self {
+        let servers = Arc::new(Servers::new(rng, min_records));
         Self {
             stream_store: StreamStore::for_stream(&servers.new_context(), &stream_name()),
             servers,
@@ -65,7 +68,7 @@ impl Cluster {
     /// Empties the store, which loses the leases, the checkpoints and the dataset.
     pub(super) fn flush_store(&mut self) {
         self.servers.store.flush();
-        self.dataset = DatasetReader::default();
+        self.dataset.forget_version();
     }
 
     /// Lets one step of time pass, and then checks every saved checkpoint.
@@ -78,6 +81,22 @@ impl Cluster {
         self.checkpoints = self.stream_store.read().await.unwrap();
         self.dead_letters = self.stream_store.read().await.unwrap();
         self.check_checkpoints();
+        self.dataset.check_guard(self.servers.min_records);
+    }
+
+    /// Approves what the dataset route has held. Returns false if that is refused.
+    pub(super) async fn approve(&self) -> bool {
+        let context = self.servers.new_context().publish_context;
+        let mut operator =
+            Publisher::new(context, DATASET.parse().unwrap(), PublishPolicy::default());
+        let never_cancelled = CancellationToken::new();
+        let approve = operator.operate(Operation::Approve(None), &never_cancelled);
+        with_clock_stopped(approve).await.is_ok()
+    }
+
+    /// Returns the records that nodes would serve.
+    pub(super) fn published_rows(&self) -> &Rows {
+        &self.dataset.rows
     }
 
     pub(super) async fn run_for(&mut self, duration: Duration) {

@@ -1,30 +1,43 @@
 //! Reads the published dataset from the store, as a node would.
 
 use snapsync_common::{
-    DatasetName, History, LoadPath, LoadedVersion, Version, format::Document, load::load_uncached,
+    DatasetName, Digest, History, LoadPath, LoadedVersion, Version,
+    format::{Document, Reason},
+    load::load_uncached,
     store::VersionSource,
 };
 
 use super::{Rows, with_clock_stopped};
 use crate::state::Checkpoint;
 
-const DATASET: &str = "items";
+pub(super) const DATASET: &str = "items";
 
-/// Follows the head of the dataset. Replace it with a new one when the store loses its data.
+/// Follows the head of the dataset.
 #[derive(Default)]
 pub(super) struct DatasetReader {
     current: Option<LoadedVersion>,
     /// The records of the current version.
     pub(super) rows: Rows,
+    /// The contents that a person has approved.
+    approved: Vec<Digest>,
 }
 
 impl DatasetReader {
+    /// Starts again from no version, after the store has lost its data.
+    pub(super) fn forget_version(&mut self) {
+        self.current = None;
+        self.rows.clear();
+    }
+
     /// Loads the head, if there is a new one.
     pub(super) async fn refresh(&mut self, store: &dyn VersionSource) {
         let name = DatasetName::try_from(DATASET.to_owned()).unwrap();
         let current_id = self.current.as_ref().map(LoadedVersion::id);
         let since = current_id.map_or(Version(0), |id| id.version);
         let history = History::read(store, &name, since).await.unwrap();
+        let approvals =
+            history.manifests().iter().filter(|manifest| manifest.reason == Reason::Approved);
+        self.approved.extend(approvals.map(|manifest| manifest.digest));
         let Some(head) = history.head().unwrap() else { return };
         if Some(head.id()) == current_id {
             return;
@@ -39,6 +52,16 @@ impl DatasetReader {
             self.rows.insert(key.into(), String::from_utf8(entry.value()).unwrap());
         }
         self.current = Some(loaded);
+    }
+
+    /// Checks that the route has published no new records that its guard should have held.
+    pub(super) fn check_guard(&self, min_records: Option<usize>) {
+        if let Some(current) = &self.current
+            && self.rows.len() < min_records.unwrap_or(0)
+        {
+            let is_approved = self.approved.contains(&current.id().digest);
+            assert!(is_approved, "a guard was bypassed: {:?}", current.manifest());
+        }
     }
 
     /// Returns the checkpoint in the manifest of the current version.

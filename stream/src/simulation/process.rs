@@ -53,17 +53,28 @@ pub(super) struct Servers {
     pub(super) mirror: Arc<MemoryMirror>,
     pub(super) mirror_injector: Arc<Mutex<FaultInjector>>,
     pub(super) dataset_injector: Arc<Mutex<FaultInjector>>,
+    /// The `min_records` of the dataset route's guard, if it has one.
+    pub(super) min_records: Option<usize>,
     started: Instant,
 }
 
 impl Servers {
-    pub(super) fn new(rng: &mut fastrand::Rng) -> Self {
+    fn config(&self) -> StreamConfig {
+        let target = match self.min_records {
+            Some(count) => format!(r#"dataset = "items", guard = {{ min_records = {count} }}"#),
+            None => r#"dataset = "items""#.into(),
+        };
+        toml::from_str(&CONFIG.replace(r#"dataset = "items""#, &target)).unwrap()
+    }
+
+    pub(super) fn new(rng: &mut fastrand::Rng, min_records: Option<usize>) -> Self {
         Self {
             store: Arc::default(),
             database: Arc::default(),
             mirror: Arc::default(),
             mirror_injector: Arc::new(Mutex::new(FaultInjector::new(rng.fork()))),
             dataset_injector: Arc::new(Mutex::new(FaultInjector::new(rng.fork()))),
+            min_records,
             started: Instant::now(),
         }
     }
@@ -111,7 +122,7 @@ impl Process {
         let mut stream = StreamTask::new(&servers.new_context(), stream_name(), Role::Leader);
         stream.connectors = servers.clone();
         let statuses = stream.statuses.clone();
-        let (_, configs) = watch::channel(toml::from_str(CONFIG).unwrap());
+        let (_, configs) = watch::channel(servers.config());
         let stop = CancellationToken::new();
         let task = tokio::spawn({
             let stop = stop.clone();

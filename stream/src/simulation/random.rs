@@ -13,6 +13,8 @@ const STEPS_PER_SEED: usize = 800;
 /// The ids of the rows. There are few, so that changes to one key often overlap.
 const IDS: Range<u32> = 0..12;
 const MAX_TRANSACTION_STATEMENTS: usize = 4;
+/// In half of the runs, the dataset has this guard. The table is smaller about half of the time.
+const MIN_RECORDS: usize = 7;
 /// A leader and a standby.
 const PROCESSES: usize = 2;
 
@@ -39,11 +41,15 @@ async fn run_seed(seed: u64) {
     // The engine's backoffs take their jitter from the thread's generator.
     fastrand::seed(seed);
     let mut rng = Rng::with_seed(seed);
-    let mut cluster = Cluster::new(&mut rng);
+    let min_records = seed.is_multiple_of(2).then_some(MIN_RECORDS);
+    let mut cluster = Cluster::new(&mut rng, min_records);
     cluster.commit(&IDS.map(Statement::Upsert).collect::<Vec<_>>());
 
     for _ in 0..STEPS_PER_SEED {
         act_at_random(&mut cluster, &mut rng);
+        if min_records.is_some() && rng.u8(..100) == 0 {
+            cluster.approve().await;
+        }
         if cluster.processes.len() < PROCESSES {
             cluster.start_process();
         }
@@ -52,6 +58,10 @@ async fn run_seed(seed: u64) {
 
     cluster.servers.mirror_injector.lock().faults = Faults::default();
     cluster.servers.dataset_injector.lock().faults = Faults::default();
+    if min_records.is_some() {
+        // The guard needs enough rows. The others show whether a held change was lost.
+        cluster.commit(&(0..MIN_RECORDS as u32).map(Statement::Upsert).collect::<Vec<_>>());
+    }
     // The processes that are running may all be shutting down.
     cluster.start_process();
     cluster.assert_converges().await;

@@ -16,7 +16,11 @@ const SCANS_PER_SYNC: usize = 2;
 
 /// Returns a cluster whose only process has backfilled the rows 1, 2 and 3.
 async fn backfilled_cluster() -> Cluster {
-    let mut cluster = Cluster::new(&mut fastrand::Rng::with_seed(0));
+    backfilled_cluster_with_guard(None).await
+}
+
+async fn backfilled_cluster_with_guard(min_records: Option<usize>) -> Cluster {
+    let mut cluster = Cluster::new(&mut fastrand::Rng::with_seed(0), min_records);
     cluster.commit(&[Upsert(1), Upsert(2), Upsert(3)]);
     cluster.start_process();
     cluster.assert_converges().await;
@@ -113,6 +117,40 @@ async fn a_standby_takes_over_when_the_leader_crashes() {
 
     cluster.crash_leader();
     change_every_row(&cluster);
+    cluster.assert_converges().await;
+    assert_eq!(scans(&cluster), SCANS_PER_SYNC);
+}
+
+/// Returns a cluster in which the dataset route has held the delete of two of its three rows.
+async fn cluster_with_held_deletes() -> Cluster {
+    let mut cluster = backfilled_cluster_with_guard(Some(2)).await;
+    cluster.commit(&[Delete(1), Delete(2)]);
+    cluster.run_for(Duration::from_secs(30)).await;
+    assert_eq!(cluster.published_rows().len(), 3);
+    assert_eq!(cluster.servers.mirror.rows.lock().len(), 1, "the other route continues");
+    cluster
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_held_route_catches_up_when_the_table_is_good_again_even_after_a_crash() {
+    let mut cluster = cluster_with_held_deletes().await;
+    cluster.crash_leader();
+    cluster.start_process();
+    cluster.run_for(Duration::from_secs(30)).await;
+
+    cluster.commit(&[Upsert(4)]);
+    cluster.assert_converges().await;
+    assert!(!cluster.approve().await, "nothing is held any more");
+    assert_eq!(scans(&cluster), SCANS_PER_SYNC);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_route_goes_on_from_an_approved_version_without_a_resync() {
+    let mut cluster = cluster_with_held_deletes().await;
+    assert!(cluster.approve().await);
+    cluster.assert_converges().await;
+
+    cluster.commit(&[Upsert(4)]);
     cluster.assert_converges().await;
     assert_eq!(scans(&cluster), SCANS_PER_SYNC);
 }

@@ -10,7 +10,7 @@ use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 use snapsync_collector::{IncrementalPublisher, Limits, PublishError};
 use snapsync_common::{
     DatasetName, Digest, History, LoadPath, LoadedVersion, PageTable, Version,
-    format::{Document, Entry, Indexes, Settings, delta::Delta},
+    format::{Document, Entry, Guard, Indexes, Settings, delta::Delta},
     load::load_uncached,
     store::VersionSource,
 };
@@ -83,14 +83,17 @@ impl DatasetTarget {
         name: DatasetName,
         owner: String,
         settings: Settings,
+        guard: Option<Guard>,
     ) -> Self {
         let indexes = settings.indexes.clone();
+        let judges_batches = guard.is_some() || indexes.unique().next().is_some();
         let publisher = IncrementalPublisher::new(
             context.publish_context.clone(),
             name.clone(),
             format!("the route {owner}"),
             settings,
-        );
+        )
+        .with_guard(guard);
         let state = PublishState {
             publisher,
             is_leader: false,
@@ -103,6 +106,7 @@ impl DatasetTarget {
             name,
             capabilities: TargetCapabilities {
                 atomic_batches: true,
+                judges_batches,
                 ..TargetCapabilities::KEY_VALUE
             },
             limits: Limits::default(),
@@ -142,7 +146,10 @@ impl DatasetTarget {
         {
             return Err("a key must have 1 to 1024 bytes, and a record at most 8 MiB".into());
         }
-        mutation.json.as_deref().map_or(Ok(()), |json| self.indexes.check(json.as_bytes()))
+        mutation
+            .json
+            .as_deref()
+            .map_or(Ok(()), |json| self.indexes.check(mutation.key.as_bytes(), json.as_bytes()))
     }
 }
 
@@ -160,8 +167,10 @@ impl PublishState {
         let unconfirmed = self.unconfirmed_checkpoint.take();
         let was_committed = unconfirmed.is_some()
             && found.as_ref().is_some_and(|found| found.checkpoint == unconfirmed);
+        // The route still has all the changes that were held, and applying them again does no harm.
+        let was_approved = head.as_ref().is_some_and(|head| self.publisher.is_approved(head));
         self.head = head;
-        if found == expected || was_committed {
+        if found == expected || was_committed || was_approved {
             return Ok(());
         }
         self.pending = PendingChanges::default();
@@ -194,11 +203,25 @@ impl PublishState {
         Some(entry.value())
     }
 
-    /// Publishes the pending changes as one version.
-    async fn publish(&mut self, checkpoint: String) -> Result<(), PublishError> {
+    /// Publishes the pending changes and `mutations` as one version.
+    ///
+    /// If that version is held, the route sends `mutations` again, so only the earlier changes stay.
+    async fn publish(
+        &mut self,
+        mutations: &[Mutation<'_>],
+        phase: SyncPhase,
+        checkpoint: String,
+    ) -> Result<(), PublishError> {
+        let earlier_changes = self.pending.delta.clone();
+        self.add_pending(mutations, phase);
         self.unconfirmed_checkpoint = Some(checkpoint.clone());
-        let pending = std::mem::take(&mut self.pending);
-        self.publisher.apply(pending.delta, checkpoint).await?;
+        let PendingChanges { delta, resynced_keys } = std::mem::take(&mut self.pending);
+        let result = self.publisher.apply(delta, checkpoint).await;
+        if let Err(PublishError::Held(_)) = result {
+            self.pending = PendingChanges { delta: earlier_changes, resynced_keys };
+            self.unconfirmed_checkpoint = None;
+        }
+        result?;
         self.head = self.publisher.open().await?.cloned();
         self.unconfirmed_checkpoint = None;
         Ok(())
@@ -246,17 +269,19 @@ impl Target for DatasetTarget {
         let key_errors = remove_invalid(&mut mutations, |mutation| self.check_mutation(mutation));
         let mut state = self.state.lock().await;
         state.ensure_open().await?;
-        state.add_pending(&mutations, phase);
         if phase == SyncPhase::Resyncing {
+            state.add_pending(&mutations, phase);
             return Ok(key_errors);
         }
 
         // A rejected change is not yet saved as a dead letter, so the checkpoint must not pass it.
         let new_position = if key_errors.is_empty() { position_after } else { None };
         let checkpoint = manifest_checkpoint(checkpoint, new_position);
-        if let Err(error) = state.publish(checkpoint.encode()).await {
+        // A broker gives no positions, and may split a transaction into many messages.
+        state.publisher.set_whole_transactions(checkpoint.position.is_some());
+        if let Err(error) = state.publish(&mutations, phase, checkpoint.encode()).await {
             // The failed publish has discarded the pending changes, so the resync must start again.
-            if phase == SyncPhase::ResyncComplete {
+            if phase == SyncPhase::ResyncComplete && !matches!(error, PublishError::Held(_)) {
                 return Err(Error::Diverged(format!("the resync was not published: {error}")));
             }
             return Err(error.into());

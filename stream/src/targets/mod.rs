@@ -114,6 +114,8 @@ pub(crate) struct TargetCapabilities {
     pub(crate) stores_rows: bool,
     /// Readers see each batch whole or not at all, so a batch should have whole transactions.
     pub(crate) atomic_batches: bool,
+    /// The target judges each batch as a whole, so a batch must have the route's whole backlog.
+    pub(crate) judges_batches: bool,
     /// The target has columns and types of its own, so it may return a value in another form.
     pub(crate) converts_types: bool,
     /// If this is set, each delete is sent a second time after this delay.
@@ -129,6 +131,7 @@ impl TargetCapabilities {
     pub(crate) const KEY_VALUE: Self = Self {
         stores_rows: true,
         atomic_batches: false,
+        judges_batches: false,
         converts_types: false,
         repeat_delete_after: None,
         location_columns: Vec::new(),
@@ -266,8 +269,8 @@ pub(crate) fn build(
 ) -> Result<Arc<dyn Target>> {
     let ownership = || Ownership::new(context, &owner, route);
     Ok(match route.target.clone() {
-        TargetConfig::Dataset(name, settings) => {
-            Arc::new(dataset::DatasetTarget::new(context, name, owner.clone(), settings))
+        TargetConfig::Dataset(name, settings, guard) => {
+            Arc::new(dataset::DatasetTarget::new(context, name, owner.clone(), *settings, guard))
         }
         TargetConfig::Invalidate { redis, keys, again_after } => Arc::new(
             invalidate::InvalidateTarget::new(context, &owner, redis, keys, again_after, route),

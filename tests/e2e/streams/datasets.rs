@@ -2,7 +2,9 @@
 
 use snapsync_tests::harness::{Node, Process, wait_until};
 
-use super::support::{ITEMS_ROUTE, STREAM, Shop, export, wait_for_route, wait_for_rows};
+use super::support::{
+    ITEMS_ROUTE, STREAM, Shop, export, wait_for_dataset, wait_for_route, wait_for_rows,
+};
 use crate::support::{MAX_PAGE_SIZE, head_version, ready_node};
 
 #[tokio::test]
@@ -111,4 +113,75 @@ async fn a_checkpoint_or_a_manifest_in_a_newer_format_is_refused_and_not_overwri
     assert_eq!(node.record("items", "1").await.status, 200);
     assert_eq!(node.get("/ready").await.status, 200);
     env.run(STREAM).await.fails(2, "telepathy");
+}
+
+/// Waits until the dataset `items` is held for a reason that contains `text`.
+async fn wait_until_held(shop: &Shop, text: &str) {
+    wait_until(&format!("items is held for {text}"), async || {
+        let status = shop.env.json("status").await;
+        status["datasets"]["items"]["held"].as_str().is_some_and(|reason| reason.contains(text))
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_guard_holds_a_route_until_the_table_is_good_or_a_person_approves() {
+    let shop = Shop::start().await;
+    let env = &shop.env;
+    shop.insert_items(0..50).await;
+    let other_route =
+        "[streams.shop.routes.other]\ntable = 'shop.item'\nkey = 'id'\ntarget.dataset = 'other'";
+    shop.configure(&format!(
+        "{ITEMS_ROUTE}target.guard.max_shrink = '20%'\ntarget.unique = ['name']\n{other_route}"
+    ));
+    let _stream = shop.start_stream().await;
+    shop.wait_until_synced().await;
+    let node = ready_node(env, "").await;
+
+    shop.execute("DELETE FROM item WHERE id > 0").await;
+    wait_until_held(&shop, "from 50 to 1 records").await;
+    wait_for_dataset(env, "other", &shop.items().await).await;
+    assert_eq!(node.record("items", "7").await.status, 200);
+    assert_eq!(env.json("diff items --held").await["removed"], 49);
+    env.run("status --max-age 1h").await.fails(3, "items is held");
+
+    shop.insert_items(1..45).await;
+    shop.wait_until_synced().await;
+    env.run("approve items").await.fails(2, "nothing is held");
+
+    shop.execute("DELETE FROM item WHERE id > 9").await;
+    wait_until_held(&shop, "from 45 to 10 records").await;
+    env.run("approve items --wait").await.succeeds();
+    assert_eq!(node.record("items", "20").await.status, 404);
+
+    // Two rows may swap their values in one transaction, and may not share one.
+    shop.execute("UPDATE item SET name = CONCAT('item ', 1 - id) WHERE id < 2").await;
+    shop.wait_until_synced().await;
+    shop.execute("UPDATE item SET name = 'item 3' WHERE id = 4").await;
+    wait_until_held(&shop, "with the keys \"3\" and \"4\"").await;
+    env.run("approve items").await.fails(2, "the unique field");
+    shop.execute("UPDATE item SET name = 'another' WHERE id = 3").await;
+    shop.wait_until_synced().await;
+}
+
+#[tokio::test]
+async fn a_row_that_does_not_fit_an_ordered_index_is_never_silently_left_out() {
+    let shop = Shop::start().await;
+    shop.execute("INSERT INTO item VALUES (1, 0, '5', 0), (2, 0, '7,50', 0)").await;
+    shop.configure(ITEMS_ROUTE);
+    let stream = shop.start_stream().await;
+    shop.wait_until_synced().await;
+
+    shop.reconfigure(&stream, &format!("{ITEMS_ROUTE}target.ordered = ['name:number']")).await;
+    stream.wait_for_log_count("streaming", 2).await;
+    shop.execute("UPDATE item SET price = 1 WHERE id = 1").await;
+    wait_until_held(&shop, "key \"2\" does not fit").await;
+    shop.execute("UPDATE item SET name = '7.50' WHERE id = 2").await;
+    shop.wait_until_synced().await;
+
+    shop.execute("INSERT INTO item VALUES (3, 0, 'many', 0)").await;
+    wait_until("the row is parked", async || {
+        shop.env.run("parked -c s.toml list").await.stdout.contains("is not a number")
+    })
+    .await;
 }

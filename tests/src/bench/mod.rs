@@ -5,7 +5,7 @@
 //! - `lifecycle`: the parts `catalog` and `shapes`.
 //! - `growth`: the parts `memory` and `scale`.
 //! - `clients`, with `feed` and `typed`: the part `clients`.
-//! - `indexes`, `reads`, `fleet`, `sql`, `streams`, `tenants` and `verify`: the part of the same name.
+//! - `guards`, `indexes`, `reads`, `fleet`, `sql`, `streams`, `tenants` and `verify`: the part of the same name.
 //!
 //! The other files support them:
 //!
@@ -23,6 +23,7 @@ mod collector;
 mod feed;
 mod fleet;
 mod growth;
+mod guards;
 mod indexes;
 mod lifecycle;
 mod plain;
@@ -85,6 +86,8 @@ enum Part {
     Catalog,
     /// Memory over time
     Memory,
+    /// What guards and a schema cost
+    Guards,
     /// What indexes cost, and ordered queries
     Indexes,
     /// In-process and HTTP reads
@@ -148,6 +151,7 @@ pub async fn run(program: &Path, options: &Options) {
         match part {
             Part::Catalog => lifecycle::compare(&bench, "", &Shape::Catalog(bench.records)).await,
             Part::Memory => growth::measure_memory(&bench).await,
+            Part::Guards => guards::measure(&bench).await,
             Part::Indexes => indexes::measure(&bench).await,
             Part::Reads => reads::measure(&bench).await,
             Part::Clients => clients::measure(&bench).await,

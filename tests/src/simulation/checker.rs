@@ -104,11 +104,22 @@ impl InvariantChecker {
 
         let is_new = history.commits.iter().all(|earlier| earlier.id() != manifest.id());
         let was_published = history.commits.iter().any(|earlier| earlier.digest == *digest);
+        let has_rules = |manifest: &Manifest| manifest.settings.rules.is_from_config();
         let result = match (reason, state) {
             (_, None) => Err("the source never had this content"),
             (Reason::Restored, _) if !was_published => Err("what was restored was never published"),
-            (Reason::Collected, Some(SourceState::Shrunk(_))) if !was_published => {
+            // A publisher without the config file has no guard if the rules are lost everywhere.
+            (Reason::Collected, Some(SourceState::Shrunk(_)))
+                if !was_published && has_rules(manifest) =>
+            {
                 Err("a guard was bypassed")
+            }
+            _ if is_new
+                && !has_rules(manifest)
+                && !controls.deleted
+                && history.remembered_commit(publisher).is_some_and(has_rules) =>
+            {
+                Err("the stored rules were dropped")
             }
             (Reason::Collected, _) if is_new => history.check_controls_obeyed(publisher, manifest),
             (Reason::Approved, _) if is_new => history.check_approval(manifest),

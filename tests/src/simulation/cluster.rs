@@ -136,6 +136,13 @@ impl Cluster {
         self.start_collection_with(&self.config.clone())
     }
 
+    /// Starts a command that publishes the source's records, and knows only the stored rules.
+    pub(super) fn start_publish_without_config(&mut self) -> SimulatedProcess {
+        let mut config = self.config.clone();
+        config.policy.settings = None;
+        self.start_collection_with(&config)
+    }
+
     /// Starts a collection that ignores a pause.
     ///
     /// The error message advises this if the paused version is lost everywhere.

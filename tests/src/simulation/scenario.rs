@@ -7,7 +7,7 @@ use fastrand::Rng;
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 use snapsync_collector::{DatasetConfig, Operation, Schedule, Source};
-use snapsync_common::{Digest, store::Dump};
+use snapsync_common::{Digest, format::Guard, store::Dump};
 use tokio::time::sleep;
 
 use super::{
@@ -107,7 +107,15 @@ impl Scenario {
             19..22 => self.set_source(SourceState::Good(rng.u32(..=self.latest_revision))),
             22..28 => self.set_source(SourceState::Shrunk(self.latest_revision + 1)),
             28..31 => self.set_source(SourceState::Down),
-            31..43 => {
+            31..35 => {
+                let command = self.cluster.start_publish_without_config();
+                format!(
+                    "{} publishes without the config, and is {:?}",
+                    command.name,
+                    command.network_condition()
+                )
+            }
+            35..43 => {
                 let command = self.cluster.start_collection();
                 format!("{} collects, and is {:?}", command.name, command.network_condition())
             }
@@ -275,7 +283,9 @@ fn random_dataset_config(source: Arc<Mutex<SourceState>>) -> DatasetConfig {
     };
     let mut config = DatasetConfig::new(Source::function(collect), "id".parse().unwrap());
     config.schedule = Schedule::every(Duration::from_millis(fastrand::u64(300..4000)));
-    config.policy.guard.min_records = MIN_RECORDS;
-    config.policy.settings.get_or_insert_default().keep.versions = fastrand::u32(1..4);
+    let settings = config.policy.settings.get_or_insert_default();
+    settings.rules.key = vec!["id".into()];
+    settings.rules.guard = Some(Guard { min_records: MIN_RECORDS, ..Guard::default() });
+    settings.keep.versions = fastrand::u32(1..4);
     config
 }

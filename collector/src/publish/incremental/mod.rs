@@ -6,19 +6,29 @@
 //! - This file has the [`IncrementalPublisher`], which opens and closes the dataset.
 //! - `open_dataset` commits versions and adds snapshots while the dataset is open.
 //! - `delta_chain` tracks the deltas since the newest snapshot.
+//! - `reviewer` and `unique` decide whether a version is held.
 
 mod delta_chain;
 mod open_dataset;
+mod reviewer;
 #[cfg(test)]
 mod tests;
+mod unique;
+
+use std::{mem, time::Duration};
 
 use snapsync_common::{
-    DatasetName, Error, History, LoadedVersion, Result, Version,
-    format::{Controls, Reason, Settings, delta::Delta},
+    DatasetName, Digest, Error, History, LoadedVersion, Result, Version,
+    format::{Controls, Guard, Reason, Settings, delta::Delta},
     runtime::offload,
 };
+use tokio::time::Instant;
 
-use self::{delta_chain::DeltaChain, open_dataset::OpenDataset};
+use self::{
+    delta_chain::DeltaChain,
+    open_dataset::OpenDataset,
+    reviewer::{Batch, Reviewer},
+};
 use super::{
     LeaseGuard, PublishContext, PublishError, PublishPolicy, Publisher, commit::PendingVersion,
     draft::VersionDraft,
@@ -27,8 +37,20 @@ use super::{
 /// An estimate of the bytes that are processed for each byte of a delta. It is more than one,
 /// because a small change rewrites a whole page.
 const WORK_PER_DELTA_BYTE: usize = 32;
+/// Held changes are stored as a whole snapshot. Before that is done again, this many times its
+/// duration must pass, so that a busy table does not keep Redis busy.
+const HOLD_PAUSE_FACTOR: u32 = 10;
+const MAX_HOLD_PAUSE: Duration = Duration::from_secs(30);
 
-/// Publishes batches of changes to a dataset that has one owner. No guard applies to them.
+/// The changes that were last stored for a person to review.
+#[derive(Debug)]
+struct Hold {
+    digest: Digest,
+    /// When newer changes may replace them.
+    replace_at: Instant,
+}
+
+/// Publishes batches of changes to a dataset that has one owner.
 ///
 /// After any error it must be [opened](Self::open) again, and it may then find a different head.
 #[derive(Debug)]
@@ -42,6 +64,13 @@ pub struct IncrementalPublisher {
     /// A method that writes takes this value out and puts it back at the end. If that method is
     /// cancelled, the dataset is therefore closed, and the next open reads its state again.
     open_dataset: Option<OpenDataset>,
+    /// Only a review that is running has taken this out.
+    reviewer: Option<Reviewer>,
+    guard: Option<Guard>,
+    has_whole_transactions: bool,
+    hold: Option<Hold>,
+    /// Whether the store may have held changes, perhaps from an earlier run.
+    may_have_held: bool,
 }
 
 impl IncrementalPublisher {
@@ -60,7 +89,29 @@ impl IncrementalPublisher {
             owner,
             may_take_over: true,
             open_dataset: None,
+            reviewer: None,
+            guard: None,
+            has_whole_transactions: true,
+            hold: None,
+            may_have_held: true,
         }
+    }
+
+    /// Sets the guard that each version must pass. Without one, only a repeat in a unique index
+    /// holds a version.
+    pub fn with_guard(self, guard: Option<Guard>) -> Self {
+        Self { guard, ..self }
+    }
+
+    /// Says whether each batch ends with a transaction of the source, which is the default.
+    pub fn set_whole_transactions(&mut self, has_whole_transactions: bool) {
+        self.has_whole_transactions = has_whole_transactions;
+    }
+
+    /// Returns true if a person has made `head` by approving the changes that this publisher held.
+    pub fn is_approved(&self, head: &LoadedVersion) -> bool {
+        head.manifest().reason == Reason::Approved
+            && self.hold.as_ref().is_some_and(|hold| hold.digest == head.id().digest)
     }
 
     /// Stops even the first open from taking the lease by force. Use this if several processes
@@ -145,34 +196,98 @@ impl IncrementalPublisher {
     /// Applies `changes` to the head, and publishes the result together with `checkpoint`.
     ///
     /// If the records and the settings stay the same, and the head already has a checkpoint, no
-    /// version is made.
+    /// version is made. If the result is [held](PublishError::Held), the next call must repeat the
+    /// changes, together with any later ones.
     pub async fn apply(&mut self, changes: Delta, checkpoint: String) -> Result<(), PublishError> {
-        let Some(head) = self.open().await?.cloned() else {
-            return self.apply_to_empty(changes, checkpoint).await;
-        };
-        let table = head.table().clone();
-        let work_bytes = changes.size().saturating_mul(WORK_PER_DELTA_BYTE);
-        let draft = offload(work_bytes, move || VersionDraft::from_delta(changes, &table)).await?;
-        let changes_nothing = draft.table.digest() == head.id().digest
-            && head.manifest().checkpoint.is_some()
-            && head.manifest().settings == self.publisher.settings();
-        if changes_nothing {
-            return Ok(());
+        let head = self.open().await?.cloned();
+        let (draft, violation) = self.draft(changes, head.as_ref()).await?;
+        if let Some(reason) = violation {
+            self.hold(&draft, &reason, checkpoint).await?;
+            let dataset = &self.publisher.dataset;
+            return Err(PublishError::Held(format!(
+                "{dataset} is held, because {reason}: see `snapsync diff {dataset} --held`, \
+                 then fix the table or run `snapsync approve {dataset}`"
+            )));
         }
-        self.publish(draft, checkpoint).await
+        let changes_nothing = head.is_some_and(|head| {
+            draft.table.digest() == head.id().digest
+                && head.manifest().checkpoint.is_some()
+                && head.manifest().settings == self.publisher.settings()
+        });
+        if !changes_nothing {
+            self.publish(draft, checkpoint).await?;
+        }
+        self.end_hold().await;
+        Ok(())
     }
 
-    /// Publishes the upserts in `changes` as the whole dataset, because there is no usable head.
-    async fn apply_to_empty(
+    /// Drafts the version that `changes` lead to. Returns it with the reason to hold it, if any.
+    ///
+    /// Without a usable `head`, the upserts in `changes` are the whole dataset.
+    async fn draft(
         &mut self,
         changes: Delta,
+        head: Option<&LoadedVersion>,
+    ) -> Result<(VersionDraft, Option<String>), PublishError> {
+        let new_reviewer = || Reviewer::new(self.guard.clone(), self.publisher.settings().indexes);
+        let mut reviewer = self.reviewer.take().unwrap_or_else(new_reviewer);
+        if head.is_some_and(|head| self.is_approved(head)) {
+            reviewer.forget_peak();
+        }
+        let has_new_indexes =
+            head.is_some_and(|head| head.manifest().settings.indexes != reviewer.indexes);
+        let head = head.map(|head| head.table().clone());
+        // `usize::MAX` moves the work to another thread, whatever its size.
+        let work_bytes =
+            if head.is_none() || has_new_indexes || reviewer.must_read_all(head.as_ref()) {
+                usize::MAX
+            } else {
+                changes.size().saturating_mul(WORK_PER_DELTA_BYTE)
+            };
+        let open_dataset = self.open_dataset.as_ref().ok_or(Error::Fenced)?;
+        let batch = Batch {
+            changes,
+            head,
+            has_new_indexes,
+            controls: open_dataset.controls(),
+            has_whole_transactions: self.has_whole_transactions,
+            now: Instant::now(),
+        };
+        let review =
+            offload(work_bytes, move || Ok::<_, PublishError>((reviewer.draft(batch)?, reviewer)));
+        let (reviewed, reviewer) = open_dataset.lease.with_keep_alive(review).await?;
+        self.reviewer = Some(reviewer);
+        Ok(reviewed)
+    }
+
+    /// Stores `draft` for a person to review, unless earlier changes were stored just now.
+    async fn hold(
+        &mut self,
+        draft: &VersionDraft,
+        reason: &str,
         checkpoint: String,
     ) -> Result<(), PublishError> {
-        let lease = &self.open_dataset.as_ref().ok_or(Error::Fenced)?.lease;
-        // `usize::MAX` moves the work to another thread, whatever its size.
-        let build = offload(usize::MAX, move || VersionDraft::from_first_delta(&changes));
-        let draft = lease.with_keep_alive(build).await?;
-        self.publish(draft, checkpoint).await
+        let started = Instant::now();
+        if self.hold.as_ref().is_some_and(|hold| started < hold.replace_at) {
+            return Ok(());
+        }
+        let open_dataset = self.open_dataset.take().ok_or(Error::Fenced)?;
+        self.may_have_held = true;
+        let result = open_dataset.hold(&self.publisher, draft, reason, checkpoint).await;
+        self.keep_open_or_close(open_dataset, result).await?;
+        let pause = MAX_HOLD_PAUSE.min(started.elapsed() * HOLD_PAUSE_FACTOR);
+        self.hold = Some(Hold { digest: draft.table.digest(), replace_at: Instant::now() + pause });
+        Ok(())
+    }
+
+    /// Deletes the held changes, which the source has moved past.
+    async fn end_hold(&mut self) {
+        self.hold = None;
+        if mem::take(&mut self.may_have_held)
+            && let Some(open_dataset) = &self.open_dataset
+        {
+            self.may_have_held = open_dataset.lease.delete_held().await.is_err();
+        }
     }
 
     async fn publish(
@@ -184,6 +299,9 @@ impl IncrementalPublisher {
         let mut controls = open_dataset.controls();
         controls.mark_published(draft.table.digest());
         controls.owner = Some(self.owner.clone());
+        if self.guard.is_none() {
+            controls.undone.clear();
+        }
         let pending = PendingVersion {
             draft,
             reason: Reason::Streamed,
@@ -201,6 +319,8 @@ impl IncrementalPublisher {
     /// If `is_caught_up`, it also tells the nodes that the source has nothing newer than the head.
     pub async fn heartbeat(&mut self, is_caught_up: bool) -> Result<(), PublishError> {
         let Some(mut open_dataset) = self.open_dataset.take() else { return Ok(()) };
+        // The source has something newer for as long as changes are held.
+        let is_caught_up = is_caught_up && self.hold.is_none();
         let result = open_dataset.heartbeat(&mut self.publisher, is_caught_up).await;
         self.keep_open_or_close(open_dataset, result).await
     }

@@ -11,7 +11,9 @@ use snapsync_common::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::delta_chain::DeltaChain;
-use crate::publish::{LeaseGuard, Publisher, commit::PendingVersion, recovery::DatasetState};
+use crate::publish::{
+    LeaseGuard, Publisher, commit::PendingVersion, draft::VersionDraft, recovery::DatasetState,
+};
 
 /// The state of an incremental publisher from a successful open until the next error or close.
 #[derive(Debug)]
@@ -57,6 +59,26 @@ impl OpenDataset {
             self.chain.add_delta(head.manifest());
             self.advance_snapshot(publisher).await
         }
+    }
+
+    /// Stores `draft` as the held collection.
+    pub(super) async fn hold(
+        &self,
+        publisher: &Publisher,
+        draft: &VersionDraft,
+        reason: &str,
+        checkpoint: String,
+    ) -> Result<()> {
+        let now = publisher.context.store_clock.now();
+        let hold = publisher.hold_for_approval(
+            &self.lease,
+            &self.state,
+            draft,
+            reason,
+            now,
+            Some(checkpoint),
+        );
+        self.lease.with_keep_alive(hold).await
     }
 
     /// Renews the lease, checks the store, and updates the dataset's entry in the catalog.

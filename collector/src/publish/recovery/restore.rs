@@ -122,10 +122,11 @@ impl Publisher {
 
     /// Returns the records of the latest known version, from memory or from a node.
     ///
-    /// It never returns older records, because restoring those would undo a publish.
+    /// It never returns older records or older rules, because restoring those would undo a publish.
     async fn find_copy_of_latest(&self, state: &DatasetState) -> Option<LoadedVersion> {
         let digest = state.latest_digest()?;
-        let has_latest_records = |id: VersionId| id.digest == digest;
+        let rules_version = state.controls().rules_version;
+        let has_latest_records = |id: VersionId| id.digest == digest && id.version >= rules_version;
         if let Some(current) = self.current()
             && has_latest_records(current.id())
         {

@@ -1,7 +1,7 @@
 //! Reads a dataset from the result of one SQL query.
 //!
-//! A single statement is a consistent read on every supported database. Each driver writes the
-//! rows as JSON Lines, and other threads parse those lines as they arrive.
+//! A single statement is a consistent read on every supported database, and the queries of several
+//! tables share a [`Session`]. Each driver writes the rows as JSON Lines, and other threads parse those lines as they arrive.
 //!
 //! `mysql`, `postgres` and `sqlite` each run the query on one kind of database, and
 //! `postgres_syntax` finds where a statement ends. The connection settings and the conversion of
@@ -43,7 +43,11 @@ pub(super) struct SqlSource {
 }
 
 impl SqlSource {
-    pub(super) async fn collect(&self, context: &ReadContext) -> CollectResult {
+    pub(super) async fn collect(
+        &self,
+        context: &ReadContext,
+        session: &mut Session,
+    ) -> CollectResult {
         let (sender, mut receiver) = mpsc::channel(MAX_QUEUED_CHUNKS);
         let chunks = stream::poll_fn(move |task| receiver.poll_recv(task));
         let lines = context.monitor().wrap(SyncIoBridge::new(StreamReader::new(chunks)));
@@ -53,7 +57,7 @@ impl SqlSource {
             builder.add_input(&input_name, lines, Format::Jsonl, &FormatOptions::default())?;
             builder.finish()
         });
-        let query = self.run_query(context, RowSink { sender, lines: Vec::new() });
+        let query = self.run_query(context, session, RowSink { sender, lines: Vec::new() });
 
         // The parser's input ends in the same way whether the query succeeds or fails. Therefore,
         // the collection is complete only if the query succeeded too.
@@ -61,17 +65,49 @@ impl SqlSource {
         Ok(collection)
     }
 
-    async fn run_query(&self, context: &ReadContext, sink: RowSink) -> Result<(), CollectError> {
+    async fn run_query(
+        &self,
+        context: &ReadContext,
+        session: &mut Session,
+        sink: RowSink,
+    ) -> Result<(), CollectError> {
+        session.queries_left -= 1;
         let Self { database, query } = self;
         let result = match database {
-            Database::Mysql(server) => mysql::run_query(server, query, context, sink).await,
-            Database::Postgres(server) => postgres::run_query(server, query, context, sink).await,
-            Database::Sqlite(path) => sqlite::run_query(path, query, context, sink).await,
+            Database::Mysql(server) => {
+                mysql::run_query(server, query, context, session, sink).await
+            }
+            Database::Postgres(server) => {
+                postgres::run_query(server, query, context, session, sink).await
+            }
+            Database::Sqlite(path) => sqlite::run_query(path, query, context, session, sink).await,
         };
         result.map_err(|error| match error {
             QueryError::Driver(cause) => CollectError::Source(format!("{database}: {cause}")),
             QueryError::InvalidResult(cause) => CollectError::Input(format!("{database}: {cause}")),
         })
+    }
+}
+
+/// The connection on which the queries of one collection run, so that they all see the database at
+/// the same moment. The first query opens it, and the last one closes it.
+pub(super) struct Session {
+    /// Whether there are several queries, which need a transaction around them.
+    is_shared: bool,
+    /// How many queries have not started yet.
+    queries_left: usize,
+    open: Option<OpenConnection>,
+}
+
+enum OpenConnection {
+    Mysql(mysql_async::Conn),
+    Postgres(postgres::Connection),
+    Sqlite(rusqlite::Connection),
+}
+
+impl Session {
+    pub(super) fn for_queries(count: usize) -> Self {
+        Self { is_shared: count > 1, queries_left: count, open: None }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use mysql_async::{Conn, prelude::Queryable};
 
-use super::{QueryError, ReadContext, RowSink};
+use super::{OpenConnection, QueryError, ReadContext, RowSink, Session};
 use crate::sql::{
     Server,
     mysql::{JsonEncoding, MAX_PACKET_BYTES, options},
@@ -15,11 +15,13 @@ pub(super) async fn run_query(
     server: &Server,
     query: &str,
     context: &ReadContext,
+    session: &mut Session,
     mut sink: RowSink,
 ) -> Result<(), QueryError> {
-    let mut connection =
-        Conn::new(options(server)?.max_allowed_packet(Some(MAX_PACKET_BYTES))).await?;
-    connection.query_drop("SET SESSION TRANSACTION READ ONLY").await?;
+    let mut connection = match session.open.take() {
+        Some(OpenConnection::Mysql(connection)) => connection,
+        _ => connect(server, session.is_shared).await?,
+    };
     connection.query_drop(set_timeout_statement(context.server_timeout_millis())).await?;
 
     let statement = prepare(&mut connection, query).await?;
@@ -42,9 +44,25 @@ pub(super) async fn run_query(
     if let Some(cause) = incomplete_result_cause(&mut connection).await? {
         return Err(QueryError::InvalidResult(cause));
     }
-    // All rows have arrived, so a failure to disconnect does not matter.
-    let _ = connection.disconnect().await;
+    if session.queries_left > 0 {
+        session.open = Some(OpenConnection::Mysql(connection));
+    } else {
+        // All rows have arrived, so a failure to disconnect does not matter.
+        let _ = connection.disconnect().await;
+    }
     Ok(())
+}
+
+async fn connect(server: &Server, needs_transaction: bool) -> Result<Conn, QueryError> {
+    let mut connection =
+        Conn::new(options(server)?.max_allowed_packet(Some(MAX_PACKET_BYTES))).await?;
+    connection.query_drop("SET SESSION TRANSACTION READ ONLY").await?;
+    if needs_transaction {
+        // At any other level, the server would ignore the request for a snapshot.
+        connection.query_drop("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ").await?;
+        connection.query_drop("START TRANSACTION WITH CONSISTENT SNAPSHOT").await?;
+    }
+    Ok(connection)
 }
 
 /// Returns a statement that sets the query timeout on both MariaDB and MySQL.

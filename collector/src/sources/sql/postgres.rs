@@ -4,10 +4,12 @@
 
 use std::{collections::BTreeMap, pin::pin};
 
-use futures_util::TryStreamExt;
+use futures_util::{FutureExt, TryStreamExt, future::BoxFuture};
 use tokio_postgres::{Client, SimpleQueryMessage, types::Type};
 
-use super::{QueryError, ReadContext, RowSink, postgres_syntax::without_terminator};
+use super::{
+    OpenConnection, QueryError, ReadContext, RowSink, Session, postgres_syntax::without_terminator,
+};
 use crate::sql::{Server, postgres::connection_settings, row_writer::RowWriter};
 
 /// Starts a read-only transaction, in which values do not depend on the server's configuration.
@@ -16,43 +18,70 @@ use crate::sql::{Server, postgres::connection_settings, row_writer::RowWriter};
 /// setting outlasts the transaction, and no statement is prepared under a name.
 const BEGIN_SQL: &str = "BEGIN READ ONLY; SET LOCAL TimeZone = 'UTC'; \
                          SET LOCAL extra_float_digits = 1; SET LOCAL bytea_output = 'hex'";
+/// Makes all queries of the transaction see the database at the same moment.
+const SAME_SNAPSHOT_SQL: &str = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ;";
+
+/// A client, and the future that must be polled for its requests to be sent.
+pub(super) struct Connection {
+    client: Client,
+    driver: BoxFuture<'static, Result<(), tokio_postgres::Error>>,
+}
 
 /// Runs `query` in a read-only transaction, and writes its rows to `sink`.
 pub(super) async fn run_query(
     server: &Server,
     query: &str,
     context: &ReadContext,
+    session: &mut Session,
     sink: RowSink,
 ) -> Result<(), QueryError> {
-    let (config, tls) = connection_settings(server).map_err(QueryError::Driver)?;
-    let (client, connection) = config.connect(tls).await?;
-    let mut read = pin!(read_rows(client, query, context, sink));
+    let mut setup = format!("SET LOCAL statement_timeout = {}", context.server_timeout_millis());
+    let Connection { client, mut driver } = match session.open.take() {
+        Some(OpenConnection::Postgres(connection)) => connection,
+        _ => {
+            let isolation = if session.is_shared { SAME_SNAPSHOT_SQL } else { "" };
+            setup = format!("{BEGIN_SQL}; {isolation} {setup}");
+            let (config, tls) = connection_settings(server).map_err(QueryError::Driver)?;
+            let (client, driver) = config.connect(tls).await?;
+            Connection { client, driver: driver.boxed() }
+        }
+    };
+    let is_last = session.queries_left == 0;
+    let mut read = pin!(async {
+        client.batch_execute(&setup).await?;
+        read_rows(&client, query, sink).await?;
+        if is_last {
+            // All rows have arrived, so a failure to end the transaction does not matter.
+            let _ = client.batch_execute("ROLLBACK").await;
+        }
+        Ok::<_, QueryError>(client)
+    });
     let connection_result = tokio::select! {
         biased;
-        result = &mut read => return result,
-        result = connection => result,
+        result = &mut read => {
+            let connection = result.map(|client| OpenConnection::Postgres(Connection { client, driver }));
+            session.open = Some(connection?).filter(|_| !is_last);
+            return Ok(());
+        }
+        result = &mut driver => result,
     };
+    drop(driver);
     // The connection has ended, but all rows may have arrived before that. If they did not, the
     // connection's error explains the failure better than the client's.
     match (read.await, connection_result) {
         (Err(_), Err(connection_error)) => Err(connection_error.into()),
-        (read_result, _) => read_result,
+        (Ok(_), _) if !is_last => {
+            Err(QueryError::Driver("the connection ended before the last table".into()))
+        }
+        (read_result, _) => read_result.map(drop),
     }
 }
 
-async fn read_rows(
-    client: Client,
-    query: &str,
-    context: &ReadContext,
-    mut sink: RowSink,
-) -> Result<(), QueryError> {
-    let timeout = context.server_timeout_millis();
-    client.batch_execute(&format!("{BEGIN_SQL}; SET LOCAL statement_timeout = {timeout}")).await?;
-
+async fn read_rows(client: &Client, query: &str, mut sink: RowSink) -> Result<(), QueryError> {
     // The query may contain a `--` comment, so a line break comes before the closing parenthesis.
     let subquery = format!("({}\n) result", without_terminator(query));
     // The writer is created only because that checks the column names.
-    let names = column_names(&client, &subquery).await?;
+    let names = column_names(client, &subquery).await?;
     RowWriter::new(names, &BTreeMap::new()).map_err(QueryError::InvalidResult)?;
 
     let json_query = format!("SELECT row_to_json(result.*)::text FROM {subquery}");
@@ -71,8 +100,6 @@ async fn read_rows(
         }
     }
     sink.flush().await;
-    // All rows have arrived, so a failure to end the transaction does not matter.
-    let _ = client.batch_execute("ROLLBACK").await;
     Ok(())
 }
 

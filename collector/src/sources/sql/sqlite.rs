@@ -5,7 +5,7 @@ use std::path::Path;
 use rusqlite::{Connection, InterruptHandle, OpenFlags, types::ValueRef};
 use tokio::task::spawn_blocking;
 
-use super::{QueryError, ReadContext, RowSink};
+use super::{OpenConnection, QueryError, ReadContext, RowSink, Session};
 use crate::{
     RecordRules,
     sql::row_writer::{RowWriter, write_binary, write_json, write_text},
@@ -16,14 +16,26 @@ pub(super) async fn run_query(
     path: &Path,
     query: &str,
     context: &ReadContext,
+    session: &mut Session,
     sink: RowSink,
 ) -> Result<(), QueryError> {
-    let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+    let connection = match session.open.take() {
+        Some(OpenConnection::Sqlite(connection)) => connection,
+        _ => {
+            let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+            // The transaction takes no lock until its first query.
+            connection.execute_batch("BEGIN")?;
+            connection
+        }
+    };
     // A timeout drops this future, and the guard then stops the query on the other thread.
     let _guard = InterruptOnDrop(connection.get_interrupt_handle());
     let query = query.to_owned();
     let rules = context.rules.clone();
-    spawn_blocking(move || read_rows(&connection, &query, &rules, sink)).await?
+    let read = move || read_rows(&connection, &query, &rules, sink).map(|()| connection);
+    let connection = spawn_blocking(read).await??;
+    session.open = (session.queries_left > 0).then_some(OpenConnection::Sqlite(connection));
+    Ok(())
 }
 
 fn read_rows(

@@ -209,23 +209,32 @@ impl PageTable {
 
     /// Returns a table with the same records, in which some of the patches are ordinary pages.
     pub fn fold_some_patches(&self, on_new_page: impl Fn(&Page) + Sync) -> Self {
-        let mut chunks = self.chunks.to_vec();
         let mut patches_taken = 0;
-        let mut taken_chunks = Vec::new();
-        for chunk in chunks.iter_mut().filter(|chunk| chunk.patch_count > 0) {
-            if patches_taken >= PATCHES_PER_FOLD {
-                break;
+        let mut taken_indexes = Vec::new();
+        for (index, chunk) in self.chunks.iter().enumerate() {
+            if chunk.patch_count > 0 && patches_taken < PATCHES_PER_FOLD {
+                patches_taken += chunk.patch_count;
+                taken_indexes.push(index);
             }
-            patches_taken += chunk.patch_count;
-            taken_chunks.push(chunk);
         }
-        let fold = |slot: &Option<Page>| match slot {
+        let fold_page = |slot: &Option<Page>| match slot {
             Some(page) if page.is_patched() => Some(page.folded()).inspect(&on_new_page),
             _ => slot.clone(),
         };
-        taken_chunks.into_par_iter().for_each(|chunk| {
-            *chunk = PageChunk { slots: chunk.slots.iter().map(fold).collect(), patch_count: 0 };
+        let fold_chunk = |&index: &usize| {
+            let slots = self.chunks[index].slots.iter().map(fold_page).collect();
+            (index, PageChunk { slots, patch_count: 0 })
+        };
+        // Each thread has its own heap. A chunk is always folded by the same thread, so that its new
+        // pages fill the holes of the old ones, and no heap grows at the cost of another.
+        let folded = rayon::broadcast(|thread| {
+            let is_own = |index: &&usize| *index % thread.num_threads() == thread.index();
+            taken_indexes.iter().filter(is_own).map(fold_chunk).collect::<Vec<_>>()
         });
+        let mut chunks = self.chunks.to_vec();
+        for (index, chunk) in folded.into_iter().flatten() {
+            chunks[index] = chunk;
+        }
         Self { chunks: chunks.into(), ..self.clone() }
     }
 

@@ -95,7 +95,7 @@ impl Follower {
             _ => None,
         };
         let manifest = loaded.manifest();
-        let work_bytes = manifest.raw_bytes as usize * manifest.settings.indexes.all().len();
+        let work_bytes = manifest.raw_bytes as usize * Snapshot::indexes_of(manifest).len();
         let build =
             move || Snapshot::build(loaded, current.as_deref(), changed_keys.as_deref(), &pool);
         offload(work_bytes, build).await

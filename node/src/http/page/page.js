@@ -5,7 +5,7 @@
 /** @typedef {{name: string, live: boolean, reported_seconds_ago: number, datasets: Record<string, NodeProgress>}} NodeView */
 /** @typedef {{name: string, datasets: Record<string, NodeProgress>}} ClientView */
 /** @typedef {{name: string, ready: boolean, served: Record<string, Dataset>, overview: {datasets: Record<string, Dataset>, nodes: NodeView[], clients: ClientView[]} | null, error: string | null}} Status */
-/** @typedef {{version: number, time: string, reason: string, added: number, changed: number, removed: number}} Version */
+/** @typedef {{version: number, time: string, reason: string, by?: string | null, why?: string | null, rules_changed?: boolean, added: number, changed: number, removed: number}} Version */
 /** @typedef {"good" | "note" | "warn" | "bad"} Tone */
 
 const REFRESH_INTERVAL_MS = 2000;
@@ -148,10 +148,10 @@ async function showHistory() {
   const response = selectedDataset ? await request(`v1/datasets/${selectedDataset}/history`) : null;
   /** @type {{versions?: Version[], error?: {message: string}}} */
   const { versions = [], error } = (await response?.json()) ?? {};
-  const rows = versions.map(({ version, time, reason, added, changed, removed }) =>
-    [String(version), time.replace("T", " ").replace("Z", ""), reason.replace("_", " "), `+${added} ~${changed} −${removed}`]);
+  const rows = versions.map(({ version, time, reason, by, why, rules_changed, added, changed, removed }) =>
+    [String(version), time.replace("T", " ").replace("Z", ""), reason.replace("_", " ") + (rules_changed ? ", new rules" : ""), `+${added} ~${changed} −${removed}`, by ?? "", why ?? ""]);
   render("chart", ...chart(versions));
-  render("history", table(["Version", "Time (UTC)", "Reason", "Changes"], rows, error?.message ?? "There are no versions."));
+  render("history", table(["Version", "Time (UTC)", "Reason", "Changes", "By", "Why"], rows, error?.message ?? "There are no versions."));
 }
 
 /**

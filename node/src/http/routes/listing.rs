@@ -1,6 +1,6 @@
 //! Lists the records of one version, one page at a time.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use axum::{
     extract::State,
@@ -25,6 +25,11 @@ use crate::{
     memory::Match,
 };
 
+/// How long a replaced version stays in memory after a listing last read a page of it.
+const KEEP_TIME: Duration = Duration::from_secs(30);
+/// The same for a search for one first or last record. Such searches are frequent, and hardly ever
+/// go on, so they would keep many versions for nothing.
+const SEARCH_KEEP_TIME: Duration = Duration::from_secs(5);
 /// A page ends before its `limit` once it has this many bytes.
 const MAX_PAGE_BYTES: usize = 16 << 20;
 
@@ -55,10 +60,13 @@ pub(in crate::http) async fn list(
     let record_count = limit.min(snapshot.records() as usize);
     let estimated_bytes = MAX_PAGE_BYTES.min(record_count * snapshot.table().mean_record_bytes());
     let mut reservation = node.state.http.memory_budget.reserve(estimated_bytes)?;
+    let is_search =
+        limit == 1 && cursor.is_none() && query.as_ref().is_some_and(Query::needs_order);
+    let keep_time = if is_search { SEARCH_KEEP_TIME } else { KEEP_TIME };
     let use_gzip = response::accepts_gzip(&headers);
     let build_body = move || -> Result<Vec<u8>, ApiError> {
         let selection = Selection::parse(listing.fields.as_deref())?;
-        let after = cursor.as_ref().map(|cursor| cursor.last_key.as_slice());
+        let after = cursor.as_ref().map(|cursor| cursor.position.as_slice());
         let json = match &query {
             Some(query) => write_page(
                 &snapshot,
@@ -66,11 +74,12 @@ pub(in crate::http) async fn list(
                 &selection,
                 filter_hash,
                 limit,
+                keep_time,
             ),
             None => {
                 let entries = snapshot.table().entries_after(after);
                 let matches = entries.map(|entry| Match { entry, ordinal: None });
-                write_page(&snapshot, matches, &selection, filter_hash, limit)
+                write_page(&snapshot, matches, &selection, filter_hash, limit, keep_time)
             }
         };
         Ok(if use_gzip { response::gzip(&json) } else { json })
@@ -85,11 +94,11 @@ pub(in crate::http) async fn list(
 
 /// Returns the hash that ties a cursor to its query. It is the same on every node.
 fn hash_query(query: &Query) -> u32 {
-    let Query { index, values, prefix, from, to, is_descending } = query;
+    let Query { table, index, values, prefix, from, to, is_descending } = query;
     let conditions = match &values[..] {
         // Nodes of the first release know only this kind of query, and hash it in this way.
-        [value] if !query.needs_order() => value.clone(),
-        _ => serde_json::json!([values, prefix, from, to, is_descending]).to_string(),
+        [value] if !query.needs_order() && table.is_none() => value.clone(),
+        _ => serde_json::json!([table, values, prefix, from, to, is_descending]).to_string(),
     };
     u128::from(KeyHash::of(index.as_bytes()).digest(conditions.as_bytes())) as u32
 }
@@ -102,7 +111,7 @@ fn parse_cursor(text: Option<&str>, filter_hash: u32) -> Result<Option<Cursor>, 
     };
     if cursor.filter_hash != filter_hash {
         return Err(ApiError::bad_request(
-            "send the same `index`, `value` and bounds with each cursor",
+            "send the same `index`, `value` and other conditions with each cursor",
         ));
     }
     Ok(Some(cursor))
@@ -130,6 +139,7 @@ fn write_page<'a>(
     selection: &Selection<'_>,
     filter_hash: u32,
     limit: usize,
+    keep_time: Duration,
 ) -> Vec<u8> {
     let mut json = format!("{{\"version\":{},\"records\":[", snapshot.version()).into_bytes();
     let mut last_match = None;
@@ -152,9 +162,9 @@ fn write_page<'a>(
     let has_more = matches.next().is_some();
     match last_match {
         Some(last) if has_more => {
-            snapshot.keep_for_listing();
+            snapshot.keep_for_listing(keep_time);
             let cursor =
-                Cursor { version_id: snapshot.stamp(), filter_hash, last_key: last.position() };
+                Cursor { version_id: snapshot.stamp(), filter_hash, position: last.position() };
             push_json_string(&mut json, &cursor.encode());
         }
         _ => json.extend(b"null"),

@@ -32,6 +32,8 @@ pub(super) struct Listing {
     #[param(pattern = "^(asc|desc)$")]
     order: Option<String>,
     #[param(ignore)]
+    table: Option<String>,
+    #[param(ignore)]
     pub(super) fields: Option<String>,
     #[param(ignore)]
     min_version: Option<String>,
@@ -53,6 +55,7 @@ impl Listing {
                 "from" => &mut listing.from,
                 "to" => &mut listing.to,
                 "order" => &mut listing.order,
+                "table" => &mut listing.table,
                 "fields" => &mut listing.fields,
                 "min_version" => &mut listing.min_version,
                 _ => return Err(ApiError::bad_request(format!("unknown parameter `{name}`"))),
@@ -81,7 +84,7 @@ impl Listing {
         version.map_err(|_| ApiError::bad_request("`min_version` must be a whole number"))
     }
 
-    /// Returns the query, or `None` if all records are listed. An empty bound counts as absent.
+    /// Returns the query, or `None` if all records are listed.
     pub(super) fn query(&self) -> Result<Option<Query>, ApiError> {
         let is_descending = match not_empty(&self.order).map(str::to_ascii_lowercase).as_deref() {
             None => None,
@@ -89,24 +92,37 @@ impl Listing {
             Some("desc") => Some(true),
             Some(_) => return Err(ApiError::bad_request("`order` must be `asc` or `desc`")),
         };
+        let table = not_empty(&self.table).map(String::from);
         let query = Query {
+            table: None,
             index: self.index.clone().unwrap_or_default(),
             values: self.value.clone(),
             prefix: not_empty(&self.prefix).map(String::from),
-            from: not_empty(&self.from).map(String::from),
-            to: not_empty(&self.to).map(String::from),
+            from: bound("from", &self.from)?,
+            to: bound("to", &self.to)?,
             is_descending,
         };
         if self.index.is_some() {
-            Ok(Some(query))
+            Ok(Some(Query { table, ..query }))
         } else if query == Query::new("") {
-            Ok(None)
+            Ok(table.map(|table| query.table(table)))
         } else {
             Err(ApiError::bad_request(
                 "`value`, `prefix`, `from`, `to` and `order` need an `index`",
             ))
         }
     }
+}
+
+/// Refuses an empty bound. It usually comes from an unset variable, and ignoring it would give a
+/// believable but wrong record.
+fn bound(name: &str, parameter: &Option<String>) -> Result<Option<String>, ApiError> {
+    if parameter.as_deref() == Some("") {
+        return Err(ApiError::bad_request(format!(
+            "`{name}` is empty: give a value, or leave it out"
+        )));
+    }
+    Ok(parameter.clone())
 }
 
 fn not_empty(parameter: &Option<String>) -> Option<&str> {

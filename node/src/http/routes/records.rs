@@ -64,7 +64,7 @@ pub(in crate::http) async fn by(
 ) -> Result<Response, ApiError> {
     let selection = Selection::parse(params.fields.as_deref())?;
     let snapshot = params.freshness().snapshot(&node, &dataset).await?;
-    let found = snapshot.get_by(&field, &value)?;
+    let found = snapshot.get_by_in(params.table.as_deref(), &field, &value)?;
     let record = found.ok_or_else(|| ApiError::no_such_record(snapshot.version()))?;
     Ok(response::record(snapshot.version(), record, &selection, &headers))
 }
@@ -83,6 +83,8 @@ struct Lookup<'a> {
 struct Wanted {
     keys: Vec<String>,
     unique_field: Option<String>,
+    /// The table that has the unique field.
+    table: Option<String>,
 }
 
 /// The records with some keys, or with some values of a unique field, all from one version.
@@ -95,6 +97,9 @@ pub(in crate::http) async fn lookup(
     Params(dataset, params): Params<String, ReadParams>,
     body: Body,
 ) -> Result<Response, ApiError> {
+    if params.by.is_some() {
+        return Err(ApiError::bad_request("`by` belongs in the body, beside `keys`"));
+    }
     let too_large =
         || ApiError::too_large("the body is cut short, or larger than the limit of 4 MiB");
     let budget = &node.state.http.memory_budget;
@@ -104,7 +109,8 @@ pub(in crate::http) async fn lookup(
     }
     let _body_reservation = budget.reserve(body_bytes)?;
     let body = to_bytes(body, MAX_BODY_BYTES).await.map_err(|_| too_large())?;
-    let wanted = offload(body.len(), move || parse_lookup(&body)).await?;
+    let table = params.table.clone();
+    let wanted = offload(body.len(), move || parse_lookup(&body, table)).await?;
 
     let snapshot = params.freshness().snapshot(&node, &dataset).await?;
     let version = snapshot.version();
@@ -118,7 +124,7 @@ pub(in crate::http) async fn lookup(
     Ok(response::json(version, json))
 }
 
-fn parse_lookup(body: &[u8]) -> Result<Wanted, ApiError> {
+fn parse_lookup(body: &[u8], table: Option<String>) -> Result<Wanted, ApiError> {
     let Lookup { keys, by } = serde_json::from_slice(body).map_err(|error| {
         ApiError::bad_request(format!("the body must be {{\"keys\": [...]}}: {error}"))
     })?;
@@ -127,7 +133,7 @@ fn parse_lookup(body: &[u8]) -> Result<Wanted, ApiError> {
         return Err(ApiError::too_large(message));
     }
     let keys = keys.into_iter().map(parse_key).collect::<Result<_, _>>()?;
-    Ok(Wanted { keys, unique_field: by })
+    Ok(Wanted { keys, unique_field: by, table })
 }
 
 /// Parses one key. An integer of any length stands for its digits, as it does in a source.
@@ -144,13 +150,13 @@ fn parse_key(key: &RawValue) -> Result<String, ApiError> {
 /// Returns the JSON with the record, or null, for each distinct key.
 fn write_lookup_response(
     snapshot: &Snapshot,
-    Wanted { keys, unique_field }: &Wanted,
+    Wanted { keys, unique_field, table }: &Wanted,
     selection: &Selection<'_>,
     estimated_bytes: usize,
     mut reservation: Reservation,
 ) -> Result<Bytes, ApiError> {
     let find = |key: &str| match unique_field {
-        Some(field) => snapshot.get_by(field, key),
+        Some(field) => snapshot.get_by_in(table.as_deref(), field, key),
         None => Ok(snapshot.get(key)),
     };
     // A wrong field is an error even if there are no keys.

@@ -1,4 +1,4 @@
-//! The index that matches one field exactly.
+//! The index that matches one field exactly, or lists the records of each table.
 //!
 //! It is a sorted list of postings. There is no list for each value, so a change is cheap even if
 //! half the records have the same value.
@@ -6,29 +6,33 @@
 use std::sync::Arc;
 
 use rayon::prelude::*;
-use snapsync_common::{Field, KeyHash, PageTable, Result, ShortHash, format::Entry};
+use snapsync_common::{IndexSpec, KeyHash, PageTable, Result, ShortHash, format::Entry};
 
 use super::{
     MIN_PAGES_PER_JOB, MIN_RECORDS_PER_JOB, Update,
     leaves::{Leaf, LeafChanges, Leaves, MAX_LEAF_ENTRIES, split_for_leaves},
-    postings::{Posting, PostingList},
+    postings::{Posting, PostingList, for_each_value},
 };
 use crate::memory::PagePool;
 
 #[derive(Clone, Debug)]
 pub(in crate::memory) struct ExactIndex {
-    field: Arc<Field>,
+    spec: Arc<IndexSpec>,
     leaves: Leaves<Posting>,
 }
 
 impl ExactIndex {
-    pub(super) fn build(field: &Field, table: &PageTable, pool: &Arc<PagePool>) -> Result<Self> {
+    pub(super) fn build(
+        spec: Arc<IndexSpec>,
+        table: &PageTable,
+        pool: &Arc<PagePool>,
+    ) -> Result<Self> {
         let pages: Vec<_> = table.pages().collect();
         let groups =
             pages.par_iter().with_min_len(MIN_PAGES_PER_JOB).map(|(_, page)| page.entries());
-        let list = PostingList::read(field, groups, table.records() as usize, pool)?;
+        let list = PostingList::read(&spec, groups, table.records() as usize, pool)?;
         let leaves = Leaves::build(&list.postings, |postings| new_leaf(postings, pool))?;
-        Ok(Self { field: Arc::new(field.clone()), leaves })
+        Ok(Self { spec, leaves })
     }
 
     pub(super) fn updated(&self, update: Update<'_>, pool: &Arc<PagePool>) -> Result<Self> {
@@ -37,7 +41,7 @@ impl ExactIndex {
         let changed_postings = |table: &PageTable| {
             let hashes = update.changed.par_iter().with_min_len(MIN_RECORDS_PER_JOB);
             let groups = hashes.map(|&hash| table.with_short_hash(hash));
-            PostingList::read(&self.field, groups, update.changed.len(), pool)
+            PostingList::read(&self.spec, groups, update.changed.len(), pool)
         };
         let mut removed = changed_postings(update.old)?;
         let mut added = changed_postings(update.new)?;
@@ -49,7 +53,7 @@ impl ExactIndex {
             |posting| posting.sort_key(),
             |changes| rewrite_leaf(changes, pool),
         )?;
-        Ok(Self { field: self.field.clone(), leaves })
+        Ok(Self { spec: self.spec.clone(), leaves })
     }
 
     pub(super) fn is_sparse(&self) -> bool {
@@ -92,7 +96,7 @@ impl ExactIndex {
             .flatten()
             .skip_while(move |entry| Some(entry.sort_key()) <= after)
             // Both hashes of a posting can collide, so the record itself must be checked.
-            .filter(move |entry| has_value(&self.field, entry, &value))
+            .filter(move |entry| has_value(&self.spec, entry, &value))
     }
 }
 
@@ -115,8 +119,8 @@ fn rewrite_leaf(
     split_for_leaves(&postings).map(|part| new_leaf(part, pool)).collect()
 }
 
-fn has_value(field: &Field, entry: &Entry<'_>, wanted: &str) -> bool {
+fn has_value(spec: &IndexSpec, entry: &Entry<'_>, wanted: &str) -> bool {
     let mut found = false;
-    field.values(&entry.value(), &mut |value| found |= value == wanted);
+    for_each_value(spec, entry, &mut |value| found |= value == wanted);
     found
 }

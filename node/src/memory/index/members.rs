@@ -8,7 +8,7 @@ use std::{cmp::Ordering, sync::Arc};
 use parking_lot::Mutex;
 use rayon::prelude::*;
 use snapsync_common::{
-    IndexSpec, KeyHash, PageTable, Result, ShortHash,
+    Error, IndexSpec, KeyHash, PageTable, Result, ShortHash,
     format::{Entry, Page},
     runtime::yield_cpu,
 };
@@ -16,18 +16,19 @@ use snapsync_common::{
 use super::MIN_PAGES_PER_JOB;
 use crate::memory::{
     PagePool,
-    scratch::{Scratch, large_vec},
+    scratch::{Scratch, vec_outside_heap},
 };
 
 /// The size of a typical sort key, from which the first size of a buffer is estimated.
 const TYPICAL_SORT_KEY_BYTES: usize = 32;
 
-/// Names a member within one version.
+/// Names a member within one version. It is packed, so that an entry of a leaf has 12 bytes.
+#[repr(Rust, packed(2))]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct MemberId {
     pub(super) record: ShortHash,
     /// Its place among the members of all records with that hash. It is nearly always 0.
-    pub(super) ordinal: u32,
+    pub(super) ordinal: u16,
 }
 
 #[derive(Debug)]
@@ -35,6 +36,15 @@ pub(super) struct Member<'a> {
     pub(super) sort_key: Vec<u8>,
     pub(super) id: MemberId,
     pub(super) entry: Entry<'a>,
+}
+
+/// Fails if `members` has more than an ordinal can count. That takes hundreds of records with the
+/// same short hash, each with many values.
+pub(super) fn check_count(members: &[Member<'_>]) -> Result<()> {
+    if members.iter().any(|member| member.id.ordinal == u16::MAX) {
+        return Err(Error::TooLarge("too many indexed values have keys with the same hash".into()));
+    }
+    Ok(())
 }
 
 /// Reads the members of one index from one version.
@@ -48,7 +58,8 @@ impl<'a> MemberReader<'a> {
     /// Returns the members of the records with this hash, in order.
     pub(super) fn of_records(self, record: ShortHash) -> Vec<Member<'a>> {
         let mut members = Vec::new();
-        for entry in self.table.with_short_hash(record) {
+        for entry in self.table.with_short_hash(record).filter(|entry| self.spec.covers(entry.key))
+        {
             // Publishers refuse a record that does not fit.
             for mut sort_key in self.spec.sort_keys(&entry.value()).unwrap_or_default() {
                 sort_key.extend(entry.key);
@@ -56,14 +67,14 @@ impl<'a> MemberReader<'a> {
             }
         }
         members.sort_unstable_by(|a, b| a.sort_key.cmp(&b.sort_key));
-        for (member, ordinal) in members.iter_mut().zip(0..) {
+        for (member, ordinal) in members.iter_mut().zip(0..=u16::MAX) {
             member.id.ordinal = ordinal;
         }
         members
     }
 
     pub(super) fn get(self, id: MemberId) -> Option<Member<'a>> {
-        self.of_records(id.record).into_iter().nth(id.ordinal as usize)
+        self.of_records(id.record).into_iter().nth(id.ordinal.into())
     }
 
     /// Returns a member that the version's index lists.
@@ -72,8 +83,8 @@ impl<'a> MemberReader<'a> {
     }
 
     fn of_page(self, page: &Page) -> Vec<Member<'a>> {
-        let mut hashes: Vec<_> =
-            page.entries().map(|entry| KeyHash::of(entry.key).short()).collect();
+        let entries = page.entries().filter(|entry| self.spec.covers(entry.key));
+        let mut hashes: Vec<_> = entries.map(|entry| KeyHash::of(entry.key).short()).collect();
         hashes.sort_unstable();
         hashes.dedup();
         hashes.into_iter().flat_map(|hash| self.of_records(hash)).collect()
@@ -102,13 +113,16 @@ impl MemberList {
     pub(super) fn read(reader: MemberReader<'_>, pool: &Arc<PagePool>) -> Result<Self> {
         let record_count = reader.table.records() as usize;
         let scratch = Scratch::new(pool);
-        let buffers =
-            Mutex::new((large_vec(record_count * TYPICAL_SORT_KEY_BYTES), large_vec(record_count)));
+        let buffers = Mutex::new((
+            vec_outside_heap(record_count * TYPICAL_SORT_KEY_BYTES),
+            vec_outside_heap(record_count),
+        ));
         let pages: Vec<_> = reader.table.pages().collect();
         pages.par_iter().with_min_len(MIN_PAGES_PER_JOB).try_for_each(
             |(_, page)| -> Result<()> {
                 yield_cpu();
                 let page_members = reader.of_page(page);
+                check_count(&page_members)?;
                 let size = |member: &Member<'_>| member.sort_key.len() + size_of::<ListedMember>();
                 scratch.grow(page_members.iter().map(size).sum())?;
                 let (sort_keys, members) = &mut *buffers.lock();

@@ -3,10 +3,12 @@
 //! An index stores no values and no keys. It points to a record with 32 bits of its key's hash, and
 //! reads the record whenever it needs more than that.
 //!
+//! - `changes`: finds the records that a new version changes for each index.
 //! - `leaves`: the sorted, packed arrays in which both kinds of index keep their entries.
 //! - `exact`, `postings`: the index that matches one field exactly, with 8 bytes for each value.
 //! - `sorted`, `sorted_leaf`, `members`: every other index, with 12 bytes for each value.
 
+mod changes;
 mod exact;
 mod leaves;
 mod members;
@@ -21,6 +23,7 @@ use std::sync::Arc;
 use snapsync_common::{IndexSpec, PageTable, Result, ShortHash};
 
 pub(super) use self::{
+    changes::{affected_records, changed_records_if_few},
     exact::ExactIndex,
     sorted::{KeyRange, SortedIndex},
 };
@@ -50,7 +53,7 @@ pub(super) enum Entries {
 pub(super) struct Update<'a> {
     pub(super) old: &'a PageTable,
     pub(super) new: &'a PageTable,
-    /// Every record that was added, changed or removed, sorted and without repeats.
+    /// The records that were added, changed or removed, sorted and without repeats.
     pub(super) changed: &'a [ShortHash],
 }
 
@@ -58,9 +61,10 @@ impl Index {
     /// Indexes every record of `table`. Fails before it would exceed the memory limit.
     pub(super) fn build(spec: &IndexSpec, table: &PageTable, pool: &Arc<PagePool>) -> Result<Self> {
         let spec = Arc::new(spec.clone());
-        let entries = match spec.exact_field() {
-            Some(field) => Entries::Exact(ExactIndex::build(field, table, pool)?),
-            None => Entries::Sorted(SortedIndex::build(spec.clone(), table, pool)?),
+        let entries = if spec.exact_field().is_some() || *spec == IndexSpec::TABLES {
+            Entries::Exact(ExactIndex::build(spec.clone(), table, pool)?)
+        } else {
+            Entries::Sorted(SortedIndex::build(spec.clone(), table, pool)?)
         };
         Ok(Self { name: spec.name().into(), spec, entries })
     }

@@ -8,11 +8,13 @@ use std::{
 use foldhash::quality::RandomState;
 use parking_lot::Mutex;
 use rayon::prelude::*;
-use snapsync_common::{Field, KeyHash, Result, ShortHash, format::Entry, runtime::yield_cpu};
+use snapsync_common::{
+    IndexSpec, KeyHash, Result, ShortHash, format::Entry, runtime::yield_cpu, table_of,
+};
 
 use crate::memory::{
     PagePool,
-    scratch::{Scratch, large_vec},
+    scratch::{Scratch, vec_outside_heap},
 };
 
 /// How many postings a thread collects before it checks the memory limit.
@@ -47,6 +49,18 @@ impl Posting {
     }
 }
 
+/// Calls `on_value` with each value under which an exact index lists `entry`.
+#[inline]
+pub(super) fn for_each_value(spec: &IndexSpec, entry: &Entry<'_>, on_value: &mut impl FnMut(&str)) {
+    match spec.exact_field() {
+        Some(field) if spec.covers(entry.key) => {
+            field.values(&entry.value(), &mut |value| on_value(&value))
+        }
+        Some(_) => {}
+        None => on_value(&String::from_utf8_lossy(table_of(entry.key).unwrap_or_default())),
+    }
+}
+
 /// Sorted postings without duplicates, whose memory counts against the limit.
 pub(super) struct PostingList {
     pub(super) postings: Vec<Posting>,
@@ -54,16 +68,16 @@ pub(super) struct PostingList {
 }
 
 impl PostingList {
-    /// Returns one posting for each value that `field` has in each record of `groups`. It fails as
+    /// Returns one posting for each value of each record of `groups`. It fails as
     /// soon as the list does not fit.
     pub(super) fn read<'a, G: Iterator<Item = Entry<'a>>>(
-        field: &Field,
+        spec: &IndexSpec,
         groups: impl ParallelIterator<Item = G>,
         expected_count: usize,
         pool: &Arc<PagePool>,
     ) -> Result<Self> {
         let scratch = Scratch::new(pool);
-        let shared_postings = Mutex::new(large_vec(expected_count));
+        let shared_postings = Mutex::new(vec_outside_heap(expected_count));
         let append = |batch: &mut Vec<Posting>| -> Result<()> {
             scratch.grow(size_of_val(&batch[..]))?;
             shared_postings.lock().append(batch);
@@ -75,9 +89,9 @@ impl PostingList {
             for entry in entries {
                 let record = KeyHash::of(entry.key).short();
                 // One record can have millions of values, so a batch may end in the middle of it.
-                field.values(&entry.value(), &mut |value| {
+                for_each_value(spec, &entry, &mut |value| {
                     if result.is_ok() {
-                        batch.push(Posting::new(&value, record));
+                        batch.push(Posting::new(value, record));
                         if batch.len() == POSTINGS_PER_BATCH {
                             result = append(&mut batch);
                         }

@@ -9,7 +9,7 @@ use snapsync_common::{IndexSpec, KeyHash, PageTable, Result, format::Entry, runt
 use super::{
     MIN_RECORDS_PER_JOB, Update,
     leaves::Leaves,
-    members::{Member, MemberId, MemberList, MemberReader},
+    members::{Member, MemberId, MemberList, MemberReader, check_count},
     sorted_leaf::{self, SortedEntry},
 };
 use crate::memory::{PagePool, scratch::Scratch};
@@ -52,19 +52,13 @@ impl SortedIndex {
             yield_cpu();
             let old = old_reader.of_records(record);
             let new = new_reader.of_records(record);
-            if old
-                .iter()
-                .map(|member| &member.sort_key)
-                .eq(new.iter().map(|member| &member.sort_key))
-            {
-                return Ok(None);
-            }
+            check_count(&new)?;
             let size = |member: &Member<'_>| member.sort_key.len() + 2 * size_of::<Member<'_>>();
             scratch.grow(old.iter().chain(&new).map(size).sum())?;
-            Ok(Some((old, new)))
+            Ok((old, new))
         };
         let changes = update.changed.par_iter().with_min_len(MIN_RECORDS_PER_JOB).map(read_changes);
-        let changes: Vec<_> = changes.filter_map(Result::transpose).collect::<Result<_>>()?;
+        let changes: Vec<_> = changes.collect::<Result<_>>()?;
 
         let mut removed = Vec::new();
         let mut added = Vec::new();
@@ -93,7 +87,7 @@ impl SortedIndex {
         &'a self,
         table: &'a PageTable,
         range: KeyRange,
-    ) -> impl Iterator<Item = (Entry<'a>, u32)> + use<'a> {
+    ) -> impl Iterator<Item = (Entry<'a>, u16)> + use<'a> {
         let reader = self.reader(table);
         let entries = if range.is_descending {
             let mut leaves = self.leaves.descending_from(&range.end);
@@ -122,7 +116,7 @@ impl SortedIndex {
         table: &PageTable,
         range: KeyRange,
         key: &[u8],
-        ordinal: u32,
+        ordinal: u16,
     ) -> Option<KeyRange> {
         let id = MemberId { record: KeyHash::of(key).short(), ordinal };
         let mut last = self.reader(table).get(id)?.sort_key;

@@ -1,7 +1,7 @@
 //! Builds, searches and changes one leaf of a sorted index.
 //!
-//! The sort keys in a leaf start alike, and each entry keeps the four bytes that follow. A search
-//! reads a record only if those four bytes are not enough.
+//! The sort keys in a leaf start alike, and each entry keeps the six bytes that follow. A search
+//! reads a record only if those six bytes are not enough.
 
 use std::sync::Arc;
 
@@ -14,11 +14,12 @@ use super::{
 use crate::memory::PagePool;
 
 pub(super) type SortedLeaf = Leaf<SortedEntry>;
+/// The bytes of a sort key that follow the leaf's prefix.
+type Abbreviation = [u8; 6];
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct SortedEntry {
-    /// The bytes of the sort key that follow the leaf's prefix.
-    abbreviation: u32,
+    abbreviation: Abbreviation,
     pub(super) id: MemberId,
 }
 
@@ -103,7 +104,7 @@ fn merge(
 
 fn position(
     entries: &[SortedEntry],
-    abbreviation: u32,
+    abbreviation: Abbreviation,
     sort_key: &[u8],
     reader: MemberReader<'_>,
 ) -> usize {
@@ -117,6 +118,6 @@ fn prefix(leaf: &SortedLeaf) -> &[u8] {
     &leaf.fence[..leaf.prefix_length]
 }
 
-fn abbreviate(after_prefix: &[u8]) -> u32 {
-    u32::from_be_bytes(padded(after_prefix))
+fn abbreviate(after_prefix: &[u8]) -> Abbreviation {
+    padded(after_prefix)
 }

@@ -133,14 +133,14 @@ fn a_query_that_does_not_suit_its_index_is_refused() {
 
 #[test]
 fn an_index_that_does_not_fit_is_refused_and_leaves_nothing_reserved() {
-    let pool = Arc::new(PagePool::new(Some(ByteSize::kb(10))));
+    let pool = Arc::new(PagePool::new(Some(ByteSize(1500))));
     let mut records = vec![("a", r#"{"tag":1,"n":1}"#)];
     records.extend(["b", "c", "d", "e", "f", "g", "h"].map(|key| (key, "{}")));
     let old = Snapshot::build(indexed(&records, "n"), None, None, &pool).unwrap();
     let used_bytes = pool.total_bytes();
 
     // The last list is too large even before it is packed into leaves.
-    for (field, count) in [("n", 1000), ("tag", 5000), ("tag", 800_000)] {
+    for (field, count) in [("n", 100), ("tag", 5000), ("tag", 800_000)] {
         let record = format!(r#"{{"{field}":{:?}}}"#, Vec::from_iter(0..count));
         let new = EncodedVersion::delta(&old.loaded, &[("a", Some(&record))]).loaded();
         for previous in [None, Some(&old)] {

@@ -112,9 +112,9 @@ impl Route {
     /// Returns true if each write must consist of whole transactions.
     fn is_atomic(&self) -> bool {
         let config = self.config();
-        self.capabilities().atomic_batches
-            && config.fetch.is_none()
-            && config.tenant_column.is_none()
+        let capabilities = self.capabilities();
+        let has_plain_rows = config.fetch.is_none() && config.tenant_column.is_none();
+        capabilities.judges_batches || (capabilities.atomic_batches && has_plain_rows)
     }
 
     /// Applies new flow control. A tenant that becomes allowed is resynced, because the route has
