@@ -137,3 +137,29 @@ async fn a_schema_that_cannot_be_used_is_an_error_in_the_config() {
         collect_with_guard(&env, "schema = 's.json'").await.fails(2, "the schema s.json");
     }
 }
+
+#[tokio::test]
+async fn new_rules_are_applied_to_unchanged_records_and_outlast_a_rollback() {
+    let env = TestEnv::start(LAB).await;
+    for zero_count in [0, 1] {
+        write_prices(&env, zero_count, 5);
+        collect_with_guard(&env, "").await.succeeds();
+    }
+    env.write("s.json", r#"{"properties": {"price": {"minimum": 1}}}"#);
+    assert_held(collect_with_guard(&env, "schema = 's.json'").await, "\"p0\": at /price");
+
+    env.run("rollback prices").await.succeeds();
+    env.run("resume prices").await.succeeds();
+    write_prices(&env, 0, 0);
+    assert_held(env.run(PUBLISH).await, "\"p9\": at /price");
+}
+
+#[tokio::test]
+async fn a_flag_cannot_drop_a_unique_index_that_the_config_gives() {
+    let env = TestEnv::start(LAB).await;
+    write_prices(&env, 0, 5);
+    env.write("c.toml", "[datasets.prices]\nsource.file = 'prices.csv'\nkey = 'id'\nunique = ['code']");
+    env.run(COLLECT_ONCE).await.succeeds();
+    env.run(&format!("{PUBLISH} --index price")).await.fails(2, "add --unique code");
+    env.run(&format!("{PUBLISH} --index price --unique code")).await.succeeds();
+}

@@ -53,8 +53,9 @@ pub(crate) async fn run(
     output: &Output,
     shutdown: &CancellationToken,
 ) -> Result<(), Failure> {
-    let author =
-        Author { by: Some(cli.by.clone().unwrap_or_else(user_at_host)), why: cli.why.clone() };
+    // A script may pass a variable that is empty.
+    let given = |text: &Option<String>| text.clone().filter(|text| !text.trim().is_empty());
+    let author = Author { by: given(&cli.by).or_else(|| Some(user_at_host())), why: given(&cli.why) };
     let app = App { config: load_config(&cli)?, author, output, shutdown };
     match cli.command {
         Command::Up(args) => up::run(&app, args).await,

@@ -136,8 +136,8 @@ impl Config {
         if let Some(cache_dir) = &mut self.node.cache_dir {
             *cache_dir = folder.join(&cache_dir);
         }
-        for dataset in self.datasets.values_mut() {
-            dataset.load_files(folder)?;
+        for (name, dataset) in &mut self.datasets {
+            dataset.load_files(folder).map_err(|cause| format!("[datasets.{name}]: {cause}"))?;
         }
         for stream in self.streams.values_mut() {
             stream.resolve_paths(folder);

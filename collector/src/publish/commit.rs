@@ -79,7 +79,7 @@ impl Publisher {
             controls.rules_version = version;
         }
         // What a rollback undid is no longer suspicious once it has been published on purpose.
-        controls.undone.retain(|changes| controls.deleted || !undone::is_in(changes, &table));
+        controls.undone.retain(|changes| controls.deleted || !undone::is_back_in(changes, &table));
         let mut manifest = Manifest {
             version,
             by,

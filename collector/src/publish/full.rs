@@ -3,7 +3,7 @@
 
 use snapsync_common::{
     Digest, Error, Result, Timestamp, VersionId,
-    format::{CatalogEntry, ChangeCounts, Indexes, Manifest, Reason, Settings},
+    format::{CatalogEntry, ChangeCounts, Indexes, Manifest, Reason, Rules, Settings},
     runtime::offload,
     store::held,
 };
@@ -94,7 +94,7 @@ impl Publisher {
         Ok(InitialState { state, is_confirmed: true })
     }
 
-    /// Decides what to do with `collection`, if no guard objects.
+    /// Decides what to do with `collection`. A guard may still hold one that this would publish.
     fn decide(&self, state: &DatasetState, collection: &Collection) -> Outcome {
         let controls = state.controls();
         if controls.paused && !self.policy.force {
@@ -124,13 +124,18 @@ impl Publisher {
         let digest = collection.digest();
         let draft = self.draft(self.check_indexes(collection, indexes).await?).await?;
         let controls = state.controls();
+        let latest =
+            self.current().filter(|current| Some(current.id().digest) == state.latest_digest());
         let is_published_already = state.latest_digest() == Some(digest) && !controls.deleted;
-        if self.policy.force || is_published_already {
+        // The first release stored no rules, but its records have passed the config file's guard.
+        let has_new_rules = latest.is_some_and(|latest| {
+            let old_rules = &latest.manifest().settings.rules;
+            *old_rules != rules && *old_rules != Rules::default()
+        });
+        if self.policy.force || (is_published_already && !has_new_rules) {
             return Ok((draft, Outcome::Published));
         }
 
-        let latest =
-            self.current().filter(|current| Some(current.id().digest) == state.latest_digest());
         let old = latest.map(|latest| latest.table().clone());
         let old_records = state.records();
         let work_bytes = draft.table.raw_bytes() as usize;

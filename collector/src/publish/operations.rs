@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     Collection, LeaseGuard, Outcome, PublishError, PublishSummary, Publisher,
     commit::PendingVersion, draft::VersionDraft, guard::undone, indexes, recovery::DatasetState,
-    refusals::rollback_target,
+    refusals::rollback_target, stored_rules::newest_rules,
 };
 
 /// The maximum number of rolled-back digests that a dataset remembers.
@@ -174,6 +174,8 @@ impl Publisher {
         controls.mark_published(target.id().digest);
         controls.paused = true;
 
+        // A rollback deletes the held collection, whose rules must not be lost with it.
+        pending.settings.rules = newest_rules(store, &self.dataset, Some(head.manifest())).await?;
         // The rules and the indexes of other tables would not describe the earlier records.
         let earlier = &target.manifest().settings;
         if !earlier.rules.tables.keys().eq(pending.settings.rules.tables.keys()) {

@@ -2,7 +2,7 @@
 
 use snapsync_common::{
     DatasetName, History, Result, Version,
-    format::{Manifest, Rules},
+    format::{Indexes, Manifest, Rules, Settings},
     store::{VersionStore, held},
 };
 
@@ -17,7 +17,7 @@ pub async fn read_stored_rules(store: &dyn VersionStore, dataset: &DatasetName) 
 }
 
 /// Returns the rules of `head`, unless a config file has given newer ones to a held collection.
-async fn newest_rules(
+pub(super) async fn newest_rules(
     store: &dyn VersionStore,
     dataset: &DatasetName,
     head: Option<&Manifest>,
@@ -64,6 +64,9 @@ impl Publisher {
         let stored = newest_rules(&*self.context.store, dataset, head).await?;
         if !force {
             check_key(dataset, &stored, read_with)?;
+            if let (Some(head), Some(indexes)) = (head, &self.policy.indexes) {
+                check_unique_indexes_stay(dataset, &head.settings, indexes)?;
+            }
         }
         if stored.types != read_with.types {
             return Err(PublishError::RulesChanged);
@@ -95,4 +98,19 @@ fn check_key(dataset: &DatasetName, rules: &Rules, read_with: &Rules) -> Result<
         )));
     }
     Ok(())
+}
+
+/// Fails if `indexes` lack a unique index that a config file has given, because that is a rule too.
+fn check_unique_indexes_stay(
+    dataset: &DatasetName,
+    stored: &Settings,
+    indexes: &Indexes,
+) -> Result<(), PublishError> {
+    match stored.indexes.unique().find(|spec| !indexes.all().contains(spec)) {
+        Some(dropped) if stored.rules.is_from_config() => Err(PublishError::Refused(format!(
+            "the config of {dataset} makes {name} unique: add --unique {name}, or pass --force",
+            name = dropped.name(),
+        ))),
+        _ => Ok(()),
+    }
 }

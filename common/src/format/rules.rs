@@ -18,7 +18,8 @@ pub struct Rules {
     /// The types of columns, by column name.
     #[serde(skip_serializing_if = "is_default")]
     pub types: BTreeMap<String, CellType>,
-    /// It is set if a config file has given these rules, even if that file leaves it out.
+    /// The guard. Rules from a config file always have one, which is the default guard if the file
+    /// names none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub guard: Option<Guard>,
     /// The tables of a dataset, by name.

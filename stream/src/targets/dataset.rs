@@ -86,7 +86,7 @@ impl DatasetTarget {
         guard: Option<Guard>,
     ) -> Self {
         let indexes = settings.indexes.clone();
-        let judges_batches = guard.is_some() || indexes.unique().next().is_some();
+        let may_hold_batches = guard.is_some() || indexes.unique().next().is_some();
         let publisher = IncrementalPublisher::new(
             context.publish_context.clone(),
             name.clone(),
@@ -106,7 +106,7 @@ impl DatasetTarget {
             name,
             capabilities: TargetCapabilities {
                 atomic_batches: true,
-                judges_batches,
+                may_hold_batches,
                 ..TargetCapabilities::KEY_VALUE
             },
             limits: Limits::default(),

@@ -115,7 +115,7 @@ pub(crate) struct TargetCapabilities {
     /// Readers see each batch whole or not at all, so a batch should have whole transactions.
     pub(crate) atomic_batches: bool,
     /// The target judges each batch as a whole, so a batch must have the route's whole backlog.
-    pub(crate) judges_batches: bool,
+    pub(crate) may_hold_batches: bool,
     /// The target has columns and types of its own, so it may return a value in another form.
     pub(crate) converts_types: bool,
     /// If this is set, each delete is sent a second time after this delay.
@@ -131,7 +131,7 @@ impl TargetCapabilities {
     pub(crate) const KEY_VALUE: Self = Self {
         stores_rows: true,
         atomic_batches: false,
-        judges_batches: false,
+        may_hold_batches: false,
         converts_types: false,
         repeat_delete_after: None,
         location_columns: Vec::new(),

@@ -19,7 +19,7 @@ pub(super) mod undone;
 
 use snapsync_common::{
     Change, PageTable, RecordDiff,
-    format::{ChangeCounts, Controls, Entry, Guard, Rules},
+    format::{ChangeCounts, Controls, Entry, Guard, Percent, Rules},
     is_in_table,
 };
 
@@ -53,23 +53,29 @@ impl<'a> Review<'a> {
         if self.controls.rejected.contains(&self.new.digest()) {
             return Some("this content was rolled back".into());
         }
-        if self.controls.undone.iter().any(|undone| undone::is_in(undone, self.new)) {
+        if self.controls.undone.iter().any(|undone| undone::is_back_in(undone, self.new)) {
             return Some("it brings back most of what a rollback undid".into());
         }
         let default_guard = Guard::default();
-        let guard = rules.guard.as_ref().unwrap_or(&default_guard);
+        let mut guard = rules.guard.clone().unwrap_or_default();
+        if !rules.tables.is_empty() {
+            // Each table has the default limits, and may replace them with its own.
+            guard.max_shrink.get_or_insert(Percent(100.0));
+            guard.max_growth.get_or_insert(Percent(f64::INFINITY));
+        }
         let whole = Part { review: self, table: None, new_records: self.new.records() };
         // A table's own message says more than that of the whole dataset, so tables come first.
         let of_table = |(name, rules): (&String, &Rules)| {
             let part = self.of_table(name);
             let violation = part
                 .violation(rules.guard.as_ref().unwrap_or(&default_guard))
+                .or_else(|| rules.references.keys().find_map(|field| records::unknown_field(&part, field)))
                 .or_else(|| records::missing_reference(&part, &rules.references))?;
             Some(format!("in the table {name}, {violation}"))
         };
-        rules.tables.iter().find_map(of_table).or_else(|| whole.violation(guard)).or_else(|| {
+        rules.tables.iter().find_map(of_table).or_else(|| whole.violation(&guard)).or_else(|| {
             // This comes last, so that the person who approves learns of any other violation.
-            self.needs_approval(guard, rules).then(|| "`approve` is \"always\"".into())
+            self.needs_approval(&guard, rules).then(|| "`approve` is \"always\"".into())
         })
     }
 
@@ -78,7 +84,8 @@ impl<'a> Review<'a> {
             rules.guard.as_ref().is_some_and(|guard| guard.always_approve)
                 && self.of_table(name).review.counts != ChangeCounts::default()
         };
-        guard.always_approve || rules.tables.iter().any(table_needs_approval)
+        let changes_records = self.counts != ChangeCounts::default();
+        (guard.always_approve && changes_records) || rules.tables.iter().any(table_needs_approval)
     }
 
     fn of_table<'t>(self, name: &'t str) -> Part<'t>

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use rayon::prelude::*;
-use snapsync_common::{Field, is_in_table, key_in_table, runtime::yield_cpu};
+use snapsync_common::{Field, is_in_table, json, key_in_table, runtime::yield_cpu};
 
-use super::Part;
+use super::{Part, entries_of};
 use crate::quoting::Quoted;
 
 /// The smallest numbers of pages, and of changes, that are worth sending to another thread.
@@ -47,6 +47,17 @@ pub(super) fn missing_field(part: &Part<'_>, field: &Field) -> Option<String> {
         keys.len(),
         Quoted(&example),
     ))
+}
+
+/// Describes a field with references that no record has, not even as null. It is probably misspelled,
+/// or renamed in the source, and its references would go unchecked.
+pub(super) fn unknown_field(part: &Part<'_>, field: &Field) -> Option<String> {
+    let has_field = |record: &[u8]| {
+        json::members(record).any(|member| Field::path_within(field.as_str(), &member.name()).is_some())
+    };
+    let mut entries = entries_of(part.review.new, part.table);
+    let is_unknown = part.new_records > 0 && !entries.any(|entry| has_field(&entry.value()));
+    is_unknown.then(|| format!("`references` names {}, which no record has", Quoted(field.as_str())))
 }
 
 /// Describes the records that refer to a record which the new version lacks, if there are any.

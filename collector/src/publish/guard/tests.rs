@@ -118,6 +118,7 @@ fn most_of_what_a_rollback_undid_is_held_whatever_else_differs() {
     assert!(is_held_after(&zero_prices(40, 1), &zero_prices(21, 1)));
     assert!(!is_held_after(&zero_prices(40, 1), &zero_prices(20, 1)));
     assert!(is_held_after(&zero_prices(100, 2), &zero_prices(100, 3)));
+    assert!(is_held_after(&zero_prices(30, 2), &zero_prices(30, 3)));
     assert!(!is_held_after(&zero_prices(100, 2), &zero_prices(0, 3)));
 
     let without_first =
@@ -146,6 +147,9 @@ fn each_table_has_its_own_guard_and_its_references_must_exist() {
     for parent in [json!(8), json!("8"), json!(null), json!("")] {
         assert_eq!(violation(records(9, parent)), None);
     }
+    let renamed = [("provinces:0".into(), json!({})), ("cities:0".into(), json!({ "Parent": 7 }))];
+    let renamed = from_records(renamed.into_iter());
+    assert_held(review(&rules, &Controls::default(), &renamed, &renamed), "which no record has");
     assert_held(violation(records(9, json!(9))), "\"cities:0\", which refers to \"provinces:9\"");
     assert_held(
         violation(records(8, json!(0))),

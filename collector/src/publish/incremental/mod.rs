@@ -206,7 +206,7 @@ impl IncrementalPublisher {
             let dataset = &self.publisher.dataset;
             return Err(PublishError::Held(format!(
                 "{dataset} is held, because {reason}: see `snapsync diff {dataset} --held`, \
-                 then fix the table or run `snapsync approve {dataset}`"
+                 then fix the table or, if it is a guard that objects, run `snapsync approve {dataset}`"
             )));
         }
         let changes_nothing = head.is_some_and(|head| {

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use snapsync_common::{
-    Error, LoadedVersion, Result, Version,
+    Error, LoadedVersion, Result, Timestamp, Version, VersionId,
     format::{Controls, SegmentStats, snapshot},
     runtime::propagate_panic,
 };
@@ -70,6 +70,11 @@ impl OpenDataset {
         checkpoint: String,
     ) -> Result<()> {
         let now = publisher.context.store_clock.now();
+        if self.state.highest_version() == Version(0) {
+            // `status` finds a dataset through the catalog, even if it has no version yet.
+            let no_version = publisher.catalog_entry(VersionId::default(), Timestamp::default());
+            publisher.context.store.put_catalog_entry(&publisher.dataset, &no_version).await?;
+        }
         let hold = publisher.hold_for_approval(
             &self.lease,
             &self.state,

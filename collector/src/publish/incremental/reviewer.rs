@@ -20,7 +20,7 @@ const MIN_GROWTH_FOR_REREAD: usize = 100_000;
 /// What the guard of a streamed dataset remembers from one version to the next.
 #[derive(Debug, Default)]
 pub(super) struct Reviewer {
-    /// Only the guard is set. Without one, no guard applies.
+    /// The route's guard, in the form that a review takes. A route has no other rules.
     rules: Rules,
     pub(super) indexes: Indexes,
     unique: Option<KnownValues>,
@@ -28,9 +28,11 @@ pub(super) struct Reviewer {
     recent_peak: Option<(u64, Instant)>,
 }
 
-/// The unique values of the last version that passed, and of the one before, in case that stayed.
+/// The values that the unique indexes have, so that a batch is checked without reading every record.
 #[derive(Debug)]
 struct KnownValues {
+    /// The versions whose values are all listed: the last draft that passed, and the head that it was
+    /// made from. That head stays if the draft is held or its commit fails.
     digests: [Option<Digest>; 2],
     by_index: Vec<UniqueValues>,
     /// How many pairs they had when all records were read.

@@ -47,6 +47,7 @@ pub(in crate::http) async fn get(
 ) -> Result<Response, ApiError> {
     let selection = Selection::parse(params.fields.as_deref())?;
     let snapshot = params.freshness().snapshot(&node, &dataset).await?;
+    refuse_table_with_keys(&snapshot, &params)?;
     let record = snapshot.get(&key).ok_or_else(|| ApiError::no_such_record(snapshot.version()))?;
     Ok(response::record(snapshot.version(), record, &selection, &headers))
 }
@@ -113,6 +114,9 @@ pub(in crate::http) async fn lookup(
     let wanted = offload(body.len(), move || parse_lookup(&body, table)).await?;
 
     let snapshot = params.freshness().snapshot(&node, &dataset).await?;
+    if wanted.unique_field.is_none() {
+        refuse_table_with_keys(&snapshot, &params)?;
+    }
     let version = snapshot.version();
     let estimated_bytes = wanted.keys.len() * snapshot.table().mean_record_bytes();
     let reservation = budget.reserve(estimated_bytes)?;
@@ -122,6 +126,14 @@ pub(in crate::http) async fn lookup(
     };
     let json = offload(estimated_bytes / READ_COST_DIVISOR, build_body).await?;
     Ok(response::json(version, json))
+}
+
+/// Fails if a read by key names a table, because it would look as if the records were missing.
+fn refuse_table_with_keys(snapshot: &Snapshot, params: &ReadParams) -> Result<(), ApiError> {
+    if params.table.is_some() && !snapshot.manifest().settings.rules.tables.is_empty() {
+        return Err(ApiError::bad_request("a read by key takes no `table`: write the key as TABLE:KEY"));
+    }
+    Ok(())
 }
 
 fn parse_lookup(body: &[u8], table: Option<String>) -> Result<Wanted, ApiError> {

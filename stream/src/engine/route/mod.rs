@@ -114,7 +114,7 @@ impl Route {
         let config = self.config();
         let capabilities = self.capabilities();
         let has_plain_rows = config.fetch.is_none() && config.tenant_column.is_none();
-        capabilities.judges_batches || (capabilities.atomic_batches && has_plain_rows)
+        capabilities.may_hold_batches || (capabilities.atomic_batches && has_plain_rows)
     }
 
     /// Applies new flow control. A tenant that becomes allowed is resynced, because the route has
