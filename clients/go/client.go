@@ -7,10 +7,12 @@ package snapsync
 
 import (
 	"context"
+	"crypto/x509"
 	"errors"
 	"fmt"
 	"log"
 	"net/url"
+	"os"
 	"strings"
 	"sync"
 	"time"
@@ -36,6 +38,9 @@ type Config struct {
 	Name string
 	// Token is sent to the nodes as a bearer token.
 	Token string
+	// CA is the path of a PEM file with the only certificates to trust for https nodes.
+	// If it is empty, the system's certificates are trusted.
+	CA string
 	// CacheDir is a folder that keeps each dataset's last version, so that the program can start
 	// while all nodes are down. Processes may share it.
 	CacheDir string
@@ -51,6 +56,8 @@ type Config struct {
 // It is safe for concurrent use.
 type Client struct {
 	config Config
+	// roots has the certificates of Config.CA. It is nil if the system's are trusted.
+	roots *x509.CertPool
 	// ctx ends when the client is closed.
 	ctx    context.Context
 	cancel context.CancelFunc
@@ -62,9 +69,13 @@ type Client struct {
 // A stopper is a follower of any record type.
 type stopper interface{ stop() }
 
-// NewClient checks config and returns a client. It does no I/O.
+// NewClient checks config and returns a client. Its only I/O is to read the CA file.
 func NewClient(config Config) (*Client, error) {
 	if err := config.check(); err != nil {
+		return nil, fmt.Errorf("snapsync: %w", err)
+	}
+	roots, err := config.readCA()
+	if err != nil {
 		return nil, fmt.Errorf("snapsync: %w", err)
 	}
 	config.Nodes = append([]string(nil), config.Nodes...)
@@ -75,7 +86,7 @@ func NewClient(config Config) (*Client, error) {
 		config.ErrorLog = log.Default()
 	}
 	ctx, cancel := context.WithCancel(context.Background())
-	return &Client{config: config, ctx: ctx, cancel: cancel, followers: map[stopper]struct{}{}}, nil
+	return &Client{config: config, roots: roots, ctx: ctx, cancel: cancel, followers: map[stopper]struct{}{}}, nil
 }
 
 // Close ends all requests, brings the cache files up to date, and spends at most one second on
@@ -135,6 +146,22 @@ func (c Config) check() error {
 		}
 	}
 	return nil
+}
+
+// readCA returns the certificates of the CA file, or nil if none is set.
+func (c Config) readCA() (*x509.CertPool, error) {
+	if c.CA == "" {
+		return nil, nil
+	}
+	pem, err := os.ReadFile(c.CA)
+	if err != nil {
+		return nil, fmt.Errorf("cannot read the CA file: %w", err)
+	}
+	roots := x509.NewCertPool()
+	if !roots.AppendCertsFromPEM(pem) {
+		return nil, fmt.Errorf("the CA file %s is not a PEM file of certificates", c.CA)
+	}
+	return roots, nil
 }
 
 func isPlainText(text string) bool {

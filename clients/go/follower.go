@@ -60,7 +60,7 @@ func newFollower[T any](client *Client, name string, options Options[T]) (*follo
 		dataset: new(Dataset[T]),
 		nodes:   newRotation(config.Nodes, seed),
 		requester: &requester{
-			transport: newTransport(),
+			transport: newTransport(client.roots),
 			dataset:   name,
 			token:     config.Token,
 			name:      config.Name,

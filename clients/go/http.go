@@ -3,6 +3,8 @@ package snapsync
 import (
 	"compress/gzip"
 	"context"
+	"crypto/tls"
+	"crypto/x509"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -32,12 +34,13 @@ type requester struct {
 	instance  string
 }
 
-func newTransport() *http.Transport {
+func newTransport(roots *x509.CertPool) *http.Transport {
 	return &http.Transport{
 		Proxy: http.ProxyFromEnvironment,
 		// Setting a dialer turns HTTP/2 off. HTTP/2 would keep using a silent connection after a
 		// request on it was cancelled.
 		DialContext:     new(net.Dialer).DialContext,
+		TLSClientConfig: &tls.Config{RootCAs: roots},
 		IdleConnTimeout: maxWait,
 	}
 }

@@ -36,6 +36,7 @@ func (s *conformance) open(c command) (err error) {
 		Nodes:    c.Nodes,
 		Name:     c.Name,
 		Token:    c.Token,
+		CA:       c.CA,
 		CacheDir: c.CacheDir,
 		Wait:     seconds(c.WaitSeconds),
 	})

@@ -16,6 +16,7 @@ type command struct {
 	Nodes          []string
 	Name           string
 	Token          string
+	CA             string
 	CacheDir       string  `json:"cache_dir"`
 	WaitSeconds    float64 `json:"wait_seconds"`
 	Dataset        string

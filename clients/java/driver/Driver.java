@@ -86,11 +86,11 @@ public final class Driver {
     }
 
     private Map<String, ?> open(JsonNode command) {
-        String cacheDir = text(command, "cache_dir");
         client = SnapsyncClient.builder(nodes(command))
                 .name(text(command, "name"))
                 .token(text(command, "token"))
-                .cacheDir(cacheDir == null ? null : Path.of(cacheDir))
+                .ca(path(command, "ca"))
+                .cacheDir(path(command, "cache_dir"))
                 .pollWait(seconds(command.path("wait_seconds").asDouble(25)))
                 .build();
         DatasetOptions<Object> options = options(command.path("tables").asBoolean())
@@ -216,6 +216,11 @@ public final class Driver {
 
     private static String text(JsonNode command, String field) {
         return command.path(field).textValue();
+    }
+
+    private static Path path(JsonNode command, String field) {
+        String text = text(command, field);
+        return text == null ? null : Path.of(text);
     }
 
     private static Duration seconds(double seconds) {

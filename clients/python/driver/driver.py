@@ -95,12 +95,15 @@ class Driver:
         dataset: str,
         name: str | None = None,
         token: str | None = None,
+        ca: str | None = None,
         cache_dir: str | None = None,
         wait_seconds: float = 25,
         timeout_seconds: float = 30,
         tables: bool = False,
     ) -> Message:
-        self._client = Client(nodes, name=name, token=token, cache_dir=cache_dir, wait=wait_seconds)
+        self._client = Client(
+            nodes, name=name, token=token, ca=ca, cache_dir=cache_dir, wait=wait_seconds
+        )
         if tables:
             self._dataset = self._client.dataset(
                 dataset,

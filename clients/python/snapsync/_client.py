@@ -17,7 +17,7 @@ from ._dataset import Dataset
 from ._errors import LoadError
 from ._follower import LEAVE_SECONDS, Follower
 from ._index import IndexFunctions
-from ._options import Node, Options, check_dataset_name
+from ._options import Node, Options, check_dataset_name, load_ca
 from ._replica import Replica
 from ._snapshot import Snapshot
 from ._tables import check_tables
@@ -34,6 +34,7 @@ class Client:
         nodes: The URLs of the nodes, such as `http://a:8080`.
         name: Shows the program in `snapsync status`, and makes `publish --wait` wait for it.
         token: The token that the nodes require, if any.
+        ca: A PEM file with the only certificates to trust for `https` nodes.
         cache_dir: A folder for copies from which the program can start while the nodes are down.
         wait: The seconds for which a node holds a request while nothing changes.
     """
@@ -44,13 +45,15 @@ class Client:
         *,
         name: str | None = None,
         token: str | None = None,
+        ca: str | os.PathLike[str] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         wait: float = 25,
     ) -> None:
         if isinstance(nodes, str):
             raise TypeError("nodes must be a list of URLs, not one string")
+        tls = None if ca is None else load_ca(Path(ca))
         self._options = Options(
-            nodes=tuple(Node.parse(url) for url in dict.fromkeys(nodes)),
+            nodes=tuple(Node.parse(url, tls) for url in dict.fromkeys(nodes)),
             name=name,
             token=token,
             cache_dir=None if cache_dir is None else Path(cache_dir).absolute(),

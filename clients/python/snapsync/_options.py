@@ -24,7 +24,8 @@ class Node:
     tls: ssl.SSLContext | None
 
     @staticmethod
-    def parse(url: str) -> Node:
+    def parse(url: str, tls: ssl.SSLContext | None) -> Node:
+        """Parses a URL. Without `tls`, an `https` node gets the system's certificates."""
         # Such a URL may hold a secret, so the message must not repeat it.
         if re.search("[@?#]", url):
             raise ValueError("a node's URL cannot have a user, a password, a query or a fragment")
@@ -41,7 +42,7 @@ class Node:
                 host=parts.hostname.encode("idna").decode(),
                 port=default_port if parts.port is None else parts.port,
                 path_prefix=quote(parts.path.rstrip("/"), safe="/%:"),
-                tls=ssl.create_default_context() if is_https else None,
+                tls=(tls or ssl.create_default_context()) if is_https else None,
             )
         except ValueError as error:
             raise ValueError(f"{url!r} is not a node's URL: {error}") from None
@@ -67,6 +68,20 @@ class Options:
             raise ValueError("a token must be printable ASCII, with no line feed, and not empty")
         if not 0 < self.wait <= MAX_WAIT_SECONDS:
             raise ValueError(f"wait must be over 0 and at most {MAX_WAIT_SECONDS} seconds")
+
+
+def load_ca(path: Path) -> ssl.SSLContext:
+    """Returns a context that trusts only the certificates of a PEM file."""
+    try:
+        context = ssl.create_default_context(cafile=path)
+    except ssl.SSLError as error:
+        raise ValueError(f"the CA file {path} is not a PEM file of certificates") from error
+    except OSError as error:
+        raise ValueError(f"cannot read the CA file {path}: {error.strerror}") from error
+    # OpenSSL also accepts a file that has only revocation lists.
+    if not context.cert_store_stats()["x509"]:
+        raise ValueError(f"the CA file {path} is not a PEM file of certificates")
+    return context
 
 
 def check_dataset_name(name: str) -> None:

@@ -27,6 +27,7 @@ export interface OpenCommand {
   nodes: string[];
   name?: string | null;
   token?: string | null;
+  ca?: string | null;
   cache_dir?: string | null;
   wait_seconds: number;
   dataset: string;
@@ -57,6 +58,7 @@ export class Conformance {
       nodes: command.nodes,
       name: command.name ?? undefined,
       token: command.token ?? undefined,
+      ca: command.ca ?? undefined,
       cacheDir: command.cache_dir ?? undefined,
       waitMs: command.wait_seconds * 1000,
     });

@@ -8,7 +8,7 @@ export class Client {
   readonly #followers = new Set<{ close(): Promise<void> }>();
   #isClosed = false;
 
-  /** Checks the options. It does not connect yet. */
+  /** Checks the options, and reads the CA file. It does not connect yet. */
   constructor(options: ClientOptions) {
     this.#settings = clientSettings(options);
   }

@@ -3,6 +3,7 @@
 import http from "node:http";
 import https from "node:https";
 import { pipeline } from "node:stream";
+import { TLSSocket } from "node:tls";
 import { createGunzip } from "node:zlib";
 import { BadRequest, messageOf, Refusal } from "./errors.js";
 import type { Position } from "./local-copy.js";
@@ -36,16 +37,19 @@ export class Connection {
   readonly node: string;
   readonly #datasetUrl: string;
   readonly #token: string | undefined;
+  readonly #caPem: string | undefined;
   /** The query parameters that name this client. There are none if it is anonymous. */
   readonly #identity: Record<string, string>;
   readonly #transport: typeof http | typeof https;
   readonly #agent: http.Agent;
   #hasReplied = false;
 
-  constructor(node: string, dataset: string, instance: string, { name, token }: ClientSettings) {
+  constructor(node: string, dataset: string, instance: string, settings: ClientSettings) {
+    const { name, token, caPem } = settings;
     this.node = node;
     this.#datasetUrl = `${node}/v1/datasets/${dataset}`;
     this.#token = token;
+    this.#caPem = caPem;
     this.#identity = name === undefined ? {} : { client: name, instance };
     this.#transport = node.startsWith("https:") ? https : http;
     this.#agent = new this.#transport.Agent({ keepAlive: true });
@@ -105,13 +109,23 @@ export class Connection {
       const url = `${this.#datasetUrl}/${path}`;
       const request = this.#transport.request(url, {
         agent: this.#agent,
+        // This is not an option of the agent, because `leave` does not use the agent.
+        ca: this.#caPem,
         headers,
         timeout: maxSilenceMs,
         ...options,
       });
       let response: http.IncomingMessage | undefined;
-      // A client that is never closed must not keep the process alive.
-      request.on("socket", (socket) => socket.unref());
+      request.on("socket", (socket) => {
+        // A client that is never closed must not keep the process alive.
+        socket.unref();
+        if (socket instanceof TLSSocket && socket.connecting) {
+          // Node doubles the timeout if a write is waiting for the handshake.
+          socket.once("secureConnect", () => request.end());
+        } else {
+          request.end();
+        }
+      });
       request.on("timeout", () => {
         (response ?? request).destroy(
           new Error(`the connection was silent for ${maxSilenceMs} ms`),
@@ -122,7 +136,6 @@ export class Connection {
         response = received;
         resolve(received);
       });
-      request.end();
     });
   }
 

@@ -1,6 +1,9 @@
 /** Checks the caller's options, and fills in the defaults. */
 
+import { X509Certificate } from "node:crypto";
+import { readFileSync } from "node:fs";
 import { resolve } from "node:path";
+import { messageOf } from "./errors.js";
 import { tableDecoder } from "./tables.js";
 import type { ClientOptions, DatasetOptions, Index, Snapshot, Table } from "./types.js";
 
@@ -18,6 +21,8 @@ export interface ClientSettings {
   readonly nodes: readonly string[];
   readonly name: string | undefined;
   readonly token: string | undefined;
+  /** The text of the CA file. */
+  readonly caPem: string | undefined;
   readonly cacheDir: string | undefined;
   readonly waitMs: number;
   readonly warn: (message: string) => void;
@@ -33,7 +38,7 @@ export interface DatasetSettings<T> extends ClientSettings {
 }
 
 export function clientSettings(options: ClientOptions): ClientSettings {
-  const { nodes, name, token, cacheDir, waitMs = DEFAULT_WAIT_MS, logger = console } = options;
+  const { nodes, name, token, ca, cacheDir, waitMs = DEFAULT_WAIT_MS, logger = console } = options;
   if (!Array.isArray(nodes) || nodes.length === 0) {
     throw new TypeError("`nodes` must be an array of at least one URL");
   }
@@ -53,6 +58,7 @@ export function clientSettings(options: ClientOptions): ClientSettings {
     nodes: [...new Set(nodes.map(nodeUrl))],
     name,
     token,
+    caPem: ca === undefined ? undefined : readCa(ca),
     cacheDir: cacheDir === undefined ? undefined : resolve(cacheDir),
     waitMs: Math.round(waitMs),
     warn: (message) => logger.warn(`snapsync: ${message}`),
@@ -110,6 +116,26 @@ function checkedTables<T>({ tables = [], decode, indexes }: DatasetOptions<T>): 
     checkIndexes(table.indexes ?? []);
   }
   return tables;
+}
+
+function readCa(path: string): string {
+  // Node's own option takes the text. The errors below must not quote it, as it may include a key.
+  if (typeof path !== "string" || path.includes("-----BEGIN")) {
+    throw new TypeError("`ca` must be the path of a PEM file, not its contents");
+  }
+  let pem: string;
+  try {
+    pem = readFileSync(path, "utf8");
+  } catch (cause) {
+    throw new Error(`cannot read the CA file ${path}: ${messageOf(cause)}`, { cause });
+  }
+  try {
+    // Node's TLS accepts any text without an error, and trusts its own certificates if it is empty.
+    new X509Certificate(pem);
+  } catch (cause) {
+    throw new Error(`the CA file ${path} is not a PEM file of certificates`, { cause });
+  }
+  return pem;
 }
 
 /** The errors do not quote the URL, because it may contain a password. */

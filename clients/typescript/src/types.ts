@@ -5,6 +5,11 @@ export interface ClientOptions {
   name?: string | undefined;
   /** The bearer token that the nodes require. */
   token?: string | undefined;
+  /**
+   * The path of a PEM file with the only certificates to trust for https nodes. The default is to
+   * trust Node's own.
+   */
+  ca?: string | undefined;
   /** A folder that keeps each dataset, so that the client can start while all nodes are down. */
   cacheDir?: string | undefined;
   /** How long a node may hold a request while nothing changes. The default is 25,000. */

@@ -161,3 +161,11 @@ test("options that do not fit tables are refused", async (context) => {
   await assert.rejects(client.dataset("geo", { tables: [table, table] }), /must be unique/);
   await assert.rejects(client.dataset("geo", { tables: [table], decode: String }), /each table/);
 });
+
+test("`ca` refuses a file's contents, and does not show them", () => {
+  const pem = "-----BEGIN CERTIFICATE-----";
+  const message = "`ca` must be the path of a PEM file, not its contents";
+  for (const ca of [pem, Buffer.from(pem), [pem]]) {
+    assert.throws(() => new Client({ nodes: ["https://127.0.0.1"], ca }), { message });
+  }
+});

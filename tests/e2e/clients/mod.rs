@@ -11,6 +11,7 @@
 //! - `cache`: the cache folder.
 //! - `status`: rejected versions, and what `status` and `--wait` say about clients.
 //! - `lifecycle`: opening, closing, exiting and forking, and the examples.
+//! - `tls`: nodes that serve HTTPS, and the CA file.
 //! - `drivers`, `records`, `relay`: the helpers that these files share.
 
 mod bad_answers;
@@ -24,3 +25,4 @@ mod records;
 mod relay;
 mod status;
 mod tables;
+mod tls;

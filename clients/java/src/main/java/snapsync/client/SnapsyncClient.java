@@ -115,6 +115,7 @@ public final class SnapsyncClient implements AutoCloseable {
         private final List<Node> nodes;
         private String name;
         private String token;
+        private Path ca;
         private Path cacheDir;
         private Duration pollWait = Duration.ofSeconds(25);
         private SSLContext sslContext;
@@ -167,16 +168,32 @@ public final class SnapsyncClient implements AutoCloseable {
             return this;
         }
 
+        /**
+         * Sets a PEM file with the only certificates to trust for https nodes. The default is null,
+         * for the JVM's. It cannot be combined with {@link #sslContext}.
+         */
+        public Builder ca(Path ca) {
+            this.ca = ca;
+            return this;
+        }
+
         /** Sets the certificates and keys for https nodes. The default is the JVM's. */
         public Builder sslContext(SSLContext sslContext) {
             this.sslContext = Objects.requireNonNull(sslContext, "sslContext");
             return this;
         }
 
-        /** Returns a client. It does no I/O until it is asked for a dataset. */
+        /**
+         * Reads the CA file and returns a client, which connects when it is asked for a dataset.
+         *
+         * @throws IllegalArgumentException if the CA file cannot be read or has no certificate, or
+         *     if both {@link #ca} and {@link #sslContext} are set
+         */
         public SnapsyncClient build() {
+            require(ca == null || sslContext == null, "set either ca or sslContext, not both");
+            SSLContext context = ca == null ? sslContext : CaFile.load(ca);
             return new SnapsyncClient(
-                    new Settings(nodes, name, token, cacheDir, pollWait, sslContext));
+                    new Settings(nodes, name, token, cacheDir, pollWait, context));
         }
 
         private static void require(boolean condition, String message) {

@@ -104,6 +104,15 @@ class SnapsyncClientTest {
     }
 
     @Test
+    void aCaFileCannotBeCombinedWithAnSslContext() throws Exception {
+        SnapsyncClient.Builder builder = SnapsyncClient.builder("https://127.0.0.1")
+                .ca(Path.of("ca.pem"))
+                .sslContext(SSLContext.getDefault());
+        Exception error = assertThrows(IllegalArgumentException.class, builder::build);
+        assertEquals("set either ca or sslContext, not both", error.getMessage());
+    }
+
+    @Test
     void aUrlMayHaveAnUnderscoreAnIpv6AddressOrAPathButNoPassword() {
         assertEquals(new Node(true, "a_1", 443, "a_1", "/b"), Node.parse("https://a_1/b/"));
         assertEquals(new Node(false, "::1", 81, "[::1]:81", ""), Node.parse("http://[::1]:81"));
