@@ -14,6 +14,9 @@ groups:
       - alert: SnapsyncRedisIsUnreachable
         expr: snapsync_node_redis_reachable == 0
         for: 2m
+      - alert: SnapsyncRelaysFormALoop
+        expr: snapsync_node_upstream_loop == 1
+        for: 1m
       - alert: SnapsyncNodeIsNearlyFull
         expr: snapsync_node_memory_bytes / snapsync_node_memory_limit_bytes > 0.7
         for: 10m

@@ -63,6 +63,9 @@ pub struct NodeView {
     pub name: String,
     /// The URL at which other processes reach the node.
     pub address: Option<Url>,
+    /// The name of its upstream, if it follows a node and not Redis.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub via: Option<String>,
     /// Whether the node has reported recently.
     pub live: bool,
     /// The age of the report.
@@ -133,6 +136,18 @@ impl Overview {
         Ok(Self { datasets, nodes, clients })
     }
 
+    /// Removes everything about the datasets that `keep` refuses.
+    pub fn retain_datasets(&mut self, keep: impl Fn(&DatasetName) -> bool) {
+        self.datasets.retain(|name, _| keep(name));
+        for node in &mut self.nodes {
+            node.datasets.retain(|name, _| keep(name));
+        }
+        for client in &mut self.clients {
+            client.datasets.retain(|name, _| keep(name));
+        }
+        self.clients.retain(|client| !client.datasets.is_empty());
+    }
+
     /// Adds to each dataset why its last collection failed.
     ///
     /// A failure from before the last good check is left out. It can still be stored, because
@@ -146,12 +161,13 @@ impl Overview {
     }
 }
 
-/// Returns the part of each report that is about `dataset`.
+/// Returns the part of each report that is about `dataset`, unless the report is restricted.
 fn reports_on<'a>(
     dataset: &DatasetName,
     reports: impl IntoIterator<Item = &'a ReceivedReport>,
 ) -> impl Iterator<Item = &'a DatasetReport> {
-    reports.into_iter().filter_map(move |received| received.report.datasets.get(dataset))
+    let trusted = reports.into_iter().filter(|received| !received.report.restricted);
+    trusted.filter_map(move |received| received.report.datasets.get(dataset))
 }
 
 impl HeadView {
@@ -189,13 +205,13 @@ impl NodeView {
         let live = received.is_live();
         let ReceivedReport { age, report } = received;
         let mut datasets = BTreeMap::new();
-        for (name, dataset_report) in report.datasets {
-            let progress = NodeProgress::new(dataset_report, &histories[&name], now);
-            datasets.insert(name, progress);
+        for (name, dataset_report) in report.datasets.iter() {
+            datasets.insert(name.clone(), NodeProgress::new(dataset_report, &histories[name], now));
         }
         Self {
             name: report.name,
             address: report.address,
+            via: report.via,
             live,
             reported_seconds_ago: age.as_secs(),
             datasets,
@@ -204,7 +220,7 @@ impl NodeView {
 }
 
 impl NodeProgress {
-    fn new(report: DatasetReport, history: &History, now: Timestamp) -> Self {
+    fn new(report: &DatasetReport, history: &History, now: Timestamp) -> Self {
         let version = report.serving.map(|id| id.version);
         let first_missing = history.first_after(version);
         let state = if report.loading.is_some() {
@@ -219,8 +235,8 @@ impl NodeProgress {
             "ahead"
         };
         let lag_seconds = first_missing.map_or(0, |manifest| now.since(manifest.time).as_secs());
-        let error = report.failure.map(|failure| failure.message);
-        Self { version, state, lag_seconds, error, cache_error: report.cache_error }
+        let error = report.failure.as_ref().map(|failure| failure.message.clone());
+        Self { version, state, lag_seconds, error, cache_error: report.cache_error.clone() }
     }
 }
 

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crate::{
-    Clock, Token,
-    load::peers::{HttpPeers, Peers},
+    Clock,
+    load::peers::{Credentials, HttpPeers, Peers},
     store::Store,
 };
 
@@ -23,12 +23,12 @@ pub struct Services {
 impl Services {
     /// Creates services that use `store`, reach nodes over HTTP, and read the system clock.
     pub fn new(store: Arc<dyn Store>) -> Self {
-        Self::with_token(store, None)
+        Self::with_credentials(store, Credentials::default())
     }
 
-    /// Does the same as [`new`](Self::new), and sends `token` with each request to a node.
-    pub fn with_token(store: Arc<dyn Store>, token: Option<Token>) -> Self {
-        let peers = Arc::new(HttpPeers::new(store.namespace(), token));
+    /// Does the same as [`new`](Self::new), and uses `credentials` in each request to a node.
+    pub fn with_credentials(store: Arc<dyn Store>, credentials: Credentials) -> Self {
+        let peers = Arc::new(HttpPeers::new(store.namespace(), credentials));
         Self { store, peers, clock: Clock::system() }
     }
 }

@@ -1,7 +1,11 @@
 //! The `[node]` section of the config file.
 
 use std::{
-    collections::BTreeSet, net::SocketAddr, num::NonZeroUsize, path::PathBuf, time::Duration,
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    num::NonZeroUsize,
+    path::PathBuf,
+    time::Duration,
 };
 
 use bytesize::ByteSize;
@@ -9,11 +13,13 @@ use serde::{Deserialize, Deserializer, de::Error as _};
 use snapsync_common::{
     DatasetName, Token,
     config::{duration, one_or_many},
+    load::peers::Credentials,
     net::http::{parse_url, read_urls},
 };
 use url::Url;
+use wildmatch::WildMatch;
 
-/// A node's settings: the `[node]` section of the config file. Each key is also a flag.
+/// A node's settings: the `[node]` section of the config file. Each key but `readers` is also a flag.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -47,9 +53,46 @@ pub struct NodeConfig {
     /// The limit on HTTP connections. Further connections can only use the probes.
     #[serde(alias = "max-connections")]
     pub max_connections: NonZeroUsize,
-    /// The bearer tokens that the node accepts. It sends the first one in requests to its peers.
+    /// The bearer tokens that the node accepts. It sends the first one to its upstreams and peers.
     #[serde(rename = "token", deserialize_with = "one_or_many")]
     pub tokens: Vec<Token>,
+    /// Tokens that open only some datasets, by a name of your choice.
+    pub readers: BTreeMap<String, Reader>,
+    /// Nodes to follow in place of Redis. With any, the node never contacts Redis.
+    #[serde(rename = "upstream", deserialize_with = "read_urls")]
+    pub upstreams: Vec<Url>,
+    /// A PEM file with the only certificates to trust when reaching upstreams and peers.
+    pub ca: Option<PathBuf>,
+    /// A PEM file with the certificate chain for serving HTTPS. It is read again when it changes.
+    #[serde(alias = "tls-cert")]
+    pub tls_cert: Option<PathBuf>,
+    /// A PEM file with that certificate's private key.
+    #[serde(alias = "tls-key")]
+    pub tls_key: Option<PathBuf>,
+}
+
+/// A token that opens only some datasets: a `[node.readers.NAME]` section of the config file.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Reader {
+    /// The bearer token.
+    pub token: Token,
+    /// The names of the datasets. In a name, `*` stands for any text.
+    #[serde(deserialize_with = "one_or_many")]
+    pub datasets: Vec<String>,
+}
+
+impl Reader {
+    /// Creates a reader whose `token` opens `datasets`.
+    pub fn new(token: Token, datasets: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { token, datasets: datasets.into_iter().map(Into::into).collect() }
+    }
+
+    /// Returns true if the reader may read `dataset`.
+    pub fn may_read(&self, dataset: &str) -> bool {
+        self.datasets.iter().any(|pattern| WildMatch::new(pattern).matches(dataset))
+    }
 }
 
 impl Default for NodeConfig {
@@ -66,11 +109,56 @@ impl Default for NodeConfig {
             cache_dir: None,
             peers: Vec::new(),
             max_memory: None,
+            readers: BTreeMap::new(),
+            upstreams: Vec::new(),
+            ca: None,
+            tls_cert: None,
+            tls_key: None,
         }
     }
 }
 
 impl NodeConfig {
+    /// Returns true if a request needs a token, unless it is a probe.
+    #[doc(hidden)]
+    #[inline]
+    pub fn requires_token(&self) -> bool {
+        !self.tokens.is_empty() || !self.readers.is_empty()
+    }
+
+    /// Returns what this process uses in its requests to nodes.
+    #[doc(hidden)]
+    pub fn credentials(&self) -> Credentials {
+        Credentials { token: self.tokens.first().cloned(), ca: self.ca.clone() }
+    }
+
+    /// Returns the scheme of the node's own URLs.
+    #[doc(hidden)]
+    pub fn scheme(&self) -> &'static str {
+        if self.tls_cert.is_some() { "https" } else { "http" }
+    }
+
+    /// Fails if a reader's token is also another token, or if its datasets can match no name.
+    #[doc(hidden)]
+    pub fn check_readers(&self) -> Result<(), String> {
+        let mut tokens: Vec<_> = self.tokens.iter().collect();
+        for (name, reader) in &self.readers {
+            if tokens.contains(&&reader.token) {
+                return Err(format!("the reader {name:?} needs a token of its own"));
+            }
+            tokens.push(&reader.token);
+            let is_valid =
+                |pattern: &String| pattern.replace('*', "_").parse::<DatasetName>().is_ok();
+            if let Some(pattern) = reader.datasets.iter().find(|pattern| !is_valid(pattern)) {
+                return Err(format!(
+                    "the reader {name:?} has {pattern:?}, which is no dataset's name: \
+                     write a list, such as [\"prices\", \"rates-*\"]"
+                ));
+            }
+        }
+        Ok(())
+    }
+
     /// Returns `name`, or its default.
     pub(crate) fn node_name(&self) -> String {
         if let Some(name) = &self.name {
@@ -88,10 +176,11 @@ impl NodeConfig {
             return Some(url.clone());
         }
         let listen = self.listen?;
+        let scheme = self.scheme();
         let url = if listen.ip().is_unspecified() {
-            format!("http://{}:{}", hostname(), listen.port())
+            format!("{scheme}://{}:{}", hostname(), listen.port())
         } else {
-            format!("http://{listen}")
+            format!("{scheme}://{listen}")
         };
         url.parse().ok()
     }

@@ -59,6 +59,7 @@
 //! - `services`: what a node needs from outside the process.
 //! - `readiness`: decides when a node has enough data to take traffic.
 //! - `follow/`: learns of new versions, loads them, and reports what the node serves.
+//! - `upstream/`: other nodes as the source of versions, in place of Redis.
 //! - `memory/`: the versions in memory, with their pages and indexes. It does no I/O.
 //! - [`http`]: the server and its routes.
 //! - [`migration`]: an application's side of a migration.
@@ -78,10 +79,11 @@ mod services;
 #[cfg(test)]
 mod testing;
 mod typed;
+mod upstream;
 
 // Types from other crates are re-exported where this crate's API uses them.
 pub use bytesize::ByteSize;
-pub use config::NodeConfig;
+pub use config::{NodeConfig, Reader};
 pub use memory::{NoSuchIndex, Query, QueryError, Record, Snapshot};
 pub use node::{Node, Unserved};
 pub use running::Running;

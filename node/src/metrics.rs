@@ -109,7 +109,26 @@ impl Node {
         scrape.gauge("ready", "1 if /ready says so", self.is_ready().into());
 
         let is_reachable = self.state.store_reachable.load(Relaxed);
-        scrape.gauge("redis_reachable", "1 if the last poll reached Redis", is_reachable.into());
+        scrape.gauge(
+            "redis_reachable",
+            "1 if the last poll reached Redis, directly or through upstreams",
+            is_reachable.into(),
+        );
+
+        let upstreams = self.state.services.upstreams.as_ref();
+        let is_in_loop = upstreams.is_some_and(|upstreams| upstreams.is_in_loop());
+        scrape.gauge(
+            "upstream_loop",
+            "1 if the node's upstream follows the node",
+            is_in_loop.into(),
+        );
+        let live_followers =
+            self.follower_reports().iter().filter(|follower| follower.is_live()).count();
+        scrape.gauge(
+            "followers",
+            "Live nodes behind this one, at any depth",
+            live_followers as f64,
+        );
 
         let memory_bytes = self.state.page_pool.total_bytes();
         scrape.gauge("memory_bytes", "What pages and indexes take", memory_bytes as f64);

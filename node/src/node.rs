@@ -10,7 +10,7 @@ use arc_swap::ArcSwap;
 use futures_util::Stream;
 use snapsync_common::{
     DatasetName, Version,
-    format::{ClientReport, Manifest, Report, Segment, archive},
+    format::{ClientReport, Manifest, ReceivedReport, Report, Segment, archive},
     store::StoreClock,
 };
 use tokio::sync::{Notify, Semaphore, watch};
@@ -23,6 +23,7 @@ use crate::{
     memory::{DatasetMap, PagePool},
     metrics::Metrics,
     readiness,
+    upstream::protocol::Hop,
 };
 
 /// The most snapshots that a node loads at once. This bounds the replies that Redis must buffer.
@@ -41,6 +42,8 @@ pub(crate) struct NodeState {
     pub(crate) services: NodeServices,
     pub(crate) store_clock: StoreClock,
     pub(crate) name: String,
+    /// A random number that tells this process from others with the same name.
+    pub(crate) instance: u32,
     advertised_url: Option<Url>,
     pub(crate) metrics: Metrics,
     #[cfg(feature = "http")]
@@ -48,6 +51,8 @@ pub(crate) struct NodeState {
 
     /// The datasets that have a follower. Datasets are added, and never removed.
     pub(crate) datasets: ArcSwap<DatasetMap>,
+    /// Counts the switches of all datasets. Followers of this node wait for it to change.
+    pub(crate) switch_count: watch::Sender<u64>,
     /// Notified after `datasets` has grown.
     pub(crate) datasets_added: Notify,
     pub(crate) page_pool: Arc<PagePool>,
@@ -59,7 +64,7 @@ pub(crate) struct NodeState {
     pub(crate) poll_now: Notify,
     /// Makes the node send its report before the interval has passed.
     pub(crate) report_now: Notify,
-    /// Whether the last poll succeeded.
+    /// Whether the last poll reached the store, directly or through upstreams.
     pub(crate) store_reachable: AtomicBool,
 
     has_been_ready: watch::Sender<bool>,
@@ -91,7 +96,8 @@ impl Node {
     /// Creates a node. It has no data until it [runs](Self::run).
     #[doc(hidden)]
     pub fn new(config: NodeConfig, services: impl Into<NodeServices>) -> Self {
-        let services = services.into();
+        let hop = Hop { name: config.node_name(), instance: fastrand::u32(..) };
+        let services = services.into().with_upstreams(&config, &hop);
         let cache_dir = config.cache_dir.as_ref().map(|root| {
             let namespace = services.source.namespace();
             Arc::new(CacheDir::new(root.join(namespace.as_str())))
@@ -100,12 +106,14 @@ impl Node {
         let state = NodeState {
             store_clock: StoreClock::new(services.source.clone(), services.clock.clone()),
             services,
-            name: config.node_name(),
+            name: hop.name,
+            instance: hop.instance,
             advertised_url: config.advertised_url(),
             metrics: Metrics::new(),
             #[cfg(feature = "http")]
             http: Default::default(),
             datasets: ArcSwap::default(),
+            switch_count: watch::Sender::new(0),
             datasets_added: Notify::new(),
             page_pool: Arc::new(PagePool::new(config.max_memory)),
             cache_dir,
@@ -131,7 +139,7 @@ impl Node {
         tokio::join!(
             biased;
             follow::run(self, shutdown.clone()),
-            shutdown.run_until_cancelled(self.state.http.clean_up_regularly()),
+            shutdown.run_until_cancelled(crate::http::clean_up_regularly(self)),
         );
         #[cfg(not(feature = "http"))]
         follow::run(self, shutdown).await;
@@ -220,7 +228,7 @@ impl Node {
         Some(now.since(dataset.status.lock().source_checked))
     }
 
-    /// Returns the node's report, which says what it serves of each dataset. It lists no clients.
+    /// Returns the node's report, which says what it serves of each dataset. It lists no clients or followers.
     #[doc(hidden)]
     pub fn report(&self) -> Report {
         let datasets = self.state.datasets.load();
@@ -230,8 +238,8 @@ impl Node {
             name: self.state.name.clone(),
             address: self.state.advertised_url.clone(),
             follows_all: self.follows_all(),
-            datasets: dataset_reports,
-            clients: BTreeMap::new(),
+            datasets: Arc::new(dataset_reports),
+            ..Report::default()
         }
     }
 
@@ -241,6 +249,27 @@ impl Node {
         return self.state.http.client_reports();
         #[cfg(not(feature = "http"))]
         BTreeMap::new()
+    }
+
+    /// Returns the reports of the nodes that follow this one, at any depth.
+    pub(crate) fn follower_reports(&self) -> Vec<ReceivedReport> {
+        #[cfg(feature = "http")]
+        return self.state.http.follower_reports(&self.state.name);
+        #[cfg(not(feature = "http"))]
+        Vec::new()
+    }
+
+    /// Returns true if this node, or one between it and the store, cannot load the newest version.
+    #[cfg(feature = "http")]
+    pub(crate) fn is_stuck(&self, dataset: &crate::memory::Dataset) -> bool {
+        let has_failure = dataset.status.lock().failure.is_some();
+        let upstreams = self.state.services.upstreams.as_ref();
+        has_failure || upstreams.is_some_and(|upstreams| upstreams.is_stuck(&dataset.name))
+    }
+
+    /// Returns why new versions do not reach the node through its upstreams, if it has any.
+    pub(crate) fn upstream_problem(&self) -> Option<String> {
+        self.state.services.upstreams.as_ref()?.problem()
     }
 
     /// Returns the current version of `dataset` as an [`archive`], for another node or a collector.

@@ -5,7 +5,7 @@ use std::{ops::Deref, sync::Arc};
 use snapsync_common::{
     Namespace, Services,
     runtime::propagate_panic,
-    store::{InvalidUrl, RedisStore},
+    store::{InvalidUrl, RedisStore, RedisUrl},
 };
 use tokio::task::JoinHandle;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -35,6 +35,9 @@ impl Node {
 
     /// Does the same as [`connect`](Self::connect), with a namespace and settings of your choice.
     ///
+    /// If `config` has [`upstreams`](NodeConfig::upstreams), the node follows those. `url` is then
+    /// ignored, and may be empty.
+    ///
     /// ```
     /// # use snapsync_node::{Node, NodeConfig};
     /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -51,8 +54,9 @@ impl Node {
         namespace: Namespace,
         config: NodeConfig,
     ) -> Result<Running, InvalidUrl> {
-        let store = Arc::new(RedisStore::new(url.parse()?, namespace));
-        let services = Services::with_token(store, config.tokens.first().cloned());
+        let url = if config.upstreams.is_empty() { url.parse()? } else { RedisUrl::default() };
+        let store = Arc::new(RedisStore::new(url, namespace));
+        let services = Services::with_credentials(store, config.credentials());
         Ok(Self::new(config, services).spawn())
     }
 

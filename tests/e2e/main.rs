@@ -6,6 +6,7 @@
 //! - Operating: `commands`, `versions`, `status`, `status_page`, `metrics`.
 //! - Serving: `following`, `http_api`, `indexes`, `queries`, `tokens`, `overload`, `library`, `model`.
 //! - Faults: `redis_data_loss`, `publisher_failures`, `network_faults`, `start_without_redis`.
+//! - `relays`, `relay_access`: nodes that follow nodes, and the TLS and tokens between them.
 //! - `clients`: the conformance suite of the client libraries.
 //! - `redis_deployments`: ACLs, TLS, Sentinel and Cluster.
 //! - `upgrade`: what an earlier release stored.
@@ -33,6 +34,8 @@ mod publishers;
 mod queries;
 mod redis_data_loss;
 mod redis_deployments;
+mod relay_access;
+mod relays;
 mod rules;
 mod sources;
 mod sql_sources;

@@ -158,7 +158,10 @@ async fn new_rules_are_applied_to_unchanged_records_and_outlast_a_rollback() {
 async fn a_flag_cannot_drop_a_unique_index_that_the_config_gives() {
     let env = TestEnv::start(LAB).await;
     write_prices(&env, 0, 5);
-    env.write("c.toml", "[datasets.prices]\nsource.file = 'prices.csv'\nkey = 'id'\nunique = ['code']");
+    env.write(
+        "c.toml",
+        "[datasets.prices]\nsource.file = 'prices.csv'\nkey = 'id'\nunique = ['code']",
+    );
     env.run(COLLECT_ONCE).await.succeeds();
     env.run(&format!("{PUBLISH} --index price")).await.fails(2, "add --unique code");
     env.run(&format!("{PUBLISH} --index price --unique code")).await.succeeds();

@@ -1,5 +1,5 @@
-//! The soak test. It reads from three nodes and publishes steadily, while it kills and pauses every
-//! process and empties Redis.
+//! The soak test. It reads from five nodes, two of them behind relays, and publishes steadily, while
+//! it kills and pauses every process and empties Redis.
 
 use std::{cell::Cell, path::Path, time::Duration};
 
@@ -11,7 +11,9 @@ use tokio::time::{Instant, sleep};
 
 use crate::harness::{HttpResponse, Node, Process, Signal, TestEnv, free_port, wait_until};
 
-const NODES: usize = 3;
+const NODES: usize = 5;
+/// So many nodes follow Redis. Each later one has the two nodes before it as its upstreams.
+const DIRECT_NODES: usize = 3;
 const RECORDS: u64 = 20_000;
 /// A record contains the source's revision if its id is a multiple of this. Others never change.
 const CHANGING_ID_STEP: u64 = 100;
@@ -154,8 +156,14 @@ impl Soak {
 
     async fn start_node(&self, env: &TestEnv, index: usize) -> Node {
         let port = self.ports[index];
-        let peers = self.ports.map(|port| format!("--peer http://127.0.0.1:{port}")).join(" ");
-        let args = format!("node --listen 127.0.0.1:{port} --cache-dir cache{index} {peers}");
+        let (flag, ports) = if index < DIRECT_NODES {
+            ("--peer", &self.ports[..DIRECT_NODES])
+        } else {
+            ("--upstream", &self.ports[index - 2..index])
+        };
+        let others: String =
+            ports.iter().map(|port| format!(" {flag} http://127.0.0.1:{port}")).collect();
+        let args = format!("node --listen 127.0.0.1:{port} --cache-dir cache{index}{others}");
         Node::from_process(env.spawn(&args)).await.wait_until_ready().await
     }
 

@@ -58,6 +58,16 @@ pub(crate) struct Cli {
     #[arg(env = "SNAPSYNC_TOKEN", hide_env_values = true)]
     pub(crate) token: Vec<String>,
 
+    /// A PEM file with the only certificates to trust when reaching nodes over HTTPS
+    #[arg(
+        long,
+        global = true,
+        env = "SNAPSYNC_CA",
+        value_name = "FILE",
+        help_heading = "Common options"
+    )]
+    pub(crate) ca: Option<PathBuf>,
+
     /// The format of the logs
     #[arg(long, global = true, default_value = "text", value_name = "FORMAT")]
     #[arg(env = "SNAPSYNC_LOG_FORMAT", help_heading = "Common options")]
@@ -104,7 +114,7 @@ pub(crate) enum Command {
         once: bool,
     },
 
-    /// Follow datasets in Redis and serve them over HTTP
+    /// Follow datasets in Redis, or on other nodes, and serve them over HTTP
     #[command(after_help = "Example:\n  snapsync node --listen 0.0.0.0:8080 --dataset plans")]
     Node(NodeArgs),
 
@@ -275,6 +285,18 @@ pub(crate) struct NodeArgs {
     /// nodes
     #[arg(long, value_name = "URL", value_parser = parse_url)]
     pub(crate) peer: Vec<Url>,
+
+    /// A node to follow in place of Redis; repeat for more
+    #[arg(long, value_name = "URL", value_parser = parse_url)]
+    pub(crate) upstream: Vec<Url>,
+
+    /// Serve HTTPS with the certificate chain in this PEM file. A renewed one needs no restart
+    #[arg(long, value_name = "FILE")]
+    pub(crate) tls_cert: Option<PathBuf>,
+
+    /// The PEM file with that certificate's private key
+    #[arg(long, value_name = "FILE")]
+    pub(crate) tls_key: Option<PathBuf>,
 
     /// Refuse a version that would make the data in memory larger than this, such as 2GiB
     #[arg(long, value_name = "SIZE")]

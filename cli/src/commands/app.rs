@@ -37,8 +37,7 @@ impl App<'_> {
     }
 
     pub(super) fn services(&self, store: Arc<dyn Store>) -> Services {
-        let token_to_send = self.config.node.tokens.first().cloned();
-        Services::with_token(store, token_to_send)
+        Services::with_credentials(store, self.config.node.credentials())
     }
 
     pub(super) fn publish_context(&self, store: Arc<dyn Store>) -> PublishContext {

@@ -113,7 +113,7 @@ async fn load_sides(app: &App<'_>, args: &DiffArgs) -> Result<ComparedRecords, F
             Some(head) => Some(versions.load(head, None).await?),
             None => None,
         };
-        let reports = store.reports().await?;
+        let reports = store.trusted_reports().await?;
         let served = reports.iter().filter_map(|received| received.report.datasets.get(dataset));
         let known = held::known_versions(versions.history.manifests(), served);
         let stored = held::load(&*store, dataset).await?;

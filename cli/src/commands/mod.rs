@@ -37,7 +37,7 @@ use std::io::{Write, stdout};
 use clap::CommandFactory;
 use clap_complete::Shell;
 use snapsync_collector::{Author, Operation};
-use snapsync_common::Token;
+use snapsync_common::{Token, net::http::client_builder};
 use tokio_util::sync::CancellationToken;
 
 use self::app::App;
@@ -55,7 +55,8 @@ pub(crate) async fn run(
 ) -> Result<(), Failure> {
     // A script may pass a variable that is empty.
     let given = |text: &Option<String>| text.clone().filter(|text| !text.trim().is_empty());
-    let author = Author { by: given(&cli.by).or_else(|| Some(user_at_host())), why: given(&cli.why) };
+    let author =
+        Author { by: given(&cli.by).or_else(|| Some(user_at_host())), why: given(&cli.why) };
     let app = App { config: load_config(&cli)?, author, output, shutdown };
     match cli.command {
         Command::Up(args) => up::run(&app, args).await,
@@ -108,6 +109,11 @@ fn load_config(cli: &Cli) -> Result<Config, Failure> {
     if !cli.token.is_empty() {
         let tokens = cli.token.iter().cloned().map(Token::try_from);
         config.node.tokens = tokens.collect::<Result<_, _>>().map_err(Failure::input)?;
+    }
+    if let Some(ca) = cli.ca.as_ref().or(config.node.ca.as_ref()) {
+        // This reads the file now, so that a mistake does not show only when Redis has lost data.
+        drop(client_builder(Some(ca)).map_err(|cause| Failure::input(cause).context("--ca"))?);
+        config.node.ca = Some(ca.clone());
     }
     Ok(config)
 }

@@ -47,6 +47,11 @@ pub(super) fn node_config(app: &App<'_>, args: NodeArgs) -> NodeConfig {
     config.advertise = args.advertise.or(config.advertise);
     config.cache_dir = args.cache_dir.or(config.cache_dir);
     config.max_memory = args.max_memory.or(config.max_memory);
+    config.tls_cert = args.tls_cert.or(config.tls_cert);
+    config.tls_key = args.tls_key.or(config.tls_key);
+    if !args.upstream.is_empty() {
+        config.upstreams = args.upstream;
+    }
     if !args.peer.is_empty() {
         config.peers = args.peer;
     }
@@ -60,12 +65,16 @@ pub(super) fn node_config(app: &App<'_>, args: NodeArgs) -> NodeConfig {
 pub(super) struct NodeServer {
     pub(super) node: Node,
     pub(super) address: SocketAddr,
+    /// The address as a URL, with no slash at the end.
+    pub(super) url: String,
     listener: TcpListener,
 }
 
 impl NodeServer {
     /// Opens the socket and creates the node, but does not start it.
     pub(super) fn bind(mut config: NodeConfig, services: Services) -> Result<Self, Failure> {
+        config.check_readers().map_err(Failure::input)?;
+        http::check_certificate(&config).map_err(Failure::input)?;
         let requested = config.listen.unwrap_or((Ipv4Addr::LOCALHOST, DEFAULT_PORT).into());
         let listen_error = |error| {
             Failure::service(format!(
@@ -79,11 +88,15 @@ impl NodeServer {
         raise_open_file_limit();
         config.max_connections = config.max_connections.min(connections_within_file_limit());
 
-        tracing::info!("listening on http://{address}");
-        if !address.ip().is_loopback() && config.tokens.is_empty() {
-            tracing::warn!("anyone who can reach {address} can read every dataset: set --token");
+        let url = format!("{}://{address}", config.scheme());
+        tracing::info!("listening on {url}");
+        if !address.ip().is_loopback() && !config.requires_token() {
+            tracing::warn!(
+                "anyone who can reach {address} can read every dataset, \
+                 and can report as a follower, which publishers trust: set --token"
+            );
         }
-        Ok(Self { node: Node::new(config, services), address, listener })
+        Ok(Self { node: Node::new(config, services), address, url, listener })
     }
 
     /// Serves until `shutdown`. The node follows new versions until the last request is answered.

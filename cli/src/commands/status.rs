@@ -159,13 +159,17 @@ fn node_table(overview: &Overview) -> String {
     }
     let mut rows = Vec::new();
     for node in &overview.nodes {
+        let name = match &node.via {
+            Some(upstream) => format!("{} (via {upstream})", node.name),
+            None => node.name.clone(),
+        };
         if node.datasets.is_empty() {
             let state = node_state(node, None);
-            rows.push([node.name.clone(), "-".into(), "-".into(), "-".into(), state]);
+            rows.push([name.clone(), "-".into(), "-".into(), "-".into(), state]);
         }
         for (dataset, progress) in &node.datasets {
             rows.push([
-                node.name.clone(),
+                name.clone(),
                 dataset.to_string(),
                 progress.version.map_or("-".into(), |version| version.to_string()),
                 format_seconds(progress.lag_seconds),

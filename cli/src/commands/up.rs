@@ -35,13 +35,20 @@ pub(super) async fn run(app: &App<'_>, args: NodeArgs) -> Result<(), Failure> {
     app.require_datasets_or_streams()?;
     let store =
         if app.config.redis.is_some() { app.redis() } else { Arc::new(EmbeddedStore::default()) };
-    let server = NodeServer::bind(node_config(app, args), app.services(store.clone()))?;
+    let config = node_config(app, args);
+    if !config.upstreams.is_empty() {
+        return Err(Failure::input(
+            "`up` serves what it publishes, so it takes no upstream: use `snapsync node`",
+        ));
+    }
+    let server = NodeServer::bind(config, app.services(store.clone()))?;
     let node = server.node.clone();
     let address = server.address;
+    let base_url = server.url.clone();
 
     let serve = server.run(app.shutdown).map(Ok);
     let publish = run_publishers(app, store);
-    let example = print_example(app, &node, address);
+    let example = print_example(app, &node, address, &base_url);
     tokio::try_join!(serve, publish, example)?;
     Ok(())
 }
@@ -101,10 +108,15 @@ async fn run_streams_until_shutdown(
 }
 
 /// Prints a request for the user to try, as soon as the node has a record.
-async fn print_example(app: &App<'_>, node: &Node, address: SocketAddr) -> Result<(), Failure> {
+async fn print_example(
+    app: &App<'_>,
+    node: &Node,
+    address: SocketAddr,
+    base_url: &str,
+) -> Result<(), Failure> {
     let wait_for_record = async {
         loop {
-            if let Some(url) = example_url(&app.config, node, address) {
+            if let Some(url) = example_url(&app.config, node, base_url) {
                 return url;
             }
             sleep(FIRST_RECORD_POLL_INTERVAL).await;
@@ -113,22 +125,20 @@ async fn print_example(app: &App<'_>, node: &Node, address: SocketAddr) -> Resul
     let Some(url) = app.shutdown.run_until_cancelled(wait_for_record).await else {
         return Ok(());
     };
-    let needs_token = !app.config.node.tokens.is_empty();
+    let needs_token = app.config.node.requires_token();
     let header = if needs_token { "-H 'Authorization: Bearer TOKEN' " } else { "" };
     app.output.print(&json!({ "listen": address, "example": url }), || {
-        format!(
-            "\nServing, with a status page at http://{address}/. Try:\n\n  curl {header}{url}\n"
-        )
+        format!("\nServing, with a status page at {base_url}/. Try:\n\n  curl {header}{url}\n")
     })
 }
 
 /// Returns the URL of one record of a configured dataset, if the node has any.
-fn example_url(config: &Config, node: &Node, address: SocketAddr) -> Option<String> {
+fn example_url(config: &Config, node: &Node, base_url: &str) -> Option<String> {
     let mut datasets = config.datasets.keys().chain(config.streamed_datasets());
     datasets.find_map(|name| {
         let snapshot = node.snapshot(name.as_str()).ok()?;
         let key = snapshot.iter().next()?.key();
         let escaped_key = utf8_percent_encode(&key, ESCAPED_IN_KEYS);
-        Some(format!("http://{address}/v1/datasets/{name}/records/{escaped_key}"))
+        Some(format!("{base_url}/v1/datasets/{name}/records/{escaped_key}"))
     })
 }

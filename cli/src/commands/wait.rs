@@ -134,5 +134,5 @@ fn describe_lag(node: &Report, dataset: &DatasetName, version: Version) -> Optio
         (Some(current), None) => format!("at version {}", current.version),
         (None, None) => "has no version".into(),
     };
-    Some(format!("{} ({cause})", node.name))
+    Some(printable(&format!("{} ({cause})", node.name)))
 }

@@ -133,8 +133,9 @@ impl Config {
         if let Some(url) = self.redis.take() {
             self.redis = Some(url.relative_to(folder));
         }
-        if let Some(cache_dir) = &mut self.node.cache_dir {
-            *cache_dir = folder.join(&cache_dir);
+        let NodeConfig { cache_dir, ca, tls_cert, tls_key, .. } = &mut self.node;
+        for path in [cache_dir, ca, tls_cert, tls_key].into_iter().flatten() {
+            *path = folder.join(&path);
         }
         for (name, dataset) in &mut self.datasets {
             dataset.load_files(folder).map_err(|cause| format!("[datasets.{name}]: {cause}"))?;

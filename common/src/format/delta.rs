@@ -108,6 +108,15 @@ impl Delta {
     }
 }
 
+/// Merges the segments of consecutive deltas into the segments of one delta that leads to `version`.
+pub fn merge(segments: &[Segment], version: Version) -> Result<Vec<Segment>> {
+    let mut merged = Delta::default();
+    for change in Delta::decode(segments)?.changes()? {
+        merged.push(change.key, change.value);
+    }
+    merged.encode(version)
+}
+
 /// Merges the segments of consecutive deltas, and applies them to `base` in one step.
 ///
 /// Returns the new table, and the hashes of the keys that the deltas name.

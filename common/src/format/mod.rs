@@ -14,12 +14,13 @@
 //! - `json`: the [`Document`] trait, which encodes and decodes all of these.
 //! - `manifest`: a version's [`Manifest`], and a dataset's [`CatalogEntry`].
 //! - `settings`, `indexes`, `rules`: the parts of a manifest that carry over to the next version.
-//! - `report`: the [`Report`] that a node writes about itself.
+//! - `report`, `followers`: the [`Report`] that a node writes about itself, and those that it passes on.
 //!
 //! `fuzz` runs the decoders on arbitrary bytes, for tests.
 
 pub mod archive;
 pub mod delta;
+mod followers;
 #[cfg(any(test, feature = "testing"))]
 pub mod fuzz;
 mod indexes;
@@ -40,7 +41,9 @@ pub use manifest::{CatalogEntry, ChangeCounts, Manifest, Reason, SegmentStats};
 pub use pages::{
     Entry, NoCache, Page, PageCache, PageTable, RecordDiff, ScratchGuard, SymbolTable, ValueEncoder,
 };
-pub use report::{ClientReport, DatasetReport, Failure, Loading, Rejection, Report};
+pub use report::{
+    ClientReport, DatasetReport, Failure, Loading, ReceivedReport, Rejection, Report,
+};
 pub use rules::{CellType, Guard, Percent, Rules, Schema};
 pub use segment::{Segment, SegmentKind};
 pub use settings::{Controls, Mirror, Retention, Settings, UndoneChange};

@@ -1,12 +1,15 @@
 //! The report that each node writes, so that publishers and operators know what it serves.
 
-use std::{collections::BTreeMap, fmt, time::Duration};
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use super::{Controls, Document, settings::is_default};
+use super::{Controls, Document, followers, settings::is_default};
 use crate::{DatasetName, Timestamp, Version, VersionId};
+
+/// A node counts as running until this many report intervals have passed without a report.
+const MAX_MISSED_REPORTS: u32 = 5;
 
 /// What a node says about itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,11 +21,20 @@ pub struct Report {
     /// Whether the node also follows datasets that are created later.
     #[serde(default)]
     pub follows_all: bool,
-    /// The state of every dataset that the node follows.
-    pub datasets: BTreeMap<DatasetName, DatasetReport>,
+    /// The state of every dataset that the node follows. Followers in the same state share it.
+    pub datasets: Arc<BTreeMap<DatasetName, DatasetReport>>,
     /// The clients of the node's change feed that have given a name, by dataset.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub clients: BTreeMap<DatasetName, Vec<ClientReport>>,
+    /// The name of the upstream that received this report. A node that reports to the store has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub via: Option<String>,
+    /// Whether the report came with a reader's token. It is then only shown, and never acted on.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub restricted: bool,
+    /// The reports of the nodes behind this one, at any depth. They list no followers themselves.
+    #[serde(default, skip_serializing_if = "Vec::is_empty", with = "followers")]
+    pub followers: Vec<ReceivedReport>,
 }
 
 impl Document for Report {
@@ -32,6 +44,45 @@ impl Document for Report {
 impl Report {
     /// How often a node reports when nothing changes.
     pub const INTERVAL: Duration = Duration::from_secs(2);
+    /// The age at which the report of a node that has stopped reporting is deleted.
+    pub const MAX_AGE: Duration = Duration::from_secs(600);
+}
+
+/// A node's report and its age. The receiver's clock gives the age, so nodes' clocks do not matter.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ReceivedReport {
+    /// The time since the node sent it.
+    pub age: Duration,
+    /// The report.
+    pub report: Report,
+}
+
+impl ReceivedReport {
+    /// Returns whether the node has reported recently enough to count as running.
+    pub fn is_live(&self) -> bool {
+        self.age < MAX_MISSED_REPORTS * Report::INTERVAL
+    }
+
+    /// Returns `reports` together with those of their followers, sorted by name.
+    ///
+    /// A node that has moved to another upstream is listed by both, and its newer report counts. A
+    /// restricted report never takes the place of another kind.
+    pub fn flatten(reports: impl IntoIterator<Item = Self>) -> Vec<Self> {
+        let mut all = Vec::new();
+        for mut received in reports {
+            for follower in std::mem::take(&mut received.report.followers) {
+                all.push(Self { age: follower.age.saturating_add(received.age), ..follower });
+            }
+            all.push(received);
+        }
+        all.sort_by(|a, b| (a.identity(), a.age).cmp(&(b.identity(), b.age)));
+        all.dedup_by(|older, newer| older.identity() == newer.identity());
+        all
+    }
+
+    fn identity(&self) -> (&str, bool) {
+        (&self.report.name, self.report.restricted)
+    }
 }
 
 /// The state of one dataset on a node.

@@ -1,8 +1,8 @@
 //! The segment: a header with a checksum, and then a compressed body.
 
 use bincode::{BorrowDecode, Encode, config};
-use bytes::{Buf, BufMut, Bytes};
-use tokio_util::codec::LengthDelimitedCodec;
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use tokio_util::codec::{Decoder, LengthDelimitedCodec};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::{Error, Result, Version};
@@ -126,6 +126,23 @@ impl Segment {
             .num_skip(0)
             .max_frame_length(MAX_BODY_BYTES)
             .new_codec()
+    }
+
+    /// Joins `segments` into one message, which [`split`](Self::split) takes apart.
+    pub fn join(segments: &[Self]) -> Bytes {
+        let parts: Vec<&[u8]> = segments.iter().map(|segment| &segment.bytes[..]).collect();
+        parts.concat().into()
+    }
+
+    /// Splits `bytes` into segments, and verifies the checksum of each.
+    pub fn split(bytes: &[u8]) -> Result<Vec<Self>> {
+        let mut framing = Self::framing();
+        let mut rest = BytesMut::from(bytes);
+        let mut segments = Vec::new();
+        while let Some(frame) = framing.decode_eof(&mut rest).map_err(Error::corrupt)? {
+            segments.push(Self::parse(frame.freeze())?);
+        }
+        Ok(segments)
     }
 
     /// Decompresses the body.

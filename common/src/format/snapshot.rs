@@ -1,6 +1,7 @@
 //! A snapshot is all records of a version: a descriptor segment, and then segments of pages.
 
 use std::{
+    fmt,
     ops::Range,
     pin::pin,
     sync::{
@@ -14,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
 use super::{
-    Document, Page, Segment, SegmentKind, SymbolTable, ValueEncoder,
+    Document, Page, Segment, SegmentKind, SegmentStats, SymbolTable, ValueEncoder,
     segment::{items, push_item},
 };
 use crate::{Digest, Error, KeyHash, PageCache, PageTable, Result, Version, runtime::offload};
@@ -43,21 +44,14 @@ impl Document for SnapshotHeader {
 
 /// Encodes `table` as the snapshot of `version`. It works a few segments ahead of the consumer.
 pub fn write(table: &PageTable, version: Version) -> impl Stream<Item = Result<Segment>> + use<> {
-    let descriptor = SnapshotHeader { page_bits: table.bits(), symbols: table.symbols().to_hex() };
-    let descriptor_segment =
-        Segment::encode(SegmentKind::Snapshot, version, 0, descriptor.encode().as_bytes());
-
-    let encoder = ValueEncoder::new(table.symbols().clone());
-    let writer = Arc::new(SegmentWriter { table: table.clone(), encoder, version });
-    let ranges = split_into_segments(table);
-    let largest_bytes = ranges.iter().map(|range| range.bytes).max().unwrap_or(0);
+    let writer = Arc::new(SnapshotWriter::new(table, version));
+    let table = table.clone();
+    let largest_bytes = writer.ranges.iter().map(|range| range.bytes).max().unwrap_or(0);
     let in_flight = MAX_SEGMENTS_IN_FLIGHT / segment_weight(largest_bytes);
-    let positioned_ranges = ranges.into_iter().zip(1..);
-    let page_segments = stream::iter(positioned_ranges).map(move |(range, position)| {
-        let writer = writer.clone();
-        offload(range.bytes, move || writer.encode(range, position))
-    });
-    stream::once(ready(descriptor_segment)).chain(page_segments.buffered(in_flight))
+    let positions = stream::iter(0..writer.estimated_stats().segments);
+    positions
+        .map(move |position| writer.clone().encode(table.clone(), position))
+        .buffered(in_flight)
 }
 
 /// Returns for how many segments of the usual size a body of `bytes` counts. A page is never split,
@@ -66,18 +60,51 @@ fn segment_weight(bytes: usize) -> usize {
     (bytes / Segment::TARGET_BODY_BYTES).clamp(1, MAX_SEGMENTS_IN_FLIGHT)
 }
 
-/// Encodes the page segments of one snapshot. Several threads share it.
-struct SegmentWriter {
-    table: PageTable,
+/// Encodes the segments of one snapshot, in any order. It does not keep the table in memory.
+pub struct SnapshotWriter {
+    /// The pages of each segment, from position 1 on.
+    ranges: Vec<PageRange>,
     encoder: ValueEncoder,
     version: Version,
 }
 
-impl SegmentWriter {
-    fn encode(&self, range: PageRange, position: u32) -> Result<Segment> {
+impl fmt::Debug for SnapshotWriter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("SnapshotWriter").field(&self.version).finish()
+    }
+}
+
+impl SnapshotWriter {
+    /// Divides `table` into the segments of the snapshot of `version`.
+    pub fn new(table: &PageTable, version: Version) -> Self {
+        let encoder = ValueEncoder::new(table.symbols().clone());
+        Self { ranges: split_into_segments(table), encoder, version }
+    }
+
+    /// Returns the number of segments, and their size before compression.
+    pub fn estimated_stats(&self) -> SegmentStats {
+        let bytes = self.ranges.iter().map(|range| range.bytes as u64).sum();
+        SegmentStats { segments: self.ranges.len() as u32 + 1, bytes }
+    }
+
+    /// Encodes the segment at `position`. `table` must be the one that this writer was made for.
+    pub async fn encode(self: Arc<Self>, table: PageTable, position: u32) -> Result<Segment> {
+        let Some(range_index) = (position as usize).checked_sub(1) else {
+            let descriptor =
+                SnapshotHeader { page_bits: table.bits(), symbols: table.symbols().to_hex() };
+            let body = descriptor.encode();
+            return Segment::encode(SegmentKind::Snapshot, self.version, 0, body.as_bytes());
+        };
+        let Some(range) = self.ranges.get(range_index).cloned() else {
+            return Err(Error::corrupt(format_args!("a snapshot has no segment {position}")));
+        };
+        offload(range.bytes, move || self.encode_pages(&table, range, position)).await
+    }
+
+    fn encode_pages(&self, table: &PageTable, range: PageRange, position: u32) -> Result<Segment> {
         let mut body = Vec::with_capacity(range.bytes + PAGE_OVERHEAD_BYTES * range.indexes.len());
         for index in range.indexes {
-            let Some(page) = self.table.page(index) else { continue };
+            let Some(page) = table.page(index) else { continue };
             let bytes = page.encode(&self.encoder);
             let item: StoredPage<'_> = (index as u32, page.digest().0, &bytes);
             push_item(&mut body, item);
@@ -87,6 +114,7 @@ impl SegmentWriter {
 }
 
 /// The pages that go into one segment.
+#[derive(Clone)]
 struct PageRange {
     indexes: Range<usize>,
     /// The total size of the pages.

@@ -1,32 +1,18 @@
 //! Direct requests to nodes, which may still have the versions that Redis has lost.
 
-use std::{
-    cmp::Reverse,
-    fmt::Debug,
-    io,
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{cmp::Reverse, fmt::Debug, sync::Arc};
 
 use async_trait::async_trait;
-use futures_util::{StreamExt, TryStreamExt, future::join_all, stream::BoxStream};
-use reqwest::{Client, Method, Response};
-use tokio::{net::lookup_host, time::timeout};
-use tokio_util::io::StreamReader;
+use bytes::Bytes;
+use futures_util::stream::BoxStream;
 use url::Url;
 
+pub use super::http_peers::{Credentials, HttpPeers};
 use crate::{
-    DatasetName, Error, LoadedVersion, Namespace, PageCache, Result, Token, VersionId,
-    format::{Document, Report, Segment, archive},
-    net::http::{client_builder, describe_error, redacted},
+    DatasetName, Error, LoadedVersion, PageCache, Result, VersionId,
+    format::{Report, Segment, archive},
 };
 
-/// The timeout for resolving a node's name, for connecting, and for each read of a response.
-const PEER_TIMEOUT: Duration = Duration::from_secs(3);
-/// How long a node may take to begin its report. A starting node waits this long for a frozen peer.
-const REPORT_TIMEOUT: Duration = Duration::from_millis(1500);
-/// The most addresses of one host name that are asked for their reports.
-const MAX_ADDRESSES_PER_HOST: usize = 32;
 /// The most nodes that are tried for one version, before an older version is tried.
 const MAX_ATTEMPTS_PER_VERSION: usize = 3;
 
@@ -47,6 +33,9 @@ pub trait Peers: Debug + Send + Sync {
         node: &Url,
         dataset: &DatasetName,
     ) -> Result<BoxStream<'static, Result<Segment>>>;
+
+    /// Sends a follower's request to its upstream, and returns the answer. The node crate defines both.
+    async fn ask_upstream(&self, node: &Url, request: Vec<u8>) -> Result<Bytes>;
 }
 
 /// Fetches the newest version of `dataset` that `is_wanted` accepts, from the nodes in `reports`.
@@ -112,108 +101,4 @@ async fn fetch_version(
     let segments = peers.archive(node, dataset).await?;
     let archive = archive::read(segments, cache).await?;
     Ok(archive.version)
-}
-
-/// The implementation of [`Peers`] that reaches real nodes over HTTP.
-#[derive(Debug)]
-pub struct HttpPeers {
-    /// The namespace is part of the peer routes, so that data is never copied from a node of
-    /// another installation by mistake.
-    namespace: Namespace,
-    token: Option<Token>,
-    /// The client is built on first use, because reading the system's certificates is slow.
-    client: OnceLock<Result<Client>>,
-}
-
-impl HttpPeers {
-    /// Creates a client for the nodes of `namespace`.
-    pub fn new(namespace: Namespace, token: Option<Token>) -> Self {
-        Self { namespace, token, client: OnceLock::new() }
-    }
-
-    /// Sends a request to a node. A response with an error status is an error.
-    ///
-    /// `route` is appended to the path of `node`, because a node may be mounted under a prefix.
-    async fn request(&self, method: Method, node: &Url, route: &str) -> Result<Response> {
-        let client = self.client.get_or_init(build_client).as_ref().map_err(Error::clone)?;
-        let mut url = node.clone();
-        url.set_path(&format!("{}/v1/{route}", node.path().trim_end_matches('/')));
-        let mut request = client.request(method, url);
-        if let Some(token) = &self.token {
-            request = request.bearer_auth(token.reveal());
-        }
-        let response = request.send().await.and_then(Response::error_for_status);
-        response.map_err(|error| unavailable(node, describe_error(error)))
-    }
-
-    async fn report(&self, node: Url) -> Result<Report> {
-        let route = format!("peer/{}/report", self.namespace);
-        let response =
-            timeout(REPORT_TIMEOUT, self.request(Method::GET, &node, &route)).await.map_err(
-                |_| unavailable(&node, format_args!("no answer in {REPORT_TIMEOUT:?}")),
-            )??;
-        let body =
-            response.bytes().await.map_err(|error| unavailable(&node, describe_error(error)))?;
-        let report = Report::decode(&body)?;
-        Ok(Report { address: Some(node), ..report })
-    }
-}
-
-#[async_trait]
-impl Peers for HttpPeers {
-    async fn notify(&self, node: &Url) -> Result<()> {
-        self.request(Method::POST, node, "notify").await.map(drop)
-    }
-
-    async fn reports(&self, url: &Url) -> Vec<Result<Report>> {
-        match resolve(url).await {
-            Ok(nodes) => join_all(nodes.into_iter().map(|node| self.report(node))).await,
-            Err(error) => vec![Err(unavailable(url, error))],
-        }
-    }
-
-    async fn archive(
-        &self,
-        node: &Url,
-        dataset: &DatasetName,
-    ) -> Result<BoxStream<'static, Result<Segment>>> {
-        let route = format!("peer/{}/copies/{dataset}", self.namespace);
-        let body = self.request(Method::GET, node, &route).await?.bytes_stream();
-        let bytes =
-            StreamReader::new(body.map_err(|error| io::Error::other(describe_error(error))));
-        Ok(archive::segments(bytes).boxed())
-    }
-}
-
-fn build_client() -> Result<Client> {
-    client_builder(None)
-        .map_err(Error::Unavailable)?
-        .no_proxy()
-        .connect_timeout(PEER_TIMEOUT)
-        .read_timeout(PEER_TIMEOUT)
-        .build()
-        .map_err(|error| Error::Unavailable(describe_error(error)))
-}
-
-/// Returns one URL for each IP address of the host in `url`.
-///
-/// An `https` URL is returned unchanged, because the certificate is valid only for the host name.
-async fn resolve(url: &Url) -> io::Result<Vec<Url>> {
-    let domain = match url.domain() {
-        Some(domain) if url.scheme() == "http" => domain,
-        _ => return Ok(vec![url.clone()]),
-    };
-    let addresses = timeout(PEER_TIMEOUT, lookup_host((domain, 0))).await??;
-    let mut nodes = Vec::new();
-    for address in addresses {
-        let mut node = url.clone();
-        if node.set_ip_host(address.ip()).is_ok() {
-            nodes.push(node);
-        }
-    }
-    Ok(fastrand::choose_multiple(nodes, MAX_ADDRESSES_PER_HOST))
-}
-
-fn unavailable(node: &Url, cause: impl std::fmt::Display) -> Error {
-    Error::Unavailable(format!("node {}: {cause}", redacted(node)))
 }

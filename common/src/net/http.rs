@@ -31,6 +31,9 @@ pub fn client_builder(ca: Option<&Path>) -> Result<ClientBuilder, String> {
     let Some(path) = ca else { return Ok(builder) };
     let pem = std::fs::read(path).map_err(|error| format!("{}: {error}", path.display()))?;
     let certificates = Certificate::from_pem_bundle(&pem).map_err(describe_error)?;
+    if certificates.is_empty() {
+        return Err(format!("{} has no certificate in PEM form", path.display()));
+    }
     Ok(builder.tls_certs_only(certificates))
 }
 

@@ -23,7 +23,7 @@ mod seed;
 mod state_table;
 mod traits;
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
 #[cfg(feature = "testing")]
 pub use self::embedded::faults::Dump;
@@ -37,13 +37,8 @@ pub use self::{
     state_table::{StateEntry, StateTable},
     traits::{LeaseStore, NodeRegistry, StateStore, Store, VersionSource, VersionStore},
 };
-use crate::{
-    DatasetName, Version,
-    format::{CatalogEntry, Report},
-};
-
-/// A node counts as running until this many report intervals have passed without a report.
-const MAX_MISSED_REPORTS: u32 = 5;
+pub use crate::format::ReceivedReport;
+use crate::{DatasetName, Version, format::CatalogEntry};
 
 /// The datasets of a namespace, each with the last check of its source.
 pub type Catalog = BTreeMap<DatasetName, CatalogEntry>;
@@ -72,22 +67,6 @@ pub enum Notice {
     Published(DatasetName),
     /// Asks every node to write its report now.
     ReportRequest,
-}
-
-/// A node's report and its age. The store's clock gives the age, so nodes' clocks do not matter.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ReceivedReport {
-    /// The time since the node sent it.
-    pub age: Duration,
-    /// The report.
-    pub report: Report,
-}
-
-impl ReceivedReport {
-    /// Returns whether the node has reported recently enough to count as running.
-    pub fn is_live(&self) -> bool {
-        self.age < MAX_MISSED_REPORTS * Report::INTERVAL
-    }
 }
 
 /// Returns the error for a commit whose lease is valid, but whose segments are not all stored.

@@ -126,8 +126,15 @@ pub trait NodeRegistry: Debug + Send + Sync {
     /// Removes a node's report.
     async fn delete_report(&self, node: &str) -> Result<()>;
 
-    /// Returns the last report of every node, sorted by name.
+    /// Returns the last report of every node, including those behind relays, sorted by name.
     async fn reports(&self) -> Result<Vec<ReceivedReport>>;
+
+    /// Returns the reports that a decision may rest on, which are all but the restricted ones.
+    async fn trusted_reports(&self) -> Result<Vec<ReceivedReport>> {
+        let mut reports = self.reports().await?;
+        reports.retain(|received| !received.report.restricted);
+        Ok(reports)
+    }
 
     /// Returns a lower bound on how long the server has been running.
     async fn uptime(&self) -> Result<Duration>;

@@ -1,5 +1,5 @@
 //! Keeps the datasets in memory up to date. Everything here reads versions through the
-//! `VersionSource` trait, which this module calls the store.
+//! `VersionSource` trait, which this module calls the store. It may also be other nodes.
 //!
 //! - `watcher`: polls the catalog, listens for notices, and starts and wakes the followers.
 //! - `follower/`: loads the next version of one dataset, and switches to it.

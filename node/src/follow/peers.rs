@@ -94,7 +94,8 @@ impl PeerDiscovery {
         let (configured, registered) =
             tokio::join!(biased; self.ask_configured_peers(node), ask_registered_nodes(node));
         let peers: Vec<_> = configured.into_iter().chain(registered).collect();
-        self.newest_versions.send_replace(Some(newest_versions(&peers)));
+        let running = peers.iter().filter(|peer| peer.is_running).map(|peer| &peer.report);
+        self.newest_versions.send_replace(Some(newest_versions(running)));
         peers.into_iter().map(|peer| peer.report).collect()
     }
 
@@ -116,18 +117,29 @@ impl PeerDiscovery {
     }
 }
 
-/// Returns the reports of the other nodes in the registry, or none if that cannot be read.
+/// Returns the reports of the other nodes in the registry, and those of this node's followers.
 ///
 /// The registry may come from an old dump, so some of the nodes are asked directly.
 async fn ask_registered_nodes(node: &Node) -> Vec<PeerReport> {
     let Some(registry) = &node.state.services.registry else { return Vec::new() };
-    let mut stored = registry.reports().await.unwrap_or_default();
+    let mut stored = registry.trusted_reports().await.unwrap_or_default();
+    stored
+        .extend(node.follower_reports().into_iter().filter(|follower| !follower.report.restricted));
+    let mut stored = ReceivedReport::flatten(stored);
     let read_at = Instant::now();
     stored.retain(|received| received.report.name != node.state.name);
     // Silent nodes are normally dead. If all are silent, the registry itself may be old.
     if stored.iter().any(ReceivedReport::is_live) {
         stored.retain(ReceivedReport::is_live);
     }
+    // A node behind a relay is often in another network, so it is asked only if it has something more.
+    let direct =
+        stored.iter().map(|received| &received.report).filter(|report| report.via.is_none());
+    let on_direct_nodes = newest_versions(direct.chain([&node.report()]));
+    stored.retain(|ReceivedReport { report, .. }| {
+        let is_ahead = |(name, version)| on_direct_nodes.get(&name) < Some(&version);
+        report.via.is_none() || newest_versions([report]).into_iter().any(is_ahead)
+    });
     stored.sort_by_key(|received| (received.report.address.is_none(), received.age));
 
     let asked = stored.iter().take(MAX_REGISTERED_NODES_ASKED);
@@ -153,11 +165,12 @@ async fn ask_registered_nodes(node: &Node) -> Vec<PeerReport> {
     peers
 }
 
-/// Returns the newest version of each dataset that a running peer serves.
-fn newest_versions(peers: &[PeerReport]) -> BTreeMap<DatasetName, Version> {
+/// Returns the newest version of each dataset in `reports`.
+fn newest_versions<'a>(
+    reports: impl IntoIterator<Item = &'a Report>,
+) -> BTreeMap<DatasetName, Version> {
     let mut newest = BTreeMap::new();
-    let running = peers.iter().filter(|peer| peer.is_running);
-    for (name, dataset) in running.flat_map(|peer| &peer.report.datasets) {
+    for (name, dataset) in reports.into_iter().flat_map(|report| report.datasets.iter()) {
         if let Some(serving) = dataset.serving {
             let version = newest.entry(name.clone()).or_default();
             *version = serving.version.max(*version);

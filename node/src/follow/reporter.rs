@@ -9,8 +9,10 @@ use crate::Node;
 
 /// The shortest time between two reports, however fast new versions arrive.
 const MIN_REPORT_INTERVAL: Duration = Duration::from_millis(20);
-/// What each listed client adds to that time, so that long reports are sent less often.
-const INTERVAL_PER_CLIENT: Duration = Duration::from_micros(50);
+/// What each listed client or follower adds to that time, so that long reports are sent less often.
+const INTERVAL_PER_ENTRY: Duration = Duration::from_micros(100);
+/// The most that this time can become. A publisher waits only a second for a report that it asks for.
+const MAX_REPORT_DELAY: Duration = Duration::from_millis(600);
 /// The wait before a failed report is sent again. It is short, because publishers wait only
 /// briefly for reports after the store has restarted.
 const RETRY_DELAY: Duration = Duration::from_millis(200);
@@ -22,7 +24,11 @@ pub(super) async fn run(node: &Node) {
     let Some(registry) = &node.state.services.registry else { return };
     let mut is_on_replica = false;
     loop {
-        let report = Report { clients: node.client_reports(), ..node.report() };
+        let report = Report {
+            clients: node.client_reports(),
+            followers: node.follower_reports(),
+            ..node.report()
+        };
         let interval = match registry.put_report(&report).await {
             Ok(()) => {
                 if is_on_replica {
@@ -46,8 +52,10 @@ pub(super) async fn run(node: &Node) {
 }
 
 fn min_interval_after(report: &Report) -> Duration {
-    let client_count: usize = report.clients.values().map(Vec::len).sum();
-    MIN_REPORT_INTERVAL + INTERVAL_PER_CLIENT * client_count as u32
+    let client_count = |report: &Report| report.clients.values().map(Vec::len).sum::<usize>();
+    let of_followers = report.followers.iter().map(|follower| 1 + client_count(&follower.report));
+    let entries = client_count(report) + of_followers.sum::<usize>();
+    MAX_REPORT_DELAY.min(MIN_REPORT_INTERVAL + INTERVAL_PER_ENTRY * entries as u32)
 }
 
 pub(super) async fn delete_report(node: &Node) {

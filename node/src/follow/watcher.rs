@@ -42,7 +42,9 @@ pub(super) async fn poll(node: &Node) {
             node.state.services.source.catalog(),
         );
         let catalog = catalog.ok();
-        node.state.store_reachable.store(catalog.is_some(), Relaxed);
+        // An upstream may have a catalog although it is cut off itself.
+        let is_reachable = catalog.is_some() && node.upstream_problem().is_none();
+        node.state.store_reachable.store(is_reachable, Relaxed);
 
         let mut names = catalog.as_ref().map(published_datasets).unwrap_or_default();
         if node.follows_all() && (round == 0 || !node.is_ready()) {

@@ -1,5 +1,7 @@
 //! The error responses of all routes.
 
+use std::fmt;
+
 use axum::{
     Json,
     http::{StatusCode, header::RETRY_AFTER},
@@ -50,6 +52,15 @@ impl ApiError {
         Self::new(StatusCode::UNAUTHORIZED, "unauthorized", message)
     }
 
+    pub(super) fn forbidden(message: &str) -> Self {
+        Self::new(StatusCode::FORBIDDEN, "forbidden", message)
+    }
+
+    /// Returns the error for a request that only the store could answer.
+    pub(super) fn no_redis(cause: impl ToString) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "no_redis", cause.to_string())
+    }
+
     pub(super) fn too_large(message: impl Into<String>) -> Self {
         Self::new(StatusCode::PAYLOAD_TOO_LARGE, "too_large", message)
     }
@@ -87,11 +98,20 @@ impl ApiError {
         {
             message += &format!(" ({})", failure.message);
         }
-        message += &format!("; this node holds [{}]", served.join(", "));
-        if served.len() == MAX_LISTED_DATASETS {
-            message += ", and those under /version";
+        // A reader must not learn the names of other datasets.
+        if node.state.config.readers.is_empty() {
+            message += &format!("; this node holds [{}]", served.join(", "));
+            if served.len() == MAX_LISTED_DATASETS {
+                message += ", and those under /version";
+            }
         }
         Self::new(status, code, message)
+    }
+}
+
+impl fmt::Display for ApiError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.error.message)
     }
 }
 

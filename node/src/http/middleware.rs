@@ -1,22 +1,19 @@
 //! The middleware around every route. It checks the request's token, and counts the response.
 
 use axum::{
-    extract::{MatchedPath, Request, State},
-    http::{
-        HeaderMap, HeaderValue, StatusCode,
-        header::{AUTHORIZATION, WWW_AUTHENTICATE},
-    },
+    extract::{MatchedPath, RawPathParams, Request, State, rejection::RawPathParamsRejection},
+    http::{StatusCode, header::WWW_AUTHENTICATE},
     middleware::Next,
     response::{IntoResponse, Response},
 };
-use snapsync_common::{Token, net::metrics::Counter};
+use snapsync_common::net::metrics::Counter;
 
-use super::{ApiError, routes::status};
+use super::{ApiError, access::Access, routes::status};
 use crate::Node;
 
 /// The `route` label in the metrics, by the end of the route's pattern. The start of a pattern is
 /// not known, because the router may be mounted under a prefix.
-const ROUTE_LABELS: [(&str, &str); 18] = [
+const ROUTE_LABELS: [(&str, &str); 19] = [
     ("/{*key}", "record"),
     ("/records", "list"),
     ("/lookup", "lookup"),
@@ -29,6 +26,7 @@ const ROUTE_LABELS: [(&str, &str); 18] = [
     ("/v1/notify", "notify"),
     ("/report", "peer"),
     ("/copies/{dataset}", "peer"),
+    ("/follow", "follow"),
     ("/{application}", "migration"),
     ("/version", "version"),
     ("/health", "health"),
@@ -40,31 +38,46 @@ const ROUTE_LABELS: [(&str, &str); 18] = [
 pub(super) async fn authorize_and_count(
     State(node): State<Node>,
     path: MatchedPath,
+    params: Result<RawPathParams, RawPathParamsRejection>,
     request: Request,
     next: Next,
 ) -> Response {
     let route = route_label(path.as_str());
-    let is_public = matches!(route, "health" | "ready");
-    let response = if is_public || is_authorized(&node, request.headers()) {
-        next.run(request).await
-    } else {
-        // A browser cannot send the token when it opens the status page. So the page, which
-        // contains no data, is sent with the 401, and asks the user for the token.
-        let body = match route {
-            "page" => status::page().await,
-            _ => ApiError::unauthorized().into_response(),
-        };
-        (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], body).into_response()
+    let response = match Access::of(&node.state.config, request.headers()) {
+        _ if matches!(route, "health" | "ready") => next.run(request).await,
+        Some(access) => match check_route(access, route, params.ok()) {
+            Ok(()) => next.run(request).await,
+            Err(error) => error.into_response(),
+        },
+        None => {
+            // A browser cannot send the token when it opens the status page. So the page, which
+            // contains no data, is sent with the 401, and asks the user for the token.
+            let body = match route {
+                "page" => status::page().await,
+                _ => ApiError::unauthorized().into_response(),
+            };
+            (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], body).into_response()
+        }
     };
     request_counter(&node, route, response.status()).inc();
     response
 }
 
-#[inline]
-pub(super) fn is_authorized(node: &Node, headers: &HeaderMap) -> bool {
-    let tokens = &node.state.config.tokens;
-    tokens.is_empty()
-        || Token::authorize(tokens, headers.get(AUTHORIZATION).map(HeaderValue::as_bytes))
+/// Fails unless `access` opens the route. One that names no dataset is about the whole fleet.
+fn check_route(
+    access: Access<'_>,
+    route: &str,
+    params: Option<RawPathParams>,
+) -> Result<(), ApiError> {
+    // The route for followers checks each request itself.
+    if matches!(route, "follow" | "openapi") {
+        return Ok(());
+    }
+    let datasets = params.iter().flatten().filter(|(name, _)| *name == "dataset");
+    match datasets.last() {
+        Some((_, dataset)) if route != "peer" => access.require_dataset(dataset),
+        _ => access.require_full(),
+    }
 }
 
 pub(super) fn request_counter(node: &Node, route: &str, status: StatusCode) -> Counter {

@@ -2,28 +2,35 @@
 
 // - `server`: accepts and limits connections, and answers plain reads without the router.
 // - `socket`: detects clients that have stalled.
-// - `middleware`: checks the token, and counts requests.
+// - `tls`: the certificate for HTTPS.
+// - `middleware`, `access`: check the token, and count requests.
 // - `params`: reads a request's parameters, and waits for `min_version`.
 // - `routes/`: the handlers.
 // - `feed/`: encodes the change feed's answers, and lists its clients.
+// - `relay/`: answers the nodes that follow this one.
+// - `fleet`: reads the data of the status page.
 // - `cursor`: a client's position in a listing or in the change feed.
 // - `response`, `error`: build the responses.
 // - `budget`: limits the memory of large requests.
 // - `openapi`: `/openapi.json`.
 // - `page/`: the status page.
+mod access;
 mod budget;
 mod cursor;
 mod error;
 mod feed;
+mod fleet;
 mod middleware;
 mod openapi;
 mod params;
+mod relay;
 mod response;
 mod routes;
 mod server;
 mod socket;
 #[cfg(test)]
 mod tests;
+mod tls;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -34,17 +41,21 @@ use axum::{
     routing::{delete, get, post},
 };
 use snapsync_common::{
-    DatasetName, Result, format::ClientReport, overview::Overview, runtime::SingleFlightCache,
+    DatasetName, Result,
+    format::{ClientReport, ReceivedReport},
+    overview::Overview,
+    runtime::SingleFlightCache,
 };
 use tokio::sync::Semaphore;
 
-pub use self::server::serve;
 use self::{
     budget::MemoryBudget,
     error::ApiError,
     feed::{ChunkCache, ClientRegistry},
+    relay::RelayState,
     routes::{changes, listing, migration, peer, probes, records, status, watch},
 };
+pub use self::{server::serve, tls::check_certificate};
 use crate::Node;
 
 /// The most keys in one lookup, and the most records in one page of a listing.
@@ -53,7 +64,7 @@ const MAX_RECORDS_PER_REQUEST: usize = 10_000;
 const MAX_WAITING_REQUESTS: usize = 1024;
 /// The most archives that a node sends to other nodes at the same time.
 const MAX_CONCURRENT_COPIES: usize = 4;
-/// How often the change feed's expired chunks and silent clients are removed.
+/// How often expired chunks, silent clients and the like are removed.
 const CLEAN_UP_INTERVAL: Duration = Duration::from_secs(2);
 
 /// The state that the routes of one node share.
@@ -68,6 +79,7 @@ pub(crate) struct HttpState {
     overview: SingleFlightCache<Result<Arc<Overview>>>,
     feed_cache: ChunkCache,
     clients: ClientRegistry,
+    relay: RelayState,
 }
 
 impl Default for HttpState {
@@ -79,6 +91,7 @@ impl Default for HttpState {
             overview: SingleFlightCache::default(),
             feed_cache: ChunkCache::default(),
             clients: ClientRegistry::default(),
+            relay: RelayState::default(),
         }
     }
 }
@@ -88,13 +101,19 @@ impl HttpState {
         self.clients.reports()
     }
 
-    /// Frees what the change feed no longer needs. This never returns.
-    pub(crate) async fn clean_up_regularly(&self) {
-        loop {
-            tokio::time::sleep(CLEAN_UP_INTERVAL).await;
-            self.clients.remove_silent();
-            self.feed_cache.free_expired().await;
-        }
+    pub(crate) fn follower_reports(&self, own_name: &str) -> Vec<ReceivedReport> {
+        self.relay.followers.reports(own_name)
+    }
+}
+
+/// Frees what clients and followers no longer need. This never returns.
+pub(crate) async fn clean_up_regularly(node: &Node) {
+    let state = &node.state.http;
+    loop {
+        tokio::time::sleep(CLEAN_UP_INTERVAL).await;
+        state.clients.remove_silent();
+        state.feed_cache.free_expired().await;
+        relay::clean_up(node).await;
     }
 }
 
@@ -134,6 +153,7 @@ pub fn router<S>(node: &Node) -> Router<S> {
         .route("/v1/notify", post(probes::notify))
         .route("/v1/peer/{namespace}/report", get(peer::report))
         .route("/v1/peer/{namespace}/copies/{dataset}", get(peer::copy))
+        .route("/v1/peer/{namespace}/follow", post(peer::follow))
         .route("/version", get(probes::version))
         .route("/health", get(probes::health))
         .route("/ready", get(probes::ready))

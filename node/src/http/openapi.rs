@@ -19,9 +19,10 @@ use super::{
 };
 
 /// The error statuses that are listed for every route. The manual lists their error codes.
-const ERROR_RESPONSES: [(&str, &str); 6] = [
+const ERROR_RESPONSES: [(&str, &str); 7] = [
     ("400", "The request is malformed, or names no index"),
     ("401", "The node needs a token"),
+    ("403", "A reader's token does not open this"),
     ("404", "The record is absent, or the dataset is deleted or not followed"),
     ("410", "The node no longer holds the cursor's version"),
     ("413", "The request passes a limit"),

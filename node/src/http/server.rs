@@ -10,7 +10,7 @@ use axum::{
 };
 use futures_util::{
     FutureExt,
-    future::{BoxFuture, Either, Ready, ready},
+    future::{BoxFuture, Either, OptionFuture, Ready, ready},
 };
 use hyper::{
     body::Incoming,
@@ -21,18 +21,17 @@ use hyper_util::{rt::TokioIo, service::TowerToHyperService};
 use percent_encoding::percent_decode_str;
 use snapsync_common::net::metrics::Counter;
 use tokio::{
+    io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
     task::JoinSet,
     time::{sleep, timeout},
 };
+use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    ApiError,
-    middleware::{is_authorized, request_counter},
-    params::Selection,
-    response, router,
-    socket::MonitoredSocket,
+    ApiError, access::Access, middleware::request_counter, params::Selection, response, router,
+    socket::MonitoredSocket, tls::Certificate,
 };
 use crate::Node;
 
@@ -50,22 +49,29 @@ const MAX_REQUEST_HEAD_BYTES: usize = 256 << 10;
 
 type ServiceResult = Result<Response, Infallible>;
 
+/// A connection, with or without TLS.
+trait Socket: AsyncRead + AsyncWrite + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin> Socket for T {}
+
 /// The state that all connections share.
 struct Server {
     node: Node,
     router: TowerToHyperService<Router>,
+    tls: Option<TlsAcceptor>,
     /// The counter of successful record reads, kept here so that a read does not look it up.
     records_served: Counter,
 }
 
-/// Serves HTTP until `shutdown` is cancelled, and then drains.
+/// Serves HTTP, or HTTPS if the config has a certificate, until `shutdown` is cancelled, and then drains.
 ///
 /// The node first reports that it is not ready, and keeps serving for [`drain`]. Then it closes the
 /// listener, and lets the requests in flight finish.
 ///
 /// [`drain`]: crate::NodeConfig::drain
 pub async fn serve(node: Node, listener: TcpListener, shutdown: CancellationToken) {
-    let server = Arc::new(Server::new(&node));
+    let certificate = Certificate::of(&node.state.config);
+    let server = Arc::new(Server::new(&node, certificate.as_ref().map(Certificate::acceptor)));
     let closing = CancellationToken::new();
     let limit = node.state.config.max_connections.get();
     let mut connections = JoinSet::new();
@@ -92,6 +98,7 @@ pub async fn serve(node: Node, listener: TcpListener, shutdown: CancellationToke
     };
     tokio::select! {
         () = accept => {}
+        Some(()) = OptionFuture::from(certificate.map(Certificate::reload_regularly)) => {}
         () = drain => {}
     }
 
@@ -103,12 +110,13 @@ pub async fn serve(node: Node, listener: TcpListener, shutdown: CancellationToke
 }
 
 impl Server {
-    fn new(node: &Node) -> Self {
+    fn new(node: &Node, tls: Option<TlsAcceptor>) -> Self {
         let fallback_node = node.clone();
         let fallback = async move |headers: HeaderMap| no_such_route(&fallback_node, &headers);
         Self {
             node: node.clone(),
             router: TowerToHyperService::new(router(node).fallback(fallback)),
+            tls,
             records_served: request_counter(node, "record", StatusCode::OK),
         }
     }
@@ -118,6 +126,30 @@ impl Server {
         // If this fails, responses are only slower.
         let _ = stream.set_nodelay(true);
         let (socket, stalled) = MonitoredSocket::new(stream);
+        let serve = async {
+            let Some(tls) = &self.tls else { return self.serve_requests(socket, &closing).await };
+            // The box keeps the large state of TLS out of the tasks of plain connections.
+            Box::pin(self.serve_tls(tls, socket, &closing)).await;
+        };
+        tokio::select! {
+            biased;
+            () = serve => {}
+            () = stalled => {}
+        }
+    }
+
+    async fn serve_tls(
+        &self,
+        tls: &TlsAcceptor,
+        socket: MonitoredSocket,
+        closing: &CancellationToken,
+    ) {
+        if let Some(Ok(socket)) = closing.run_until_cancelled(tls.accept(socket)).await {
+            self.serve_requests(socket, closing).await;
+        }
+    }
+
+    async fn serve_requests(&self, socket: impl Socket, closing: &CancellationToken) {
         let service = service_fn(|request| self.handle(request));
         let mut connection = pin!(
             http1::Builder::new()
@@ -127,7 +159,6 @@ impl Server {
         tokio::select! {
             biased;
             _ = connection.as_mut() => return,
-            () = stalled => return,
             () = closing.cancelled() => connection.as_mut().graceful_shutdown(),
         }
         // An error here means only that the client has gone.
@@ -136,6 +167,17 @@ impl Server {
 
     /// Serves one request on a connection above the limit. Anything but a probe gets 503.
     async fn serve_over_limit(self: Arc<Self>, stream: TcpStream) {
+        let serve = async {
+            let Some(tls) = &self.tls else { return self.answer_only_probes(stream).await };
+            if let Ok(socket) = tls.accept(stream).await {
+                self.answer_only_probes(socket).await;
+            }
+        };
+        // The connection is closed next, whatever the result.
+        let _ = timeout(OVER_LIMIT_TIMEOUT, serve).await;
+    }
+
+    async fn answer_only_probes(&self, socket: impl Socket) {
         let service = service_fn(|request: Request<Incoming>| {
             if matches!(request.uri().path(), "/health" | "/ready" | "/metrics") {
                 return self.handle(request);
@@ -147,9 +189,9 @@ impl Server {
         let connection = http1::Builder::new()
             .max_buf_size(MAX_REQUEST_HEAD_BYTES)
             .keep_alive(false)
-            .serve_connection(TokioIo::new(stream), service);
-        // The connection is closed next, whatever the result.
-        let _ = timeout(OVER_LIMIT_TIMEOUT, connection).await;
+            .serve_connection(TokioIo::new(socket), service);
+        // An error here means only that the client has gone.
+        let _ = connection.await;
     }
 
     fn handle(
@@ -172,7 +214,7 @@ impl Server {
         let key = percent_decode_str(rest.strip_prefix("records/")?).decode_utf8().ok()?;
         if request.method() != Method::GET
             || uri.query().is_some()
-            || !is_authorized(&self.node, headers)
+            || !Access::of(&self.node.state.config, headers)?.may_read(dataset)
         {
             return None;
         }
@@ -193,7 +235,7 @@ impl Server {
 
 /// Answers a request that matches no route. The middleware does not run for such a request.
 fn no_such_route(node: &Node, headers: &HeaderMap) -> Response {
-    let error = if is_authorized(node, headers) {
+    let error = if Access::of(&node.state.config, headers).is_some() {
         let message = "no such route; records are at /v1/datasets/{dataset}/records/{key}";
         ApiError::new(StatusCode::NOT_FOUND, "no_such_route", message)
     } else {

@@ -1,6 +1,10 @@
 //! The versions of one dataset that are in memory, and the dataset's status.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::AtomicU64},
+    time::Duration,
+};
 
 use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
@@ -10,7 +14,7 @@ use snapsync_common::{
 };
 use tokio::{sync::Notify, time::Instant};
 
-use super::{ChangeLog, Snapshot};
+use super::{ChangeLog, DeltaLog, Snapshot};
 
 /// The most replaced versions that stay in memory for unfinished listings.
 const MAX_VERSIONS_KEPT_FOR_LISTINGS: usize = 16;
@@ -31,6 +35,9 @@ pub(crate) struct Dataset {
     replaced: Mutex<Vec<Arc<Snapshot>>>,
     pub(crate) status: Mutex<DatasetStatus>,
     pub(crate) change_log: Arc<tokio::sync::Mutex<ChangeLog>>,
+    pub(crate) delta_log: Mutex<DeltaLog>,
+    /// The node's count of switches, as it was after this dataset's last switch.
+    pub(crate) last_switch: AtomicU64,
     /// Makes the follower check the store.
     pub(crate) wake_follower: Notify,
     /// Notified after each switch to a new version.
@@ -75,6 +82,8 @@ impl Dataset {
             replaced: Mutex::default(),
             status: Mutex::default(),
             change_log: Arc::default(),
+            delta_log: Mutex::default(),
+            last_switch: AtomicU64::new(0),
             wake_follower: Notify::new(),
             switched: Notify::new(),
         }

@@ -1,15 +1,14 @@
 //! An application's calls to the store during a migration: joining, confirming and leaving.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, time::Duration};
 
 use snapsync_common::{
     DatasetName, Version,
     migration::{ApplicationRegistry, ApplicationStatus, SWITCH_TTL, Switch},
-    store::{NodeRegistry, StateStore},
 };
 
 use super::{CHECK_IN_INTERVAL, NoSwitch};
-use crate::Node;
+use crate::{Node, upstream::protocol::StoreRequest};
 
 /// The most applications in one migration.
 const MAX_APPLICATIONS: usize = 1000;
@@ -21,25 +20,17 @@ const MIN_STORE_UPTIME: Duration = CHECK_IN_INTERVAL.saturating_mul(4);
 #[derive(Clone, Debug)]
 pub(crate) struct Registration {
     node: Node,
-    state_store: Arc<dyn StateStore>,
-    /// Used only to read the store's uptime.
-    node_registry: Arc<dyn NodeRegistry>,
     migration: DatasetName,
     application: DatasetName,
 }
 
 impl Registration {
     pub(crate) fn new(node: &Node, migration: &str, application: &str) -> Result<Self, NoSwitch> {
-        let migration = migration.parse()?;
-        let application = application.parse()?;
-        let unsupported = || {
-            NoSwitch::Unavailable(
-                "this node only reads, so it cannot take part in migrations".into(),
-            )
-        };
-        let state_store = node.state.services.state_store.clone().ok_or_else(unsupported)?;
-        let node_registry = node.state.services.registry.clone().ok_or_else(unsupported)?;
-        Ok(Self { node: node.clone(), state_store, node_registry, migration, application })
+        Ok(Self {
+            node: node.clone(),
+            migration: migration.parse()?,
+            application: application.parse()?,
+        })
     }
 
     /// Returns how long the application may use `switch`, counted from when it asked for it.
@@ -53,7 +44,7 @@ impl Registration {
     ///
     /// `confirmed` is 0 when the application joins. `since` is the lowest version to accept, or
     /// `None` if the caller has read none before. The switch is read from the store, because the
-    /// node's own copy may be of any age.
+    /// node's own copy may be of any age. Behind a relay, the whole call is therefore passed up.
     pub(crate) async fn check_in(
         &self,
         confirmed: u64,
@@ -63,19 +54,31 @@ impl Registration {
         let served_version =
             self.node.snapshot(dataset.as_str()).map_or(Version(0), |snapshot| snapshot.version());
         let min_version = served_version.max(since.unwrap_or_default());
+        let has_seen_switch = since.is_some() || served_version > Version(0);
+        if let Some(upstreams) = &self.node.state.services.upstreams {
+            let request = StoreRequest::CheckIn {
+                migration: self.migration.clone(),
+                application: self.application.clone(),
+                confirmed,
+                since: has_seen_switch.then_some(min_version),
+            };
+            return upstreams.forward::<Option<_>>(request).await?.ok_or(NoSwitch::Unknown);
+        }
+        let applications = self.applications()?;
         let stored = Switch::read(&*self.node.state.services.source, &dataset, min_version).await?;
 
         if confirmed == 0 {
-            let statuses = self.applications().read().await?;
+            let statuses = applications.read().await?;
             let Some((switch, _)) = &stored else { return Err(NoSwitch::Unknown) };
-            let store_uptime = self.node_registry.uptime().await?;
+            let node_registry =
+                self.node.state.services.registry.as_ref().ok_or_else(only_reads)?;
+            let store_uptime = node_registry.uptime().await?;
             check_can_join(&self.application, switch.epoch, &statuses, store_uptime)?;
         }
 
         // The application writes its status even if Redis has gone back to an earlier state. That
         // status then warns the applications that try to join.
-        let migration_exists = stored.is_some() || since.is_some() || served_version > Version(0);
-        if migration_exists {
+        if stored.is_some() || has_seen_switch {
             self.write_status(Some(confirmed)).await?;
         }
         match stored {
@@ -86,11 +89,18 @@ impl Registration {
 
     /// Tells the migration that the application has left. An unknown application writes nothing.
     pub(crate) async fn leave(&self) -> Result<(), NoSwitch> {
+        if let Some(upstreams) = &self.node.state.services.upstreams {
+            let migration = self.migration.clone();
+            let application = self.application.clone();
+            return Ok(upstreams
+                .forward(StoreRequest::LeaveMigration { migration, application })
+                .await?);
+        }
         let dataset = Switch::dataset(&self.migration)?;
         let stored = Switch::read(&*self.node.state.services.source, &dataset, Version(0)).await?;
         let (switch, _) = stored.ok_or(NoSwitch::Unknown)?;
         let is_known = switch.applications.contains(&self.application)
-            || self.applications().read().await?.contains_key(&self.application);
+            || self.applications()?.read().await?.contains_key(&self.application);
         if is_known {
             self.write_status(None).await?;
         }
@@ -100,12 +110,17 @@ impl Registration {
     /// Writes the epoch that the application confirms, or `None` if it has left.
     async fn write_status(&self, confirmed: Option<u64>) -> Result<(), NoSwitch> {
         let status = ApplicationStatus { confirmed, time: self.node.state.services.clock.now() };
-        Ok(self.applications().write(&self.application, Some(status)).await?)
+        Ok(self.applications()?.write(&self.application, Some(status)).await?)
     }
 
-    fn applications(&self) -> ApplicationRegistry<'_> {
-        ApplicationRegistry { store: &*self.state_store, migration: &self.migration }
+    fn applications(&self) -> Result<ApplicationRegistry<'_>, NoSwitch> {
+        let store = self.node.state.services.state_store.as_deref().ok_or_else(only_reads)?;
+        Ok(ApplicationRegistry { store, migration: &self.migration })
     }
+}
+
+fn only_reads() -> NoSwitch {
+    NoSwitch::Unavailable("this node only reads, so it cannot take part in migrations".into())
 }
 
 /// Decides whether `application` may join a migration whose stored switch has `stored_epoch`.

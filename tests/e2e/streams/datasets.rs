@@ -143,7 +143,11 @@ async fn a_guard_holds_a_route_until_the_table_is_good_or_a_person_approves() {
     wait_for_dataset(env, "other", &shop.items().await).await;
     assert_eq!(node.record("items", "7").await.status, 200);
     assert_eq!(env.json("diff items --held").await["removed"], 49);
-    env.run("status --max-age 1h").await.fails(3, "items is held");
+    wait_until("the stream's status has the hold", async || {
+        let status = env.run("status --max-age 1h").await;
+        status.status == 3 && status.stderr.contains("items is held")
+    })
+    .await;
 
     shop.insert_items(1..45).await;
     shop.wait_until_synced().await;

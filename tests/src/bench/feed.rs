@@ -26,8 +26,7 @@ pub(super) async fn measure_answer_size(
     node: &Node,
     side: Side,
 ) {
-    let node_port = node.url.rsplit(':').next().unwrap().parse().unwrap();
-    let proxy = Proxy::start(node_port).await;
+    let proxy = Proxy::start(node.port()).await;
     let path = changes_path(node).await;
     publisher.workload.change(1);
     let commit = publisher.collector.publish().await;

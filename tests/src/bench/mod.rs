@@ -5,7 +5,7 @@
 //! - `lifecycle`: the parts `catalog` and `shapes`.
 //! - `growth`: the parts `memory` and `scale`.
 //! - `clients`, with `feed` and `typed`: the part `clients`.
-//! - `guards`, `indexes`, `reads`, `fleet`, `sql`, `streams`, `tenants` and `verify`: the part of the same name.
+//! - `guards`, `indexes`, `reads`, `fleet`, `relays`, `sql`, `streams`, `tenants` and `verify`: the part of the same name.
 //!
 //! The other files support them:
 //!
@@ -28,6 +28,7 @@ mod indexes;
 mod lifecycle;
 mod plain;
 mod reads;
+mod relays;
 mod report;
 mod sql;
 mod stream_support;
@@ -98,6 +99,8 @@ enum Part {
     Scale,
     /// Twenty nodes, and a thousand datasets
     Fleet,
+    /// Many nodes behind one relay
+    Relays,
     /// Tiny records, huge ones, and --file
     Shapes,
     /// Collecting a MariaDB table
@@ -157,6 +160,7 @@ pub async fn run(program: &Path, options: &Options) {
             Part::Clients => clients::measure(&bench).await,
             Part::Scale => growth::measure_scale(&bench).await,
             Part::Fleet => fleet::measure(&bench).await,
+            Part::Relays => relays::measure(&bench).await,
             Part::Shapes => measure_shapes(&bench, options).await,
             Part::Sql => sql::measure(&bench).await,
             Part::Streams => streams::measure(&bench).await,

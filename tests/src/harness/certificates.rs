@@ -33,7 +33,9 @@ impl Certificates {
     /// Creates a new authority and a server certificate.
     pub async fn new() -> Self {
         let folder = world_readable_folder();
-        create_certificate(folder.path(), "-subj /CN=authority -keyout ca.key -out ca.pem").await;
+        let authority =
+            "-subj /CN=authority -keyout ca.key -out ca.pem -addext keyUsage=critical,keyCertSign";
+        create_certificate(folder.path(), authority).await;
         let server = "-subj /CN=localhost -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca.key \
                       -addext basicConstraints=CA:FALSE \
                       -addext subjectAltName=IP:127.0.0.1,DNS:localhost";

@@ -29,6 +29,16 @@ impl Node {
         Self { process, url, client }
     }
 
+    /// Returns the port on which the node listens.
+    pub fn port(&self) -> u16 {
+        self.url.rsplit(':').next().unwrap().parse().unwrap()
+    }
+
+    /// Returns the flag that makes another node follow this one.
+    pub fn upstream_flag(&self) -> String {
+        format!("--upstream {}", self.url)
+    }
+
     /// Sends a GET request for `path`.
     pub async fn get(&self, path: &str) -> HttpResponse {
         HttpResponse::fetch(self.client.get(format!("{}{path}", self.url))).await.unwrap()

@@ -82,6 +82,11 @@ impl Proxy {
         format!("--redis redis://127.0.0.1:{}", self.port)
     }
 
+    /// Returns the flag that makes a node follow its upstream through this proxy.
+    pub fn upstream_flag(&self) -> String {
+        format!("--upstream http://127.0.0.1:{}", self.port)
+    }
+
     /// Closes every connection, and refuses new ones until the proxy is [restored](Self::restore).
     pub fn disconnect(&self) {
         let mut state = self.state.lock();

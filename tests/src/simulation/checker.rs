@@ -232,9 +232,12 @@ impl History {
     /// Returns the newest commit, if a node that `publisher` can reach serves it.
     fn remembered_commit(&self, publisher: &SimulatedProcess) -> Option<&Manifest> {
         let asked_at = publisher.state.lock().lease_requested_at;
-        self.newest_commit().filter(|newest| {
-            self.nodes.values().any(|node| node.could_report(newest.id(), asked_at))
-        })
+        // Any node may be on a follower's path to the store.
+        let are_relays_reachable = self.nodes.values().all(|node| node.is_reachable(asked_at));
+        let reporting =
+            self.nodes.values().filter(|node| !node.is_follower() || are_relays_reachable);
+        self.newest_commit()
+            .filter(|newest| reporting.clone().any(|node| node.could_report(newest.id(), asked_at)))
     }
 
     /// Returns the commit with the highest version number, unless several commits have that number.

@@ -20,6 +20,8 @@ use crate::harness::InterceptedStore;
 
 pub(super) const DATASET: &str = "d";
 pub(super) const NODES: [&str; 3] = ["node0", "node1", "node2"];
+/// The nodes that follow other nodes. Each may have the other as an upstream, which can form a loop.
+pub(super) const FOLLOWERS: [&str; 2] = ["follower0", "follower1"];
 pub(super) const COLLECTORS: [&str; 2] = ["collector0", "collector1"];
 
 /// The node that starts after the faults. It cannot reach any peer, so it tests whether the store
@@ -113,6 +115,7 @@ impl Cluster {
         let mut config = NodeConfig::default();
         config.name = Some(name.into());
         config.advertise = Some(node_address(name));
+        config.upstreams = random_upstreams(name).into_iter().map(node_address).collect();
         let peers: Vec<_> = NODES.into_iter().filter(|_| fastrand::bool()).collect();
         config.peers = peers.iter().map(|peer| node_address(peer)).collect();
         if fastrand::bool() {
@@ -213,6 +216,18 @@ impl Cluster {
             until_crash.await;
         });
     }
+}
+
+/// Returns the upstreams of a node. Once the faults end, they always lead to the store.
+fn random_upstreams(name: &str) -> Vec<&'static str> {
+    let [first, second] = FOLLOWERS;
+    let node = fastrand::choice(NODES).unwrap();
+    let (required, optional) = match name {
+        _ if name == first => (node, second),
+        _ if name == second => (first, node),
+        _ => return Vec::new(),
+    };
+    if fastrand::bool() { vec![required, optional] } else { vec![required] }
 }
 
 fn dataset() -> DatasetName {

@@ -3,6 +3,7 @@
 use std::{future::pending, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use futures_util::{StreamExt, stream::BoxStream};
 use reqwest::Url;
 use snapsync_common::{
@@ -129,5 +130,13 @@ impl Peers for SimulatedNetwork {
         };
         let segments = archive.ok_or(Error::Unavailable("the node has no version".into()))?;
         Ok(segments.take(max_segments).boxed())
+    }
+
+    async fn ask_upstream(&self, address: &Url, request: Vec<u8>) -> Result<Bytes> {
+        let answer = self.connect(address).await?.answer_follower(request).await;
+        self.checker.check_nodes();
+        // The upstream may have crashed while it held the answer back.
+        self.connect(address).await?;
+        answer
     }
 }

@@ -13,7 +13,7 @@ use tokio::time::sleep;
 use super::{
     Trace,
     checker::InvariantChecker,
-    cluster::{COLLECTORS, Cluster, NEWCOMER, NODES},
+    cluster::{COLLECTORS, Cluster, FOLLOWERS, NEWCOMER, NODES},
     network::NetworkCondition,
     process::SimulatedProcess,
     source::{MIN_RECORDS, SourceState},
@@ -52,7 +52,10 @@ impl Scenario {
     pub(super) async fn run() -> Result<Trace, String> {
         let mut scenario = Self::new();
         let collector_count = fastrand::usize(..=COLLECTORS.len());
-        for name in NODES.iter().chain(&COLLECTORS[..collector_count]) {
+        let follower_count = fastrand::usize(..=FOLLOWERS.len());
+        for name in
+            NODES.iter().chain(&FOLLOWERS[..follower_count]).chain(&COLLECTORS[..collector_count])
+        {
             let process = scenario.cluster.start(name);
             scenario.daemons.push(process);
         }

@@ -10,12 +10,18 @@ use snapsync_node::{Node, Snapshot, Unserved};
 use tokio::time::Instant;
 
 use super::{
-    checker::CheckResult, cluster::DATASET, network::NetworkCondition, process::SimulatedProcess,
+    checker::CheckResult,
+    cluster::{DATASET, FOLLOWERS},
+    network::NetworkCondition,
+    process::SimulatedProcess,
     source::SourceState,
 };
 
 /// How long a node's network must have been healthy before a publisher is expected to reach it.
 const MIN_HEALTHY_DURATION: Duration = Duration::from_secs(13);
+
+/// How long a follower's report may take to reach the node that reports to the store.
+const MAX_REPORT_TRAVEL_TIME: Duration = Duration::from_millis(200);
 
 /// A node, and what the checker remembers about it.
 #[derive(Debug)]
@@ -48,13 +54,23 @@ impl WatchedNode {
         self.served.map(|served| served.id)
     }
 
+    pub(super) fn is_follower(&self) -> bool {
+        FOLLOWERS.contains(&self.process.name.as_str())
+    }
+
+    /// Returns true if the node's network has been healthy since long before `asked_at`.
+    pub(super) fn is_reachable(&self, asked_at: Instant) -> bool {
+        let state = self.process.state.lock();
+        state.network == NetworkCondition::Healthy
+            && state.network_changed_at + MIN_HEALTHY_DURATION < asked_at
+            && !self.process.has_crashed()
+    }
+
     /// Returns true if the node has been reachable and has served `id` since before `asked_at`.
     pub(super) fn could_report(&self, id: VersionId, asked_at: Instant) -> bool {
-        let state = self.process.state.lock();
-        let is_reachable = state.network == NetworkCondition::Healthy
-            && state.network_changed_at + MIN_HEALTHY_DURATION < asked_at
-            && !self.process.has_crashed();
-        is_reachable && self.served.is_some_and(|served| served.id == id && served.since < asked_at)
+        let delay = if self.is_follower() { MAX_REPORT_TRAVEL_TIME } else { Duration::ZERO };
+        let has_served = |served: ServedVersion| served.id == id && served.since + delay < asked_at;
+        self.is_reachable(asked_at) && self.served.is_some_and(has_served)
     }
 
     /// Returns true if the node could have copied a version above `version` ever since it started.

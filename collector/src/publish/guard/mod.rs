@@ -69,7 +69,9 @@ impl<'a> Review<'a> {
             let part = self.of_table(name);
             let violation = part
                 .violation(rules.guard.as_ref().unwrap_or(&default_guard))
-                .or_else(|| rules.references.keys().find_map(|field| records::unknown_field(&part, field)))
+                .or_else(|| {
+                    rules.references.keys().find_map(|field| records::unknown_field(&part, field))
+                })
                 .or_else(|| records::missing_reference(&part, &rules.references))?;
             Some(format!("in the table {name}, {violation}"))
         };

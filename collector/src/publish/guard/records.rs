@@ -53,11 +53,13 @@ pub(super) fn missing_field(part: &Part<'_>, field: &Field) -> Option<String> {
 /// or renamed in the source, and its references would go unchecked.
 pub(super) fn unknown_field(part: &Part<'_>, field: &Field) -> Option<String> {
     let has_field = |record: &[u8]| {
-        json::members(record).any(|member| Field::path_within(field.as_str(), &member.name()).is_some())
+        json::members(record)
+            .any(|member| Field::path_within(field.as_str(), &member.name()).is_some())
     };
     let mut entries = entries_of(part.review.new, part.table);
     let is_unknown = part.new_records > 0 && !entries.any(|entry| has_field(&entry.value()));
-    is_unknown.then(|| format!("`references` names {}, which no record has", Quoted(field.as_str())))
+    is_unknown
+        .then(|| format!("`references` names {}, which no record has", Quoted(field.as_str())))
 }
 
 /// Describes the records that refer to a record which the new version lacks, if there are any.

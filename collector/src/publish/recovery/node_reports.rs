@@ -26,10 +26,11 @@ impl<'a> NodeReports<'a> {
         self.reports.iter().filter_map(|received| received.report.datasets.get(self.dataset))
     }
 
-    /// Returns the reports of the nodes that are running.
-    fn live(self) -> impl Iterator<Item = &'a DatasetReport> {
+    /// Returns the reports of the running nodes that load from the store, and not from a relay.
+    fn loading_from_store(self) -> impl Iterator<Item = &'a DatasetReport> {
         let live = self.reports.iter().filter(|received| received.is_live());
-        live.filter_map(|received| received.report.datasets.get(self.dataset))
+        live.filter(|received| received.report.via.is_none())
+            .filter_map(|received| received.report.datasets.get(self.dataset))
     }
 
     /// Returns true if some node will never switch to `head`. Such a node serves a higher version,
@@ -41,13 +42,13 @@ impl<'a> NodeReports<'a> {
     /// Returns true if a running node has found the stored bytes of `head`, or of a later version,
     /// to be corrupt.
     pub(super) fn any_found_corrupt(self, head: Version) -> bool {
-        let mut failures = self.live().filter_map(|report| report.failure.as_ref());
+        let mut failures = self.loading_from_store().filter_map(|report| report.failure.as_ref());
         failures.any(|failure| failure.damaged && failure.version >= head)
     }
 
     /// Returns the oldest snapshot that a running node is loading.
     pub(crate) fn oldest_loading_snapshot(self) -> Option<Version> {
-        self.live()
+        self.loading_from_store()
             .filter_map(|report| report.loading)
             .filter(|loading| loading.seconds < MAX_PROTECTED_LOAD_TIME.as_secs())
             .map(|loading| loading.version)

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use snapsync_common::{
     Result,
+    format::Report,
     runtime::SingleFlightCache,
     store::{Catalog, Notice, ReceivedReport, Store},
 };
@@ -19,8 +20,6 @@ const NODE_ANSWER_TIME: Duration = Duration::from_millis(50);
 const REPORT_REQUEST_TIMEOUT: Duration = Duration::from_secs(1);
 /// The shortest time between two reads while a request waits for answers.
 const MIN_POLL_INTERVAL: Duration = Duration::from_micros(100);
-/// The age at which the report of a node that has stopped reporting is deleted.
-const MAX_REPORT_AGE: Duration = Duration::from_secs(600);
 
 /// The last report of every node.
 pub(crate) type Reports = Arc<[ReceivedReport]>;
@@ -139,8 +138,12 @@ impl ReportCache {
             for received in reports.iter() {
                 by_node.insert(received.report.name.clone(), received.clone());
             }
-            let live_nodes = by_node.values().filter(|received| received.is_live()).count();
-            let answers = reports.iter().filter(|received| received.age <= waited).count();
+            // A relay answers for its followers, from the reports that it has in memory.
+            let is_direct = |received: &&ReceivedReport| received.report.via.is_none();
+            let live_nodes =
+                by_node.values().filter(is_direct).filter(|node| node.is_live()).count();
+            let answers =
+                reports.iter().filter(is_direct).filter(|node| node.age <= waited).count();
             let progress = RequestProgress { subscribers, live_nodes, answers, waited };
             if progress.is_complete(registry) {
                 return self.delete_expired(by_node.into_values()).await;
@@ -155,17 +158,17 @@ impl ReportCache {
     }
 
     async fn read_reports(&self) -> Result<Reports> {
-        self.store.reports().await.map(Reports::from)
+        self.store.trusted_reports().await.map(Reports::from)
     }
 
-    /// Deletes the reports that are older than [`MAX_REPORT_AGE`], and returns the others.
+    /// Deletes the reports that are older than [`Report::MAX_AGE`], and returns the others.
     async fn delete_expired(
         &self,
         reports: impl Iterator<Item = ReceivedReport>,
     ) -> Result<Reports> {
         let (expired, kept): (Vec<_>, _) =
-            reports.partition(|received| received.age > MAX_REPORT_AGE);
-        for received in expired {
+            reports.partition(|received| received.age > Report::MAX_AGE);
+        for received in expired.iter().filter(|received| received.report.via.is_none()) {
             self.store.delete_report(&received.report.name).await?;
         }
         Ok(kept.into())

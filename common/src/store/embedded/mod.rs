@@ -347,7 +347,7 @@ impl NodeRegistry for EmbeddedStore {
             age: stored.received.elapsed(),
             report: stored.report.clone(),
         };
-        Ok(self.state.lock().reports.values().map(with_age).collect())
+        Ok(ReceivedReport::flatten(self.state.lock().reports.values().map(with_age)))
     }
 
     async fn uptime(&self) -> Result<Duration> {

@@ -349,7 +349,8 @@ impl NodeRegistry for RedisStore {
 
     async fn reports(&self) -> Result<Vec<ReceivedReport>> {
         let fields = self.read_fields(REPORTS_HASH).await?.into_iter();
-        Ok(fields.map(|field| ReceivedReport { age: field.age, report: field.document }).collect())
+        let direct = fields.map(|field| ReceivedReport { age: field.age, report: field.document });
+        Ok(ReceivedReport::flatten(direct))
     }
 
     async fn uptime(&self) -> Result<Duration> {

@@ -12,13 +12,14 @@ use crate::Snapshot;
 const MAX_RELEASE_WAIT: Duration = Duration::from_secs(1);
 
 impl Follower {
-    /// Frees what all datasets keep only for the convenience of clients: the change logs, and the
+    /// Frees what all datasets keep only for the convenience of clients and followers: their logs, and the
     /// replaced versions with unfinished listings. Returns false if there is nothing to free.
     pub(super) async fn make_room(&self) -> bool {
         let datasets = self.node.state.datasets.load_full();
         let mut has_cleared_log = false;
         for dataset in datasets.values() {
             has_cleared_log |= dataset.change_log.lock().await.clear();
+            has_cleared_log |= dataset.delta_log.lock().clear();
         }
         let affected: Vec<_> = datasets
             .values()

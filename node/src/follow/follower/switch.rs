@@ -1,10 +1,13 @@
 //! Makes a loaded version the current one, and tells every part of the node that needs to know.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use snapsync_common::{
     KeyHash, LoadedVersion, Result,
-    format::{Manifest, Reason, Segment, delta::Delta},
+    format::{Manifest, Reason, Segment, SegmentStats, delta::Delta},
     runtime::offload,
 };
 use tokio::{sync::OwnedMutexGuard, time::Instant};
@@ -62,7 +65,12 @@ impl Follower {
         {
             disk_cache.queue_append(previous.stamp(), segments.clone(), &snapshot.loaded);
         }
+        self.keep_deltas_for_followers(snapshot.manifest(), &loaded_from);
         let current = self.dataset.switch_to(snapshot);
+        self.node.state.switch_count.send_modify(|count| {
+            *count += 1;
+            self.dataset.last_switch.store(*count, Relaxed);
+        });
 
         let duration = load_started.elapsed();
         self.log_switch(&current, &loaded_from, duration);
@@ -80,6 +88,26 @@ impl Follower {
             self.write_change_log(change_log, previous, current, loaded_from).await;
         }
         Ok(())
+    }
+
+    /// Adds to the delta log. This comes before the switch, so a follower never finds the log behind.
+    fn keep_deltas_for_followers(&self, target: &Manifest, loaded_from: &LoadedFrom) {
+        let mut log = self.dataset.delta_log.lock();
+        let LoadedFrom::StoreDeltas { manifests, segments, .. } = loaded_from else {
+            log.clear();
+            return;
+        };
+        let pool = &self.node.state.page_pool;
+        if manifests.is_empty() {
+            // The node already had these records, as after a pause, so an empty delta leads to them.
+            let parent = self.dataset.current_id();
+            let manifest =
+                Manifest { parent, delta: Some(SegmentStats::default()), ..target.clone() };
+            log.push(&manifest, &[], Instant::now(), pool);
+        }
+        for (manifest, segments) in segments_by_version(manifests, segments) {
+            log.push(manifest, segments, Instant::now(), pool);
+        }
     }
 
     /// Builds the indexes of `loaded`, beside the current indexes and within the memory limit.
@@ -147,6 +175,19 @@ impl Follower {
     }
 }
 
+/// Pairs each of `manifests` with its own delta segments. Both lists are ordered oldest first.
+fn segments_by_version<'a>(
+    manifests: &'a [Manifest],
+    mut segments: &'a [Segment],
+) -> impl Iterator<Item = (&'a Manifest, &'a [Segment])> {
+    manifests.iter().map(move |manifest| {
+        let own_count = segments.partition_point(|segment| segment.version() == manifest.version);
+        let (own, later) = segments.split_at(own_count);
+        segments = later;
+        (manifest, own)
+    })
+}
+
 /// Adds one step for each delta. The node may never have served the versions between them, but a
 /// client may have got those from another node.
 fn push_deltas(
@@ -156,11 +197,7 @@ fn push_deltas(
     now: Instant,
     pool: &Arc<PagePool>,
 ) -> Result<()> {
-    let mut remaining = segments;
-    for manifest in manifests {
-        let own_count = remaining.partition_point(|segment| segment.version() == manifest.version);
-        let (own, later) = remaining.split_at(own_count);
-        remaining = later;
+    for (manifest, own) in segments_by_version(manifests, segments) {
         let keys = KeyList::of_delta(&Delta::decode(own)?.changes()?);
         let parent = manifest.parent.expect("a delta in a load path has a parent");
         log.push(parent.digest, manifest.digest, keys, now, pool);

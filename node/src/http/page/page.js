@@ -2,9 +2,9 @@
 
 /** @typedef {{version: number, records: number, age_seconds: number, paused?: boolean, deleted?: boolean, held?: string | null, lost_version?: number | null, collection_error?: string | null, error?: string}} Dataset */
 /** @typedef {{version: number | null, state: string, lag_seconds: number, error: string | null, cache_error?: string | null}} NodeProgress */
-/** @typedef {{name: string, live: boolean, reported_seconds_ago: number, datasets: Record<string, NodeProgress>}} NodeView */
+/** @typedef {{name: string, via?: string, live: boolean, reported_seconds_ago: number, datasets: Record<string, NodeProgress>}} NodeView */
 /** @typedef {{name: string, datasets: Record<string, NodeProgress>}} ClientView */
-/** @typedef {{name: string, ready: boolean, served: Record<string, Dataset>, overview: {datasets: Record<string, Dataset>, nodes: NodeView[], clients: ClientView[]} | null, error: string | null}} Status */
+/** @typedef {{name: string, ready: boolean, connected: boolean, served: Record<string, Dataset>, overview: {datasets: Record<string, Dataset>, nodes: NodeView[], clients: ClientView[]} | null, error: string | null}} Status */
 /** @typedef {{version: number, time: string, reason: string, by?: string | null, why?: string | null, rules_changed?: boolean, added: number, changed: number, removed: number}} Version */
 /** @typedef {"good" | "note" | "warn" | "bad"} Tone */
 
@@ -107,7 +107,7 @@ function nodeTable(nodes) {
     const { version, state, lag_seconds, error, cache_error } = node.datasets[selectedDataset];
     const tone = error ? "bad" : state === "current" && !cache_error ? "good" : "warn";
     const progressPill = node.live ? pill(tone, error ?? cache_error ?? state) : pill("bad", `silent for ${formatDuration(node.reported_seconds_ago)}`);
-    return [node.name, String(version ?? "none"), formatDuration(lag_seconds), progressPill];
+    return [node.via ? `${node.name} (via ${node.via})` : node.name, String(version ?? "none"), formatDuration(lag_seconds), progressPill];
   });
   return table(["Name", "Version", "Lag", "State"], rows, nodes ? "No node follows it." : "This needs Redis.");
 }
@@ -188,9 +188,10 @@ async function showRecord(key) {
 async function refresh(withRecord) {
   try {
     const response = await request("v1/status");
-    byId("login").hidden = response.status !== 401;
-    byId("main").hidden = response.status === 401;
-    if (response.status === 401) return;
+    const needsToken = response.status === 401 || response.status === 403;
+    byId("login").hidden = !needsToken;
+    byId("main").hidden = needsToken;
+    if (needsToken) return;
     /** @type {Status} */
     const status = await response.json();
     const heads = status.overview?.datasets ?? {};
@@ -201,7 +202,7 @@ async function refresh(withRecord) {
 
     byId("name").textContent = status.name;
     for (const label of document.querySelectorAll(".selected-dataset")) label.textContent = selectedDataset;
-    render("health", status.ready ? pill("good", "ready") : pill("bad", "not ready"), status.error ? pill("bad", "Redis is down") : pill("good", "Redis is up"));
+    render("health", status.ready ? pill("good", "ready") : pill("bad", "not ready"), status.connected ? pill("good", "Redis is up") : pill("bad", "Redis is down"));
     render("alerts", ...alertBanners(status, datasets));
     render("datasets", datasetTable(datasets));
     render("nodes", nodeTable(status.overview?.nodes));

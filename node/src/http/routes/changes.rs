@@ -214,11 +214,10 @@ fn stale_reason(
     position: Position,
     current: VersionId,
 ) -> Option<&'static str> {
-    let has_failed_load = dataset.status.lock().failure.is_some();
     let staleness = Staleness {
         is_draining: node.state.draining.is_cancelled(),
         reaches_store: node.state.store_reachable.load(Relaxed),
-        has_failed_load,
+        has_failed_load: node.is_stuck(dataset),
         lag: dataset.lag(),
         is_behind_client: position.is_ahead_of(current),
     };

@@ -6,7 +6,7 @@
 //! - `changes`: the change feed, from which a client keeps its own copy.
 //! - `probes`: health, readiness, versions, metrics, and the request to poll.
 //! - `status`: the status page and its data.
-//! - `peer`: reports and archives for other nodes and collectors.
+//! - `peer`: reports and archives for other nodes and collectors, and the route for followers.
 //! - `migration`: a migration's switch, for applications in other languages.
 //!
 //! utoipa puts the names and doc comments of these modules' documented handlers and types into

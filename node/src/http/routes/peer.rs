@@ -1,17 +1,18 @@
-//! The routes that other nodes and collectors use when Redis has lost data.
+//! The routes for other nodes and collectors: to copy what Redis has lost, and to follow this node.
 
 use axum::{
-    body::Body,
+    body::{Body, HttpBody, to_bytes},
     extract::State,
-    http::{StatusCode, header::CONTENT_TYPE},
+    http::{HeaderMap, StatusCode, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
 };
+use bytes::Bytes;
 use futures_util::TryStreamExt;
 use snapsync_common::format::Document;
 
 use crate::{
     Node, Unserved,
-    http::{ApiError, params::Params},
+    http::{ApiError, access::Access, params::Params, relay},
 };
 
 /// Returns the node's report.
@@ -41,6 +42,28 @@ pub(in crate::http) async fn copy(
         segment.bytes().clone()
     });
     Ok(Body::from_stream(chunks))
+}
+
+/// Answers a request of a node that follows this one.
+pub(in crate::http) async fn follow(
+    State(node): State<Node>,
+    Params(namespace, _): Params<String>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Bytes, ApiError> {
+    require_namespace(&node, &namespace)?;
+    let access = Access::of(&node.state.config, &headers).ok_or_else(ApiError::unauthorized)?;
+    let limit = relay::max_report_bytes(access);
+    let too_large = || {
+        ApiError::too_large(format!("the request is cut short, or larger than {} MiB", limit >> 20))
+    };
+    let size = body.size_hint().exact().map_or(limit, |size| size as usize);
+    if size > limit {
+        return Err(too_large());
+    }
+    let _reservation = node.state.http.memory_budget.reserve(size)?;
+    let request = to_bytes(body, limit).await.map_err(|_| too_large())?;
+    relay::answer(&node, access, request).await
 }
 
 fn require_namespace(node: &Node, namespace: &str) -> Result<(), ApiError> {

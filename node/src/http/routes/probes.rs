@@ -1,6 +1,9 @@
 //! The routes for operators, load balancers and collectors: probes, versions and metrics.
 
-use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use axum::{
     Json,
@@ -19,6 +22,9 @@ pub(in crate::http) struct Versions {
     /// The program's version.
     snapsync: &'static str,
     datasets: BTreeMap<String, Served>,
+    /// Why new versions do not reach the node through its upstreams.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    upstream_error: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -42,14 +48,17 @@ pub(in crate::http) struct Served {
 #[derive(Serialize, ToSchema)]
 pub(in crate::http) struct Health {
     status: &'static str,
-    /// `reachable` or `unreachable`.
+    /// `reachable` or `unreachable`, directly or through upstreams.
     redis: &'static str,
+    /// Why the upstreams do not reach it. A node with tokens says that only under `/version`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    upstream_error: Option<String>,
 }
 
 /// Returns the datasets that are loaded and not deleted, by name.
 pub(super) fn served_datasets(node: &Node) -> BTreeMap<String, Served> {
     let mut datasets = BTreeMap::new();
-    for (name, report) in node.report().datasets {
+    for (name, report) in Arc::unwrap_or_clone(node.report().datasets) {
         if report.controls.deleted {
             continue;
         }
@@ -72,14 +81,19 @@ pub(super) fn served_datasets(node: &Node) -> BTreeMap<String, Served> {
 /// What the node serves of each dataset.
 #[utoipa::path(get, path = "/version", responses((status = OK, description = "The versions", body = Versions)))]
 pub(in crate::http) async fn version(State(node): State<Node>) -> Json<Versions> {
-    Json(Versions { snapsync: env!("CARGO_PKG_VERSION"), datasets: served_datasets(&node) })
+    Json(Versions {
+        snapsync: env!("CARGO_PKG_VERSION"),
+        datasets: served_datasets(&node),
+        upstream_error: node.upstream_problem(),
+    })
 }
 
 /// Whether the process can answer.
 #[utoipa::path(get, path = "/health", security(()), responses((status = OK, description = "It can", body = Health)))]
 pub(in crate::http) async fn health(State(node): State<Node>) -> Json<Health> {
     let redis = if node.state.store_reachable.load(Relaxed) { "reachable" } else { "unreachable" };
-    Json(Health { status: "ok", redis })
+    let upstream_error = node.upstream_problem().filter(|_| !node.state.config.requires_token());
+    Json(Health { status: "ok", redis, upstream_error })
 }
 
 /// Whether the node has its data, and is not shutting down.
@@ -89,7 +103,8 @@ pub(in crate::http) async fn ready(State(node): State<Node>) -> Result<Json<Heal
     if node.is_ready() {
         return Ok(Json(Health { status: "ready", ..health }));
     }
-    let message = format!("this node {}; Redis is {}", not_ready_reason(&node), health.redis);
+    let connection = health.upstream_error.unwrap_or_else(|| format!("Redis is {}", health.redis));
+    let message = format!("this node {}; {connection}", not_ready_reason(&node));
     Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "not_ready", message))
 }
 
@@ -99,7 +114,7 @@ fn not_ready_reason(node: &Node) -> String {
         return "is shutting down".into();
     }
     let mut missing = Vec::new();
-    for (name, report) in node.report().datasets {
+    for (name, report) in Arc::unwrap_or_clone(node.report().datasets) {
         if report.serving.is_none() {
             missing.push(match report.failure {
                 Some(failure) => format!("{name} ({})", failure.message),
@@ -109,7 +124,7 @@ fn not_ready_reason(node: &Node) -> String {
     }
     if missing.is_empty() {
         "knows of no dataset yet".into()
-    } else if node.state.config.tokens.is_empty() {
+    } else if !node.state.config.requires_token() {
         format!("has not loaded {}", missing.join(", "))
     } else {
         // `/ready` needs no token, so a node that has tokens does not reveal names or causes.

@@ -131,7 +131,9 @@ pub(in crate::http) async fn lookup(
 /// Fails if a read by key names a table, because it would look as if the records were missing.
 fn refuse_table_with_keys(snapshot: &Snapshot, params: &ReadParams) -> Result<(), ApiError> {
     if params.table.is_some() && !snapshot.manifest().settings.rules.tables.is_empty() {
-        return Err(ApiError::bad_request("a read by key takes no `table`: write the key as TABLE:KEY"));
+        return Err(ApiError::bad_request(
+            "a read by key takes no `table`: write the key as TABLE:KEY",
+        ));
     }
     Ok(())
 }

@@ -191,7 +191,9 @@ async fn no_acknowledged_write_is_lost_while_phases_change_and_processes_are_kil
 
     let seed = env_number("SEED", 0);
     let mut operator = Operator::start(&shop, seed);
-    let node = env.start_node("").await;
+    // The Java application checks in through a node behind a relay.
+    let relay = env.start_node("").await;
+    let node = env.start_node(&relay.upstream_flag()).await;
     let remote_proxy = Proxy::start(env.redis.port).await;
     let restless = || rust_application(&shop, "restless", env.redis.port);
     let remote = || rust_application(&shop, "remote", remote_proxy.port);
