@@ -14,6 +14,10 @@ groups:
       - alert: SnapsyncRedisIsUnreachable
         expr: snapsync_node_redis_reachable == 0
         for: 2m
+      - alert: SnapsyncRolloutWasAborted
+        expr: snapsync_node_rollout_aborted == 1
+        annotations:
+          summary: "The rollout of {{ $labels.dataset }} was aborted: {{ $labels.cause }}"
       - alert: SnapsyncRelaysFormALoop
         expr: snapsync_node_upstream_loop == 1
         for: 1m

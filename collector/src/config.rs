@@ -1,6 +1,10 @@
 //! Reads and validates a `[datasets.NAME]` section of the config file.
 
-use std::{collections::BTreeMap, path::Path, time::Duration};
+use std::{
+    collections::BTreeMap,
+    path::{Path, absolute},
+    time::Duration,
+};
 
 use serde::Deserialize;
 use snapsync_common::{
@@ -10,8 +14,8 @@ use snapsync_common::{
 };
 
 use crate::{
-    GuardSection, Input, KeepSection, KeyFields, Limits, PublishPolicy, RecordRules, Schedule,
-    Source, TableInput, load_schema,
+    GuardSection, Input, KeepSection, KeyFields, Limits, Program, PublishPolicy, RecordRules,
+    Schedule, Source, TableInput, load_schema, publish::RolloutSection,
 };
 
 const MAX_TABLES: usize = 64;
@@ -28,6 +32,8 @@ pub struct DatasetConfig {
     pub schedule: Schedule,
     /// Which collections to publish, and with which settings.
     pub policy: PublishPolicy,
+    /// The command that must pass after each stage of a rollout.
+    pub rollout_check: Option<Program>,
 }
 
 impl DatasetConfig {
@@ -40,13 +46,19 @@ impl DatasetConfig {
     pub fn from_input(source: Source, rules: RecordRules, mut policy: PublishPolicy) -> Self {
         policy.read_with = Some(rules.to_stored());
         let input = Input::Single(Box::new(TableInput { source, rules }));
-        Self { input, schedule: Schedule::default(), policy }
+        Self { input, schedule: Schedule::default(), policy, rollout_check: None }
     }
 
-    /// Makes relative paths start at `folder`, and reads the schemas that the guards name.
-    pub fn load_files(&mut self, folder: &Path) -> Result<(), String> {
+    /// Makes relative paths start at the folder of `config_file`, and reads the schemas that the
+    /// guards name.
+    pub fn load_files(&mut self, config_file: &Path) -> Result<(), String> {
+        let folder = config_file.parent().unwrap_or(Path::new(""));
         self.input.resolve_paths(folder);
         let Some(Settings { rules, .. }) = &mut self.policy.settings else { return Ok(()) };
+        if let (Some(check), Some(plan)) = (&mut self.rollout_check, &mut rules.rollout) {
+            check.resolve_paths(folder);
+            plan.config_file = absolute(config_file).ok().map(|path| path.display().to_string());
+        }
         let table_guards = rules.tables.values_mut().filter_map(|table| table.guard.as_mut());
         rules.guard.iter_mut().chain(table_guards).try_for_each(|guard| load_schema(guard, folder))
     }
@@ -79,6 +91,7 @@ struct DatasetSection {
     ordered: Vec<FieldList>,
     #[serde(default)]
     tables: BTreeMap<String, TableSection>,
+    rollout: Option<RolloutSection>,
 }
 
 /// A `[datasets.NAME.tables.TABLE]` section. A dataset without tables has these keys itself.
@@ -193,13 +206,19 @@ impl TryFrom<DatasetSection> for DatasetConfig {
         let schedule = section.schedule()?;
         let keep = std::mem::take(&mut section.keep).try_into()?;
         let mirror = section.mirror.take();
-        let Content { input, rules, indexes } = if section.tables.is_empty() {
+        let rollout = section.rollout.take().map(RolloutSection::validate).transpose()?;
+        if rollout.is_some() && section.source.is_none() && section.tables.is_empty() {
+            return Err("`rollout` needs a `source`: streamed datasets and migration switches cannot have one".into());
+        }
+        let Content { input, mut rules, indexes } = if section.tables.is_empty() {
             section.into_single_source()?
         } else {
             section.into_tables()?
         };
+        let (plan, rollout_check) = rollout.unzip();
+        rules.rollout = plan;
         let settings = Settings { keep, mirror, indexes, rules };
         let policy = PublishPolicy { settings: Some(settings), ..PublishPolicy::default() };
-        Ok(Self { input, schedule, policy })
+        Ok(Self { input, schedule, policy, rollout_check: rollout_check.flatten() })
     }
 }

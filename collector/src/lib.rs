@@ -21,6 +21,7 @@
 
 mod config;
 mod formats;
+mod program;
 mod publish;
 mod quoting;
 mod rules;
@@ -30,10 +31,11 @@ pub mod sql;
 
 pub use config::DatasetConfig;
 pub use formats::{Delimiter, Encoding, Format, FormatOptions};
+pub use program::Program;
 pub use publish::{
     Author, CollectError, Collection, GuardSection, IncrementalPublisher, KeepSection, LeaseGuard,
     Limits, Operation, Outcome, PublishContext, PublishError, PublishPolicy, PublishSummary,
-    Publisher, load_schema, read_stored_rules,
+    Publisher, RolloutDriver, RolloutStep, load_schema, read_stored_rules,
 };
 pub use rules::{KeyFields, RecordRules};
 pub use schedule::{CollectorStatus, DatasetJob, Datasets, Schedule, run};

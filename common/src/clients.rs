@@ -22,7 +22,7 @@ pub struct ClientView {
 pub struct ClientProgress {
     /// The version that the client serves.
     pub version: Option<Version>,
-    /// `current`, `behind`, `rejected`, `loading`, `ahead` or `silent`.
+    /// `current`, `staged`, `behind`, `rejected`, `loading`, `ahead` or `silent`.
     pub state: &'static str,
     /// The age of the oldest version that is newer than the client's.
     pub lag_seconds: u64,
@@ -38,20 +38,27 @@ pub struct ClientProgress {
 ///
 /// A process that has moved to another node is listed by both for a while. It never goes
 /// backwards, so the report with the highest version is the newest.
-pub fn client_processes(reports: &[ReceivedReport], dataset: &DatasetName) -> Vec<ClientReport> {
+pub fn client_processes<'a>(
+    reports: impl IntoIterator<Item = &'a ReceivedReport>,
+    dataset: &DatasetName,
+) -> Vec<ClientReport> {
     let progress = |client: &ClientReport| {
         (client.version, client.rejected.as_ref().map(|rejection| rejection.version))
     };
-    let live_nodes = reports.iter().filter(|received| received.is_live());
+    let live_nodes = reports.into_iter().filter(|received| received.is_live());
     let clients = live_nodes.filter_map(|received| received.report.clients.get(dataset)).flatten();
     let mut processes = BTreeMap::new();
     for client in clients {
         let known = processes.entry((&client.name, &client.instance)).or_insert(client.clone());
         let silent = known.silent && client.silent;
+        let absent = known.absent && client.absent;
+        let sent_staged = known.sent_staged.max(client.sent_staged);
         if progress(client) > progress(known) {
             known.clone_from(client);
         }
         known.silent = silent;
+        known.absent = absent;
+        known.sent_staged = sent_staged;
     }
     processes.into_values().collect()
 }
@@ -96,6 +103,8 @@ impl ClientProgress {
             "behind"
         } else if worst.version == history.head_version() {
             "current"
+        } else if worst.version == history.rollout().map(|rollout| rollout.staged.version) {
+            "staged"
         } else {
             "ahead"
         };
@@ -122,8 +131,7 @@ mod tests {
             name: "api".into(),
             instance: instance.into(),
             version: Some(Version(version)),
-            rejected: None,
-            silent: false,
+            ..ClientReport::default()
         }
     }
 

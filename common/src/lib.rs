@@ -4,6 +4,7 @@
 //!
 //! - `services`: [`Services`], the store, peers and clock that a node or a publisher is given.
 //! - [`overview`]: what the `status` and `history` commands show.
+//! - [`rollout`]: decides what a staged rollout does next.
 //! - [`clients`]: what the nodes report about the clients of their change feeds.
 //! - [`problems`]: what collectors and streams tell `status` about their own failures.
 //! - [`migration`]: what a migration and its applications tell each other.
@@ -30,6 +31,7 @@ mod model;
 pub mod net;
 pub mod overview;
 pub mod problems;
+pub mod rollout;
 pub mod runtime;
 mod services;
 pub mod store;

@@ -33,7 +33,7 @@ pub struct NodeConfig {
     #[serde(deserialize_with = "duration::read")]
     pub poll: Duration,
     /// How long the node keeps serving after it is told to stop. It is not ready in that time.
-    #[serde(deserialize_with = "read_duration_allowing_zero")]
+    #[serde(deserialize_with = "duration::read_allowing_zero")]
     pub drain: Duration,
     /// The node's name in reports. The default is `HOSTNAME:PORT`, or else `HOSTNAME:PID`.
     pub name: Option<String>,
@@ -61,6 +61,8 @@ pub struct NodeConfig {
     /// Nodes to follow in place of Redis. With any, the node never contacts Redis.
     #[serde(rename = "upstream", deserialize_with = "read_urls")]
     pub upstreams: Vec<Url>,
+    /// The node's stage in rollouts. A node without one gets new content last.
+    pub stage: Option<String>,
     /// A PEM file with the only certificates to trust when reaching upstreams and peers.
     pub ca: Option<PathBuf>,
     /// A PEM file with the certificate chain for serving HTTPS. It is read again when it changes.
@@ -111,6 +113,7 @@ impl Default for NodeConfig {
             max_memory: None,
             readers: BTreeMap::new(),
             upstreams: Vec::new(),
+            stage: None,
             ca: None,
             tls_cert: None,
             tls_key: None,
@@ -193,11 +196,4 @@ fn hostname() -> String {
 fn read_url<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Url>, D::Error> {
     let text = String::deserialize(deserializer)?;
     parse_url(&text).map(Some).map_err(D::Error::custom)
-}
-
-fn read_duration_allowing_zero<'de, D: Deserializer<'de>>(
-    deserializer: D,
-) -> Result<Duration, D::Error> {
-    let text = String::deserialize(deserializer)?;
-    humantime::parse_duration(&text).map_err(D::Error::custom)
 }

@@ -55,6 +55,7 @@ impl Node {
     pub fn metrics(&self) -> String {
         let mut scrape = Scrape::new("snapsync_node");
         self.add_dataset_gauges(&mut scrape);
+        self.add_aborts(&mut scrape);
         self.add_node_gauges(&mut scrape);
 
         let Metrics { apply_seconds, requests, failures } = &self.state.metrics;
@@ -90,7 +91,10 @@ impl Node {
             Some(dataset.lag().as_secs_f64())
         });
         add_gauge("paused", "1 if the dataset is paused", &|dataset| {
-            Some(served(dataset)?.manifest().controls.paused.into())
+            Some(served(dataset)?.into_stable().manifest().controls.paused.into())
+        });
+        add_gauge("staged", "1 if the version is the staged one of a rollout", &|dataset| {
+            Some(served(dataset)?.stable.is_some().into())
         });
 
         let clients = self.client_reports();
@@ -103,6 +107,25 @@ impl Node {
         add_gauge("rejecting_clients", "Those that have rejected a version", &|dataset| {
             Some(live_clients(dataset)?.filter(|client| client.rejected.is_some()).count() as f64)
         });
+    }
+
+    /// Adds a gauge for each dataset whose last rollout was aborted, until its source is good again.
+    fn add_aborts(&self, scrape: &mut Scrape) {
+        let datasets = self.state.datasets.load();
+        let aborts = datasets.iter().filter_map(|(name, dataset)| {
+            let (stable, source_checked) = dataset.stable_with_check_time()?;
+            let abort = stable
+                .manifest()
+                .controls
+                .aborted
+                .as_ref()
+                .filter(|abort| abort.time >= source_checked)?;
+            Some((
+                [("dataset", name.to_string()), ("cause", abort.objection.cause.to_string())],
+                1.0,
+            ))
+        });
+        scrape.gauges("rollout_aborted", "1 if the last rollout was aborted", aborts);
     }
 
     fn add_node_gauges(&self, scrape: &mut Scrape) {

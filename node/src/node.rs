@@ -13,7 +13,10 @@ use snapsync_common::{
     format::{ClientReport, Manifest, ReceivedReport, Report, Segment, archive},
     store::StoreClock,
 };
-use tokio::sync::{Notify, Semaphore, watch};
+use tokio::{
+    sync::{Notify, Semaphore, watch},
+    time::Instant,
+};
 use tokio_util::sync::CancellationToken;
 use url::Url;
 
@@ -64,6 +67,8 @@ pub(crate) struct NodeState {
     pub(crate) poll_now: Notify,
     /// Makes the node send its report before the interval has passed.
     pub(crate) report_now: Notify,
+    /// When the node began to send the last report that arrived.
+    pub(crate) last_report: watch::Sender<Option<Instant>>,
     /// Whether the last poll reached the store, directly or through upstreams.
     pub(crate) store_reachable: AtomicBool,
 
@@ -121,6 +126,7 @@ impl Node {
             snapshot_load_permits: Semaphore::new(MAX_CONCURRENT_SNAPSHOT_LOADS),
             poll_now: Notify::new(),
             report_now: Notify::new(),
+            last_report: watch::Sender::new(None),
             store_reachable: AtomicBool::new(false),
             has_been_ready: watch::Sender::new(false),
             draining: stopped.child_token(),
@@ -223,9 +229,8 @@ impl Node {
     /// Returns how long ago the source of `dataset` was last seen to have the served records.
     pub fn age(&self, dataset: &str) -> Option<Duration> {
         let datasets = self.state.datasets.load();
-        let dataset = datasets.get(dataset).filter(|dataset| dataset.is_loaded())?;
-        let now = self.state.store_clock.now();
-        Some(now.since(dataset.status.lock().source_checked))
+        let (_, source_checked) = datasets.get(dataset)?.current_with_check_time()?;
+        Some(self.state.store_clock.now().since(source_checked))
     }
 
     /// Returns the node's report, which says what it serves of each dataset. It lists no clients or followers.
@@ -239,6 +244,8 @@ impl Node {
             address: self.state.advertised_url.clone(),
             follows_all: self.follows_all(),
             datasets: Arc::new(dataset_reports),
+            stage: self.state.config.stage.clone(),
+            instance: self.state.config.stage.is_some().then_some(self.state.instance),
             ..Report::default()
         }
     }
@@ -272,14 +279,14 @@ impl Node {
         self.state.services.upstreams.as_ref()?.problem()
     }
 
-    /// Returns the current version of `dataset` as an [`archive`], for another node or a collector.
+    /// Returns the stable version of `dataset` as an [`archive`], for another node or a collector.
     #[doc(hidden)]
     pub fn copy(
         &self,
         dataset: &str,
     ) -> Option<impl Stream<Item = snapsync_common::Result<Segment>> + use<>> {
         let (current, checked) =
-            self.state.datasets.load().get(dataset)?.current_with_check_time()?;
+            self.state.datasets.load().get(dataset)?.stable_with_check_time()?;
         let manifest = Manifest { checked, ..current.manifest().clone() };
         Some(archive::write(current.table(), &manifest))
     }

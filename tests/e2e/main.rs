@@ -2,7 +2,7 @@
 //!
 //! They form one binary, because that builds faster than many. Each file has one subject.
 //!
-//! - Collecting: `sources`, `sql_sources`, `collector`, `guards`, `rules`, `tables`, `mirrors`.
+//! - Collecting: `sources`, `sql_sources`, `collector`, `guards`, `rules`, `rollouts`, `tables`, `mirrors`.
 //! - Operating: `commands`, `versions`, `status`, `status_page`, `metrics`.
 //! - Serving: `following`, `http_api`, `indexes`, `queries`, `tokens`, `overload`, `library`, `model`.
 //! - Faults: `redis_data_loss`, `publisher_failures`, `network_faults`, `start_without_redis`.
@@ -36,6 +36,7 @@ mod redis_data_loss;
 mod redis_deployments;
 mod relay_access;
 mod relays;
+mod rollouts;
 mod rules;
 mod sources;
 mod sql_sources;

@@ -166,13 +166,24 @@ pub(crate) enum Command {
         wait: WaitArgs,
     },
 
-    /// Publish the dataset's previous content again, and pause the dataset
+    /// Publish the dataset's previous content again, or abort its rollout, and pause the dataset
     Rollback {
         /// The dataset's name
         dataset: DatasetName,
         /// A version from `history` [default: the last content that was not rolled back]
         #[arg(long, value_name = "VERSION")]
         to: Option<Version>,
+        #[command(flatten)]
+        wait: WaitArgs,
+    },
+
+    /// Move a staged rollout on at once, without its bake and its check
+    Promote {
+        /// The dataset's name
+        dataset: DatasetName,
+        /// Skip the remaining stages too, so that every node gets the version
+        #[arg(long)]
+        all: bool,
         #[command(flatten)]
         wait: WaitArgs,
     },
@@ -229,10 +240,10 @@ pub(crate) enum Command {
 #[derive(Args)]
 pub(crate) struct WaitArgs {
     /// Wait until every live node serves the version. After a timeout, name the nodes that lag. Set
-    /// the timeout with --wait=5s [default: 30s]
+    /// the timeout with --wait=5s [default: 30s, besides the time that a rollout bakes]
     #[arg(long, value_name = "TIME", value_parser = duration::parse)]
-    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "30s")]
-    pub(crate) wait: Option<Duration>,
+    #[arg(num_args = 0..=1, require_equals = true)]
+    pub(crate) wait: Option<Option<Duration>>,
 }
 
 #[derive(Args)]
@@ -289,6 +300,10 @@ pub(crate) struct NodeArgs {
     /// A node to follow in place of Redis; repeat for more
     #[arg(long, value_name = "URL", value_parser = parse_url)]
     pub(crate) upstream: Vec<Url>,
+
+    /// The node's stage in rollouts, such as canary [default: it gets new content last]
+    #[arg(long, value_name = "NAME")]
+    pub(crate) stage: Option<DatasetName>,
 
     /// Serve HTTPS with the certificate chain in this PEM file. A renewed one needs no restart
     #[arg(long, value_name = "FILE")]
@@ -362,7 +377,7 @@ pub(crate) struct PublishArgs {
     #[arg(long, value_name = "FIELD[,FIELD]")]
     pub(crate) ordered: Vec<FieldList>,
 
-    /// Publish even if a guard objects, the key is another one, or the dataset is paused. A paused dataset stays paused
+    /// Publish even if a guard objects, the key is another one, or the dataset is paused, and skip a rollout's stages. A paused dataset stays paused
     #[arg(long)]
     pub(crate) force: bool,
 

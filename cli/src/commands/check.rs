@@ -58,6 +58,10 @@ fn describe_preview(preview: &PublishSummary) -> String {
         Outcome::Published => format!("would be published ({})", describe_changes(preview.counts)),
         Outcome::Held { reason, .. } => format!("would be held, because {reason}"),
         Outcome::Paused => "would not be published, because the dataset is paused".into(),
+        Outcome::Staged { stage } => {
+            format!("would be staged on {stage} ({})", describe_changes(preview.counts))
+        }
+        Outcome::Waiting => "would wait for the rollout in progress".into(),
         _ => "the same as the head".into(),
     };
     format!("{}: {}, {outcome}", preview.dataset, plural(preview.records, "record"))

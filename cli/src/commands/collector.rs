@@ -53,8 +53,9 @@ async fn collect_once(app: &App<'_>) -> Result<(), Failure> {
     let lease_wait = Duration::ZERO;
     let mut results = stream::iter(&app.config.datasets)
         .map(async |(name, config)| {
-            let result =
-                DatasetJob::new(&context, name, config, app.shutdown).run_once(lease_wait).await;
+            let result = DatasetJob::new(&context, name, config, app.shutdown)
+                .carry_on_and_run_once(lease_wait)
+                .await;
             (name, result)
         })
         .buffer_unordered(MAX_CONCURRENT_DATASETS);

@@ -1,14 +1,14 @@
 //! Runs the command that the arguments name.
 //!
-//! Each command has a file with its name, except that `operate` has `approve`, `rollback`, `pause`,
-//! `resume` and `delete`. The other files are shared:
+//! Each command has a file with its name, except that `operate` has `approve`, `rollback`, `promote`,
+//! `pause`, `resume` and `delete`. The other files are shared:
 //!
 //! - `app`: the config, the output and the shutdown signal, which every command gets.
 //! - `outcome`: reports how a publish ended.
 //! - `problem_status`: the part of `status` that is about refused configs and unpublished datasets.
 //! - `stream_status`: the part of `status` that is about streams.
 //! - `versions`: loads a dataset's versions, for the commands that only read.
-//! - `wait`: the `--wait` flag.
+//! - `wait`, `wait_for_rollout`: the `--wait` flag.
 
 mod app;
 mod check;
@@ -31,6 +31,7 @@ mod up;
 mod verify;
 mod versions;
 mod wait;
+mod wait_for_rollout;
 
 use std::io::{Write, stdout};
 
@@ -75,6 +76,9 @@ pub(crate) async fn run(
         }
         Command::Rollback { dataset, to, wait } => {
             operate::run(&app, &dataset, Operation::Rollback(to), wait.wait).await
+        }
+        Command::Promote { dataset, all, wait } => {
+            operate::run(&app, &dataset, Operation::Promote { all }, wait.wait).await
         }
         Command::Pause { dataset } => operate::run(&app, &dataset, Operation::Pause, None).await,
         Command::Resume { dataset } => operate::run(&app, &dataset, Operation::Resume, None).await,

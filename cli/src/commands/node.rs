@@ -47,6 +47,7 @@ pub(super) fn node_config(app: &App<'_>, args: NodeArgs) -> NodeConfig {
     config.advertise = args.advertise.or(config.advertise);
     config.cache_dir = args.cache_dir.or(config.cache_dir);
     config.max_memory = args.max_memory.or(config.max_memory);
+    config.stage = args.stage.map(|stage| stage.to_string()).or(config.stage);
     config.tls_cert = args.tls_cert.or(config.tls_cert);
     config.tls_key = args.tls_key.or(config.tls_key);
     if !args.upstream.is_empty() {

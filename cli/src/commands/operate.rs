@@ -1,4 +1,4 @@
-//! `approve`, `rollback`, `pause`, `resume` and `delete`: an operator's changes to a dataset.
+//! `approve`, `rollback`, `promote`, `pause`, `resume` and `delete`: an operator's changes to a dataset.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ pub(super) async fn run(
     app: &App<'_>,
     dataset: &DatasetName,
     operation: Operation,
-    wait_timeout: Option<Duration>,
+    wait_flag: Option<Option<Duration>>,
 ) -> Result<(), Failure> {
     let store = app.redis();
     let mut context = app.publish_context(store.clone());
@@ -24,7 +24,7 @@ pub(super) async fn run(
 
     let published = result?;
     app.output.print(&published, || describe(&published, operation))?;
-    wait::until_served(app, &*store, &published, wait_timeout).await
+    wait::until_served(app, &store, &published, wait_flag).await
 }
 
 fn describe(published: &PublishSummary, operation: Operation) -> String {

@@ -37,6 +37,13 @@ pub(super) fn describe(published: &PublishSummary) -> String {
         Outcome::Paused => {
             format!("{dataset}: paused at version {version}, so nothing is published")
         }
+        Outcome::Staged { stage } => {
+            let changes = describe_changes(published.counts);
+            format!("{dataset}: staged version {version} on {stage}, {records} ({changes})")
+        }
+        Outcome::Waiting => {
+            format!("{dataset}: not published yet, because a rollout is in progress")
+        }
         _ => format!("{dataset}: unchanged at version {version}, {records}"),
     }
 }

@@ -3,12 +3,12 @@
 use std::{path::Path, time::Duration};
 
 use snapsync_collector::{
-    DatasetConfig, DatasetJob, Format, FormatOptions, Input, KeyFields, PublishContext,
+    DatasetConfig, DatasetJob, Format, FormatOptions, Input, KeyFields, Outcome, PublishContext,
     PublishError, PublishPolicy, PublishSummary, Publisher, RecordRules, Source, read_stored_rules,
 };
 use snapsync_common::{format::Indexes, store::Store};
 
-use super::{App, outcome, wait};
+use super::{App, outcome, wait, wait_for_rollout};
 use crate::{args::PublishArgs, exit::Failure, output::bytes_progress};
 
 /// How long to wait for the dataset's lease, which a collector or a crashed publisher may hold.
@@ -17,6 +17,12 @@ const LEASE_WAIT_TIMEOUT: Duration = Duration::from_secs(60);
 pub(super) async fn run(app: &App<'_>, args: PublishArgs) -> Result<(), Failure> {
     let store = app.redis();
     let indexes = Indexes::new(&args.index, &args.unique, &args.ordered).map_err(Failure::input)?;
+    if let Some(timeout) = args.wait.wait
+        && !args.force
+    {
+        // The file would have to wait for this rollout, and a pipe cannot be read a second time.
+        wait_for_rollout::until_ended(app, &store, &args.dataset, timeout).await?;
+    }
     let mut context = app.publish_context(store.clone());
     context.progress = bytes_progress();
     let command = Publish { app, args: &args, indexes, store: &*store, context };
@@ -33,7 +39,14 @@ pub(super) async fn run(app: &App<'_>, args: PublishArgs) -> Result<(), Failure>
 
     let published = result.map_err(|error| replace_keys_with_flags(error.into()))?;
     outcome::report(app.output, &published)?;
-    wait::until_served(app, &*store, &published, args.wait.wait).await
+    if published.outcome == Outcome::Waiting {
+        // Unlike a collector, this command will not come back with the records.
+        return Err(Failure::attention(format!(
+            "{} has a rollout in progress: publish again when it has ended, or pass --wait",
+            args.dataset
+        )));
+    }
+    wait::until_served(app, &store, &published, args.wait.wait).await
 }
 
 /// One run of the command.

@@ -32,14 +32,17 @@ struct StatusOutput<'a> {
 
 pub(super) async fn run(app: &App<'_>, max_age: Option<Duration>) -> Result<(), Failure> {
     let store = app.redis();
-    let mut overview = Overview::read(&*store, &*store, Clock::system().now()).await?;
+    let mut overview = Overview::read(&*store, &*store, &*store, Clock::system().now()).await?;
     let problems = Problems::read(&*store, &mut overview).await?;
     let streams = StreamStatus::read_all(&app.stream_context(store)).await?;
     let json = StatusOutput { overview: &overview, streams: &streams, problems: &problems };
     app.output.print(&json, || describe(&overview, &streams, &problems))?;
 
-    let Some(max_age) = max_age else { return Ok(()) };
-    let mut alerts = dataset_and_node_alerts(&overview, max_age.as_secs());
+    let mut alerts = rollout_alerts(&overview);
+    let Some(max_age) = max_age else {
+        return combine_failures(alerts.into_iter().map(Failure::attention).collect());
+    };
+    alerts.extend(dataset_and_node_alerts(&overview, max_age.as_secs()));
     alerts.extend(client_alerts(&overview, max_age.as_secs()));
     alerts.extend(stream_status::alerts(&streams, max_age.as_secs()));
     if overview.datasets.is_empty() && streams.is_empty() {
@@ -48,10 +51,25 @@ pub(super) async fn run(app: &App<'_>, max_age: Option<Duration>) -> Result<(), 
     combine_failures(alerts.into_iter().map(Failure::attention).collect())
 }
 
+/// Returns a message for each rollout that cannot succeed unless a person acts.
+fn rollout_alerts(overview: &Overview) -> BTreeSet<String> {
+    let alert = |(name, head): (_, &HeadView)| {
+        let state = head.rollout_state.as_ref().filter(|state| state.needs_attention)?;
+        Some(format!("the rollout of {name} {}", printable(&state.text)))
+    };
+    overview.datasets.iter().filter_map(alert).collect()
+}
+
 /// Returns a message for each dataset that is missing, lost or too old, and each node that lags.
 fn dataset_and_node_alerts(overview: &Overview, max_age_seconds: u64) -> BTreeSet<String> {
     let mut alerts = BTreeSet::new();
     for (name, head) in overview.datasets.iter().filter(|(_, head)| !head.deleted) {
+        if let Some(abort) = &head.aborted {
+            alerts.insert(format!(
+                "the rollout of {name} was aborted, because {}",
+                printable(&abort.objection.message)
+            ));
+        }
         if head.version == Version(0) {
             alerts.insert(format!("{name} is held, and has no version"));
         } else if head.age_seconds > max_age_seconds {
@@ -133,8 +151,22 @@ fn dataset_table(overview: &Overview) -> String {
 fn dataset_state(head: &HeadView) -> String {
     let failure = head.collection_error.as_ref().filter(|_| !head.deleted);
     let failure = failure.map(|error| format!("collections are failing: {error}"));
-    let states: Vec<_> = version_state(head).into_iter().chain(failure).collect();
+    let states: Vec<_> =
+        version_state(head).into_iter().chain(rollout_state(head)).chain(failure).collect();
     if states.is_empty() { "ok".into() } else { states.join("; ") }
+}
+
+fn rollout_state(head: &HeadView) -> Option<String> {
+    if let (Some(rollout), Some(state)) = (&head.rollout, &head.rollout_state) {
+        return Some(format!(
+            "version {} is staged on {}, and {}",
+            rollout.version, rollout.stage, state.text
+        ));
+    }
+    let message = &head.aborted.as_ref()?.objection.message;
+    // The reason for a hold may already say so.
+    let is_said = head.held.as_ref().is_some_and(|held| held.contains(message));
+    (!is_said).then(|| format!("the last rollout was aborted, because {message}"))
 }
 
 /// Returns what is unusual about the newest version, if anything is.

@@ -1,35 +1,45 @@
 //! `--wait`: waits until every live node and client serves a version.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use snapsync_collector::PublishSummary;
+use snapsync_collector::{Outcome, PublishSummary};
 use snapsync_common::{
     DatasetName, Version,
     clients::client_processes,
     format::{ClientReport, Report},
-    store::{NodeRegistry, ReceivedReport},
+    store::{NodeRegistry, ReceivedReport, Store},
 };
 use tokio::time::{Instant, sleep};
 
-use super::App;
+use super::{App, wait_for_rollout};
 use crate::{
     exit::Failure,
     output::{plural, printable},
 };
 
+pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Waits until every live node and client of the dataset serves at least the `published` version.
 ///
-/// `timeout` is the value of `--wait`. Without it, this returns at once.
+/// A staged version is first driven through its rollout. `flag` is `--wait`, with its timeout if it
+/// has one. Without the flag, this returns at once.
 pub(super) async fn until_served(
     app: &App<'_>,
-    registry: &dyn NodeRegistry,
+    store: &Arc<dyn Store>,
     published: &PublishSummary,
-    timeout: Option<Duration>,
+    flag: Option<Option<Duration>>,
 ) -> Result<(), Failure> {
-    let Some(timeout) = timeout else { return Ok(()) };
-    app.interruptible(poll_reports(registry, &published.dataset, published.version, timeout)).await
+    let Some(timeout) = flag else { return Ok(()) };
+    let dataset = &published.dataset;
+    let version = match published.outcome {
+        Outcome::Staged { .. } => {
+            wait_for_rollout::until_promoted(app, store, published, timeout).await?
+        }
+        _ => published.version,
+    };
+    app.interruptible(poll_reports(&**store, dataset, version, timeout.unwrap_or(DEFAULT_TIMEOUT)))
+        .await
 }
 
 async fn poll_reports(
@@ -41,7 +51,8 @@ async fn poll_reports(
     let deadline = Instant::now() + timeout;
     loop {
         let cause = match registry.reports().await {
-            Ok(reports) => {
+            Ok(mut reports) => {
+                ReceivedReport::retain_newest_processes(&mut reports);
                 let readers = LiveReaders::new(&reports, dataset);
                 if let Some(rejection) = readers.rejection_of(version) {
                     let message = format!("version {version} is published, but {rejection}");

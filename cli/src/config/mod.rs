@@ -93,7 +93,7 @@ impl Config {
             Failure::input(error.message).context(location)
         })?;
         let file_error = |cause: String| Failure::input(cause).context(path.display());
-        config.load_files(path.parent().unwrap_or(Path::new(""))).map_err(file_error)?;
+        config.load_files(path).map_err(file_error)?;
         config.check_mirror_keys().map_err(file_error)?;
         config.check_one_writer_per_target().map_err(file_error)?;
         config.runnable_streams = config.streams_without_migration_routes().map_err(file_error)?;
@@ -128,17 +128,19 @@ impl Config {
         })
     }
 
-    /// Makes relative paths start at `folder`, and reads the schemas that the guards name.
-    fn load_files(&mut self, folder: &Path) -> Result<(), String> {
+    /// Makes relative paths start at the folder of the config file at `path`, and reads the schemas
+    /// that the guards name.
+    fn load_files(&mut self, path: &Path) -> Result<(), String> {
+        let folder = path.parent().unwrap_or(Path::new(""));
         if let Some(url) = self.redis.take() {
             self.redis = Some(url.relative_to(folder));
         }
         let NodeConfig { cache_dir, ca, tls_cert, tls_key, .. } = &mut self.node;
-        for path in [cache_dir, ca, tls_cert, tls_key].into_iter().flatten() {
-            *path = folder.join(&path);
+        for relative in [cache_dir, ca, tls_cert, tls_key].into_iter().flatten() {
+            *relative = folder.join(&relative);
         }
         for (name, dataset) in &mut self.datasets {
-            dataset.load_files(folder).map_err(|cause| format!("[datasets.{name}]: {cause}"))?;
+            dataset.load_files(path).map_err(|cause| format!("[datasets.{name}]: {cause}"))?;
         }
         for stream in self.streams.values_mut() {
             stream.resolve_paths(folder);

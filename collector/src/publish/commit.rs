@@ -4,7 +4,9 @@
 use futures_util::stream;
 use snapsync_common::{
     Error, History, LoadPath, LoadedVersion, PageTable, Result, Timestamp, Version,
-    format::{Controls, Manifest, Reason, Retention, Rules, Settings, delta::Delta, snapshot},
+    format::{
+        Controls, Manifest, Reason, Retention, Rollout, Rules, Settings, delta::Delta, snapshot,
+    },
     runtime::offload,
     store::TrimBounds,
 };
@@ -70,13 +72,20 @@ impl Publisher {
         let PendingVersion { draft, reason, checked, mut controls, settings, checkpoint } = pending;
         let VersionDraft { table, counts, delta } = draft;
         let time = self.context.store_clock.now();
-        let version = state.highest_version().next(time);
-        let Author { by, mut why } = self.context.author.clone();
-        if reason == Reason::Restored {
-            // The user's reason is about their own command, which only found the loss.
-            why = None;
-        } else if self.changes_config_rules(&settings.rules) {
+        let version = match state.rollout() {
+            // The staged records keep their number, so that `min_version` can name them beforehand.
+            Some(rollout) if reason == Reason::Promoted => rollout.staged.version,
+            _ => state.highest_number().next(time),
+        };
+        let Author { by, why } = self.author_of(reason, state, &controls);
+        if reason != Reason::Restored && self.changes_config_rules(&settings.rules) {
             controls.rules_version = version;
+        }
+        // Only a pause and its end leave a rollout in progress.
+        let keeps_rollout = matches!(reason, Reason::Paused | Reason::Resumed);
+        let mut rollout = state.rollout().filter(|_| keeps_rollout).cloned().map(Box::new);
+        if let Some(rollout) = &mut rollout {
+            rollout.staged.version = version.next(time);
         }
         // What a rollback undid is no longer suspicious once it has been published on purpose.
         controls.undone.retain(|changes| controls.deleted || !undone::is_back_in(changes, &table));
@@ -92,6 +101,7 @@ impl Publisher {
             controls,
             settings,
             checkpoint,
+            rollout,
             ..Manifest::of(&table)
         };
         manifest.set_sequence(state.history.manifests().last());
@@ -112,6 +122,22 @@ impl Publisher {
         self.set_current(head.clone());
         state.set_head(head.clone());
         Ok(head)
+    }
+
+    /// Returns who makes a version for `reason`, and why.
+    fn author_of(&self, reason: Reason, state: &DatasetState, controls: &Controls) -> Author {
+        let own = self.context.author.clone();
+        match (reason, state.rollout(), &controls.aborted) {
+            (Reason::Promoted, Some(Rollout { staged, .. }), _) => {
+                Author { by: staged.by.clone(), why: staged.why.clone() }
+            }
+            (Reason::Aborted, _, Some(abort)) => {
+                Author { why: Some(abort.objection.message.clone()), ..own }
+            }
+            // The user's reason is about their own command, which only found the loss.
+            (Reason::Restored, ..) => Author { why: None, ..own },
+            _ => own,
+        }
     }
 
     /// Returns true if `rules` replace other rules, and a config file has given either.

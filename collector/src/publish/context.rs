@@ -80,14 +80,17 @@ impl PublishContext {
     ///
     /// A failure is only logged. Nodes also poll the store, so a lost notice only delays them.
     pub(super) async fn announce(&self, dataset: &DatasetName, entry: &CatalogEntry) {
+        let (result, ()) = tokio::join!(biased; self.store.put_catalog_entry(dataset, entry), self.send_notices(dataset));
+        if let Err(error) = result {
+            tracing::warn!(%dataset, "a notice was not delivered: {error}");
+        }
+    }
+
+    /// Makes the nodes read the head, through pub/sub and HTTP. A failure is only logged.
+    pub(super) async fn send_notices(&self, dataset: &DatasetName) {
         let notice = Notice::Published(dataset.clone());
-        let (catalog_result, pubsub_result, ()) = tokio::join!(
-            biased;
-            self.store.put_catalog_entry(dataset, entry),
-            async { self.store.notify(&notice).await.map(drop) },
-            self.notify_by_http(),
-        );
-        for error in [catalog_result, pubsub_result].into_iter().filter_map(Result::err) {
+        let (result, ()) = tokio::join!(biased; self.store.notify(&notice), self.notify_by_http());
+        if let Err(error) = result {
             tracing::warn!(%dataset, "a notice was not delivered: {error}");
         }
     }

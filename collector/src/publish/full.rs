@@ -11,6 +11,7 @@ use snapsync_common::{
 use super::{
     CollectError, Collection, LeaseGuard, Outcome, PublishError, PublishSummary, Publisher,
     commit::PendingVersion, draft::VersionDraft, guard::Review, indexes, recovery::DatasetState,
+    rollout::first_stage,
 };
 
 /// The dataset's state, as read while the source was being collected.
@@ -42,7 +43,9 @@ impl Publisher {
         let InitialState { mut state, is_confirmed } = initial;
         self.check_not_owned(&state.controls())?;
         self.adopt_rules(&state).await?;
-        if !is_confirmed && self.decide(&state, &collection) != Outcome::Unchanged {
+        let needs_new_reports =
+            matches!(self.decide(&state, &collection), Outcome::Published | Outcome::Paused);
+        if !is_confirmed && needs_new_reports {
             state = lease.with_keep_alive(self.recover_state(lease)).await?;
             self.adopt_rules(&state).await?;
         }
@@ -71,10 +74,15 @@ impl Publisher {
         let state = self.read_state().await?;
         self.check_not_owned(&state.controls())?;
         let records = collection.records();
-        let (draft, outcome) = match self.decide(&state, &collection) {
+        let (draft, mut outcome) = match self.decide(&state, &collection) {
             Outcome::Published => self.draft_and_review(&state, collection).await?,
             outcome => (self.draft(collection).await?, outcome),
         };
+        if outcome == Outcome::Published
+            && let Some(stage) = first_stage(&state, &draft, &self.settings())
+        {
+            outcome = Outcome::Staged { stage };
+        }
         Ok(PublishSummary { records, ..state.summary(draft.counts, outcome) })
     }
 
@@ -102,6 +110,14 @@ impl Publisher {
         }
 
         let digest = collection.digest();
+        match state.rollout() {
+            Some(_) if self.policy.force => return Outcome::Published,
+            Some(rollout) if rollout.staged.digest == digest => {
+                return Outcome::Staged { stage: rollout.stage().into() };
+            }
+            Some(_) => return Outcome::Waiting,
+            None => {}
+        }
         if state.latest_digest() == Some(digest) && !controls.deleted {
             // These records still need a new version if the store has lost them or the settings have
             // changed.
@@ -134,6 +150,15 @@ impl Publisher {
         });
         if self.policy.force || (is_published_already && !has_new_rules) {
             return Ok((draft, Outcome::Published));
+        }
+
+        if rules.rollout.is_some()
+            && state.is_broken()
+            && !controls.deleted
+            && !is_published_already
+        {
+            let reason = "the stable records are lost, so it would reach every node at once".into();
+            return Ok((draft, Outcome::Held { reason, digest }));
         }
 
         let old = latest.map(|latest| latest.table().clone());
@@ -209,7 +234,15 @@ impl Publisher {
         let settings = self.settings();
         let pending =
             PendingVersion { draft, reason, checked, controls, settings, checkpoint: None };
-        self.commit_and_trim(lease, state, pending).await?;
+        if self.policy.force {
+            self.commit_and_trim(lease, state, pending).await?;
+            return Ok((counts, outcome));
+        }
+        let digest = pending.draft.table.digest();
+        let outcome = self.commit_or_stage(lease, state, pending).await?;
+        if outcome != Outcome::Published {
+            self.record_check(state, digest, checked).await?;
+        }
         Ok((counts, outcome))
     }
 
@@ -256,7 +289,9 @@ impl Publisher {
     /// could approve it.
     async fn is_held_obsolete(&self, outcome: &Outcome, digest: Digest) -> bool {
         match outcome {
-            Outcome::Published | Outcome::Unchanged => true,
+            Outcome::Published | Outcome::Unchanged | Outcome::Staged { .. } | Outcome::Waiting => {
+                true
+            }
             Outcome::Held { .. } => false,
             Outcome::Paused => {
                 let held = held::manifest(&*self.context.store, &self.dataset).await;

@@ -13,6 +13,7 @@
 //! - `recovery` finds out the dataset's state, and restores a version that the store has lost.
 //! - `stored_rules` gives a publisher without a config file the dataset's rules.
 //! - `guard/` and `indexes` check a collection before it is published.
+//! - `rollout/` sends new content to some nodes first, and then to all or back.
 //! - `draft` computes the new pages, and chooses between a delta and a snapshot.
 //! - `commit` writes the segments, commits the manifest and notifies the nodes.
 //! - `notifier` sends the notices that go over HTTP.
@@ -43,9 +44,9 @@ mod publisher;
 mod recovery;
 mod refusals;
 mod retention;
+mod rollout;
 mod stored_rules;
 
-pub(crate) use self::recovery::REPORT_CACHE_TTL;
 pub use self::{
     collection::Collection,
     context::{Author, PublishContext},
@@ -58,5 +59,7 @@ pub use self::{
     outcome::{Outcome, PublishSummary},
     publisher::{PublishPolicy, Publisher},
     retention::KeepSection,
+    rollout::{RolloutDriver, RolloutStep},
     stored_rules::read_stored_rules,
 };
+pub(crate) use self::{recovery::REPORT_CACHE_TTL, rollout::RolloutSection};

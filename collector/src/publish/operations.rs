@@ -2,7 +2,7 @@
 
 use snapsync_common::{
     Digest, History, LoadPath, LoadedVersion, PageTable, Timestamp, Version,
-    format::{ChangeCounts, Manifest, Reason, delta::Delta},
+    format::{AbortCause, ChangeCounts, Manifest, Objection, Reason, delta::Delta},
     load::load_uncached,
     runtime::offload,
     store::held,
@@ -15,8 +15,6 @@ use super::{
     refusals::rollback_target, stored_rules::newest_rules,
 };
 
-/// The maximum number of rolled-back digests that a dataset remembers.
-const MAX_REJECTED_DIGESTS: usize = 32;
 /// For how many rollbacks a dataset remembers what they undid. Each makes the nodes' reports longer.
 const MAX_REMEMBERED_ROLLBACKS: usize = 3;
 
@@ -28,6 +26,7 @@ pub enum Operation {
     Approve(Option<Digest>),
     /// Publishes the records of an earlier version again, and pauses the dataset. The default is
     /// the newest version whose records differ from the head's and have not been rolled back.
+    /// During a rollout, the default is the stable version.
     Rollback(Option<Version>),
     /// Stops new collections from being published.
     Pause,
@@ -35,6 +34,11 @@ pub enum Operation {
     Resume,
     /// Publishes a tombstone, and pauses the dataset.
     Delete,
+    /// Moves a rollout on to its next stage, or with `all` to every node, without a bake or a check.
+    Promote {
+        /// Whether to skip the remaining stages.
+        all: bool,
+    },
 }
 
 /// How an operation that is not refused begins.
@@ -90,36 +94,36 @@ impl Publisher {
         operation: Operation,
     ) -> Result<PublishSummary, PublishError> {
         let mut state = lease.with_keep_alive(self.recover_state(lease)).await?;
-        let pending = lease.with_keep_alive(self.prepare_operation(&state, operation)).await?;
+        let pending = match operation {
+            Operation::Promote { all } => return self.promote(lease, &mut state, all).await,
+            Operation::Approve(digest) => {
+                lease.with_keep_alive(self.prepare_approve(&state, digest)).await?
+            }
+            Operation::Rollback(version) => {
+                lease.with_keep_alive(self.prepare_rollback(&state, version)).await?
+            }
+            Operation::Pause => self.prepare_set_paused(&state, true).await?,
+            Operation::Resume => self.prepare_set_paused(&state, false).await?,
+            Operation::Delete => lease.with_keep_alive(self.prepare_delete(&state)).await?,
+        };
         let changes_nothing = state.usable_head().is_some_and(|head| {
             head.id().digest == pending.draft.table.digest()
                 && head.manifest().controls == pending.controls
+                && head.manifest().settings == pending.settings
         });
+        let counts = pending.draft.counts;
         let summary = if changes_nothing {
             state.summary(ChangeCounts::default(), Outcome::Unchanged)
+        } else if matches!(operation, Operation::Approve(_)) {
+            let outcome = self.commit_or_stage(lease, &mut state, pending).await?;
+            state.summary(counts, outcome)
         } else {
-            let counts = pending.draft.counts;
             self.commit_and_trim(lease, &mut state, pending).await?;
             state.summary(counts, Outcome::Published)
         };
         let is_held_obsolete = !matches!(operation, Operation::Pause | Operation::Resume);
         self.finish(lease, &state, is_held_obsolete).await?;
         Ok(summary)
-    }
-
-    /// Returns the version that `operation` would publish.
-    async fn prepare_operation(
-        &self,
-        state: &DatasetState,
-        operation: Operation,
-    ) -> Result<PendingVersion, PublishError> {
-        match operation {
-            Operation::Approve(digest) => self.prepare_approve(state, digest).await,
-            Operation::Rollback(version) => self.prepare_rollback(state, version).await,
-            Operation::Pause => self.prepare_set_paused(state, true).await,
-            Operation::Resume => self.prepare_set_paused(state, false).await,
-            Operation::Delete => self.prepare_delete(state).await,
-        }
     }
 
     async fn prepare_approve(
@@ -151,17 +155,18 @@ impl Publisher {
         let store = &*self.context.store;
         let history = History::read(store, &self.dataset, Version(0)).await?;
         let target = rollback_target(&history, state, version)?;
+        let is_head = target.version == head.id().version;
         let path = LoadPath::to(target, Some(head.id().digest), &history)?;
         let target = load_uncached(store, &self.dataset, &path, Some(head.table())).await?;
         let draft = self.draft(decode(target.table()).await?).await?;
-        let checked = target.manifest().checked;
+        let checked =
+            if is_head { self.last_checked(head).await? } else { target.manifest().checked };
         let mut pending = self.pending_version(state, draft, Reason::RolledBack, checked);
 
         let controls = &mut pending.controls;
-        if !controls.deleted {
-            controls.rejected.push(head.id().digest);
-            let excess = controls.rejected.len().saturating_sub(MAX_REJECTED_DIGESTS);
-            controls.rejected.drain(..excess);
+        let is_only_abort = state.rollout().is_some() && target.id().digest == head.id().digest;
+        if !controls.deleted && !is_only_abort {
+            controls.reject(head.id().digest);
 
             let bad = head.table().clone();
             let good = target.table().clone();
@@ -173,6 +178,11 @@ impl Publisher {
         }
         controls.mark_published(target.id().digest);
         controls.paused = true;
+        if let Some(rollout) = state.rollout() {
+            let by = self.context.author.by.as_deref().unwrap_or("an operator");
+            let objection = Objection::new(AbortCause::RolledBack, format!("{by} rolled it back"));
+            self.record_abort(controls, rollout.staged.id(), objection);
+        }
 
         // A rollback deletes the held collection, whose rules must not be lost with it.
         pending.settings.rules = newest_rules(store, &self.dataset, Some(head.manifest())).await?;
@@ -190,23 +200,32 @@ impl Publisher {
         Ok(pending)
     }
 
-    /// Prepares a version with an empty delta, which only sets or clears the pause.
+    /// Prepares a version that only sets or clears the pause.
     async fn prepare_set_paused(
         &self,
         state: &DatasetState,
         paused: bool,
     ) -> Result<PendingVersion, PublishError> {
         let head = self.require_head(state)?;
+        let reason = if paused { Reason::Paused } else { Reason::Resumed };
+        let mut pending = self.prepare_same_records(state, head, reason).await?;
+        pending.controls.paused = paused;
+        Ok(pending)
+    }
+
+    /// Prepares a version with the records of `head`, and so with an empty delta.
+    pub(super) async fn prepare_same_records(
+        &self,
+        state: &DatasetState,
+        head: &LoadedVersion,
+        reason: Reason,
+    ) -> Result<PendingVersion, PublishError> {
         let draft = VersionDraft {
             table: head.table().clone(),
             counts: ChangeCounts::default(),
             delta: Some(Delta::default()),
         };
-        let reason = if paused { Reason::Paused } else { Reason::Resumed };
-        let checked = self.last_checked(head).await?;
-        let mut pending = self.pending_version(state, draft, reason, checked);
-        pending.controls.paused = paused;
-        Ok(pending)
+        Ok(self.pending_version(state, draft, reason, self.last_checked(head).await?))
     }
 
     async fn prepare_delete(&self, state: &DatasetState) -> Result<PendingVersion, PublishError> {
@@ -222,7 +241,7 @@ impl Publisher {
     }
 
     /// Returns a version of `draft` that keeps the dataset's controls and settings.
-    fn pending_version(
+    pub(super) fn pending_version(
         &self,
         state: &DatasetState,
         draft: VersionDraft,
@@ -234,13 +253,16 @@ impl Publisher {
         PendingVersion { draft, reason, checked, controls, settings, checkpoint: None }
     }
 
-    fn require_head<'a>(&self, state: &'a DatasetState) -> Result<&'a LoadedVersion, PublishError> {
+    pub(super) fn require_head<'a>(
+        &self,
+        state: &'a DatasetState,
+    ) -> Result<&'a LoadedVersion, PublishError> {
         self.require_any_version(state)?;
         state.usable_head().ok_or(PublishError::VersionLost)
     }
 }
 
-async fn decode(table: &PageTable) -> Result<Collection, PublishError> {
+pub(super) async fn decode(table: &PageTable) -> Result<Collection, PublishError> {
     let table = table.clone();
     let bytes = table.raw_bytes() as usize;
     Ok(offload(bytes, move || Collection::from_table(&table)).await?)

@@ -39,4 +39,11 @@ pub enum Outcome {
     },
     /// The dataset is paused.
     Paused,
+    /// The records are being rolled out. The summary describes their version, and not the head.
+    Staged {
+        /// The last stage that they have reached.
+        stage: String,
+    },
+    /// Other records are being rolled out, so nothing is published until that ends.
+    Waiting,
 }

@@ -47,6 +47,9 @@ impl Publisher {
                 rollback_target(&state.history, &state, version).map(drop)
             }
             Operation::Pause | Operation::Resume => self.require_any_version(&state),
+            Operation::Promote { .. } => {
+                state.history.rollout().map(drop).ok_or_else(|| self.no_rollout())
+            }
             Operation::Delete => self.check_deletion(&state).await,
         }
     }
@@ -58,7 +61,8 @@ impl Publisher {
         held: &Manifest,
         expected_digest: Option<Digest>,
     ) -> Result<(), PublishError> {
-        if held::is_obsolete(held, &state.known_versions()) {
+        // The start of a rollout deletes what is held, so only an old dump has both.
+        if held::is_obsolete(held, &state.known_versions()) || state.history.rollout().is_some() {
             return Err(self.nothing_is_held());
         }
         if expected_digest.is_some_and(|expected| expected != held.digest) {
@@ -68,6 +72,13 @@ impl Publisher {
             )));
         }
         Ok(())
+    }
+
+    pub(super) fn no_rollout(&self) -> PublishError {
+        PublishError::Refused(format!(
+            "{} has no rollout in progress; `history` shows how the last one ended",
+            self.dataset
+        ))
     }
 
     pub(super) fn nothing_is_held(&self) -> PublishError {
@@ -100,7 +111,8 @@ pub(super) fn rollback_target<'a>(
     requested: Option<Version>,
 ) -> Result<&'a Manifest, PublishError> {
     let rejected = state.controls().rejected;
-    let is_wanted = |manifest: &Manifest| match requested {
+    let stable_version = history.rollout().and(history.head_version());
+    let is_wanted = |manifest: &Manifest| match requested.or(stable_version) {
         Some(version) => manifest.version == version,
         None => {
             Some(manifest.digest) != state.latest_digest() && !rejected.contains(&manifest.digest)

@@ -7,8 +7,8 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    DatasetConfig, LeaseGuard, PublishContext, PublishError, PublishSummary, Publisher,
-    sources::InputReader,
+    DatasetConfig, LeaseGuard, Program, PublishContext, PublishError, PublishSummary, Publisher,
+    RolloutDriver, sources::InputReader,
 };
 
 /// How often a job that waits for the lease tries to take it.
@@ -26,6 +26,7 @@ pub struct DatasetJob {
     is_forced: bool,
     /// Whether a failed collection is stored, for `status` to show.
     reports_failures: bool,
+    rollout_check: Option<Program>,
 }
 
 impl DatasetJob {
@@ -44,6 +45,7 @@ impl DatasetJob {
             reader: InputReader::new(&config.input),
             is_forced: config.policy.force,
             reports_failures: true,
+            rollout_check: config.rollout_check.clone(),
         }
     }
 
@@ -51,6 +53,24 @@ impl DatasetJob {
     /// nothing about the dataset's source, so `status` does not show it.
     pub fn manual(self) -> Self {
         Self { reports_failures: false, ..self }
+    }
+
+    /// Returns a driver for the dataset's rollouts.
+    pub fn rollout_driver(&self) -> RolloutDriver {
+        RolloutDriver::new(&self.context, &self.dataset, self.rollout_check.clone(), &self.shutdown)
+    }
+
+    /// Does what is due in the rollout in progress, and then collects as [`run_once`](Self::run_once)
+    /// does. It is for a collector that runs only now and then.
+    pub async fn carry_on_and_run_once(
+        &mut self,
+        lease_timeout: Duration,
+    ) -> Result<PublishSummary, PublishError> {
+        match self.rollout_driver().step().await {
+            // The collection meets the same fault, and it may be able to repair it.
+            Ok(_) | Err(PublishError::VersionLost) => self.run_once(lease_timeout).await,
+            Err(error) => Err(error),
+        }
     }
 
     /// Collects and publishes one time. It waits up to `lease_timeout` for the lease.

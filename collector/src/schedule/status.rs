@@ -56,7 +56,7 @@ impl CollectorStatus {
         let mut datasets = self.datasets.lock();
         let previous = datasets.get(dataset);
         let last_success = match outcome_of(&result) {
-            Ok(Outcome::Published | Outcome::Unchanged) => Some(started),
+            Ok(Outcome::Published | Outcome::Unchanged | Outcome::Staged { .. }) => Some(started),
             _ => previous.and_then(|status| status.last_success),
         };
         log_result(dataset, &result, previous.map(|status| &status.last_result));
@@ -79,6 +79,8 @@ fn result_label(result: &CycleResult) -> &'static str {
         Ok(Outcome::Unchanged) => "unchanged",
         Ok(Outcome::Held { .. }) => "held",
         Ok(Outcome::Paused) => "paused",
+        Ok(Outcome::Staged { .. }) => "staged",
+        Ok(Outcome::Waiting) => "waiting",
         Err(PublishError::Collect(CollectError::Input(_))) => "bad_input",
         Err(PublishError::Collect(_)) => "source_failed",
         Err(_) => "store_failed",
@@ -112,6 +114,12 @@ fn log_result(dataset: &DatasetName, result: &CycleResult, previous: Option<&Cyc
         }
         Ok(Outcome::Paused) => {
             tracing::warn!(%dataset, "paused, until `snapsync resume {dataset}`");
+        }
+        Ok(Outcome::Staged { stage }) => {
+            tracing::info!(%dataset, "staged, and has reached the stage {stage}")
+        }
+        Ok(Outcome::Waiting) => {
+            tracing::info!(%dataset, "a newer collection waits for the rollout to end")
         }
         // The head is expected to match the source right after a publish.
         Ok(_) if previous == Some(Ok(&Outcome::Published)) => {}

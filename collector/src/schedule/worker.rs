@@ -3,11 +3,18 @@
 
 use std::{sync::Arc, time::Duration};
 
-use snapsync_common::{Result, Timestamp, format::CatalogEntry, runtime::Backoff, store::Catalog};
+use snapsync_common::{
+    Result, Timestamp,
+    format::CatalogEntry,
+    runtime::{Backoff, propagate_panic},
+    store::Catalog,
+};
 use tokio::{
     sync::OwnedSemaphorePermit,
     time::{Instant, sleep, timeout},
 };
+
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     CollectorStatus, DatasetJob, Schedule,
@@ -43,6 +50,8 @@ pub(super) struct DatasetWorker {
     /// Whether an early collection was already triggered because the newest version could not be
     /// restored. It is reset when the store is healthy again.
     has_tried_source: bool,
+    /// The task that drives the rollout in progress. A slow source must not delay an abort.
+    rollout_task: Option<AbortOnDropHandle<()>>,
 }
 
 /// The next attempt after one or more failed collections.
@@ -75,6 +84,7 @@ impl DatasetWorker {
             is_standby: false,
             retry: None,
             has_tried_source: false,
+            rollout_task: None,
         }
     }
 
@@ -102,6 +112,7 @@ impl DatasetWorker {
                     Err(_) => min_sleep = min_sleep.max(lease_backoff.next_wait()),
                 }
             }
+            self.follow_rollout().await;
             // The worker wakes up to check the store as often as the cached reports can change.
             let sleep_time = self.time_until_due().min(REPORT_CACHE_TTL).max(min_sleep);
             shutdown.run_until_cancelled(sleep(sleep_time)).await;
@@ -113,6 +124,23 @@ impl DatasetWorker {
                 Some(Ok(StoreHealth::Healthy)) => self.has_tried_source = false,
                 _ => {}
             }
+        }
+        if let Some(task) = self.rollout_task.take() {
+            propagate_panic(task.await);
+        }
+    }
+
+    /// Starts driving a rollout that the head shows. When that has ended, it makes a collection due,
+    /// because a newer one may be waiting.
+    async fn follow_rollout(&mut self) {
+        let has_rollout =
+            self.job.publisher.current().is_some_and(|head| head.manifest().rollout.is_some());
+        if let Some(task) = self.rollout_task.take_if(|task| task.is_finished()) {
+            propagate_panic(task.await);
+            self.last_start = None;
+        } else if has_rollout && self.rollout_task.is_none() {
+            let run = Box::pin(self.job.rollout_driver().run());
+            self.rollout_task = Some(AbortOnDropHandle::new(tokio::spawn(run)));
         }
     }
 

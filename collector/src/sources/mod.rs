@@ -86,7 +86,7 @@ impl Source {
                     *path = folder.join(&path);
                 }
             }
-            SourceKind::Command(source) => source.working_dir = folder.join(&source.working_dir),
+            SourceKind::Command(source) => source.program.resolve_paths(folder),
             SourceKind::Http(source) => source.ca = source.ca.as_ref().map(|ca| folder.join(ca)),
             SourceKind::Sql(source) => source.database.resolve_paths(folder),
             SourceKind::Function(_) => {}

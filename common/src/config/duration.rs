@@ -22,3 +22,11 @@ pub fn read<'de, D: Deserializer<'de>, T: From<Duration>>(deserializer: D) -> Re
     let text = String::deserialize(deserializer)?;
     parse(&text).map(T::from).map_err(D::Error::custom)
 }
+
+/// Does the same as [`read`], and also accepts no time at all.
+pub fn read_allowing_zero<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Duration, D::Error> {
+    let text = String::deserialize(deserializer)?;
+    humantime::parse_duration(&text).map_err(D::Error::custom)
+}

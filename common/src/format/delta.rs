@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rayon::prelude::*;
 
 use super::{
-    PageCache, PageTable, Segment, SegmentKind,
+    PageCache, PageTable, RecordDiff, Segment, SegmentKind,
     segment::{items, push_item},
 };
 use crate::{
@@ -34,6 +34,20 @@ pub struct Delta {
 }
 
 impl Delta {
+    /// Returns the changes that turn `old` into `new`.
+    pub fn between(old: &PageTable, new: &PageTable) -> Self {
+        let mut delta = Self::default();
+        for difference in new.changes_since(old) {
+            match difference {
+                RecordDiff::Added(entry) | RecordDiff::Changed(_, entry) => {
+                    delta.push(entry.key, Some(&entry.value()))
+                }
+                RecordDiff::Removed(entry) => delta.push(entry.key, None),
+            }
+        }
+        delta
+    }
+
     /// Adds an upsert, or a delete if there is no value.
     pub fn push(&mut self, key: &[u8], value: Option<&[u8]>) {
         match self.bodies.last_mut() {
@@ -54,8 +68,13 @@ impl Delta {
 
     /// Compresses the changes into the delta segments of `version`.
     pub fn encode(&self, version: Version) -> Result<Vec<Segment>> {
+        self.encode_as(SegmentKind::Delta, version)
+    }
+
+    /// Compresses the changes into segments of the given kind.
+    pub fn encode_as(&self, kind: SegmentKind, version: Version) -> Result<Vec<Segment>> {
         let encode_body = |(position, body): (usize, &Arc<Vec<u8>>)| {
-            Segment::encode(SegmentKind::Delta, version, position as u32, body)
+            Segment::encode(kind, version, position as u32, body)
         };
         self.bodies.par_iter().enumerate().map(encode_body).collect()
     }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Controls, Document, Segment, SegmentKind, Settings, settings::is_default};
+use super::{Controls, Document, Rollout, Segment, SegmentKind, Settings, settings::is_default};
 use crate::{Digest, PageTable, Timestamp, Version, VersionId};
 
 /// The description of one version. Adding it to the store commits the version.
@@ -53,6 +53,9 @@ pub struct Manifest {
     /// version that anyone else published has none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub checkpoint: Option<String>,
+    /// The rollout in progress. It counts only in the head, whose manifest is replaced to change it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rollout: Option<Box<Rollout>>,
 }
 
 impl Document for Manifest {
@@ -91,7 +94,7 @@ impl Manifest {
     /// Returns the number and size of this version's segments of one kind, which may be zero.
     pub fn segment_stats(&self, kind: SegmentKind) -> SegmentStats {
         match kind {
-            SegmentKind::Delta => self.delta.unwrap_or_default(),
+            SegmentKind::Delta | SegmentKind::Staged => self.delta.unwrap_or_default(),
             SegmentKind::Snapshot => self.snapshot.unwrap_or_default(),
             SegmentKind::Manifest => SegmentStats::default(),
         }
@@ -162,6 +165,12 @@ pub enum Reason {
     Resumed,
     /// The dataset was deleted.
     Deleted,
+    /// The version is served only by the stages that a rollout has reached.
+    Staged,
+    /// A rollout has reached every node.
+    Promoted,
+    /// A rollout was taken back, so the stable records have a new number.
+    Aborted,
     /// A reason from a newer release.
     #[serde(other)]
     Other,

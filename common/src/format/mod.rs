@@ -14,6 +14,7 @@
 //! - `json`: the [`Document`] trait, which encodes and decodes all of these.
 //! - `manifest`: a version's [`Manifest`], and a dataset's [`CatalogEntry`].
 //! - `settings`, `indexes`, `rules`: the parts of a manifest that carry over to the next version.
+//! - `rollout`: the part of a manifest that describes staged content.
 //! - `report`, `followers`: the [`Report`] that a node writes about itself, and those that it passes on.
 //!
 //! `fuzz` runs the decoders on arbitrary bytes, for tests.
@@ -29,6 +30,7 @@ mod loaded_version;
 mod manifest;
 mod pages;
 mod report;
+mod rollout;
 mod rules;
 mod segment;
 mod settings;
@@ -42,8 +44,9 @@ pub use pages::{
     Entry, NoCache, Page, PageCache, PageTable, RecordDiff, ScratchGuard, SymbolTable, ValueEncoder,
 };
 pub use report::{
-    ClientReport, DatasetReport, Failure, Loading, ReceivedReport, Rejection, Report,
+    ClientReport, DatasetReport, Failure, Loading, ReceivedReport, Rejection, Report, StagedReport,
 };
+pub use rollout::{Abort, AbortCause, Objection, Rollout, RolloutPlan};
 pub use rules::{CellType, Guard, Percent, Rules, Schema};
 pub use segment::{Segment, SegmentKind};
 pub use settings::{Controls, Mirror, Retention, Settings, UndoneChange};

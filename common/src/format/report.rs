@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use super::{Controls, Document, followers, settings::is_default};
+use super::{Controls, Document, Manifest, Objection, followers, settings::is_default};
 use crate::{DatasetName, Timestamp, Version, VersionId};
 
 /// A node counts as running until this many report intervals have passed without a report.
@@ -26,6 +26,13 @@ pub struct Report {
     /// The clients of the node's change feed that have given a name, by dataset.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub clients: BTreeMap<DatasetName, Vec<ClientReport>>,
+    /// The node's stage in rollouts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stage: Option<String>,
+    /// A random number that tells this process from others with the same name. Only a node with a
+    /// stage has one, so that a restart does not hide that the process before it has died.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub instance: Option<u32>,
     /// The name of the upstream that received this report. A node that reports to the store has none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub via: Option<String>,
@@ -44,8 +51,22 @@ impl Document for Report {
 impl Report {
     /// How often a node reports when nothing changes.
     pub const INTERVAL: Duration = Duration::from_secs(2);
-    /// The age at which the report of a node that has stopped reporting is deleted.
-    pub const MAX_AGE: Duration = Duration::from_secs(600);
+
+    /// Returns the name under which the report is stored.
+    pub fn key(&self) -> String {
+        match self.instance {
+            Some(instance) => format!("{}#{instance}", self.name),
+            None => self.name.clone(),
+        }
+    }
+
+    /// Returns the age at which the report is deleted. One that tells of a death in a rollout stays
+    /// longer, because only the next run of a collector under cron may read it.
+    pub fn max_age(&self) -> Duration {
+        let has_staged =
+            self.stage.is_some() && self.datasets.values().any(|dataset| dataset.staged.is_some());
+        if has_staged { Duration::from_hours(25) } else { Duration::from_mins(10) }
+    }
 }
 
 /// A node's report and its age. The receiver's clock gives the age, so nodes' clocks do not matter.
@@ -80,15 +101,26 @@ impl ReceivedReport {
         all
     }
 
-    fn identity(&self) -> (&str, bool) {
-        (&self.report.name, self.report.restricted)
+    fn identity(&self) -> (&str, bool, Option<u32>) {
+        (&self.report.name, self.report.restricted, self.report.instance)
+    }
+
+    /// Removes the reports of processes that a later one with the same name has replaced.
+    pub fn retain_newest_processes(reports: &mut Vec<Self>) {
+        reports.sort_by_cached_key(|received| {
+            (received.report.name.clone(), received.report.restricted, received.age)
+        });
+        reports.dedup_by(|older, newer| {
+            older.report.name == newer.report.name
+                && older.report.restricted == newer.report.restricted
+        });
     }
 }
 
 /// The state of one dataset on a node.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DatasetReport {
-    /// The version that the node serves.
+    /// The version that the node serves. It is never a staged one, but the stable one beneath that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub serving: Option<VersionId>,
     /// How many records that version has.
@@ -108,14 +140,43 @@ pub struct DatasetReport {
     /// Why the node cannot write its disk cache.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cache_error: Option<String>,
+    /// The staged version that the node has taken.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub staged: Option<Box<StagedReport>>,
 }
 
 impl DatasetReport {
-    /// Returns true if the node will never switch to `head`, because it serves a higher version, or
-    /// other records under the same number.
-    pub fn is_ahead_of(&self, head: VersionId) -> bool {
-        self.serving.is_some_and(|id| id.version >= head.version && id != head)
+    /// Returns the version that readers get from the node, which may be a staged one.
+    pub fn served_to_readers(&self) -> Option<VersionId> {
+        let staged = self.staged.as_ref().filter(|staged| staged.served_millis.is_some());
+        staged.map(|staged| staged.id).or(self.serving)
     }
+
+    /// Returns true if the node will never switch to `head`. It then serves a higher version, other
+    /// records under the same number, or staged records that `head` knows nothing of.
+    pub fn is_ahead_of(&self, head: &Manifest) -> bool {
+        let is_ahead = |id: VersionId| id.version >= head.version && id != head.id();
+        let staged_id = head.rollout.as_ref().map(|rollout| rollout.staged.id());
+        self.serving.is_some_and(is_ahead)
+            || self.served_to_readers().is_some_and(|id| is_ahead(id) && Some(id) != staged_id)
+    }
+}
+
+/// How a node has fared with a staged version.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StagedReport {
+    /// The rollout, by its first version number.
+    pub rollout: Version,
+    /// The staged version.
+    pub id: VersionId,
+    /// For how long the node has served it. Without this, it is loading or has failed.
+    ///
+    /// Unlike a time of day, this is not made longer by a wrong clock or by a report that was delayed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub served_millis: Option<u64>,
+    /// The first objection of the node or of one of its clients.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub objection: Option<Objection>,
 }
 
 /// A snapshot load in progress.
@@ -139,7 +200,7 @@ pub struct Failure {
 }
 
 /// One process that follows a dataset through a node's change feed.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ClientReport {
     /// The name that the client gives.
     pub name: String,
@@ -155,6 +216,12 @@ pub struct ClientReport {
     /// Whether the client has stopped asking, without having said that it was leaving.
     #[serde(default, skip_serializing_if = "is_default")]
     pub silent: bool,
+    /// The last staged version that the node has sent to the client.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sent_staged: Option<Version>,
+    /// Whether the client has been sent a staged version, and has now had no request open for a moment.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub absent: bool,
 }
 
 /// A client's refusal to serve a version.

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 
-use super::settings::is_default;
+use super::{RolloutPlan, settings::is_default};
 use crate::Field;
 
 /// How rows become records, and which collections are held. A dataset has these, and so does each
@@ -28,6 +28,9 @@ pub struct Rules {
     /// The fields of a table whose values are keys, each with the table that has those keys.
     #[serde(skip_serializing_if = "is_default")]
     pub references: BTreeMap<Field, String>,
+    /// The stages through which new content must go. A table has none of its own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rollout: Option<RolloutPlan>,
 }
 
 impl Rules {

@@ -30,6 +30,8 @@ pub enum SegmentKind {
     Delta = 2,
     /// The manifest that completes a version in an [archive](super::archive).
     Manifest = 3,
+    /// The changes from the stable records to those of a [rollout](super::Rollout).
+    Staged = 4,
 }
 
 impl SegmentKind {
@@ -39,6 +41,7 @@ impl SegmentKind {
             Self::Snapshot => "snapshot",
             Self::Delta => "delta",
             Self::Manifest => "manifest",
+            Self::Staged => "staged delta",
         }
     }
 }
@@ -103,6 +106,7 @@ impl Segment {
             [FORMAT_VERSION, 1, CODEC_ZSTD, _] => SegmentKind::Snapshot,
             [FORMAT_VERSION, 2, CODEC_ZSTD, _] => SegmentKind::Delta,
             [FORMAT_VERSION, 3, CODEC_ZSTD, _] => SegmentKind::Manifest,
+            [FORMAT_VERSION, 4, CODEC_ZSTD, _] => SegmentKind::Staged,
             [format, kind, codec, _] => {
                 return Err(Error::UnsupportedFormat(format!(
                     "segment format {format} (kind {kind}, codec {codec})"

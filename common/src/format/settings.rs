@@ -4,8 +4,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Indexes, Rules};
+use super::{Abort, Indexes, Rules};
 use crate::{Digest, Version};
+
+/// The maximum number of rejected digests that a dataset remembers.
+const MAX_REJECTED_DIGESTS: usize = 32;
 
 /// The decisions that operators have made about a dataset.
 ///
@@ -17,7 +20,7 @@ pub struct Controls {
     pub paused: bool,
     /// Whether the version is a tombstone: it has no records, and nodes answer 404.
     pub deleted: bool,
-    /// The digests of the versions that operators have rolled back from, oldest first.
+    /// The digests of the versions that were rolled back or aborted, oldest first.
     pub rejected: Vec<Digest>,
     /// The route or migration that writes the dataset. Other publishers are refused.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -29,6 +32,9 @@ pub struct Controls {
     /// whether the rules that it has found are the newest.
     #[serde(skip_serializing_if = "is_default")]
     pub rules_version: Version,
+    /// The last rollout, if it was aborted and nothing has been published since.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub aborted: Option<Abort>,
 }
 
 /// A change that a rollback undid: the short hash of its key, the hashes of what the record had after
@@ -41,7 +47,16 @@ impl Controls {
     /// then no longer deleted, and the digest is no longer rejected.
     pub fn mark_published(&mut self, digest: Digest) {
         self.deleted = false;
+        self.aborted = None;
         self.rejected.retain(|rejected| *rejected != digest);
+    }
+
+    /// Makes the guards hold the records with `digest` if they come again.
+    pub fn reject(&mut self, digest: Digest) {
+        self.rejected.retain(|rejected| *rejected != digest);
+        self.rejected.push(digest);
+        let excess = self.rejected.len().saturating_sub(MAX_REJECTED_DIGESTS);
+        self.rejected.drain(..excess);
     }
 }
 

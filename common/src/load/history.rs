@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use crate::{
     DatasetName, Error, LoadPath, Result, Version,
-    format::{Document, Manifest},
+    format::{Document, Manifest, Rollout},
     store::{VersionSource, VersionStore},
 };
 
@@ -142,6 +142,11 @@ impl History {
             Some(head) => Err(head.error.clone()),
             None => Ok(self.manifests.last()),
         }
+    }
+
+    /// Returns the rollout in progress.
+    pub fn rollout(&self) -> Option<&Rollout> {
+        self.head().ok()??.rollout.as_deref()
     }
 
     /// Returns the oldest manifest that a reader of `version` has not reached yet.

@@ -7,7 +7,7 @@ use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use crate::{
     DatasetName, Error, KeyHash, LoadPath, LoadedVersion, NoCache, PageCache, PageTable, Result,
     Version,
-    format::{Manifest, Segment, SegmentKind, SegmentStats, delta, snapshot},
+    format::{Manifest, Rollout, Segment, SegmentKind, SegmentStats, delta, snapshot},
     store::VersionSource,
 };
 
@@ -77,6 +77,22 @@ pub async fn load_uncached(
 ) -> Result<LoadedVersion> {
     let loaded = load(source, dataset, path, current, &NoCache::shared()).await?;
     Ok(loaded.version)
+}
+
+/// Loads the staged version of `rollout`, beside the `stable` records that its delta applies to.
+pub async fn load_staged(
+    source: &dyn VersionSource,
+    dataset: &DatasetName,
+    rollout: &Rollout,
+    stable: &PageTable,
+    cache: &Arc<dyn PageCache>,
+) -> Result<LoadedVersion> {
+    let kind = SegmentKind::Staged;
+    let _scratch = cache.reserve_scratch(rollout.staged.segment_stats(kind).bytes as usize)?;
+    let as_stored = Manifest { version: rollout.started, ..rollout.staged.clone() };
+    let segments = fetch_segments(source, dataset, kind, &[as_stored]).try_collect().await?;
+    let (table, _) = delta::apply(stable.clone(), segments, cache).await?;
+    LoadedVersion::new(rollout.staged.clone(), table)
 }
 
 /// Estimates the memory that freed buffers take during the load of a snapshot with large records.

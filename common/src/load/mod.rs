@@ -14,6 +14,6 @@ mod plan;
 
 pub use self::{
     history::History,
-    loader::{LoadResult, load, load_uncached},
+    loader::{LoadResult, load, load_staged, load_uncached},
     plan::{LoadPath, Plan, plan},
 };

@@ -57,6 +57,8 @@ pub struct TrimBounds {
     pub newest_delta: Version,
     /// The highest version whose snapshot stays.
     pub newest_snapshot: Version,
+    /// The only version whose staged segments stay.
+    pub staged: Option<Version>,
 }
 
 /// A message to nodes. It carries no data, and may be lost.

@@ -123,8 +123,8 @@ pub trait NodeRegistry: Debug + Send + Sync {
     /// Replaces a node's report.
     async fn put_report(&self, report: &Report) -> Result<()>;
 
-    /// Removes a node's report.
-    async fn delete_report(&self, node: &str) -> Result<()>;
+    /// Removes the report with this [key](Report::key).
+    async fn delete_report(&self, key: &str) -> Result<()>;
 
     /// Returns the last report of every node, including those behind relays, sorted by name.
     async fn reports(&self) -> Result<Vec<ReceivedReport>>;

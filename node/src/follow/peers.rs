@@ -59,7 +59,7 @@ pub(super) async fn check_after_start(node: &Node) {
         }
         discovery.peer_reports(node).await;
         for dataset in node.state.datasets.load_full().values() {
-            if let Some(current) = dataset.current_id()
+            if let Some(current) = dataset.stable_id()
                 && let Some(newest) = discovery.newest_version(&dataset.name)
                 && newest > current.version
                 && let Ok(stored) =

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use snapsync_common::{Error, format::Report};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::Node;
 
@@ -16,6 +16,7 @@ const MAX_REPORT_DELAY: Duration = Duration::from_millis(600);
 /// The wait before a failed report is sent again. It is short, because publishers wait only
 /// briefly for reports after the store has restarted.
 const RETRY_DELAY: Duration = Duration::from_millis(200);
+const ARRIVAL_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a node that shuts down tries to delete its report.
 const DELETE_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -24,6 +25,7 @@ pub(super) async fn run(node: &Node) {
     let Some(registry) = &node.state.services.registry else { return };
     let mut is_on_replica = false;
     loop {
+        let started = Instant::now();
         let report = Report {
             clients: node.client_reports(),
             followers: node.follower_reports(),
@@ -31,6 +33,7 @@ pub(super) async fn run(node: &Node) {
         };
         let interval = match registry.put_report(&report).await {
             Ok(()) => {
+                node.state.last_report.send_replace(Some(started));
                 if is_on_replica {
                     is_on_replica = false;
                     tracing::info!("Redis accepts this node's reports");
@@ -51,6 +54,17 @@ pub(super) async fn run(node: &Node) {
     }
 }
 
+/// Sends a report at once, and waits until it has arrived. It gives up after [`ARRIVAL_TIMEOUT`].
+pub(super) async fn report_and_wait(node: &Node) {
+    let requested = Instant::now();
+    let mut last_report = node.state.last_report.subscribe();
+    node.state.report_now.notify_one();
+    let arrival =
+        async { last_report.wait_for(|started| *started >= Some(requested)).await.is_ok() };
+    // Without the report, the node goes on all the same.
+    let _ = timeout(ARRIVAL_TIMEOUT, arrival).await;
+}
+
 fn min_interval_after(report: &Report) -> Duration {
     let client_count = |report: &Report| report.clients.values().map(Vec::len).sum::<usize>();
     let of_followers = report.followers.iter().map(|follower| 1 + client_count(&follower.report));
@@ -61,6 +75,6 @@ fn min_interval_after(report: &Report) -> Duration {
 pub(super) async fn delete_report(node: &Node) {
     if let Some(registry) = &node.state.services.registry {
         // A failure is harmless, because an old report soon stops counting as live.
-        let _ = timeout(DELETE_TIMEOUT, registry.delete_report(&node.state.name)).await;
+        let _ = timeout(DELETE_TIMEOUT, registry.delete_report(&node.report().key())).await;
     }
 }

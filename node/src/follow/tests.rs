@@ -71,8 +71,12 @@ async fn a_running_node_needs_only_the_delta() {
     let next = EncodedVersion::delta(&head(&store).await, &[("b", Some(TWO))]);
 
     let lease = Lease::new(ITEMS.parse().unwrap());
-    let without_snapshots =
-        TrimBounds { oldest: Version(1), newest_delta: Version(2), newest_snapshot: Version(0) };
+    let without_snapshots = TrimBounds {
+        oldest: Version(1),
+        newest_delta: Version(2),
+        newest_snapshot: Version(0),
+        staged: None,
+    };
     store.force_acquire(&lease).await.unwrap();
     store.trim(&lease, without_snapshots).await.unwrap();
     let snapshot_segments =

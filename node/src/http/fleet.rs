@@ -39,13 +39,13 @@ pub(super) async fn overview(node: &Node, mut datasets: BTreeSet<DatasetName>) -
 
 async fn read_overview(node: &Node) -> Result<Arc<Overview>> {
     let services = &node.state.services;
-    let Some(registry) = &services.registry else {
+    let (Some(registry), Some(state_store)) = (&services.registry, &services.state_store) else {
         return Err(Error::Unavailable("This node cannot read the reports of other nodes".into()));
     };
-    let mut overview = Overview::read(&*services.source, &**registry, services.clock.now()).await?;
-    if let Some(state_store) = &services.state_store {
-        overview.add_collection_errors(&CollectionFailure::read_all(&**state_store).await?);
-    }
+    let mut overview =
+        Overview::read(&*services.source, &**registry, &**state_store, services.clock.now())
+            .await?;
+    overview.add_collection_errors(&CollectionFailure::read_all(&**state_store).await?);
     Ok(Arc::new(overview))
 }
 

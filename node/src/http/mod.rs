@@ -111,7 +111,13 @@ pub(crate) async fn clean_up_regularly(node: &Node) {
     let state = &node.state.http;
     loop {
         tokio::time::sleep(CLEAN_UP_INTERVAL).await;
-        state.clients.remove_silent();
+        state.clients.remove_silent(|name, version| {
+            let datasets = node.state.datasets.load();
+            let rollout = datasets
+                .get(name)
+                .and_then(|dataset| Some(dataset.status.lock().staged.as_ref()?.rollout));
+            rollout.is_some_and(|started| version >= started)
+        });
         state.feed_cache.free_expired().await;
         relay::clean_up(node).await;
     }

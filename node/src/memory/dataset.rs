@@ -10,7 +10,9 @@ use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
 use snapsync_common::{
     DatasetName, Timestamp, Version, VersionId,
-    format::{CatalogEntry, DatasetReport, Failure, Loading},
+    format::{
+        CatalogEntry, DatasetReport, Failure, Loading, Manifest, Objection, Rollout, StagedReport,
+    },
 };
 use tokio::{sync::Notify, time::Instant};
 
@@ -29,7 +31,8 @@ pub(crate) type DatasetMap = BTreeMap<DatasetName, Arc<Dataset>>;
 #[derive(Debug)]
 pub(crate) struct Dataset {
     pub(crate) name: DatasetName,
-    /// The version that is served.
+    /// The version that is served. In a rollout it may be a staged one, which only readers may get.
+    /// Whatever leaves the node in another way uses [`stable`](Self::stable).
     pub(crate) current: ArcSwapOption<Snapshot>,
     /// Earlier versions that a reader or a listing may still use.
     replaced: Mutex<Vec<Arc<Snapshot>>>,
@@ -53,8 +56,14 @@ pub(crate) struct DatasetStatus {
     pub(crate) failure: Option<Failure>,
     /// Why the last write to the disk cache failed, unless a later one succeeded.
     pub(crate) cache_error: Option<String>,
-    /// When the source was last seen to have the current records.
+    /// When the source was last seen to have the stable records.
     pub(crate) source_checked: Timestamp,
+    /// The rollout that the store's head last had, with that head. Followers learn it from this.
+    pub(crate) rollout: Option<(VersionId, Box<Rollout>)>,
+    /// The staged version that the node has taken.
+    pub(crate) staged: Option<StagedReport>,
+    /// Since when the node serves staged records.
+    staged_since: Option<Instant>,
     /// The snapshot that is being loaded.
     loading: Option<PendingVersion>,
     /// The first version above the current one that the catalog showed.
@@ -89,8 +98,32 @@ impl Dataset {
         }
     }
 
-    pub(crate) fn current_id(&self) -> Option<VersionId> {
-        self.current.load().as_ref().map(|snapshot| snapshot.stamp())
+    /// Returns the current version, or the stable one beneath it if that is staged.
+    pub(crate) fn stable(&self) -> Option<Arc<Snapshot>> {
+        self.current.load_full().map(Snapshot::into_stable)
+    }
+
+    pub(crate) fn stable_id(&self) -> Option<VersionId> {
+        self.stable().map(|stable| stable.stamp())
+    }
+
+    /// Returns the manifest of `stable` with the rollout as it is now, and not as it was at the load.
+    #[cfg_attr(not(feature = "http"), expect(dead_code, reason = "only followers ask for it"))]
+    pub(crate) fn newest_manifest_of(&self, stable: &Snapshot) -> Manifest {
+        let known = self.status.lock().rollout.clone();
+        let rollout = known.filter(|(head, _)| *head == stable.stamp()).map(|(_, rollout)| rollout);
+        Manifest { rollout, ..stable.manifest().clone() }
+    }
+
+    /// Records an objection to the version `id`. Returns true if that is staged, and had none yet.
+    pub(crate) fn object(&self, id: VersionId, objection: Objection) -> bool {
+        let mut status = self.status.lock();
+        // A pause gives the staged records a higher number.
+        let is_meant =
+            |staged: &StagedReport| staged.id.digest == id.digest && staged.rollout <= id.version;
+        let staged =
+            status.staged.as_mut().filter(|staged| is_meant(staged) && staged.objection.is_none());
+        staged.map(|staged| staged.objection = Some(objection)).is_some()
     }
 
     pub(crate) fn is_loaded(&self) -> bool {
@@ -101,7 +134,19 @@ impl Dataset {
     pub(crate) fn current_with_check_time(&self) -> Option<(Arc<Snapshot>, Timestamp)> {
         // The lock prevents a switch, so the time belongs to the version.
         let status = self.status.lock();
-        Some((self.current.load_full()?, status.source_checked))
+        let current = self.current.load_full()?;
+        let checked = if current.stable.is_some() {
+            current.manifest().checked
+        } else {
+            status.source_checked
+        };
+        Some((current, checked))
+    }
+
+    /// Does the same for the stable version.
+    pub(crate) fn stable_with_check_time(&self) -> Option<(Arc<Snapshot>, Timestamp)> {
+        let status = self.status.lock();
+        Some((self.stable()?, status.source_checked))
     }
 
     /// Makes `snapshot` the current version, and returns it.
@@ -111,18 +156,34 @@ impl Dataset {
         let mut replaced = self.replaced.lock();
         let mut status = self.status.lock();
 
-        let checked = snapshot.manifest().checked;
-        let has_same_records =
-            self.current_id().is_some_and(|current| current.digest == snapshot.stamp().digest);
+        let snapshot = Arc::new(snapshot);
+        let stable = snapshot.clone().into_stable();
+        let checked = stable.manifest().checked;
+        let previous_stable = self.stable();
+        let has_same_records = previous_stable
+            .as_ref()
+            .is_some_and(|previous| previous.stamp().digest == stable.stamp().digest);
         status.source_checked =
             if has_same_records { status.source_checked.max(checked) } else { checked };
-        if status.behind.is_some_and(|behind| behind.version <= snapshot.version()) {
+        if status.behind.is_some_and(|behind| behind.version <= stable.version()) {
             status.behind = None;
         }
         status.failure = None;
+        if snapshot.stable.is_none() {
+            status.staged = None;
+            status.staged_since = None;
+        } else if let Some(staged) = &mut status.staged {
+            staged.id = snapshot.stamp();
+            status.staged_since.get_or_insert_with(Instant::now);
+        }
 
-        let snapshot = Arc::new(snapshot);
         replaced.extend(self.current.swap(Some(snapshot.clone())));
+        // A stable version counts as replaced for as long as a staged one keeps it in memory.
+        if snapshot.stable.is_some()
+            && previous_stable.is_none_or(|previous| !Arc::ptr_eq(&previous, &stable))
+        {
+            replaced.push(stable);
+        }
         self.switched.notify_waiters();
         snapshot
     }
@@ -188,7 +249,12 @@ impl Dataset {
     /// Stops keeping the replaced versions for listings. Returns true if any was kept for one.
     pub(crate) fn end_listings_of_replaced_versions(&self) -> bool {
         let mut had_listing = false;
-        for snapshot in self.replaced.lock().iter() {
+        // Ending the listings of the stable version would free nothing.
+        let stable = self.stable();
+        let is_stable = |snapshot: &Arc<Snapshot>| {
+            stable.as_ref().is_some_and(|stable| Arc::ptr_eq(stable, snapshot))
+        };
+        for snapshot in self.replaced.lock().iter().filter(|snapshot| !is_stable(snapshot)) {
             had_listing |= snapshot.listings.lock().last_use().is_some();
             snapshot.listings.lock().end();
         }
@@ -202,7 +268,7 @@ impl Dataset {
     /// Updates the status from the catalog, and wakes the follower if there is a newer version.
     pub(crate) fn observe_catalog_entry(&self, entry: &CatalogEntry) {
         let mut status = self.status.lock();
-        let current = self.current_id();
+        let current = self.stable_id();
         if current.is_some_and(|current| current.digest == entry.id.digest) {
             status.source_checked = status.source_checked.max(entry.time);
         }
@@ -229,7 +295,10 @@ impl Dataset {
         let mut report =
             DatasetReport { loading, failure: status.failure.clone(), ..DatasetReport::default() };
         report.cache_error.clone_from(&status.cache_error);
-        if let Some(current) = &*self.current.load() {
+        let served_millis = status.staged_since.map(|since| since.elapsed().as_millis() as u64);
+        report.staged =
+            status.staged.clone().map(|staged| Box::new(StagedReport { served_millis, ..staged }));
+        if let Some(current) = self.stable() {
             report.serving = Some(current.stamp());
             report.records = current.records();
             report.checked = status.source_checked;
@@ -241,7 +310,7 @@ impl Dataset {
 
 #[cfg(test)]
 mod tests {
-    use snapsync_common::{LoadedVersion, format::Manifest};
+    use snapsync_common::LoadedVersion;
     use tokio::time::advance;
 
     use super::*;
@@ -360,7 +429,7 @@ mod tests {
         let source_checked = || dataset.status.lock().source_checked;
         let other_records = snapshot(3, r#"{"n":1}"#);
 
-        dataset.observe_catalog_entry(&catalog_entry(dataset.current_id().unwrap(), 10));
+        dataset.observe_catalog_entry(&catalog_entry(dataset.stable_id().unwrap(), 10));
         dataset.observe_catalog_entry(&catalog_entry(other_records.stamp(), 20));
         assert_eq!(source_checked(), Timestamp(10));
 

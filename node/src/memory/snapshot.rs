@@ -26,6 +26,8 @@ pub struct Snapshot {
     pub(crate) loaded: LoadedVersion,
     pub(super) indexes: Vec<Index>,
     pub(super) listings: Mutex<Listings>,
+    /// If this is a staged version, the stable version beneath it.
+    pub(crate) stable: Option<Arc<Snapshot>>,
 }
 
 /// A record of a [`Snapshot`]. Its value is decoded only when you ask for it.
@@ -94,7 +96,7 @@ impl Snapshot {
                 indexes.push(Index::build(spec, new, pool)?);
             }
         }
-        Ok(Self { loaded, indexes, listings: Mutex::default() })
+        Ok(Self { loaded, indexes, listings: Mutex::default(), stable: None })
     }
 
     /// Returns the indexes that a snapshot of this version has.
@@ -108,9 +110,23 @@ impl Snapshot {
 
     /// Returns the same version on `table`, which must have the same records in other pages.
     pub(crate) fn with_table(&self, table: PageTable) -> Self {
-        let loaded = LoadedVersion::new(self.manifest().clone(), table)
-            .expect("the table has the same records");
-        Self { loaded, indexes: self.indexes.clone(), listings: Mutex::default() }
+        self.with_same_records(self.manifest().clone(), table)
+    }
+
+    /// Returns a version with the same indexes. `manifest` and `table` must have the same records too.
+    pub(crate) fn with_same_records(&self, manifest: Manifest, table: PageTable) -> Self {
+        let loaded = LoadedVersion::new(manifest, table).expect("the records are the same");
+        Self {
+            loaded,
+            indexes: self.indexes.clone(),
+            listings: Mutex::default(),
+            stable: self.stable.clone(),
+        }
+    }
+
+    /// Returns this version, or the stable one beneath it if it is staged.
+    pub(crate) fn into_stable(self: Arc<Self>) -> Arc<Self> {
+        self.stable.clone().unwrap_or(self)
     }
 
     /// Does the same as [`Self::build`], without a memory limit.

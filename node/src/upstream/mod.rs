@@ -177,8 +177,8 @@ impl NodeRegistry for Upstreams {
     }
 
     /// Tells every upstream, because one that the node has followed earlier still has a report.
-    async fn delete_report(&self, node: &str) -> Result<()> {
-        let request = Request::Leave { name: node.into() };
+    async fn delete_report(&self, key: &str) -> Result<()> {
+        let request = Request::Leave { key: key.into() };
         join_all(self.links.iter().map(|link| link.ask::<()>(&request))).await.into_iter().collect()
     }
 

@@ -23,10 +23,12 @@ pub(crate) enum Request {
     Deltas { dataset: DatasetName, range: DeltaRange },
     /// Asks for one segment of the snapshot that [`Versions`] has listed.
     Snapshot { dataset: DatasetName, transfer: u32, position: u32 },
+    /// Asks for one segment of a rollout's delta. An empty answer says that the store lacks it.
+    Staged { dataset: DatasetName, version: Version, position: u32 },
     /// Delivers the follower's report.
     Report(Box<Report>),
-    /// Says that the follower with this name is shutting down.
-    Leave { name: String },
+    /// Says that the follower whose report has this key is shutting down.
+    Leave { key: String },
     /// Asks for something that only the store knows, so that each relay passes the request on.
     ///
     /// `depth` is the length of the sender's path. It must fall with each hop, which ends a loop.

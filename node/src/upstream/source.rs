@@ -94,7 +94,7 @@ impl VersionSource for Upstreams {
         Ok(stored_form.collect())
     }
 
-    /// A missing segment is never reported as missing, which would say that Redis has damaged data.
+    /// A segment counts as missing only if Redis lacks it. That an upstream lacks one is an outage.
     async fn segment(
         &self,
         dataset: &DatasetName,
@@ -106,6 +106,12 @@ impl VersionSource for Upstreams {
         let segment = match (listing, kind) {
             (Some(listing), SegmentKind::Snapshot) => {
                 listing.snapshot_segment(dataset.clone(), position).await?
+            }
+            (Some(listing), SegmentKind::Staged) => {
+                let request = Request::Staged { dataset: dataset.clone(), version, position };
+                return Ok(
+                    Some(listing.link.download(&request).await?).filter(|bytes| !bytes.is_empty())
+                );
             }
             (Some(listing), _) => listing.delta_segment(dataset.clone(), version, position).await?,
             (None, _) => None,

@@ -54,6 +54,8 @@ struct TargetSection {
     unique: Option<Vec<FieldList>>,
     ordered: Option<Vec<FieldList>>,
     guard: Option<GuardSection>,
+    /// This is only read so that the error can say why it is refused.
+    rollout: Option<serde::de::IgnoredAny>,
     keys: Option<Vec<KeyTemplate>>,
     #[serde(default, deserialize_with = "duration::read")]
     again_after: Option<Duration>,
@@ -79,6 +81,9 @@ impl TryFrom<TargetSection> for TargetConfig {
             ("search", section.search.clone()),
             ("sql", section.sql.first().cloned()),
         ])?;
+        if section.rollout.is_some() {
+            return Err("a route cannot have `rollout`: its changes come too fast to bake. Give it a `guard`".into());
+        }
         section.check_keys(kind)?;
         match kind {
             "dataset" => section.into_dataset(address),

@@ -25,6 +25,13 @@ pub type Migrations = BTreeMap<Name, MigrationConfig>;
 pub struct MigrationConfig {
     /// The name of a route from the old table to the new tables.
     route: String,
+    #[serde(default, deserialize_with = "refuse_rollout")]
+    rollout: (),
+}
+
+fn refuse_rollout<'de, D: serde::Deserializer<'de>>(_: D) -> std::result::Result<(), D::Error> {
+    let cause = "a migration cannot have `rollout`: every application must get the same switch";
+    Err(serde::de::Error::custom(cause))
 }
 
 /// The tables and the streams of a migration, as derived from its route.

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use snapsync_collector::{Operation, PublishError, PublishSummary};
 use snapsync_common::{
     Digest, VersionId,
-    format::{Manifest, Reason},
+    format::{Manifest, Reason, Rollout},
 };
 use snapsync_node::Node;
 use tokio::time::Instant;
@@ -39,6 +39,8 @@ struct History {
     source_states: HashMap<Digest, SourceState>,
     /// Every version that was committed, including those that the store has lost since.
     commits: Vec<Manifest>,
+    /// Every state that a rollout has had.
+    rollouts: Vec<Rollout>,
     nodes: BTreeMap<String, WatchedNode>,
     first_violation: Option<String>,
     /// Whether the last `resume` found that the newest version is lost everywhere.
@@ -102,6 +104,13 @@ impl InvariantChecker {
             publisher.name
         ));
 
+        if let Some(rollout) = &manifest.rollout {
+            let Manifest { version, digest, .. } = &rollout.staged;
+            let state = history.source_states.get(digest);
+            self.log(format_args!("  with {version} on {}: {state:?}", rollout.stage()));
+            history.rollouts.push((**rollout).clone());
+        }
+
         let is_new = history.commits.iter().all(|earlier| earlier.id() != manifest.id());
         let was_published = history.commits.iter().any(|earlier| earlier.digest == *digest);
         let has_rules = |manifest: &Manifest| manifest.settings.rules.is_from_config();
@@ -125,8 +134,13 @@ impl InvariantChecker {
             (Reason::Approved, _) if is_new => history.check_approval(manifest),
             _ => Ok(()),
         };
-        let time_result = if is_new { self.check_time(publisher, manifest) } else { Ok(()) };
-        if let Err(violation) = result.and(time_result) {
+        // A promotion keeps the number that the records got when they were staged.
+        let has_new_number = is_new && *reason != Reason::Promoted;
+        let time_result =
+            if has_new_number { self.check_time(publisher, manifest) } else { Ok(()) };
+        let rollout_result =
+            if is_new { history.check_rollout_obeyed(publisher, manifest) } else { Ok(()) };
+        if let Err(violation) = result.and(time_result).and(rollout_result) {
             history.first_violation.get_or_insert(violation.into());
         }
         if is_new {
@@ -149,10 +163,10 @@ impl InvariantChecker {
 
     /// Checks what each node serves.
     pub(super) fn check_nodes(&self) {
-        let History { source_states, commits, nodes, first_violation, .. } =
+        let History { source_states, commits, rollouts, nodes, first_violation, .. } =
             &mut *self.history.lock();
         for (name, node) in nodes {
-            if let Err(violation) = node.check(commits, source_states) {
+            if let Err(violation) = node.check(commits, rollouts, source_states) {
                 first_violation.get_or_insert(format!("{name} {violation}"));
             }
         }
@@ -218,6 +232,35 @@ impl History {
             return Err("rolled-back data returned");
         }
         Ok(())
+    }
+
+    /// Checks that new records reach every node only through a rollout, and poisonous ones never do.
+    fn check_rollout_obeyed(
+        &self,
+        publisher: &SimulatedProcess,
+        manifest: &Manifest,
+    ) -> CheckResult {
+        let is_by_operator =
+            matches!(publisher.state.lock().operation, Some(Operation::Promote { .. }));
+        let is_poisonous =
+            matches!(self.source_states.get(&manifest.digest), Some(SourceState::Poisonous(_)));
+        let needs_rollout = |stable: &Manifest| {
+            stable.settings.rules.rollout.is_some()
+                && !stable.controls.deleted
+                && stable.digest != manifest.digest
+        };
+        let is_staged =
+            |rollout: &Rollout| rollout.staged.id() == manifest.id() && rollout.is_at_last_stage();
+        match manifest.reason {
+            Reason::Promoted if !self.rollouts.iter().any(is_staged) => Err("a stage was skipped"),
+            Reason::Promoted if is_poisonous && !is_by_operator => {
+                Err("a version that crashes nodes was promoted")
+            }
+            Reason::Collected if self.remembered_commit(publisher).is_some_and(needs_rollout) => {
+                Err("a rollout was skipped")
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Checks that an approval does not replace records that the source had later.

@@ -24,6 +24,18 @@ pub(super) const NODES: [&str; 3] = ["node0", "node1", "node2"];
 pub(super) const FOLLOWERS: [&str; 2] = ["follower0", "follower1"];
 pub(super) const COLLECTORS: [&str; 2] = ["collector0", "collector1"];
 
+/// The stages of the runs in which the dataset has a rollout.
+pub(super) const STAGES: [&str; 2] = ["canary", "eu"];
+
+/// Returns the stage of a node. A follower's stage differs from that of its upstream in most runs.
+pub(super) fn stage_of(node: &str) -> Option<&'static str> {
+    match node {
+        "node0" | "follower1" => Some(STAGES[0]),
+        "node1" => Some(STAGES[1]),
+        _ => None,
+    }
+}
+
 /// The node that starts after the faults. It cannot reach any peer, so it tests whether the store
 /// alone has the data.
 pub(super) const NEWCOMER: &str = "newcomer";
@@ -62,6 +74,14 @@ impl Cluster {
             injects_faults: true,
             tasks: JoinSet::new(),
         }
+    }
+
+    pub(super) fn has_rollout(&self) -> bool {
+        self.config
+            .policy
+            .settings
+            .as_ref()
+            .is_some_and(|settings| settings.rules.rollout.is_some())
     }
 
     /// Kills the commands that are still running. Later commands get no faults.
@@ -115,6 +135,7 @@ impl Cluster {
         let mut config = NodeConfig::default();
         config.name = Some(name.into());
         config.advertise = Some(node_address(name));
+        config.stage = stage_of(name).filter(|_| self.has_rollout()).map(Into::into);
         config.upstreams = random_upstreams(name).into_iter().map(node_address).collect();
         let peers: Vec<_> = NODES.into_iter().filter(|_| fastrand::bool()).collect();
         config.peers = peers.iter().map(|peer| node_address(peer)).collect();
@@ -161,7 +182,7 @@ impl Cluster {
         let mut job = DatasetJob::new(&context, &dataset(), config, &CancellationToken::new());
         self.spawn(&process, async move {
             // A collection may fail under faults. The checker only judges what is committed.
-            let _ = job.run_once(Duration::ZERO).await;
+            let _ = job.carry_on_and_run_once(Duration::ZERO).await;
         });
         process
     }
@@ -169,6 +190,7 @@ impl Cluster {
     /// Starts an operator's command, such as a pause or a rollback.
     pub(super) fn start_operation(&mut self, operation: Operation) -> SimulatedProcess {
         let process = self.new_command();
+        process.state.lock().operation = Some(operation);
         let context = PublishContext::new(self.services(&process));
         let checker = self.checker.clone();
         self.spawn(&process, async move {

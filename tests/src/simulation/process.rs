@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use snapsync_collector::Operation;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -28,6 +29,8 @@ pub(super) struct ProcessState {
     pub(super) clock_skew_ms: i64,
     /// When the process last asked for the lease.
     pub(super) lease_requested_at: Instant,
+    /// The operator's command that the process runs, if it runs one.
+    pub(super) operation: Option<Operation>,
 }
 
 impl SimulatedProcess {
@@ -38,6 +41,7 @@ impl SimulatedProcess {
             network_changed_at: now,
             clock_skew_ms: random_clock_skew_ms(),
             lease_requested_at: now,
+            operation: None,
         };
         Self {
             name: name.into(),

@@ -7,13 +7,17 @@ use fastrand::Rng;
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 use snapsync_collector::{DatasetConfig, Operation, Schedule, Source};
-use snapsync_common::{Digest, format::Guard, store::Dump};
+use snapsync_common::{
+    Digest,
+    format::{Guard, RolloutPlan},
+    store::Dump,
+};
 use tokio::time::sleep;
 
 use super::{
     Trace,
     checker::InvariantChecker,
-    cluster::{COLLECTORS, Cluster, FOLLOWERS, NEWCOMER, NODES},
+    cluster::{COLLECTORS, Cluster, FOLLOWERS, NEWCOMER, NODES, STAGES},
     network::NetworkCondition,
     process::SimulatedProcess,
     source::{MIN_RECORDS, SourceState},
@@ -23,11 +27,22 @@ const EVENTS_PER_RUN: usize = 50;
 /// The pause before an event is shorter than one of these limits, which is chosen at random.
 const MAX_PAUSES_MS: [u64; 4] = [5, 300, 2000, 3000];
 const CONVERGENCE_TIMEOUT_SECONDS: usize = 40;
+/// Under cron, a rollout takes one run for each step, and may first be aborted for an earlier fault.
+const CONVERGENCE_TIMEOUT_SECONDS_WITH_ROLLOUT: usize = 120;
 
 /// The commands that operators run. An entry is repeated to make it more likely.
-const OPERATIONS: [Operation; 7] = {
-    use Operation::{Approve, Delete, Pause, Resume, Rollback};
-    [Rollback(None), Rollback(None), Pause, Resume, Resume, Approve(None), Delete]
+const OPERATIONS: [Operation; 8] = {
+    use Operation::{Approve, Delete, Pause, Promote, Resume, Rollback};
+    [
+        Rollback(None),
+        Rollback(None),
+        Pause,
+        Resume,
+        Resume,
+        Approve(None),
+        Delete,
+        Promote { all: false },
+    ]
 };
 /// The conditions that a network can change to. An entry is repeated to make it more likely.
 const NETWORK_CONDITIONS: [NetworkCondition; 8] = {
@@ -106,6 +121,9 @@ impl Scenario {
 
         // The width of a range is the chance of that event, in percent.
         match rng.u8(..100) {
+            0..6 if self.cluster.has_rollout() => {
+                self.set_source(SourceState::Poisonous(self.latest_revision + 1))
+            }
             0..19 => self.set_source(SourceState::Good(self.latest_revision + 1)),
             19..22 => self.set_source(SourceState::Good(rng.u32(..=self.latest_revision))),
             22..28 => self.set_source(SourceState::Shrunk(self.latest_revision + 1)),
@@ -224,7 +242,12 @@ impl Scenario {
     async fn wait_for_convergence(&mut self) -> Result<(), &'static str> {
         let expected = self.source.lock().digest();
         let mut has_started_new_node = false;
-        for second in 0..CONVERGENCE_TIMEOUT_SECONDS {
+        let timeout_seconds = if self.cluster.has_rollout() {
+            CONVERGENCE_TIMEOUT_SECONDS_WITH_ROLLOUT
+        } else {
+            CONVERGENCE_TIMEOUT_SECONDS
+        };
+        for second in 0..timeout_seconds {
             sleep(Duration::from_secs(1)).await;
             if self.all_nodes_serve(expected) {
                 if has_started_new_node {
@@ -249,6 +272,10 @@ impl Scenario {
     fn act_as_operator(&mut self, second: usize, expected: Digest) {
         let has_collector =
             self.daemons.iter().any(|daemon| COLLECTORS.contains(&daemon.name.as_str()));
+        // A rollout that began before the faults ended may still crash nodes.
+        for daemon in self.daemons.iter_mut().filter(|daemon| daemon.has_crashed()) {
+            *daemon = self.cluster.restart(daemon);
+        }
         match second % 8 {
             1 => {
                 self.cluster.start_operation(Operation::Resume);
@@ -268,7 +295,10 @@ impl Scenario {
 
     /// Changes what the source returns. Returns a line for the trace.
     fn set_source(&mut self, state: SourceState) -> String {
-        if let SourceState::Good(revision) | SourceState::Shrunk(revision) = state {
+        if let SourceState::Good(revision)
+        | SourceState::Shrunk(revision)
+        | SourceState::Poisonous(revision) = state
+        {
             self.latest_revision = self.latest_revision.max(revision);
         }
         self.checker.record_source_state(state);
@@ -277,7 +307,7 @@ impl Scenario {
     }
 }
 
-/// Returns the config of a dataset that reads `source`, with a random schedule and retention.
+/// Returns the config of a dataset that reads `source`, with a random schedule, retention and rollout.
 fn random_dataset_config(source: Arc<Mutex<SourceState>>) -> DatasetConfig {
     let collect = move || {
         let state = *source.lock();
@@ -289,6 +319,13 @@ fn random_dataset_config(source: Arc<Mutex<SourceState>>) -> DatasetConfig {
     let settings = config.policy.settings.get_or_insert_default();
     settings.rules.key = vec!["id".into()];
     settings.rules.guard = Some(Guard { min_records: MIN_RECORDS, ..Guard::default() });
+    if fastrand::u8(..3) == 0 {
+        let stages =
+            STAGES[..fastrand::usize(1..=STAGES.len())].iter().map(ToString::to_string).collect();
+        let bake_millis = fastrand::u64(500..3000);
+        settings.rules.rollout =
+            Some(RolloutPlan { stages, bake_millis, ..RolloutPlan::default() });
+    }
     settings.keep.versions = fastrand::u32(1..4);
     config
 }

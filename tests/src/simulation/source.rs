@@ -15,6 +15,8 @@ pub(super) enum SourceState {
     Good(u32),
     /// Too few records, so the guard holds the collection.
     Shrunk(u32),
+    /// Records that pass the guard, and that crash a node which serves them as a staged version.
+    Poisonous(u32),
     /// Every read fails.
     Down,
 }
@@ -26,6 +28,7 @@ impl SourceState {
     pub(super) fn records(self) -> BTreeMap<String, String> {
         let (count, revision) = match self {
             Self::Good(revision) => (12 + revision % 3, revision),
+            Self::Poisonous(revision) => (15, revision),
             Self::Shrunk(revision) => (1, revision),
             Self::Down => (0, 0),
         };

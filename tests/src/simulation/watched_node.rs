@@ -5,13 +5,16 @@ use std::{
     time::Duration,
 };
 
-use snapsync_common::{Digest, Version, VersionId, format::Manifest};
+use snapsync_common::{
+    Digest, Version, VersionId,
+    format::{Manifest, Rollout},
+};
 use snapsync_node::{Node, Snapshot, Unserved};
 use tokio::time::Instant;
 
 use super::{
     checker::CheckResult,
-    cluster::{DATASET, FOLLOWERS},
+    cluster::{DATASET, FOLLOWERS, stage_of},
     network::NetworkCondition,
     process::SimulatedProcess,
     source::SourceState,
@@ -33,6 +36,8 @@ pub(super) struct WatchedNode {
     peers_at_start: Vec<(SimulatedProcess, Version)>,
     /// What the node served at the last check.
     served: Option<ServedVersion>,
+    /// The last version that the node took while it was staged.
+    last_staged: Option<VersionId>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -45,9 +50,20 @@ struct ServedVersion {
 impl WatchedNode {
     /// Watches a node that has just started with these `peers`.
     pub(super) fn new(node: Node, process: SimulatedProcess, peers: &[&Self]) -> Self {
-        let with_version = |peer: &&Self| Some((peer.process.clone(), peer.served_id()?.version));
+        // A staged version cannot be copied.
+        let with_version = |peer: &&Self| {
+            let stable = peer.served_id().filter(|id| Some(*id) != peer.last_staged)?;
+            Some((peer.process.clone(), stable.version))
+        };
         let peers_at_start = peers.iter().filter_map(with_version).collect();
-        Self { node, process, started_at: Instant::now(), peers_at_start, served: None }
+        Self {
+            node,
+            process,
+            started_at: Instant::now(),
+            peers_at_start,
+            served: None,
+            last_staged: None,
+        }
     }
 
     pub(super) fn served_id(&self) -> Option<VersionId> {
@@ -69,7 +85,9 @@ impl WatchedNode {
     /// Returns true if the node has been reachable and has served `id` since before `asked_at`.
     pub(super) fn could_report(&self, id: VersionId, asked_at: Instant) -> bool {
         let delay = if self.is_follower() { MAX_REPORT_TRAVEL_TIME } else { Duration::ZERO };
-        let has_served = |served: ServedVersion| served.id == id && served.since + delay < asked_at;
+        let has_served = |served: ServedVersion| {
+            served.id == id && served.since + delay < asked_at && self.last_staged != Some(id)
+        };
         self.is_reachable(asked_at) && self.served.is_some_and(has_served)
     }
 
@@ -85,6 +103,7 @@ impl WatchedNode {
     pub(super) fn check(
         &mut self,
         commits: &[Manifest],
+        rollouts: &[Rollout],
         source_states: &HashMap<Digest, SourceState>,
     ) -> CheckResult {
         let snapshot = self.node.snapshot(DATASET);
@@ -107,8 +126,9 @@ impl WatchedNode {
         if self.had_newer_peer(current.version) {
             return Err("started with an older version than its peer had");
         }
-        let Some(commit) = commits.iter().find(|commit| commit.id() == current) else {
-            return Err("serves a version that was never committed");
+        let commit = match commits.iter().find(|commit| commit.id() == current) {
+            Some(commit) => commit,
+            None => self.check_staged(current, rollouts, source_states)?,
         };
         match snapshot {
             Ok(snapshot) => {
@@ -119,6 +139,28 @@ impl WatchedNode {
             Err(_) if commit.controls.deleted => Ok(()),
             Err(_) => Err("dropped a dataset that was not deleted"),
         }
+    }
+
+    /// Checks that the node may serve `id`, which is not committed. It crashes if that is poisonous.
+    fn check_staged<'a>(
+        &mut self,
+        id: VersionId,
+        rollouts: &'a [Rollout],
+        source_states: &HashMap<Digest, SourceState>,
+    ) -> Result<&'a Manifest, &'static str> {
+        let rollout = rollouts
+            .iter()
+            .filter(|rollout| rollout.staged.id() == id)
+            .max_by_key(|rollout| rollout.stage_index);
+        let rollout = rollout.ok_or("serves a version that was never committed")?;
+        if !rollout.has_reached(stage_of(&self.process.name)) {
+            return Err("serves staged records before their rollout has reached it");
+        }
+        if matches!(source_states.get(&id.digest), Some(SourceState::Poisonous(_))) {
+            self.process.crash.cancel();
+        }
+        self.last_staged = Some(id);
+        Ok(&rollout.staged)
     }
 }
 

@@ -51,7 +51,12 @@ impl<'a> Review<'a> {
     /// Returns the reason why the version must be held, or `None` if it may be published.
     pub(super) fn violation(self, rules: &Rules) -> Option<String> {
         if self.controls.rejected.contains(&self.new.digest()) {
-            return Some("this content was rolled back".into());
+            return Some(match &self.controls.aborted {
+                Some(abort) if abort.digest == self.new.digest() => {
+                    format!("the rollout of this content was aborted: {}", abort.objection.message)
+                }
+                _ => "this content was rolled back".into(),
+            });
         }
         if self.controls.undone.iter().any(|undone| undone::is_back_in(undone, self.new)) {
             return Some("it brings back most of what a rollback undid".into());

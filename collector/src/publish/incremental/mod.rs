@@ -172,6 +172,11 @@ impl IncrementalPublisher {
         let since = self.publisher.current().map_or(Version(0), |current| current.id().version);
         let history = History::read(&*context.store, dataset, since).await?;
         match history.manifests().last() {
+            Some(head) if head.settings.rules.rollout.is_some() && !head.controls.deleted => {
+                Err(PublishError::Refused(format!(
+                    "{dataset} has `rollout`, which a streamed dataset cannot have: collect it once without that"
+                )))
+            }
             Some(head) => self.check_may_publish(&head.controls),
             None => Ok(()),
         }

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use snapsync_common::{
-    DatasetName, Version, VersionId, format::DatasetReport, store::ReceivedReport,
+    DatasetName, Version,
+    format::{DatasetReport, Manifest},
+    store::ReceivedReport,
 };
 
 /// How long a snapshot is protected from trims while a node is loading it.
@@ -33,9 +35,8 @@ impl<'a> NodeReports<'a> {
             .filter_map(|received| received.report.datasets.get(self.dataset))
     }
 
-    /// Returns true if some node will never switch to `head`. Such a node serves a higher version,
-    /// or other records under the same version number.
-    pub(super) fn any_is_ahead_of(self, head: VersionId) -> bool {
+    /// Returns true if some node will never switch to `head`.
+    pub(super) fn any_is_ahead_of(self, head: &Manifest) -> bool {
         self.all().any(|report| report.is_ahead_of(head))
     }
 

@@ -4,7 +4,6 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use snapsync_common::{
     Result,
-    format::Report,
     runtime::SingleFlightCache,
     store::{Catalog, Notice, ReceivedReport, Store},
 };
@@ -136,7 +135,7 @@ impl ReportCache {
             let reports = self.read_reports().await?;
             let waited = requested_at.elapsed();
             for received in reports.iter() {
-                by_node.insert(received.report.name.clone(), received.clone());
+                by_node.insert(received.report.key(), received.clone());
             }
             // A relay answers for its followers, from the reports that it has in memory.
             let is_direct = |received: &&ReceivedReport| received.report.via.is_none();
@@ -161,15 +160,15 @@ impl ReportCache {
         self.store.trusted_reports().await.map(Reports::from)
     }
 
-    /// Deletes the reports that are older than [`Report::MAX_AGE`], and returns the others.
+    /// Deletes the reports that are past their maximum age, and returns the others.
     async fn delete_expired(
         &self,
         reports: impl Iterator<Item = ReceivedReport>,
     ) -> Result<Reports> {
         let (expired, kept): (Vec<_>, _) =
-            reports.partition(|received| received.age > Report::MAX_AGE);
+            reports.partition(|received| received.age > received.report.max_age());
         for received in expired.iter().filter(|received| received.report.via.is_none()) {
-            self.store.delete_report(&received.report.name).await?;
+            self.store.delete_report(&received.report.key()).await?;
         }
         Ok(kept.into())
     }

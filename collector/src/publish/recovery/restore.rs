@@ -2,7 +2,7 @@
 
 use snapsync_common::{
     Error, History, LoadedVersion, NoCache, Result, VersionId,
-    format::{ChangeCounts, Reason},
+    format::{ChangeCounts, Manifest, Objection, Reason},
     load::peers::fetch_newest,
 };
 use tokio::time::Instant;
@@ -28,7 +28,8 @@ impl Publisher {
     pub(crate) async fn reported_problems(&self) -> Result<ReportedProblems> {
         let reports = self.context.report_cache.cached_reports().await?;
         let nodes = NodeReports::new(&reports, &self.dataset);
-        let current = self.current().map(LoadedVersion::id).unwrap_or_default();
+        let no_version = Manifest::default();
+        let current = self.current().map_or(&no_version, LoadedVersion::manifest);
         Ok(ReportedProblems {
             is_node_ahead: nodes.any_is_ahead_of(current),
             is_corrupt: nodes.any_found_corrupt(current.version),
@@ -155,11 +156,16 @@ impl Publisher {
     ) -> Result<()> {
         let table = copy.table().clone();
         let manifest = copy.manifest();
+        let mut controls = state.controls();
+        // A copy has only the stable records, so a rollout cannot go on.
+        if let Some(staged) = state.open_staged_version() {
+            self.record_abort(&mut controls, staged, Objection::lost());
+        }
         let pending = PendingVersion {
             draft: VersionDraft { table, counts: ChangeCounts::default(), delta: None },
             reason: Reason::Restored,
             checked: self.checked.max(manifest.checked),
-            controls: state.controls(),
+            controls,
             settings: manifest.settings.clone(),
             checkpoint: manifest.checkpoint.clone(),
         };

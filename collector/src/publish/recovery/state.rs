@@ -2,7 +2,7 @@
 
 use snapsync_common::{
     DatasetName, Digest, History, LoadedVersion, Version, VersionId,
-    format::{ChangeCounts, Controls, DatasetReport, Manifest},
+    format::{ChangeCounts, Controls, DatasetReport, Manifest, Rollout},
     store::held::{self, KnownVersion},
 };
 
@@ -20,7 +20,9 @@ pub(crate) struct DatasetState {
     /// The highest version seen anywhere. It says whether the dataset is paused, and the guard
     /// compares new collections with it.
     latest: Option<LatestKnown>,
-    pub(super) reports: Reports,
+    /// The staged version with the highest number seen anywhere, whether or not its rollout has ended.
+    latest_staged: Option<VersionId>,
+    pub(crate) reports: Reports,
 }
 
 /// The facts about a version that both a manifest and a node's report contain.
@@ -56,7 +58,16 @@ impl DatasetState {
         let in_memory = current.map(|current| LatestKnown::from_manifest(current.manifest()));
         // Among equal version numbers, `max_by_key` chooses the last.
         let latest = served.chain(stored).chain(in_memory).max_by_key(|known| known.id.version);
-        Self { dataset: dataset.clone(), history, head, latest, reports }
+
+        let manifests =
+            history.manifests().last().into_iter().chain(current.map(LoadedVersion::manifest));
+        let in_manifests =
+            manifests.filter_map(|manifest| Some(manifest.rollout.as_ref()?.staged.id()));
+        let in_reports = NodeReports::new(&reports, dataset)
+            .all()
+            .filter_map(|report| Some(report.staged.as_ref()?.id));
+        let latest_staged = in_manifests.chain(in_reports).max_by_key(|id| id.version);
+        Self { dataset: dataset.clone(), history, head, latest, latest_staged, reports }
     }
 
     /// Combines the store's manifests and the nodes' `reports`, without a loaded head.
@@ -67,13 +78,16 @@ impl DatasetState {
     /// Records that `head` has just been committed.
     pub(crate) fn set_head(&mut self, head: LoadedVersion) {
         self.latest = Some(LatestKnown::from_manifest(head.manifest()));
+        if let Some(rollout) = &head.manifest().rollout {
+            self.latest_staged = Some(rollout.staged.id());
+        }
         self.head = Some(head);
     }
 
     /// Returns the head, if every node can load it and will switch to it.
     pub(crate) fn usable_head(&self) -> Option<&LoadedVersion> {
         let nodes = NodeReports::new(&self.reports, &self.dataset);
-        self.head.as_ref().filter(|head| !nodes.any_is_ahead_of(head.id()))
+        self.head.as_ref().filter(|head| !nodes.any_is_ahead_of(head.manifest()))
     }
 
     /// Returns true if the store has lost or corrupted the newest version.
@@ -86,6 +100,21 @@ impl DatasetState {
     pub(crate) fn highest_version(&self) -> Version {
         let latest = self.latest.as_ref().map(|latest| latest.id.version);
         latest.max(self.history.head_version()).unwrap_or_default()
+    }
+
+    /// Returns the number that the next version must be above. A staged version may have it.
+    pub(crate) fn highest_number(&self) -> Version {
+        self.highest_version().max(self.latest_staged.unwrap_or_default().version)
+    }
+
+    /// Returns the rollout in progress, unless the store has lost something.
+    pub(crate) fn rollout(&self) -> Option<&Rollout> {
+        self.usable_head()?.manifest().rollout.as_deref()
+    }
+
+    /// Returns the staged version that no later version has promoted or taken back yet.
+    pub(crate) fn open_staged_version(&self) -> Option<VersionId> {
+        self.latest_staged.filter(|staged| staged.version > self.highest_version())
     }
 
     /// Returns the number and digest of the latest known version.
@@ -116,8 +145,13 @@ impl DatasetState {
 
     /// Returns the summary of a publish that left the dataset in this state.
     pub(crate) fn summary(&self, counts: ChangeCounts, outcome: Outcome) -> PublishSummary {
+        let dataset = self.dataset.clone();
+        if let (Outcome::Staged { .. }, Some(rollout)) = (&outcome, self.rollout()) {
+            let Manifest { version, records, counts, .. } = rollout.staged;
+            return PublishSummary { dataset, version, records, counts, outcome };
+        }
         PublishSummary {
-            dataset: self.dataset.clone(),
+            dataset,
             version: self.highest_version(),
             records: self.records(),
             counts,

@@ -90,6 +90,7 @@ fn bounds(oldest: u64, newest_delta: u64, newest_snapshot: u64) -> TrimBounds {
         oldest: Version(oldest),
         newest_delta: Version(newest_delta),
         newest_snapshot: Version(newest_snapshot),
+        staged: None,
     }
 }
 

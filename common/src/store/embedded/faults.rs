@@ -35,7 +35,7 @@ impl EmbeddedStore {
     /// Deletes the data that would be one random key in Redis.
     pub fn evict(&self, rng: &mut Rng) {
         let state = &mut *self.state.lock();
-        let key_kind = rng.u8(..6);
+        let key_kind = rng.u8(..7);
         let dataset = rng.choice(state.datasets.values_mut());
         match (key_kind, dataset) {
             (0, Some(dataset)) => dataset.manifests.clear(),
@@ -46,7 +46,10 @@ impl EmbeddedStore {
             (3, Some(dataset)) => {
                 dataset.segments.retain(|(kind, _), _| *kind != SegmentKind::Delta);
             }
-            (4, _) => state.catalog.clear(),
+            (4, Some(dataset)) => {
+                dataset.segments.retain(|(kind, _), _| *kind != SegmentKind::Staged);
+            }
+            (5, _) => state.catalog.clear(),
             _ => state.reports.clear(),
         }
     }

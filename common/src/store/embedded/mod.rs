@@ -267,6 +267,7 @@ impl VersionStore for EmbeddedStore {
             dataset.segments.retain(|(kind, version), _| {
                 let newest = match kind {
                     SegmentKind::Snapshot => bounds.newest_snapshot,
+                    SegmentKind::Staged => return Some(*version) == bounds.staged,
                     _ => bounds.newest_delta,
                 };
                 (bounds.oldest..=newest).contains(version)
@@ -333,12 +334,12 @@ impl NodeRegistry for EmbeddedStore {
     async fn put_report(&self, report: &Report) -> Result<()> {
         let mut state = self.state.lock();
         let stored = StoredReport { received: Instant::now(), report: report.clone() };
-        state.reports.insert(report.name.clone(), stored);
+        state.reports.insert(report.key(), stored);
         Ok(())
     }
 
-    async fn delete_report(&self, node: &str) -> Result<()> {
-        self.state.lock().reports.remove(node);
+    async fn delete_report(&self, key: &str) -> Result<()> {
+        self.state.lock().reports.remove(key);
         Ok(())
     }
 

@@ -4,8 +4,8 @@
 -- Redis does not roll a script back, so each operation makes all its checks before it writes.
 -- Versions are passed to Redis as strings, because Lua prints a number with only 14 digits.
 --
--- KEYS[1] is the lease, KEYS[2] the manifests, KEYS[3] the snapshots, KEYS[4] the deltas, and
--- KEYS[5] the held collection.
+-- KEYS[1] is the lease, KEYS[2] the manifests, KEYS[3] the snapshots, KEYS[4] the deltas,
+-- KEYS[5] the held collection, and KEYS[6] the delta of a rollout.
 local operation, token = unpack(ARGV, 1, 2)
 local holder = redis.call('GET', KEYS[1])
 
@@ -37,6 +37,8 @@ elseif operation == 'put' then
   local kind, version, segment = unpack(ARGV, 3)
   if kind == 'snapshot' then
     redis.call('ZADD', KEYS[3], version, segment)
+  elseif kind == 'staged delta' then
+    redis.call('ZADD', KEYS[6], version, segment)
   else
     redis.call('ZADD', KEYS[4], version, segment)
   end
@@ -58,11 +60,17 @@ elseif operation == 'commit' then
   redis.call('ZREMRANGEBYSCORE', KEYS[2], version, version)
   redis.call('ZADD', KEYS[2], version, manifest)
 elseif operation == 'trim' then
-  local oldest, newest_snapshot, newest_delta = unpack(ARGV, 3)
+  local oldest, newest_snapshot, newest_delta, staged = unpack(ARGV, 3)
   redis.call('ZREMRANGEBYSCORE', KEYS[2], '-inf', '(' .. oldest)
   redis.call('ZREMRANGEBYSCORE', KEYS[3], '-inf', '(' .. oldest)
   redis.call('ZREMRANGEBYSCORE', KEYS[4], '-inf', '(' .. oldest)
   redis.call('ZREMRANGEBYSCORE', KEYS[3], '(' .. newest_snapshot, '+inf')
   redis.call('ZREMRANGEBYSCORE', KEYS[4], '(' .. newest_delta, '+inf')
+  if staged then
+    redis.call('ZREMRANGEBYSCORE', KEYS[6], '-inf', '(' .. staged)
+    redis.call('ZREMRANGEBYSCORE', KEYS[6], '(' .. staged, '+inf')
+  else
+    redis.call('DEL', KEYS[6])
+  end
 end
 return 'done'

@@ -85,7 +85,12 @@ impl RedisStore {
     }
 
     fn segments_key(&self, dataset: &DatasetName, kind: SegmentKind) -> String {
-        self.key(dataset, if kind == SegmentKind::Snapshot { "snapshots" } else { "deltas" })
+        let suffix = match kind {
+            SegmentKind::Snapshot => "snapshots",
+            SegmentKind::Staged => "staged",
+            _ => "deltas",
+        };
+        self.key(dataset, suffix)
     }
 
     fn hash_key(&self, hash: &str) -> String {
@@ -100,7 +105,7 @@ impl RedisStore {
         args: impl ToRedisArgs + Send,
     ) -> Result<()> {
         let mut call = self.dataset_script.prepare_invoke();
-        for suffix in ["lease", "versions", "snapshots", "deltas", "held"] {
+        for suffix in ["lease", "versions", "snapshots", "deltas", "held", "staged"] {
             call.key(self.key(&lease.dataset, suffix));
         }
         call.arg(operation).arg(&lease.token).arg(args);
@@ -286,7 +291,8 @@ impl VersionStore for RedisStore {
     }
 
     async fn trim(&self, lease: &Lease, bounds: TrimBounds) -> Result<()> {
-        let args = (bounds.oldest.0, bounds.newest_snapshot.0, bounds.newest_delta.0);
+        let staged = bounds.staged.map(|version| version.0);
+        let args = (bounds.oldest.0, bounds.newest_snapshot.0, bounds.newest_delta.0, staged);
         self.run_dataset_script("trim", lease, args).await
     }
 
@@ -340,11 +346,11 @@ impl VersionStore for RedisStore {
 #[async_trait]
 impl NodeRegistry for RedisStore {
     async fn put_report(&self, report: &Report) -> Result<()> {
-        self.set_field(REPORTS_HASH, &report.name, report.encode()).await
+        self.set_field(REPORTS_HASH, &report.key(), report.encode()).await
     }
 
-    async fn delete_report(&self, node: &str) -> Result<()> {
-        self.client.query(cmd("HDEL").arg(self.hash_key(REPORTS_HASH)).arg(node)).await
+    async fn delete_report(&self, key: &str) -> Result<()> {
+        self.client.query(cmd("HDEL").arg(self.hash_key(REPORTS_HASH)).arg(key)).await
     }
 
     async fn reports(&self) -> Result<Vec<ReceivedReport>> {

@@ -168,7 +168,7 @@ impl DiskCache {
         self.switched.notify_one();
     }
 
-    /// Keeps the file at the current version of `dataset`. This never returns.
+    /// Keeps the file at the stable version of `dataset`. This never returns.
     ///
     /// `on_disk` is the version that was read from the file at the start.
     pub(super) async fn run_writer(
@@ -221,7 +221,7 @@ impl DiskCache {
     /// Brings the file to the current version, by an append if possible, or else by a full copy.
     async fn update_file(&self, dataset: &Dataset, mut file: FileState) -> io::Result<FileState> {
         let _permit = self.dir.io_permit.acquire().await;
-        let Some(current) = dataset.current.load_full() else { return Ok(file) };
+        let Some(current) = dataset.stable() else { return Ok(file) };
 
         let old_length = file.length;
         let pending = std::mem::take(&mut *self.pending.lock());

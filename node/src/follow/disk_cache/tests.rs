@@ -61,7 +61,7 @@ async fn a_full_copy_is_listed_and_read_back() {
     std::fs::write(fixture.cache.dir.path.join("notes.txt"), "").unwrap();
 
     assert_eq!(fixture.cache.dir.datasets().await, [ITEMS.parse::<DatasetName>().unwrap()]);
-    assert_eq!(fixture.version_on_disk().await, fixture.dataset.current_id());
+    assert_eq!(fixture.version_on_disk().await, fixture.dataset.stable_id());
 }
 
 #[tokio::test]
@@ -75,7 +75,7 @@ async fn deltas_are_appended_to_the_full_copy() {
     fixture.write().await;
 
     assert!(fixture.bytes().starts_with(&full_copy));
-    assert_eq!(fixture.version_on_disk().await, fixture.dataset.current_id());
+    assert_eq!(fixture.version_on_disk().await, fixture.dataset.stable_id());
 }
 
 #[tokio::test]
@@ -86,7 +86,7 @@ async fn the_file_is_rewritten_if_a_delta_is_missing() {
     fixture.add_record("c");
     fixture.write().await;
 
-    assert_eq!(fixture.version_on_disk().await, fixture.dataset.current_id());
+    assert_eq!(fixture.version_on_disk().await, fixture.dataset.stable_id());
 }
 
 #[tokio::test]
@@ -98,7 +98,7 @@ async fn the_file_is_rewritten_if_an_append_exceeds_the_allowance() {
     fixture.write().await;
 
     assert!(!fixture.bytes().starts_with(&full_copy));
-    assert_eq!(fixture.version_on_disk().await, fixture.dataset.current_id());
+    assert_eq!(fixture.version_on_disk().await, fixture.dataset.stable_id());
 }
 
 #[tokio::test]
@@ -108,7 +108,7 @@ async fn the_file_is_rewritten_if_another_process_changed_it() {
     fixture.add_record("b");
     fixture.write().await;
 
-    assert_eq!(fixture.version_on_disk().await, fixture.dataset.current_id());
+    assert_eq!(fixture.version_on_disk().await, fixture.dataset.stable_id());
 }
 
 #[tokio::test]

@@ -5,8 +5,10 @@
 //! nodes if the store cannot help, or if they have a newer version than the store.
 
 // - `switch`: makes a loaded version the current one.
+// - `rollout`: serves the staged version once a rollout has reached this node.
 // - `release`: frees what no version needs.
 mod release;
+mod rollout;
 mod switch;
 
 use std::{sync::Arc, time::Duration};
@@ -22,7 +24,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use self::switch::LoadedFrom;
+use self::{rollout::HeadRollout, switch::LoadedFrom};
 use super::{
     decisions::{
         CatchUpOutcome, FailedLoad, failure_to_report, newer_on_peers, should_ask_peers,
@@ -86,7 +88,7 @@ impl Follower {
         let Some(disk_cache) = self.disk_cache.clone() else { return self.follow().await };
         self.load_from_disk(&disk_cache).await;
         let dataset = self.dataset.clone();
-        let on_disk = dataset.current_id();
+        let on_disk = dataset.stable_id();
         let node = self.node.clone();
         tokio::join!(biased; self.follow(), disk_cache.run_writer(&node, &dataset, on_disk));
     }
@@ -145,13 +147,17 @@ impl Follower {
     }
 
     fn current_version(&self) -> Option<Version> {
-        self.dataset.current_id().map(|id| id.version)
+        self.dataset.stable_id().map(|id| id.version)
     }
 
     /// Tries to reach the store's head, unless the follower has just started and a peer is ahead.
     async fn catch_up(&mut self, uptime: Duration) -> CatchUpOutcome {
         let on_peers = self.node.state.peer_discovery.newest_version(&self.dataset.name);
-        let plan = self.plan(self.dataset.current_id()).await;
+        let planned = self.plan(self.dataset.stable_id()).await;
+        let (plan, rollout) = match planned {
+            Ok((plan, rollout)) => (Ok(plan), rollout),
+            Err(error) => (Err(error), None),
+        };
         let newer = plan
             .as_ref()
             .ok()
@@ -162,7 +168,13 @@ impl Follower {
                 CatchUpOutcome::AtHead => CatchUpOutcome::StoreUnusable,
                 outcome => outcome,
             },
-            None => self.follow_plan(plan).await,
+            None => {
+                let outcome = self.follow_plan(plan).await;
+                if outcome == CatchUpOutcome::AtHead {
+                    self.follow_rollout(rollout).await;
+                }
+                outcome
+            }
         }
     }
 
@@ -191,11 +203,14 @@ impl Follower {
         }
     }
 
-    /// Plans the path from `current` to the head.
+    /// Plans the path from `current` to the head. Returns it with the head and its rollout, if it has one.
     ///
     /// It reads only the manifests from `current` on, which are nearly always enough. If they give
     /// no path, it reads all manifests.
-    async fn plan(&self, current: Option<VersionId>) -> Result<Plan, PlanError> {
+    async fn plan(
+        &self,
+        current: Option<VersionId>,
+    ) -> Result<(Plan, Option<HeadRollout>), PlanError> {
         let source = &*self.node.state.services.source;
         let mut since = current.map_or(Version(0), |current| current.version);
         loop {
@@ -203,7 +218,7 @@ impl Follower {
                 .await
                 .map_err(|error| PlanError { version: since, error })?;
             match plan(current, &history) {
-                Ok(plan) => return Ok(plan),
+                Ok(plan) => return Ok((plan, rollout::of_head(&history))),
                 Err(Error::Corrupt(_)) if since > Version(0) => since = Version(0),
                 Err(error) => {
                     let version = history.head_version().unwrap_or(since);
@@ -239,7 +254,7 @@ impl Follower {
         // The deltas may be missing or corrupt while a snapshot still leads to the head.
         if matches!(result, Err(Error::Corrupt(_)))
             && path.snapshot.is_none()
-            && let Ok(Plan::Load(snapshot_path)) = self.plan(None).await
+            && let Ok((Plan::Load(snapshot_path), _)) = self.plan(None).await
             && snapshot_path.target.version >= path.target.version
         {
             result = self.read_path(&snapshot_path).await;
@@ -276,7 +291,7 @@ impl Follower {
             None => None,
         };
         let source = &*self.node.state.services.source;
-        let current = self.dataset.current.load_full();
+        let current = self.dataset.stable();
         let current_table = current.as_deref().map(Snapshot::table);
         let result =
             load(source, &self.dataset.name, path, current_table, &self.page_cache()).await;

@@ -31,6 +31,8 @@ pub(super) enum LoadedFrom {
     },
     /// The store, starting from a snapshot.
     StoreSnapshot,
+    /// The store, as the staged version of a rollout.
+    Staged,
     Disk,
     Peer,
 }
@@ -39,6 +41,7 @@ impl LoadedFrom {
     fn label(&self) -> &'static str {
         match self {
             Self::StoreDeltas { .. } | Self::StoreSnapshot => "store",
+            Self::Staged => "rollout",
             Self::Disk => "disk",
             Self::Peer => "peer",
         }
@@ -53,24 +56,31 @@ impl Follower {
         loaded_from: LoadedFrom,
         load_started: Instant,
     ) -> Result<()> {
+        let stable = self.build_snapshot(loaded, &loaded_from).await?;
+        if let Some(disk_cache) = &self.disk_cache
+            && let Some(previous) = self.dataset.stable_id()
+            && let LoadedFrom::StoreDeltas { segments, .. } = &loaded_from
+        {
+            disk_cache.queue_append(previous, segments.clone(), &stable.loaded);
+        }
+        self.keep_deltas_for_followers(stable.manifest(), &loaded_from);
+        self.serve(self.keep_staged_over(stable), loaded_from, load_started).await;
+        Ok(())
+    }
+
+    /// Makes `snapshot` the current version.
+    pub(super) async fn serve(
+        &mut self,
+        snapshot: Snapshot,
+        loaded_from: LoadedFrom,
+        load_started: Instant,
+    ) {
         let previous = self.dataset.current.load_full();
-        let snapshot = self.build_snapshot(loaded, &loaded_from).await?;
         // The change log is written after the switch, so that it does not delay reads. The change
         // feed waits for this lock, so it never finds a version that the log lacks.
         let change_log = self.dataset.change_log.clone().lock_owned().await;
-
-        if let Some(disk_cache) = &self.disk_cache
-            && let Some(previous) = &previous
-            && let LoadedFrom::StoreDeltas { segments, .. } = &loaded_from
-        {
-            disk_cache.queue_append(previous.stamp(), segments.clone(), &snapshot.loaded);
-        }
-        self.keep_deltas_for_followers(snapshot.manifest(), &loaded_from);
         let current = self.dataset.switch_to(snapshot);
-        self.node.state.switch_count.send_modify(|count| {
-            *count += 1;
-            self.dataset.last_switch.store(*count, Relaxed);
-        });
+        self.wake_own_followers();
 
         let duration = load_started.elapsed();
         self.log_switch(&current, &loaded_from, duration);
@@ -87,7 +97,14 @@ impl Follower {
         {
             self.write_change_log(change_log, previous, current, loaded_from).await;
         }
-        Ok(())
+    }
+
+    /// Tells the nodes that follow this one to read the dataset's manifests again.
+    pub(super) fn wake_own_followers(&self) {
+        self.node.state.switch_count.send_modify(|count| {
+            *count += 1;
+            self.dataset.last_switch.store(*count, Relaxed);
+        });
     }
 
     /// Adds to the delta log. This comes before the switch, so a follower never finds the log behind.
@@ -100,7 +117,7 @@ impl Follower {
         let pool = &self.node.state.page_pool;
         if manifests.is_empty() {
             // The node already had these records, as after a pause, so an empty delta leads to them.
-            let parent = self.dataset.current_id();
+            let parent = self.dataset.stable_id();
             let manifest =
                 Manifest { parent, delta: Some(SegmentStats::default()), ..target.clone() };
             log.push(&manifest, &[], Instant::now(), pool);
@@ -111,12 +128,12 @@ impl Follower {
     }
 
     /// Builds the indexes of `loaded`, beside the current indexes and within the memory limit.
-    async fn build_snapshot(
+    pub(super) async fn build_snapshot(
         &self,
         loaded: LoadedVersion,
         loaded_from: &LoadedFrom,
     ) -> Result<Snapshot> {
-        let current = self.dataset.current.load_full();
+        let current = self.dataset.stable();
         let pool = self.node.state.page_pool.clone();
         let changed_keys = match loaded_from {
             LoadedFrom::StoreDeltas { changed_keys, .. } => Some(changed_keys.clone()),
@@ -153,6 +170,9 @@ impl Follower {
         current: Arc<Snapshot>,
         loaded_from: LoadedFrom,
     ) {
+        // The deltas lead from one stable version to the next, so they say nothing of a staged one.
+        let has_staged = previous.stable.is_some() || current.stable.is_some();
+        let loaded_from = if has_staged { LoadedFrom::Staged } else { loaded_from };
         let work_bytes = match &loaded_from {
             LoadedFrom::StoreDeltas { segments, .. } => segments.iter().map(Segment::raw_len).sum(),
             _ => (previous.table().raw_bytes() + current.table().raw_bytes()) as usize,

@@ -17,6 +17,8 @@ const MAX_NAME_BYTES: usize = 128;
 const MAX_INSTANCE_BYTES: usize = 32;
 /// How long a client with no request in flight counts as live.
 const LIVE_TIME: Duration = Duration::from_secs(10);
+/// How long such a client counts as present. A rollout does not move on without it.
+const PRESENT_TIME: Duration = Duration::from_millis(500);
 /// How long such a client is listed at all.
 const LISTED_TIME: Duration = Duration::from_secs(70);
 
@@ -54,6 +56,8 @@ fn check_text(parameter: &str, text: &str, max_bytes: usize) -> Result<(), ApiEr
 struct ClientState {
     version: Option<Version>,
     rejection: Option<Rejection>,
+    /// The last staged version that the client was sent.
+    sent_staged: Option<Version>,
     last_seen: Instant,
 }
 
@@ -61,6 +65,13 @@ type SharedState = Arc<Mutex<ClientState>>;
 
 /// A request in flight. Its client counts as live until some time after this is dropped.
 pub(in crate::http) struct OpenRequest(SharedState);
+
+impl OpenRequest {
+    /// Records that the answer has a staged version. If the client now dies, that counts against it.
+    pub(in crate::http) fn mark_staged(&self, version: Version) {
+        self.0.lock().sent_staged = Some(version);
+    }
+}
 
 impl Drop for OpenRequest {
     fn drop(&mut self) {
@@ -83,7 +94,8 @@ impl ClientRegistry {
         rejection: Option<Rejection>,
         changed: &Notify,
     ) -> Result<OpenRequest, ApiError> {
-        let new_state = ClientState { version, rejection, last_seen: Instant::now() };
+        let new_state =
+            ClientState { version, rejection, sent_staged: None, last_seen: Instant::now() };
         let mut clients = self.clients.lock();
         if let Some(shared) = clients.get(&id) {
             let was_silent = silence(shared) >= LIVE_TIME;
@@ -91,7 +103,7 @@ impl ClientRegistry {
             if was_silent || state.version != version || state.rejection != new_state.rejection {
                 changed.notify_one();
             }
-            *state = new_state;
+            *state = ClientState { sent_staged: state.sent_staged, ..new_state };
             return Ok(OpenRequest(shared.clone()));
         }
         if clients.len() >= MAX_CLIENTS {
@@ -108,23 +120,36 @@ impl ClientRegistry {
     }
 
     /// Forgets the clients that have been silent for long. A full registry forgets all silent ones.
-    pub(in crate::http) fn remove_silent(&self) {
+    ///
+    /// Otherwise a client stays if `is_in_rollout` accepts its dataset and the staged version that it
+    /// was sent, because its death must abort that rollout whenever a collector next looks.
+    pub(in crate::http) fn remove_silent(
+        &self,
+        is_in_rollout: impl Fn(&DatasetName, Version) -> bool,
+    ) {
         let mut clients = self.clients.lock();
-        let max_silence = if clients.len() >= MAX_CLIENTS { LIVE_TIME } else { LISTED_TIME };
-        clients.retain(|_, shared| silence(shared) < max_silence);
+        let is_full = clients.len() >= MAX_CLIENTS;
+        let max_silence = if is_full { LIVE_TIME } else { LISTED_TIME };
+        clients.retain(|id, shared| {
+            let sent_staged = shared.lock().sent_staged.filter(|_| !is_full);
+            silence(shared) < max_silence
+                || sent_staged.is_some_and(|version| is_in_rollout(&id.dataset, version))
+        });
     }
 
     pub(in crate::http) fn reports(&self) -> BTreeMap<DatasetName, Vec<ClientReport>> {
         let mut reports = BTreeMap::<_, Vec<_>>::new();
         for (id, shared) in self.clients.lock().iter() {
-            let silent = silence(shared) >= LIVE_TIME;
+            let silence = silence(shared);
             let state = shared.lock();
             reports.entry(id.dataset.clone()).or_default().push(ClientReport {
                 name: id.name.clone(),
                 instance: id.instance.clone(),
                 version: state.version,
                 rejected: state.rejection.clone(),
-                silent,
+                silent: silence >= LIVE_TIME,
+                sent_staged: state.sent_staged,
+                absent: state.sent_staged.is_some() && silence >= PRESENT_TIME,
             });
         }
         reports

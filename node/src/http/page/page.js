@@ -1,6 +1,6 @@
 // The status page. Every string from the server is inserted as text, never as markup.
 
-/** @typedef {{version: number, records: number, age_seconds: number, paused?: boolean, deleted?: boolean, held?: string | null, lost_version?: number | null, collection_error?: string | null, error?: string}} Dataset */
+/** @typedef {{version: number, records: number, age_seconds: number, paused?: boolean, deleted?: boolean, held?: string | null, lost_version?: number | null, collection_error?: string | null, error?: string, rollout?: {stage: string, version: number} | null, rollout_state?: {text: string, needs_attention: boolean}, aborted?: {version: number, message: string} | null}} Dataset */
 /** @typedef {{version: number | null, state: string, lag_seconds: number, error: string | null, cache_error?: string | null}} NodeProgress */
 /** @typedef {{name: string, via?: string, live: boolean, reported_seconds_ago: number, datasets: Record<string, NodeProgress>}} NodeView */
 /** @typedef {{name: string, datasets: Record<string, NodeProgress>}} ClientView */
@@ -64,20 +64,28 @@ function request(path, options) {
 }
 
 /** @param {Dataset} dataset */
-function statePill({ lost_version, deleted, paused, held, collection_error, error }) {
+function statePill({ lost_version, deleted, paused, held, collection_error, error, rollout, aborted }) {
   if (lost_version) return pill("bad", "Redis is behind");
   if (deleted) return pill("bad", "deleted");
   if (paused) return pill("warn", "paused");
   if (collection_error) return pill("bad", "failing");
+  if (aborted) return pill("bad", "aborted");
   if (held) return pill("warn", "held");
+  if (rollout && !error) return pill("note", `staged on ${rollout.stage}`);
   return error ? pill("bad", "stuck") : pill("good", "ok");
 }
 
 /** @param {Status} status @param {Record<string, Dataset>} datasets */
 function alertBanners(status, datasets) {
   const banners = status.error ? [banner("bad", `${status.error}.`, "This node goes on serving what it holds. Nodes and history cannot be shown.")] : [];
-  for (const [name, { deleted, paused, held, collection_error, error }] of Object.entries(datasets)) {
+  for (const [name, { deleted, paused, held, collection_error, error, rollout, rollout_state, aborted }] of Object.entries(datasets)) {
     if (paused && !deleted) banners.push(banner("warn", `${name} is paused.`, "Its collections are turned away.", `snapsync resume ${name}`));
+    if (rollout && rollout_state) {
+      const title = `Version ${rollout.version} of ${name} is staged on ${rollout.stage}.`;
+      const tone = rollout_state.needs_attention ? "bad" : "note";
+      banners.push(banner(tone, title, `The rollout ${rollout_state.text}.`, `snapsync promote ${name}`, `snapsync rollback ${name}`));
+    }
+    if (aborted) banners.push(banner("bad", `The rollout of version ${aborted.version} of ${name} was aborted,`, `because ${aborted.message}.`));
     if (held) banners.push(banner("warn", `${name} is held,`, `because ${held}.`, `snapsync diff ${name} --held`, `snapsync approve ${name}`));
     if (collection_error && !deleted) banners.push(banner("bad", `The collections of ${name} are failing:`, collection_error));
     if (error) banners.push(banner("bad", `This node cannot update ${name}:`, error));
@@ -105,7 +113,7 @@ function datasetTable(datasets) {
 function nodeTable(nodes) {
   const rows = (nodes ?? []).filter((node) => Object.hasOwn(node.datasets, selectedDataset)).map((node) => {
     const { version, state, lag_seconds, error, cache_error } = node.datasets[selectedDataset];
-    const tone = error ? "bad" : state === "current" && !cache_error ? "good" : "warn";
+    const tone = error ? "bad" : state === "staged" ? "note" : state === "current" && !cache_error ? "good" : "warn";
     const progressPill = node.live ? pill(tone, error ?? cache_error ?? state) : pill("bad", `silent for ${formatDuration(node.reported_seconds_ago)}`);
     return [node.via ? `${node.name} (via ${node.via})` : node.name, String(version ?? "none"), formatDuration(lag_seconds), progressPill];
   });
@@ -116,7 +124,7 @@ function nodeTable(nodes) {
 function clientTable(clients) {
   const rows = (clients ?? []).filter((client) => Object.hasOwn(client.datasets, selectedDataset)).map((client) => {
     const { version, state, lag_seconds, error } = client.datasets[selectedDataset];
-    const tone = error || state === "silent" ? "bad" : state === "current" ? "good" : "warn";
+    const tone = error || state === "silent" ? "bad" : state === "staged" ? "note" : state === "current" ? "good" : "warn";
     return [client.name, String(version ?? "none"), formatDuration(lag_seconds), pill(tone, state)];
   });
   return table(["Name", "Version", "Lag", "State"], rows, clients ? "No named client follows it." : "This needs Redis.");

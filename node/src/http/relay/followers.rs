@@ -32,7 +32,7 @@ pub(in crate::http) struct FollowerRegistry {
 
 #[derive(Debug, Default)]
 struct ReportList {
-    by_name: BTreeMap<String, StoredReport>,
+    by_key: BTreeMap<String, StoredReport>,
     bytes: usize,
 }
 
@@ -70,7 +70,7 @@ impl FollowerRegistry {
         }
 
         let mut list = self.list(access).lock();
-        let previous = list.by_name.get(&report.name);
+        let previous = list.by_key.get(&report.key());
         let total_bytes = list.bytes + bytes - previous.map_or(0, |previous| previous.bytes);
         if total_bytes > max_report_bytes(access) {
             return Err(ApiError::busy("this node has no room for the reports of more followers"));
@@ -81,21 +81,20 @@ impl FollowerRegistry {
             node.state.report_now.notify_one();
         }
         list.bytes = total_bytes;
-        list.by_name
-            .insert(report.name.clone(), StoredReport { report, received: Instant::now(), bytes });
+        list.by_key.insert(report.key(), StoredReport { report, received: Instant::now(), bytes });
         Ok(())
     }
 
-    pub(super) fn remove(&self, access: Access<'_>, name: &str) {
+    pub(super) fn remove(&self, access: Access<'_>, key: &str) {
         let mut list = self.list(access).lock();
-        list.bytes -= list.by_name.remove(name).map_or(0, |removed| removed.bytes);
+        list.bytes -= list.by_key.remove(key).map_or(0, |removed| removed.bytes);
     }
 
     pub(super) fn remove_expired(&self) {
         for list in [&self.trusted, &self.restricted] {
             let mut list = list.lock();
-            list.by_name.retain(|_, stored| stored.received.elapsed() <= Report::MAX_AGE);
-            list.bytes = list.by_name.values().map(|stored| stored.bytes).sum();
+            list.by_key.retain(|_, stored| stored.received.elapsed() <= stored.report.max_age());
+            list.bytes = list.by_key.values().map(|stored| stored.bytes).sum();
         }
     }
 
@@ -103,13 +102,15 @@ impl FollowerRegistry {
     pub(in crate::http) fn reports(&self, own_name: &str) -> Vec<ReceivedReport> {
         let mut direct = Vec::new();
         for list in [&self.trusted, &self.restricted] {
-            direct.extend(list.lock().by_name.values().map(|stored| ReceivedReport {
+            direct.extend(list.lock().by_key.values().map(|stored| ReceivedReport {
                 age: stored.received.elapsed(),
                 report: stored.report.clone(),
             }));
         }
         let mut all = ReceivedReport::flatten(direct);
-        all.retain(|received| received.report.name != own_name && received.age <= Report::MAX_AGE);
+        all.retain(|received| {
+            received.report.name != own_name && received.age <= received.report.max_age()
+        });
         all
     }
 }

@@ -82,9 +82,13 @@ pub(super) async fn answer(
             access.require_dataset(dataset.as_str())?;
             transfers.snapshot_segment(&dataset, transfer, position).await
         }
+        Request::Staged { dataset, version, position } => {
+            access.require_dataset(dataset.as_str())?;
+            transfers.staged_segment(node, dataset, version, position).await
+        }
         Request::Report(report) => to_json(&followers.add(node, access, *report, size)?),
-        Request::Leave { name } => {
-            followers.remove(access, &name);
+        Request::Leave { key } => {
+            followers.remove(access, &key);
             node.state.report_now.notify_one();
             to_json(&())
         }
@@ -140,7 +144,7 @@ fn state(node: &Node, access: Access<'_>, wanted: &BTreeSet<DatasetName>) -> Sta
         }
         // A follower polls all its upstreams, so each has the deltas if the follower moves to it.
         dataset.delta_log.lock().mark_wanted(now);
-        if let Some((current, time)) = dataset.current_with_check_time() {
+        if let Some((current, time)) = dataset.stable_with_check_time() {
             let entry =
                 CatalogEntry { id: current.stamp(), time, attempted: None, collector: None };
             state.catalog.insert(name.clone(), entry);

@@ -12,7 +12,9 @@ use parking_lot::Mutex;
 use serde_json::value::RawValue;
 use snapsync_common::{
     DatasetName, Error, Version,
-    format::{Document, Manifest, Segment, SegmentStats, delta, snapshot::SnapshotWriter},
+    format::{
+        Document, Manifest, Segment, SegmentKind, SegmentStats, delta, snapshot::SnapshotWriter,
+    },
     runtime::offload,
 };
 use tokio::{
@@ -68,6 +70,7 @@ struct SnapshotTransfer {
 enum CacheKey {
     Snapshot { transfer: u32, position: u32 },
     Deltas(DatasetName, DeltaRange),
+    Staged { dataset: DatasetName, version: Version, position: u32 },
 }
 
 /// Segments in the form of an answer.
@@ -136,12 +139,10 @@ impl Transfers {
         since: Version,
     ) -> Result<Versions, ApiError> {
         let mut answer = Versions::default();
-        let Some(current) =
-            dataset.current.load_full().filter(|current| current.version() >= since)
-        else {
+        let Some(current) = dataset.stable().filter(|current| current.version() >= since) else {
             return Ok(answer);
         };
-        let head = Manifest { delta: None, snapshot: None, ..current.manifest().clone() };
+        let head = Manifest { delta: None, snapshot: None, ..dataset.newest_manifest_of(&current) };
         if head.version == since {
             answer.push(head.version, head.encode());
             return Ok(answer);
@@ -262,6 +263,34 @@ impl Transfers {
             self.cache.try_get_with(key, encode).await.map_err(Arc::<ApiError>::unwrap_or_clone)?;
         // moka evicts only when it runs its pending tasks, and a few dozen segments are a lot of memory.
         self.cache.run_pending_tasks().await;
+        Ok(Bytes::from_owner(LargeAnswer { bytes, _turn: turn }))
+    }
+
+    /// Returns one segment of a rollout's delta, or no bytes if the store lacks it. The node fetches
+    /// it for its followers, because it has no use for it itself unless the rollout has reached it.
+    pub(super) async fn staged_segment(
+        &self,
+        node: &Node,
+        dataset: DatasetName,
+        version: Version,
+        position: u32,
+    ) -> Result<Bytes, ApiError> {
+        let turn = self.wait_for_turn().await?;
+        let key = CacheKey::Staged { dataset: dataset.clone(), version, position };
+        let fetch = async {
+            let segment = node
+                .state
+                .services
+                .source
+                .segment(&dataset, SegmentKind::Staged, version, position)
+                .await;
+            Ok(Encoded {
+                bytes: segment.map_err(ApiError::no_redis)?.unwrap_or_default(),
+                segments: 1,
+            })
+        };
+        let Encoded { bytes, .. } =
+            self.cache.try_get_with(key, fetch).await.map_err(Arc::<ApiError>::unwrap_or_clone)?;
         Ok(Bytes::from_owner(LargeAnswer { bytes, _turn: turn }))
     }
 

@@ -14,7 +14,10 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use serde::Deserialize;
-use snapsync_common::{DatasetName, VersionId, format::Rejection};
+use snapsync_common::{
+    DatasetName, VersionId,
+    format::{AbortCause, Objection, Rejection},
+};
 use tokio::time::{Instant, sleep_until};
 use utoipa::IntoParams;
 
@@ -91,14 +94,20 @@ pub(in crate::http) async fn changes(
     }
     let dataset = loaded_dataset(&node, &name)?;
 
+    let client = query.client.filter(|client| !client.is_empty());
+    let rejection = position.rejected.map(|id| rejection(id, query.reason));
     let mut open_request = None;
-    if let Some(client) = query.client.filter(|client| !client.is_empty()) {
+    if let Some(client) = client.clone() {
         let id = ClientId::new(dataset.name.clone(), client, query.instance.unwrap_or_default())?;
         let version = position.since.map(|id| id.version);
-        let rejection = position.rejected.map(|id| rejection(id, query.reason));
+        let rejection = rejection.clone();
         let clients = &node.state.http.clients;
         open_request =
             Some(clients.begin_request(id, version, rejection, &node.state.report_now)?);
+    }
+
+    if let (Some(rejected), Some(rejection)) = (position.rejected, rejection) {
+        object_to_rollout(&node, &dataset, rejected, client.as_deref(), &rejection.reason);
     }
 
     let (snapshot, age) = wait_for_newer_version(&node, &dataset, position, wait).await;
@@ -111,6 +120,10 @@ pub(in crate::http) async fn changes(
     }
     if snapshot.is_deleted() {
         return Ok((headers, ApiError::unserved(&node, &name, &Unserved::Deleted)).into_response());
+    }
+
+    if let (Some(request), Some(_)) = (&open_request, &snapshot.stable) {
+        request.mark_staged(snapshot.version());
     }
 
     let use_gzip = response::accepts_gzip(&request_headers);
@@ -155,6 +168,23 @@ fn parse_wait(text: Option<&str>) -> Result<Duration, ApiError> {
     match humantime::parse_duration(text) {
         Ok(wait) if wait <= MAX_WAIT => Ok(wait),
         _ => Err(ApiError::bad_request("`wait` must be a time with a unit, from `0s` to `60s`")),
+    }
+}
+
+/// If `rejected` is the staged version, notes an objection, which stays even if the client leaves.
+fn object_to_rollout(
+    node: &Node,
+    dataset: &Dataset,
+    rejected: VersionId,
+    client: Option<&str>,
+    reason: &str,
+) {
+    let who = client.map_or("a client without a name".into(), |name| format!("the client {name}"));
+    let separator = if reason.is_empty() { "" } else { ": " };
+    let objection =
+        Objection::new(AbortCause::ClientRejected, format!("{who} rejected it{separator}{reason}"));
+    if dataset.object(rejected, objection) {
+        node.state.report_now.notify_one();
     }
 }
 

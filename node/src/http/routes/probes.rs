@@ -37,6 +37,9 @@ pub(in crate::http) struct Served {
     /// Only there if the dataset is paused.
     #[serde(skip_serializing_if = "Option::is_none")]
     paused: Option<bool>,
+    /// Only there if the version is staged, so that other nodes do not serve it yet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    staged: Option<bool>,
     /// Why the node cannot switch to a newer version.
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<String>,
@@ -59,17 +62,16 @@ pub(in crate::http) struct Health {
 pub(super) fn served_datasets(node: &Node) -> BTreeMap<String, Served> {
     let mut datasets = BTreeMap::new();
     for (name, report) in Arc::unwrap_or_clone(node.report().datasets) {
-        if report.controls.deleted {
-            continue;
-        }
-        let Some(id) = report.serving else { continue };
+        let Ok(snapshot) = node.snapshot(name.as_str()) else { continue };
+        let id = snapshot.stamp();
         let Some(age) = node.age(name.as_str()) else { continue };
         let served = Served {
             version: id.version.0,
-            records: report.records,
+            records: snapshot.records(),
             digest: id.digest.to_string(),
             age_seconds: age.as_secs(),
             paused: report.controls.paused.then_some(true),
+            staged: snapshot.stable.is_some().then_some(true),
             error: report.failure.map(|failure| failure.message),
             cache_error: report.cache_error,
         };

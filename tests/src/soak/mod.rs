@@ -1,5 +1,7 @@
 //! The soak test. It reads from five nodes, two of them behind relays, and publishes steadily, while
-//! it kills and pauses every process and empties Redis.
+//! it kills and pauses every process and empties Redis. `rollouts` adds a dataset with staged rollouts.
+
+mod rollouts;
 
 use std::{cell::Cell, path::Path, time::Duration};
 
@@ -9,6 +11,7 @@ use futures_util::future::join_all;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
+use self::rollouts::RolloutSoak;
 use crate::harness::{HttpResponse, Node, Process, Signal, TestEnv, free_port, wait_until};
 
 const NODES: usize = 5;
@@ -46,7 +49,8 @@ pub async fn run(program: &Path, options: &Options) {
     let env = TestEnv::start(program).await;
     let mut soak = Soak::new(options.time);
     let folder = env.path("");
-    env.write("snapsync.toml", CONFIG);
+    env.write("snapsync.toml", format!("{CONFIG}\n{}", rollouts::CONFIG));
+    let mut rollouts = RolloutSoak::new(folder.clone(), soak.ports);
     soak.write_next_revision(&folder);
     let collector = start_collector(&env);
     let nodes = join_all((0..NODES).map(|index| soak.start_node(&env, index))).await;
@@ -63,7 +67,8 @@ pub async fn run(program: &Path, options: &Options) {
         }
     };
     let read = join_all((0..NODES).map(|index| soak.read_continuously(&client, index)));
-    let (summary, ..) = tokio::join!(inject_faults, write, read);
+    let roll_out = rollouts.run_while(&client, || soak.is_running());
+    let (summary, ..) = tokio::join!(inject_faults, write, read, roll_out);
 
     let revision = soak.revision.get();
     for node in &cluster.nodes {
@@ -74,6 +79,7 @@ pub async fn run(program: &Path, options: &Options) {
         summary.faults,
         soak.checked_reads.get()
     );
+    rollouts.print_summary();
     summary.redis_memory.print_and_check("Redis", options.time);
     summary.node_memory.print_and_check("node", options.time);
 }
@@ -163,7 +169,10 @@ impl Soak {
         };
         let others: String =
             ports.iter().map(|port| format!(" {flag} http://127.0.0.1:{port}")).collect();
-        let args = format!("node --listen 127.0.0.1:{port} --cache-dir cache{index}{others}");
+        let args = format!(
+            "node --listen 127.0.0.1:{port} --cache-dir cache{index}{others} --dataset soak --dataset staged {}",
+            rollouts::stage_flag(index)
+        );
         Node::from_process(env.spawn(&args)).await.wait_until_ready().await
     }
 

@@ -1,23 +1,27 @@
 //! What `status`, `history` and the status page show: the datasets, and each node's progress.
+//!
+//! `versions` has the views for `history`, and `rollouts` those of a rollout.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::{Duration, UNIX_EPOCH},
-};
+mod rollouts;
+mod versions;
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 use url::Url;
 
+pub use self::{
+    rollouts::{RolloutState, RolloutView},
+    versions::VersionView,
+};
 use crate::{
     DatasetName, Digest, History, Result, Timestamp, Version,
     clients::ClientView,
-    format::{CatalogEntry, ChangeCounts, DatasetReport, Manifest, Reason},
+    format::{Abort, CatalogEntry, DatasetReport, Manifest},
     problems::CollectionFailure,
-    store::{NodeRegistry, ReceivedReport, VersionSource, held},
+    rollout::{BakeProgress, assess},
+    store::{NodeRegistry, ReceivedReport, StateStore, VersionSource, held},
 };
-
-/// The last time that RFC 3339 can express, which is the end of the year 9999.
-const MAX_RFC3339_TIME: Timestamp = Timestamp(253_402_300_799_000);
 
 /// The state of a namespace at one moment.
 #[derive(Clone, Debug, Serialize)]
@@ -51,6 +55,13 @@ pub struct HeadView {
     pub collection_error: Option<String>,
     /// The newest version that a live node serves and that the store has lost, if there is one.
     pub lost_version: Option<Version>,
+    /// The rollout in progress, if there is one.
+    pub rollout: Option<RolloutView>,
+    /// What that rollout is doing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rollout_state: Option<RolloutState>,
+    /// The last rollout, if it was aborted and the source has not been found good since.
+    pub aborted: Option<Abort>,
     /// When the source was last seen to have these records, unless that time is in the future.
     #[serde(skip)]
     last_checked: Option<Timestamp>,
@@ -66,6 +77,9 @@ pub struct NodeView {
     /// The name of its upstream, if it follows a node and not Redis.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub via: Option<String>,
+    /// Its stage in rollouts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stage: Option<String>,
     /// Whether the node has reported recently.
     pub live: bool,
     /// The age of the report.
@@ -79,7 +93,7 @@ pub struct NodeView {
 pub struct NodeProgress {
     /// The version that the node serves.
     pub version: Option<Version>,
-    /// `current`, `behind`, `loading`, `ahead` or `empty`.
+    /// `current`, `staged`, `behind`, `loading`, `ahead` or `empty`.
     pub state: &'static str,
     /// The age of the oldest version that is newer than the node's.
     pub lag_seconds: u64,
@@ -97,12 +111,14 @@ impl Overview {
     pub async fn read(
         source: &dyn VersionSource,
         registry: &dyn NodeRegistry,
+        state_store: &dyn StateStore,
         local_time: Timestamp,
     ) -> Result<Self> {
         let now = source.time().await?.unwrap_or(local_time);
         let catalog = source.catalog().await?;
         // The reports are read before the manifests, so that a node is ahead only after a loss.
-        let reports = registry.reports().await?;
+        let mut reports = registry.reports().await?;
+        let bakes = BakeProgress::read_all(state_store).await?;
         let reported_names = reports.iter().flat_map(|received| received.report.datasets.keys());
         let names: BTreeSet<_> = catalog.keys().chain(reported_names).collect();
 
@@ -123,13 +139,21 @@ impl Overview {
                 let mut view = HeadView::new(manifest, catalog.get(name), held_reason, now);
                 let live = reports.iter().filter(|received| received.is_live());
                 view.lost_version = reports_on(name, live)
-                    .filter(|report| report.is_ahead_of(manifest.id()))
-                    .filter_map(|report| Some(report.serving?.version))
+                    .filter(|report| report.is_ahead_of(manifest))
+                    .filter_map(|report| Some(report.served_to_readers()?.version))
                     .max();
+                if let Some(rollout) = &manifest.rollout {
+                    let assessment =
+                        assess(name, rollout, bakes.get(name.as_str()).copied(), &reports, now);
+                    view.rollout = Some(RolloutView::new(manifest, rollout, &assessment));
+                    view.rollout_state =
+                        Some(RolloutState::new(rollout, &assessment, view.paused, &reports));
+                }
                 datasets.insert(name.clone(), view);
             }
             histories.insert(name.clone(), history);
         }
+        ReceivedReport::retain_newest_processes(&mut reports);
         let clients = ClientView::all(&reports, &histories, now);
         let nodes =
             reports.into_iter().map(|received| NodeView::new(received, &histories, now)).collect();
@@ -181,7 +205,11 @@ impl HeadView {
             Some(entry) if entry.id.digest == manifest.digest => entry.time.max(manifest.checked),
             _ => manifest.checked,
         };
+        let is_current = |abort: &Abort| abort.time >= last_checked && manifest.rollout.is_none();
         Self {
+            rollout: None,
+            rollout_state: None,
+            aborted: manifest.controls.aborted.clone().filter(is_current),
             version: manifest.version,
             records: manifest.records,
             digest: manifest.digest,
@@ -212,6 +240,7 @@ impl NodeView {
             name: report.name,
             address: report.address,
             via: report.via,
+            stage: report.stage,
             live,
             reported_seconds_ago: age.as_secs(),
             datasets,
@@ -221,7 +250,8 @@ impl NodeView {
 
 impl NodeProgress {
     fn new(report: &DatasetReport, history: &History, now: Timestamp) -> Self {
-        let version = report.serving.map(|id| id.version);
+        let served = report.served_to_readers();
+        let version = served.map(|id| id.version);
         let first_missing = history.first_after(version);
         let state = if report.loading.is_some() {
             "loading"
@@ -229,8 +259,10 @@ impl NodeProgress {
             "empty"
         } else if first_missing.is_some() {
             "behind"
-        } else if report.serving == history.manifests().last().map(Manifest::id) {
+        } else if served == history.manifests().last().map(Manifest::id) {
             "current"
+        } else if served == history.rollout().map(|rollout| rollout.staged.id()) {
+            "staged"
         } else {
             "ahead"
         };
@@ -238,61 +270,4 @@ impl NodeProgress {
         let error = report.failure.as_ref().map(|failure| failure.message.clone());
         Self { version, state, lag_seconds, error, cache_error: report.cache_error.clone() }
     }
-}
-
-/// One version in a dataset's history.
-#[derive(Clone, Debug, Serialize)]
-pub struct VersionView {
-    /// The version's number.
-    pub version: Version,
-    /// When it was published, in RFC 3339.
-    pub time: String,
-    /// Why it was published.
-    pub reason: Reason,
-    /// Who published it, as they say themselves.
-    pub by: Option<String>,
-    /// The reason that they gave.
-    pub why: Option<String>,
-    /// Whether a config file changed the dataset's rules with this version.
-    pub rules_changed: bool,
-    /// How many records it has.
-    pub records: u64,
-    /// What it changed.
-    #[serde(flatten)]
-    pub counts: ChangeCounts,
-    /// The digest of its records.
-    pub digest: Digest,
-    /// Whether the dataset was paused in this version.
-    pub paused: bool,
-    /// Whether a rollback can restore this version.
-    pub restorable: bool,
-    /// Whether an operator has rolled back from these records.
-    pub rejected: bool,
-}
-
-impl VersionView {
-    /// Returns every version in `history`, the newest first.
-    pub fn all(history: &History) -> Vec<Self> {
-        let head = history.manifests().last();
-        let view = |manifest: &Manifest| Self {
-            version: manifest.version,
-            time: format_rfc3339(manifest.time),
-            reason: manifest.reason,
-            by: manifest.by.clone(),
-            why: manifest.why.clone(),
-            rules_changed: manifest.controls.rules_version == manifest.version,
-            records: manifest.records,
-            counts: manifest.counts,
-            digest: manifest.digest,
-            paused: manifest.controls.paused,
-            restorable: !manifest.controls.deleted && history.can_restore(manifest.version),
-            rejected: head.is_some_and(|head| head.controls.rejected.contains(&manifest.digest)),
-        };
-        history.manifests().iter().rev().map(view).collect()
-    }
-}
-
-fn format_rfc3339(time: Timestamp) -> String {
-    let since_epoch = Duration::from_millis(time.min(MAX_RFC3339_TIME).0);
-    humantime::format_rfc3339_seconds(UNIX_EPOCH + since_epoch).to_string()
 }

@@ -1,0 +1,263 @@
+//! Watches the rollout of one dataset, and moves it on or aborts it.
+//!
+//! A driver keeps nothing that another would need, so any number may run, and each may die.
+
+use std::time::Duration;
+
+use snapsync_common::{
+    DatasetName, Error, History, Result, Version,
+    format::{AbortCause, Objection, Rollout},
+    overview::RolloutState,
+    rollout::{Assessment, BakeProgress, Verdict, assess},
+};
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+
+use super::check;
+use crate::{LeaseGuard, Outcome, Program, PublishContext, PublishError, PublishPolicy, Publisher};
+
+/// How often a driver reads the reports.
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// For how long after an outage of the store silence does not count as death. Nobody could report.
+const OUTAGE_GRACE_TIME: Duration = Duration::from_secs(6);
+/// How long an abort waits for the lease before it takes it from a collection in progress.
+const MAX_LEASE_WAIT_FOR_ABORT: Duration = Duration::from_secs(2);
+
+/// Where one [step](RolloutDriver::step) has left the rollout.
+#[derive(Clone, Debug, PartialEq)]
+pub enum RolloutStep {
+    /// No rollout is in progress.
+    Ended,
+    /// The rollout has moved, or time is being counted.
+    Progressing,
+    /// The rollout waits for something else than time. The text says what, as words that follow "the rollout".
+    Waiting(String),
+}
+
+/// Drives the rollouts of one dataset.
+#[derive(Debug)]
+pub struct RolloutDriver {
+    context: PublishContext,
+    dataset: DatasetName,
+    check: Option<Program>,
+    shutdown: CancellationToken,
+    /// The last result of the check, with the rollout and the stage for which it ran.
+    checked: Option<((Version, usize), Result<(), Objection>)>,
+    last_outage: Option<Instant>,
+}
+
+/// The rollout in progress, and what it must do.
+struct Situation {
+    rollout: Rollout,
+    assessment: Assessment,
+    is_paused: bool,
+    description: String,
+}
+
+impl RolloutDriver {
+    /// Creates a driver. Without `check`, it can abort a rollout whose plan has one, but not advance it.
+    pub fn new(
+        context: &PublishContext,
+        dataset: &DatasetName,
+        check: Option<Program>,
+        shutdown: &CancellationToken,
+    ) -> Self {
+        Self {
+            context: context.clone(),
+            dataset: dataset.clone(),
+            check,
+            shutdown: shutdown.clone(),
+            checked: None,
+            last_outage: None,
+        }
+    }
+
+    /// Makes steps until no rollout is in progress, or until shutdown.
+    pub(crate) async fn run(mut self) {
+        while !self.shutdown.is_cancelled() {
+            match self.step().await {
+                Ok(RolloutStep::Ended) => return,
+                Ok(_) => {}
+                Err(error) => {
+                    tracing::debug!(dataset = %self.dataset, "the rollout waits: {error}")
+                }
+            }
+            self.pause().await;
+        }
+    }
+
+    /// Waits until the next step is due.
+    pub async fn pause(&self) {
+        self.shutdown.run_until_cancelled(sleep(POLL_INTERVAL)).await;
+    }
+
+    /// Looks at the rollout once, and does what is due. That may include running the check.
+    pub async fn step(&mut self) -> Result<RolloutStep, PublishError> {
+        let result = self.try_step().await;
+        if matches!(result, Err(PublishError::Store(Error::Unavailable(_)))) {
+            self.last_outage = Some(Instant::now());
+        }
+        result
+    }
+
+    async fn try_step(&mut self) -> Result<RolloutStep, PublishError> {
+        let shutdown = self.shutdown.clone();
+        let Some(situation) = interruptible(&shutdown, self.read_situation()).await?? else {
+            return Ok(RolloutStep::Ended);
+        };
+        let Situation { rollout, assessment, is_paused, description } = situation;
+        let has_needed_check = self.check.is_some() || !rollout.plan().has_check;
+        let objection = match assessment.verdict {
+            Verdict::Bake => return Ok(RolloutStep::Progressing),
+            Verdict::Abort(objection) if !self.may_be_outage(&objection) => Some(objection),
+            Verdict::Advance if has_needed_check && !is_paused => {
+                interruptible(&shutdown, self.run_check(&rollout)).await??.err()
+            }
+            _ => return Ok(RolloutStep::Waiting(description)),
+        };
+
+        let Some(lease) =
+            interruptible(&shutdown, self.acquire_lease(objection.is_some())).await??
+        else {
+            return Ok(RolloutStep::Waiting("waits for another publisher".into()));
+        };
+        let result = interruptible(&shutdown, self.act(&lease, &rollout, objection)).await;
+        lease.release().await;
+        result?
+    }
+
+    /// Reads the rollout and the reports, and stores how far the bake has come.
+    async fn read_situation(&self) -> Result<Option<Situation>> {
+        let store = &*self.context.store;
+        let history = History::read_newest(store, &self.dataset, None).await?;
+        let Some(rollout) = history.rollout().cloned() else { return Ok(None) };
+        let is_paused = history.head()?.is_some_and(|head| head.controls.paused);
+
+        self.context.store_clock.refresh().await?;
+        let stored = BakeProgress::read_all(store).await?.remove(self.dataset.as_str());
+        let reports = store.trusted_reports().await?;
+        let now = self.context.store_clock.now();
+        let assessment = assess(&self.dataset, &rollout, stored, &reports, now);
+        if assessment.progress.is_some() && assessment.progress != stored {
+            BakeProgress::write(store, &self.dataset, assessment.progress).await?;
+        }
+        let description = RolloutState::new(&rollout, &assessment, is_paused, &reports).text;
+        Ok(Some(Situation { rollout, assessment, is_paused, description }))
+    }
+
+    fn may_be_outage(&self, objection: &Objection) -> bool {
+        matches!(objection.cause, AbortCause::NodeDied | AbortCause::ClientDied)
+            && self.last_outage.is_some_and(|outage| outage.elapsed() < OUTAGE_GRACE_TIME)
+    }
+
+    /// Runs the check once for each stage. It stops early if someone else objects meanwhile.
+    async fn run_check(&mut self, rollout: &Rollout) -> Result<Result<(), Objection>> {
+        let Some(check) = self.check.as_ref().filter(|_| rollout.plan().has_check) else {
+            return Ok(Ok(()));
+        };
+        let stage = (rollout.started, rollout.stage_index);
+        if let Some((checked_stage, result)) = &self.checked
+            && *checked_stage == stage
+        {
+            return Ok(result.clone());
+        }
+        let result = tokio::select! {
+            result = check::run(check, &self.dataset, rollout) => result,
+            objection = self.wait_for_objection() => return Ok(Err(objection?)),
+        };
+        self.checked = Some((stage, result.clone()));
+        Ok(result)
+    }
+
+    async fn wait_for_objection(&self) -> Result<Objection> {
+        loop {
+            sleep(POLL_INTERVAL).await;
+            if let Some(situation) = self.read_situation().await?
+                && let Verdict::Abort(objection) = situation.assessment.verdict
+            {
+                return Ok(objection);
+            }
+        }
+    }
+
+    /// Returns `None` if another publisher has the lease. An abort cannot wait for a long collection.
+    async fn acquire_lease(&self, is_abort: bool) -> Result<Option<LeaseGuard>> {
+        let started = Instant::now();
+        while started.elapsed() < MAX_LEASE_WAIT_FOR_ABORT {
+            let lease = LeaseGuard::acquire(&self.context, &self.dataset).await?;
+            if lease.is_some() || !is_abort {
+                return Ok(lease);
+            }
+            sleep(POLL_INTERVAL / 4).await;
+        }
+        LeaseGuard::force_acquire(&self.context, &self.dataset).await.map(Some)
+    }
+
+    /// Aborts `seen` if there is an `objection`, and otherwise advances it. New reports must confirm
+    /// that, and nothing is done if someone else has moved the rollout meanwhile.
+    async fn act(
+        &self,
+        lease: &LeaseGuard,
+        seen: &Rollout,
+        objection: Option<Objection>,
+    ) -> Result<RolloutStep, PublishError> {
+        let dataset = &self.dataset;
+        let mut publisher =
+            Publisher::new(self.context.clone(), dataset.clone(), PublishPolicy::default());
+        let mut state = lease.with_keep_alive(publisher.recover_state(lease)).await?;
+        let Some(rollout) = state.rollout() else {
+            return if state.is_broken() {
+                Err(PublishError::VersionLost)
+            } else {
+                Ok(RolloutStep::Progressing)
+            };
+        };
+        let stored = BakeProgress::read_all(&*self.context.store).await?.remove(dataset.as_str());
+        let now = self.context.store_clock.now();
+        let verdict = assess(dataset, rollout, stored, &state.reports, now).verdict;
+
+        let is_same_rollout = rollout.started == seen.started;
+        let may_advance =
+            is_same_rollout && rollout.stage_index == seen.stage_index && !state.controls().paused;
+        let version = rollout.staged.version.0;
+        // Every other objection comes from the reports, so the new ones decide.
+        let lasting = objection
+            .filter(|objection| is_same_rollout && objection.cause == AbortCause::CheckFailed);
+        match (verdict, lasting) {
+            (Verdict::Abort(objection), _) | (_, Some(objection)) => {
+                let message = objection.message.clone();
+                publisher.abort(lease, &mut state, objection).await?;
+                tracing::warn!(%dataset, version, "the rollout is aborted, because {message}");
+            }
+            (Verdict::Advance, None) if may_advance && self.has_passed_check(seen) => {
+                match publisher
+                    .advance(lease, &mut state, false)
+                    .await?
+                    .map(|summary| summary.outcome)
+                {
+                    Some(Outcome::Staged { stage }) => {
+                        tracing::info!(%dataset, version, "rolled out to the stage {stage}")
+                    }
+                    Some(_) => tracing::info!(%dataset, version, "rolled out to every node"),
+                    None => {
+                        tracing::warn!(%dataset, version, "the rollout is aborted, because Redis has lost it")
+                    }
+                }
+            }
+            _ => {}
+        }
+        Ok(RolloutStep::Progressing)
+    }
+
+    fn has_passed_check(&self, rollout: &Rollout) -> bool {
+        !rollout.plan().has_check
+            || self.checked == Some(((rollout.started, rollout.stage_index), Ok(())))
+    }
+}
+
+async fn interruptible<T>(
+    shutdown: &CancellationToken,
+    work: impl Future<Output = T>,
+) -> Result<T, PublishError> {
+    shutdown.run_until_cancelled(work).await.ok_or(PublishError::Interrupted)
+}
