@@ -57,6 +57,7 @@ pub struct NodeConfig {
     #[serde(rename = "token", deserialize_with = "one_or_many")]
     pub tokens: Vec<Token>,
     /// Tokens that open only some datasets, by a name of your choice.
+    #[serde(deserialize_with = "read_readers")]
     pub readers: BTreeMap<String, Reader>,
     /// Nodes to follow in place of Redis. With any, the node never contacts Redis.
     #[serde(rename = "upstream", deserialize_with = "read_urls")]
@@ -150,6 +151,9 @@ impl NodeConfig {
                 return Err(format!("the reader {name:?} needs a token of its own"));
             }
             tokens.push(&reader.token);
+            if reader.datasets.is_empty() {
+                return Err(format!("the reader {name:?} has no `datasets`"));
+            }
             let is_valid =
                 |pattern: &String| pattern.replace('*', "_").parse::<DatasetName>().is_ok();
             if let Some(pattern) = reader.datasets.iter().find(|pattern| !is_valid(pattern)) {
@@ -191,6 +195,18 @@ impl NodeConfig {
 
 fn hostname() -> String {
     gethostname::gethostname().to_string_lossy().into()
+}
+
+/// serde's own error would repeat a token that was written in place of a reader's table.
+fn read_readers<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<BTreeMap<String, Reader>, D::Error> {
+    BTreeMap::deserialize(deserializer).map_err(|error| {
+        if error.to_string().contains("invalid type") {
+            return D::Error::custom("a reader is a table with `token` and `datasets`");
+        }
+        error
+    })
 }
 
 fn read_url<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Url>, D::Error> {

@@ -10,7 +10,9 @@ use arc_swap::ArcSwap;
 use futures_util::Stream;
 use snapsync_common::{
     DatasetName, Version,
-    format::{ClientReport, Manifest, ReceivedReport, Report, Segment, archive},
+    format::{
+        ClientReport, DatasetReport, Failure, Manifest, ReceivedReport, Report, Segment, archive,
+    },
     store::StoreClock,
 };
 use tokio::{
@@ -23,7 +25,7 @@ use url::Url;
 use crate::{
     NodeConfig, NodeServices, Snapshot,
     follow::{self, CacheDir, PeerDiscovery},
-    memory::{DatasetMap, PagePool},
+    memory::{Dataset, DatasetMap, PagePool},
     metrics::Metrics,
     readiness,
     upstream::protocol::Hop,
@@ -47,7 +49,7 @@ pub(crate) struct NodeState {
     pub(crate) name: String,
     /// A random number that tells this process from others with the same name.
     pub(crate) instance: u32,
-    advertised_url: Option<Url>,
+    pub(crate) advertised_url: Option<Url>,
     pub(crate) metrics: Metrics,
     #[cfg(feature = "http")]
     pub(crate) http: crate::http::HttpState,
@@ -237,8 +239,10 @@ impl Node {
     #[doc(hidden)]
     pub fn report(&self) -> Report {
         let datasets = self.state.datasets.load();
-        let dataset_reports =
-            datasets.iter().map(|(name, dataset)| (name.clone(), dataset.report())).collect();
+        let dataset_reports = datasets
+            .iter()
+            .map(|(name, dataset)| (name.clone(), self.dataset_report(dataset)))
+            .collect();
         Report {
             name: self.state.name.clone(),
             address: self.state.advertised_url.clone(),
@@ -248,6 +252,18 @@ impl Node {
             instance: self.state.config.stage.is_some().then_some(self.state.instance),
             ..Report::default()
         }
+    }
+
+    fn dataset_report(&self, dataset: &Dataset) -> DatasetReport {
+        let mut report = dataset.report();
+        if report.failure.is_none()
+            && let Some(upstreams) = &self.state.services.upstreams
+            && let Some(message) = upstreams.dataset_problem(&dataset.name)
+        {
+            report.failure =
+                Some(Failure { version: Version(0), damaged: false, message: message.into() });
+        }
+        report
     }
 
     /// Returns the named clients of the node's change feed, by dataset.
@@ -268,10 +284,11 @@ impl Node {
 
     /// Returns true if this node, or one between it and the store, cannot load the newest version.
     #[cfg(feature = "http")]
-    pub(crate) fn is_stuck(&self, dataset: &crate::memory::Dataset) -> bool {
+    pub(crate) fn is_stuck(&self, dataset: &Dataset) -> bool {
         let has_failure = dataset.status.lock().failure.is_some();
         let upstreams = self.state.services.upstreams.as_ref();
-        has_failure || upstreams.is_some_and(|upstreams| upstreams.is_stuck(&dataset.name))
+        has_failure
+            || upstreams.is_some_and(|upstreams| upstreams.dataset_problem(&dataset.name).is_some())
     }
 
     /// Returns why new versions do not reach the node through its upstreams, if it has any.

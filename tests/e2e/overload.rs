@@ -214,3 +214,13 @@ async fn a_new_version_takes_the_memory_of_one_that_only_a_cursor_keeps() {
         tokio::join!(publish(dataset, revision + 1), keep_listing);
     }
 }
+
+#[tokio::test]
+async fn a_request_that_the_node_holds_back_for_long_is_not_taken_for_a_stalled_client() {
+    let env = TestEnv::start(LAB).await;
+    crate::support::items(1).publish(&env).await;
+    let node = ready_node(&env, "").await;
+    let cursor = node.get("/v1/datasets/items/changes").await.headers["snapsync-cursor"].clone();
+    let path = format!("/v1/datasets/items/changes?since={}&wait=14s", cursor.to_str().unwrap());
+    assert_eq!(node.get(&path).await.status, 204);
+}

@@ -184,11 +184,28 @@ async fn a_pause_that_only_a_follower_remembers_outlives_the_loss_of_redis_and_t
 
     relay.process.kill();
     env.redis.execute("FLUSHALL").await;
-    let _relay = Node::from_process(env.spawn(&listen)).await;
-    wait_for_reports(&env, 2).await;
     items(2).write(&env);
+    let _relay = Node::from_process(env.spawn(&listen)).await;
     env.run(PUBLISH_ITEMS).await.fails(3, "items is paused");
     items(1).wait_until_served(&edge).await;
+}
+
+#[tokio::test]
+async fn followers_of_a_relay_that_is_stuck_or_has_left_do_not_look_healthy() {
+    let env = TestEnv::start(LAB).await;
+    items(1).publish(&env).await;
+    let mut relay = ready_node(&env, "--max-memory 500kB --drain 0s").await;
+    let edge = follower_of(&env, &relay, "--name edge").await;
+    many_items(2).write(&env);
+    env.run(&format!("{PUBLISH_ITEMS} --force")).await.succeeds();
+    wait_until("the follower shows the cause", async || {
+        edge.get("/version").await.text.contains("cannot get the newest version")
+    })
+    .await;
+
+    relay.process.terminate().await;
+    assert_eq!(upstreams_in(&env.json("status").await)[0][0], "edge");
+    env.run(&format!("{PUBLISH_ITEMS} --wait=100ms")).await.fails(1, "edge (");
 }
 
 #[tokio::test]

@@ -66,7 +66,7 @@ pub(crate) struct Cli {
         value_name = "FILE",
         help_heading = "Common options"
     )]
-    pub(crate) ca: Option<PathBuf>,
+    pub(crate) ca: Option<String>,
 
     /// The format of the logs
     #[arg(long, global = true, default_value = "text", value_name = "FORMAT")]

@@ -114,10 +114,14 @@ fn load_config(cli: &Cli) -> Result<Config, Failure> {
         let tokens = cli.token.iter().cloned().map(Token::try_from);
         config.node.tokens = tokens.collect::<Result<_, _>>().map_err(Failure::input)?;
     }
-    if let Some(ca) = cli.ca.as_ref().or(config.node.ca.as_ref()) {
+    if let Some(ca) = &cli.ca
+        && !ca.is_empty()
+    {
+        config.node.ca = Some(ca.into());
+    }
+    if let Some(ca) = &config.node.ca {
         // This reads the file now, so that a mistake does not show only when Redis has lost data.
         drop(client_builder(Some(ca)).map_err(|cause| Failure::input(cause).context("--ca"))?);
-        config.node.ca = Some(ca.clone());
     }
     Ok(config)
 }

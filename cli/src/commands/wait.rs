@@ -49,6 +49,9 @@ async fn poll_reports(
     timeout: Duration,
 ) -> Result<(), Failure> {
     let deadline = Instant::now() + timeout;
+    // A relay that has just restarted does not list its followers yet.
+    let first_reports = registry.reports().await.unwrap_or_default();
+    sleep(ReceivedReport::time_until_complete(&first_reports).min(timeout)).await;
     loop {
         let cause = match registry.reports().await {
             Ok(mut reports) => {

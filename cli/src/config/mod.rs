@@ -94,6 +94,7 @@ impl Config {
         })?;
         let file_error = |cause: String| Failure::input(cause).context(path.display());
         config.load_files(path).map_err(file_error)?;
+        config.node.check_readers().map_err(file_error)?;
         config.check_mirror_keys().map_err(file_error)?;
         config.check_one_writer_per_target().map_err(file_error)?;
         config.runnable_streams = config.streams_without_migration_routes().map_err(file_error)?;
@@ -228,6 +229,7 @@ mod tests {
             ("notify = ['a:hunter2@b']".into(), 1, "starts with http://"),
             ("[node]\npeer = 'localhost:1'".into(), 2, "starts with http://"),
             ("[node]\npoll = '${SET}'".into(), 2, "is not a time"),
+            ("[node.readers]\nshop = 'hunter2'".into(), 1, "a reader is a table"),
             ("[datasets.'a/b']".into(), 1, "not a valid name"),
             (format!("{dataset}source = {{ file = 'a', fromat = 'csv' }}"), 3, "`fromat`"),
             (format!("{dataset}source = 'mysql://a:hunter2@b'"), 3, "expected a table"),

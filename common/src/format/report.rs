@@ -29,8 +29,8 @@ pub struct Report {
     /// The node's stage in rollouts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stage: Option<String>,
-    /// A random number that tells this process from others with the same name. Only a node with a
-    /// stage has one, so that a restart does not hide that the process before it has died.
+    /// A random number that tells this process from others with the same name. A report has one only
+    /// if a restart must not overwrite it: that of a node with a stage, and that of a relay that has left.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub instance: Option<u32>,
     /// The name of the upstream that received this report. A node that reports to the store has none.
@@ -39,6 +39,12 @@ pub struct Report {
     /// Whether the report came with a reader's token. It is then only shown, and never acted on.
     #[serde(default, skip_serializing_if = "is_default")]
     pub restricted: bool,
+    /// For how much longer followers may still be finding the node, which has just started.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub starting_millis: u64,
+    /// Whether the node has shut down, and has left this report only to list its followers.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_left: bool,
     /// The reports of the nodes behind this one, at any depth. They list no followers themselves.
     #[serde(default, skip_serializing_if = "Vec::is_empty", with = "followers")]
     pub followers: Vec<ReceivedReport>,
@@ -51,6 +57,8 @@ impl Document for Report {
 impl Report {
     /// How often a node reports when nothing changes.
     pub const INTERVAL: Duration = Duration::from_secs(2);
+    /// The time within which followers find an upstream that has restarted, and report to it.
+    pub const STARTING_TIME: Duration = Duration::from_millis(1500);
 
     /// Returns the name under which the report is stored.
     pub fn key(&self) -> String {
@@ -81,7 +89,17 @@ pub struct ReceivedReport {
 impl ReceivedReport {
     /// Returns whether the node has reported recently enough to count as running.
     pub fn is_live(&self) -> bool {
-        self.age < MAX_MISSED_REPORTS * Report::INTERVAL
+        self.age < MAX_MISSED_REPORTS * Report::INTERVAL && !self.report.has_left
+    }
+
+    /// Returns how long to wait until `reports` can be trusted to list every node behind a relay.
+    pub fn time_until_complete(reports: &[Self]) -> Duration {
+        let remaining = |received: &Self| {
+            Duration::from_millis(received.report.starting_millis)
+                .min(Report::STARTING_TIME)
+                .saturating_sub(received.age)
+        };
+        reports.iter().map(remaining).max().unwrap_or_default()
     }
 
     /// Returns `reports` together with those of their followers, sorted by name.
@@ -105,8 +123,9 @@ impl ReceivedReport {
         (&self.report.name, self.report.restricted, self.report.instance)
     }
 
-    /// Removes the reports of processes that a later one with the same name has replaced.
+    /// Removes the reports of processes that have left, or that a later one with the same name has replaced.
     pub fn retain_newest_processes(reports: &mut Vec<Self>) {
+        reports.retain(|received| !received.report.has_left);
         reports.sort_by_cached_key(|received| {
             (received.report.name.clone(), received.report.restricted, received.age)
         });

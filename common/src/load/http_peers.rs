@@ -27,6 +27,14 @@ const MAX_ADDRESSES_PER_HOST: usize = 32;
 /// The timeout for each read of an upstream's answer, which may first wait behind those of others.
 const UPSTREAM_READ_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// What to add to the libraries' messages about common mistakes with HTTPS.
+const CURES: [(&str, &str); 4] = [
+    ("UnknownIssuer", "; pass the authority of its certificate with --ca"),
+    ("CaUsedAsEndEntity", "; make its certificate with `-addext basicConstraints=CA:FALSE`"),
+    ("invalid HTTP version", "; if it serves HTTPS, write https://"),
+    ("InvalidContentType", "; if it serves plain HTTP, write http://"),
+];
+
 /// What a process needs in order to be accepted by nodes, and to trust them.
 #[derive(Clone, Debug, Default)]
 pub struct Credentials {
@@ -167,6 +175,9 @@ async fn resolve(url: &Url) -> io::Result<Vec<Url>> {
     Ok(fastrand::choose_multiple(nodes, MAX_ADDRESSES_PER_HOST))
 }
 
-fn unavailable(node: &Url, cause: impl std::fmt::Display) -> Error {
-    Error::Unavailable(format!("node {}: {cause}", redacted(node)))
+fn unavailable(node: &Url, cause: impl ToString) -> Error {
+    let cause = cause.to_string();
+    let cure =
+        CURES.iter().find(|(symptom, _)| cause.contains(symptom)).map_or("", |(_, cure)| cure);
+    Error::Unavailable(format!("node {}: {cause}{cure}", redacted(node)))
 }

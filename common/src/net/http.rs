@@ -29,12 +29,17 @@ pub fn client_builder(ca: Option<&Path>) -> Result<ClientBuilder, String> {
     init_tls();
     let builder = Client::builder().redirect(Policy::none());
     let Some(path) = ca else { return Ok(builder) };
-    let pem = std::fs::read(path).map_err(|error| format!("{}: {error}", path.display()))?;
-    let certificates = Certificate::from_pem_bundle(&pem).map_err(describe_error)?;
+    let certificates = Certificate::from_pem_bundle(&read_pem(path)?).map_err(describe_error)?;
     if certificates.is_empty() {
         return Err(format!("{} has no certificate in PEM form", path.display()));
     }
     Ok(builder.tls_certs_only(certificates))
+}
+
+/// Reads a PEM file, without the byte-order mark that some editors add.
+pub fn read_pem(path: &Path) -> Result<Vec<u8>, String> {
+    let bytes = std::fs::read(path).map_err(|error| format!("{}: {error}", path.display()))?;
+    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).into())
 }
 
 /// Reads the `headers` of a config file. An error never repeats a value, which may be a secret.

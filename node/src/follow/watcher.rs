@@ -148,6 +148,8 @@ pub(super) async fn listen(node: &Node) {
                 backoff.reset();
                 handle_notice(node, notice);
             }
+            // A node with upstreams finds another one only by a poll.
+            node.state.poll_now.notify_one();
         }
         sleep(backoff.next_wait()).await;
     }

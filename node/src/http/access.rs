@@ -11,7 +11,10 @@ use crate::{NodeConfig, Reader};
 pub(super) enum Access<'a> {
     Full,
     /// Only the reader's datasets, and nothing about the fleet.
-    Reader(&'a Reader),
+    Reader {
+        name: &'a str,
+        reader: &'a Reader,
+    },
 }
 
 impl<'a> Access<'a> {
@@ -26,8 +29,10 @@ impl<'a> Access<'a> {
         if has_one_of(&config.tokens) {
             return Some(Self::Full);
         }
-        let mut readers = config.readers.values();
-        readers.find(|reader| has_one_of(std::slice::from_ref(&reader.token))).map(Self::Reader)
+        let mut readers = config.readers.iter();
+        let (name, reader) =
+            readers.find(|(_, reader)| has_one_of(std::slice::from_ref(&reader.token)))?;
+        Some(Self::Reader { name, reader })
     }
 
     pub(super) fn is_full(self) -> bool {
@@ -38,7 +43,7 @@ impl<'a> Access<'a> {
     pub(super) fn may_read(self, dataset: &str) -> bool {
         match self {
             Self::Full => true,
-            Self::Reader(reader) => reader.may_read(dataset),
+            Self::Reader { reader, .. } => reader.may_read(dataset),
         }
     }
 

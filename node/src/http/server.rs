@@ -1,6 +1,6 @@
 //! Accepts connections, limits their number, and drains them at shutdown.
 
-use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use axum::{
     Router,
@@ -10,7 +10,7 @@ use axum::{
 };
 use futures_util::{
     FutureExt,
-    future::{BoxFuture, Either, OptionFuture, Ready, ready},
+    future::{Either, OptionFuture, ready},
 };
 use hyper::{
     body::Incoming,
@@ -30,8 +30,13 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    ApiError, access::Access, middleware::request_counter, params::Selection, response, router,
-    socket::MonitoredSocket, tls::Certificate,
+    ApiError,
+    access::Access,
+    middleware::request_counter,
+    params::Selection,
+    response, router,
+    socket::{MonitoredSocket, RequestTracker},
+    tls::Certificate,
 };
 use crate::Node;
 
@@ -46,8 +51,6 @@ const OVER_LIMIT_TIMEOUT: Duration = Duration::from_secs(1);
 /// The largest size of a request's first line and headers together. hyper also has a fixed limit of
 /// 65,534 bytes for the path and the query.
 const MAX_REQUEST_HEAD_BYTES: usize = 256 << 10;
-
-type ServiceResult = Result<Response, Infallible>;
 
 /// A connection, with or without TLS.
 trait Socket: AsyncRead + AsyncWrite + Unpin {}
@@ -127,7 +130,9 @@ impl Server {
         let _ = stream.set_nodelay(true);
         let (socket, stalled) = MonitoredSocket::new(stream);
         let serve = async {
-            let Some(tls) = &self.tls else { return self.serve_requests(socket, &closing).await };
+            let Some(tls) = &self.tls else {
+                return self.serve_requests(socket.request_tracker(), socket, &closing).await;
+            };
             // The box keeps the large state of TLS out of the tasks of plain connections.
             Box::pin(self.serve_tls(tls, socket, &closing)).await;
         };
@@ -144,13 +149,22 @@ impl Server {
         socket: MonitoredSocket,
         closing: &CancellationToken,
     ) {
+        let tracker = socket.request_tracker();
         if let Some(Ok(socket)) = closing.run_until_cancelled(tls.accept(socket)).await {
-            self.serve_requests(socket, closing).await;
+            self.serve_requests(tracker, socket, closing).await;
         }
     }
 
-    async fn serve_requests(&self, socket: impl Socket, closing: &CancellationToken) {
-        let service = service_fn(|request| self.handle(request));
+    async fn serve_requests(
+        &self,
+        tracker: RequestTracker,
+        socket: impl Socket,
+        closing: &CancellationToken,
+    ) {
+        let service = service_fn(|request| match self.try_plain_read(&request) {
+            Some(response) => Either::Left(ready(Ok(response))),
+            None => Either::Right(self.router.call(tracker.track(request)).boxed()),
+        });
         let mut connection = pin!(
             http1::Builder::new()
                 .max_buf_size(MAX_REQUEST_HEAD_BYTES)
@@ -180,7 +194,7 @@ impl Server {
     async fn answer_only_probes(&self, socket: impl Socket) {
         let service = service_fn(|request: Request<Incoming>| {
             if matches!(request.uri().path(), "/health" | "/ready" | "/metrics") {
-                return self.handle(request);
+                return Either::Right(self.router.call(request).boxed());
             }
             request_counter(&self.node, "none", StatusCode::SERVICE_UNAVAILABLE).inc();
             let response = ApiError::busy("the node is at `--max-connections`").into_response();
@@ -192,16 +206,6 @@ impl Server {
             .serve_connection(TokioIo::new(socket), service);
         // An error here means only that the client has gone.
         let _ = connection.await;
-    }
-
-    fn handle(
-        &self,
-        request: Request<Incoming>,
-    ) -> Either<Ready<ServiceResult>, BoxFuture<'static, ServiceResult>> {
-        match self.try_plain_read(&request) {
-            Some(response) => Either::Left(ready(Ok(response))),
-            None => Either::Right(self.router.call(request).boxed()),
-        }
     }
 
     /// Answers the most common request, a plain read of a record that exists, without the cost of

@@ -11,6 +11,10 @@ use std::{
     time::Duration,
 };
 
+use hyper::{
+    Request,
+    body::{Body, Bytes, Frame, Incoming, SizeHint},
+};
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
@@ -56,6 +60,11 @@ impl MonitoredSocket {
         (socket, wait_until_inactive(activity))
     }
 
+    /// Returns the handle through which the server says that a request has arrived in full.
+    pub(super) fn request_tracker(&self) -> RequestTracker {
+        RequestTracker(self.activity.clone())
+    }
+
     /// Updates the activity. One task polls both the socket and its monitor, so a separate load and
     /// store are enough.
     fn update_activity(&self, update: impl Fn(u32) -> u32) {
@@ -72,6 +81,56 @@ impl MonitoredSocket {
             }
         });
         result
+    }
+}
+
+/// Ends a socket's wait for its client once a request is complete. The handler may then take long, as
+/// it does in the change feed, without the client being taken for stalled.
+pub(super) struct RequestTracker(Arc<AtomicU32>);
+
+impl RequestTracker {
+    pub(super) fn track(&self, request: Request<Incoming>) -> Request<TrackedBody> {
+        request.map(|body| {
+            let body = TrackedBody { body, activity: self.0.clone() };
+            body.note_if_complete();
+            body
+        })
+    }
+}
+
+/// A request's body, which tells its socket when it has arrived.
+pub(super) struct TrackedBody {
+    body: Incoming,
+    activity: Arc<AtomicU32>,
+}
+
+impl TrackedBody {
+    fn note_if_complete(&self) {
+        if self.body.is_end_stream() {
+            self.activity.fetch_and(!WAITING_FOR_REQUEST, Relaxed);
+        }
+    }
+}
+
+impl Body for TrackedBody {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        let frame = Pin::new(&mut self.body).poll_frame(context);
+        self.note_if_complete();
+        frame
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
     }
 }
 

@@ -1,21 +1,20 @@
 //! The certificate for HTTPS, which is read again when its files change.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
-};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use arc_swap::ArcSwapOption;
-use snapsync_common::{net::http::init_tls, runtime::propagate_panic};
+use snapsync_common::{
+    net::http::{init_tls, read_pem},
+    runtime::propagate_panic,
+};
 use tokio::{task::spawn_blocking, time::sleep};
 use tokio_rustls::{
     TlsAcceptor,
     rustls::{
-        ServerConfig,
-        pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-        server::{ClientHello, ResolvesServerCert},
+        CertificateError, Error, RootCertStore, ServerConfig,
+        client::verify_server_cert_signed_by_trust_anchor,
+        pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject},
+        server::{ClientHello, ParsedCertificate, ResolvesServerCert},
         sign::CertifiedKey,
     },
 };
@@ -88,17 +87,20 @@ impl Certificate {
             return Err("HTTPS needs both --tls-cert and --tls-key".into());
         };
         let chain =
-            CertificateDer::pem_slice_iter(&read_file(cert_path)?).collect::<Result<Vec<_>, _>>();
+            CertificateDer::pem_slice_iter(&read_pem(cert_path)?).collect::<Result<Vec<_>, _>>();
         let chain = chain.ok().filter(|chain| !chain.is_empty());
         let chain = chain
             .ok_or_else(|| format!("{} has no certificate in PEM form", cert_path.display()))?;
+        if has_expired(&chain[0]) {
+            return Err(format!("the certificate in {} has expired", cert_path.display()));
+        }
         // The parser's own error could repeat a line of the key.
-        let key = PrivateKeyDer::from_pem_slice(&read_file(key_path)?).map_err(|_| {
+        let key = PrivateKeyDer::from_pem_slice(&read_pem(key_path)?).map_err(|_| {
             format!("{} has no unencrypted private key in PEM form", key_path.display())
         })?;
         CertifiedKey::from_der(chain, key, &init_tls()).map_err(|error| {
             format!(
-                "{} and {} cannot be used together: {error}",
+                "the first certificate in {} and the key in {} cannot be used together: {error}",
                 cert_path.display(),
                 key_path.display()
             )
@@ -106,8 +108,24 @@ impl Certificate {
     }
 }
 
-fn read_file(path: &Path) -> Result<Vec<u8>, String> {
-    fs::read(path).map_err(|error| format!("{}: {error}", path.display()))
+/// Returns true if `certificate` has expired. rustls checks that before it looks for the issuer.
+fn has_expired(certificate: &CertificateDer<'_>) -> bool {
+    let algorithms = init_tls().signature_verification_algorithms.all;
+    let result = ParsedCertificate::try_from(certificate).and_then(|parsed| {
+        verify_server_cert_signed_by_trust_anchor(
+            &parsed,
+            &RootCertStore::empty(),
+            &[],
+            UnixTime::now(),
+            algorithms,
+        )
+    });
+    matches!(
+        result,
+        Err(Error::InvalidCertificate(
+            CertificateError::Expired | CertificateError::ExpiredContext { .. }
+        ))
+    )
 }
 
 impl ResolvesServerCert for Certificate {

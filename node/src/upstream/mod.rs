@@ -142,20 +142,16 @@ impl Upstreams {
         self.selection.lock().path()
     }
 
-    /// Returns true if a node between the store and this one cannot load the newest version.
-    #[cfg(feature = "http")]
-    pub(crate) fn is_stuck(&self, dataset: &DatasetName) -> bool {
-        self.selection
-            .lock()
-            .source_of(dataset)
-            .is_some_and(|(_, state)| state.stuck.contains(dataset))
+    /// Returns why new versions of `dataset` do not reach this node, although those of others do.
+    pub(crate) fn dataset_problem(&self, dataset: &DatasetName) -> Option<&'static str> {
+        self.selection.lock().dataset_problem(dataset)
     }
 
-    /// Returns the active upstream, if its health is `worst` or better.
-    fn active_link(&self, worst: Health) -> Result<Arc<Link>> {
+    /// Returns the active upstream. Fails if its health is worse than `required`.
+    fn active_link(&self, required: Health) -> Result<Arc<Link>> {
         let selection = self.selection.lock();
         match selection.active() {
-            Some((position, _)) if selection.health() <= Some(worst) => {
+            Some((position, _)) if selection.health() <= Some(required) => {
                 Ok(self.links[position].clone())
             }
             _ => Err(Error::Unavailable(selection.problem().unwrap_or_default())),

@@ -7,8 +7,8 @@ use tokio::time::Instant;
 
 use super::protocol::{Hop, State};
 
-/// An upstream lags if it lacks a version that another one had at least this long ago. Without this
-/// time, a follower of a streamed dataset would change its upstream at every poll.
+/// How long an upstream may be behind another before the node leaves it. With a streamed dataset, one
+/// of them is nearly always a little behind.
 const MAX_LAG: Duration = Duration::from_secs(1);
 
 /// How useful an upstream is. The best comes first.
@@ -123,6 +123,23 @@ impl Selection {
         [after_this_node.unwrap_or_default(), std::slice::from_ref(&self.this_node)].concat()
     }
 
+    /// Returns why new versions of `dataset` do not reach a node that is otherwise connected.
+    pub(super) fn dataset_problem(&self, dataset: &DatasetName) -> Option<&'static str> {
+        let (_, source) =
+            self.source_of(dataset).filter(|_| self.health() == Some(Health::Connected))?;
+        if source.stuck.contains(dataset) {
+            Some("a relay between Redis and this node cannot get the newest version")
+        } else if !source.catalog.contains_key(dataset) {
+            Some(
+                "no upstream offers it: check their `--dataset` flags, and what this node's token opens",
+            )
+        } else if self.health_of(source) != Health::Connected {
+            Some("the only upstreams that have it are cut off")
+        } else {
+            None
+        }
+    }
+
     /// Returns why new versions do not reach this node, if they do not.
     pub(super) fn problem(&self) -> Option<String> {
         let Some((_, state)) = self.active() else {
@@ -197,6 +214,13 @@ mod tests {
         assert_eq!(selection.active, Some(0));
         assert_eq!(selection.source_of(&plans()).unwrap().0, 1);
         assert_eq!(selection.catalog()[&plans()].id.version, Version(5));
+        assert!(selection.dataset_problem(&plans()).unwrap().contains("cut off"));
+        assert!(
+            after(&[[upstream(&["a"], 0)]])
+                .dataset_problem(&plans())
+                .unwrap()
+                .contains("no upstream offers")
+        );
     }
 
     #[test]

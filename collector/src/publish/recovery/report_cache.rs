@@ -138,7 +138,9 @@ impl ReportCache {
                 by_node.insert(received.report.key(), received.clone());
             }
             // A relay answers for its followers, from the reports that it has in memory.
-            let is_direct = |received: &&ReceivedReport| received.report.via.is_none();
+            let is_direct = |received: &&ReceivedReport| {
+                received.report.via.is_none() && !received.report.has_left
+            };
             let live_nodes =
                 by_node.values().filter(is_direct).filter(|node| node.is_live()).count();
             let answers =

@@ -2,10 +2,10 @@
 
 use snapsync_common::{
     Error, History, LoadedVersion, NoCache, Result, VersionId,
-    format::{ChangeCounts, Manifest, Objection, Reason},
+    format::{ChangeCounts, Manifest, Objection, Reason, ReceivedReport},
     load::peers::fetch_newest,
 };
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::{
     DatasetState, NodeReports,
@@ -87,6 +87,8 @@ impl Publisher {
         // A node that has just started can complete the count before an older node reports.
         // Therefore, ask a second time.
         if stored.history.head_version().is_none() && !reports.is_empty() {
+            // A relay that has just started too has not yet heard what its followers remember.
+            sleep(ReceivedReport::time_until_complete(&reports)).await;
             reports = report_cache.request_reports_after_loss(Instant::now()).await?;
         }
 

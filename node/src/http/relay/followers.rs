@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use parking_lot::Mutex;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use snapsync_common::format::{ReceivedReport, Report};
 use tokio::time::Instant;
 
@@ -13,7 +13,7 @@ use crate::{
 
 /// The most bytes that the reports of all followers with a full token have together.
 const MAX_TRUSTED_BYTES: usize = 64 << 20;
-/// The same for followers with a reader's token. They cannot take the room of the others.
+/// The same for the followers with one reader's token.
 const MAX_RESTRICTED_BYTES: usize = 4 << 20;
 /// The most pairs of a node and a dataset in a report with a reader's token, since each is checked.
 const MAX_RESTRICTED_ENTRIES: usize = 10_000;
@@ -23,11 +23,11 @@ pub(in crate::http) fn max_report_bytes(access: Access<'_>) -> usize {
     if access.is_full() { MAX_TRUSTED_BYTES } else { MAX_RESTRICTED_BYTES }
 }
 
-/// The followers of one node, kept apart by their kind of token.
+/// The followers of one node. Each reader has its own list, so that it cannot touch another's.
 #[derive(Debug, Default)]
 pub(in crate::http) struct FollowerRegistry {
-    trusted: Mutex<ReportList>,
-    restricted: Mutex<ReportList>,
+    /// The lists by the reader's name. Followers with a full token have no such name.
+    lists: Mutex<BTreeMap<Option<String>, ReportList>>,
 }
 
 #[derive(Debug, Default)]
@@ -44,8 +44,12 @@ struct StoredReport {
 }
 
 impl FollowerRegistry {
-    fn list(&self, access: Access<'_>) -> &Mutex<ReportList> {
-        if access.is_full() { &self.trusted } else { &self.restricted }
+    fn list(&self, access: Access<'_>) -> MappedMutexGuard<'_, ReportList> {
+        let reader = match access {
+            Access::Full => None,
+            Access::Reader { name, .. } => Some(name.to_owned()),
+        };
+        MutexGuard::map(self.lists.lock(), |lists| lists.entry(reader).or_default())
     }
 
     /// Stores a report that had `bytes` bytes, and makes the node pass it on soon if it has news.
@@ -62,6 +66,11 @@ impl FollowerRegistry {
                 "with a reader's token, a relay's followers may have {MAX_RESTRICTED_ENTRIES} datasets together"
             )));
         }
+        if report.name == node.state.name {
+            return Err(ApiError::bad_request(
+                "the follower has the same name as this node: give it its own with --name",
+            ));
+        }
         report.via = Some(node.state.name.clone());
         limit_to_rights(&mut report, node, access);
         for follower in &mut report.followers {
@@ -69,7 +78,7 @@ impl FollowerRegistry {
             limit_to_rights(&mut follower.report, node, access);
         }
 
-        let mut list = self.list(access).lock();
+        let mut list = self.list(access);
         let previous = list.by_key.get(&report.key());
         let total_bytes = list.bytes + bytes - previous.map_or(0, |previous| previous.bytes);
         if total_bytes > max_report_bytes(access) {
@@ -86,13 +95,12 @@ impl FollowerRegistry {
     }
 
     pub(super) fn remove(&self, access: Access<'_>, key: &str) {
-        let mut list = self.list(access).lock();
+        let mut list = self.list(access);
         list.bytes -= list.by_key.remove(key).map_or(0, |removed| removed.bytes);
     }
 
     pub(super) fn remove_expired(&self) {
-        for list in [&self.trusted, &self.restricted] {
-            let mut list = list.lock();
+        for list in self.lists.lock().values_mut() {
             list.by_key.retain(|_, stored| stored.received.elapsed() <= stored.report.max_age());
             list.bytes = list.by_key.values().map(|stored| stored.bytes).sum();
         }
@@ -101,8 +109,8 @@ impl FollowerRegistry {
     /// Returns the reports of all nodes behind this one. After a loop, those may include its own.
     pub(in crate::http) fn reports(&self, own_name: &str) -> Vec<ReceivedReport> {
         let mut direct = Vec::new();
-        for list in [&self.trusted, &self.restricted] {
-            direct.extend(list.lock().by_key.values().map(|stored| ReceivedReport {
+        for list in self.lists.lock().values() {
+            direct.extend(list.by_key.values().map(|stored| ReceivedReport {
                 age: stored.received.elapsed(),
                 report: stored.report.clone(),
             }));

@@ -188,6 +188,7 @@ impl Transfers {
             && let Some(deltas) =
                 MissingDeltas::find(dataset, newest.manifest.version, current.version())
         {
+            *newest.last_used.lock() = Instant::now();
             return (newest.clone(), deltas);
         }
         let writer = Arc::new(SnapshotWriter::new(current.table(), current.version()));
