@@ -109,17 +109,15 @@ impl Node {
         });
     }
 
-    /// Adds a gauge for each dataset whose last rollout was aborted, until its source is good again.
+    /// Adds a gauge for each dataset whose last rollout was aborted, for as long as `status` shows that.
     fn add_aborts(&self, scrape: &mut Scrape) {
         let datasets = self.state.datasets.load();
         let aborts = datasets.iter().filter_map(|(name, dataset)| {
             let (stable, source_checked) = dataset.stable_with_check_time()?;
-            let abort = stable
-                .manifest()
-                .controls
-                .aborted
-                .as_ref()
-                .filter(|abort| abort.time >= source_checked)?;
+            let abort =
+                stable.manifest().controls.aborted.as_ref().filter(|abort| {
+                    abort.is_current(source_checked, self.state.store_clock.now())
+                })?;
             Some((
                 [("dataset", name.to_string()), ("cause", abort.objection.cause.to_string())],
                 1.0,

@@ -9,6 +9,7 @@ use crate::support::{
     COLLECT_ONCE, COLLECTOR, LAB, items, items_config, many_items, ready_node, wait_for_reports,
 };
 
+const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 const PUBLISH: &str = "publish items items.jsonl";
 /// A rollout that stays at its first stage until a person acts.
 const SLOW: &str = "stages = ['canary', 'eu'], bake = '1h'";
@@ -77,7 +78,7 @@ async fn content_goes_through_each_stage_and_its_check_and_then_to_every_node() 
         env.redis.query("ZRANGE snapsync:{items}:versions 0 -1").await.unwrap();
     assert!(!stored.concat().contains("secret"));
 
-    env.write("check.sh", "#!/bin/sh\necho errors are up; exit 7");
+    env.write("check.sh", "#!/bin/sh\nsleep 20 2> /dev/null & echo errors are up; exit 7");
     std::fs::set_permissions(env.path("check.sh"), PermissionsExt::from_mode(0o755)).unwrap();
     items(3).write(&env);
     env.run(&format!("{PUBLISH} --wait"))
@@ -196,6 +197,46 @@ async fn a_canary_that_dies_aborts_although_it_restarts_and_one_that_leaves_does
 }
 
 #[tokio::test]
+async fn an_objection_outlasts_its_node_until_the_next_run_under_cron() {
+    let env = start(SLOW).await;
+    let mut canary = ready_node(&env, "--stage canary --drain 0s").await;
+    stage(&env, 2).await;
+    items(2).wait_until_served(&canary).await;
+    let cursor = canary.get("/v1/datasets/items/changes").await.headers["snapsync-cursor"].clone();
+    canary
+        .get(&format!(
+            "/v1/datasets/items/changes?rejected={}&reason=zeros",
+            cursor.to_str().unwrap()
+        ))
+        .await;
+    canary.process.terminate().await;
+
+    env.run("promote items --all").await.fails(2, "rejected it: zeros");
+    items(1).write(&env);
+    env.run(COLLECT_ONCE).await.fails(3, "a client without a name rejected it: zeros");
+    env.run("status --max-age 1h").await.fails(3, "zeros");
+}
+
+#[tokio::test]
+async fn a_python_program_that_crashes_on_the_staged_records_aborts_the_rollout() {
+    let env = start(SLOW).await;
+    let canary = ready_node(&env, "--stage canary").await;
+    let program = "import sys, time, snapsync\n\
+        with snapsync.Client([sys.argv[1]], name='api') as client:\n    items = client.dataset('items')\n\
+        \x20   while True: print('running', 1 / (items['0']['revision'] - 2), flush=True); time.sleep(0.1)";
+    let mut python = Command::new("python3");
+    python
+        .args(["-B", "-c", program, &canary.url])
+        .env("PYTHONPATH", format!("{ROOT}/clients/python"));
+    let api = Process::spawn(python);
+    api.wait_for_log("running").await;
+
+    items(2).write(&env);
+    env.run(&format!("{PUBLISH} --wait")).await.fails(3, "the client api fell silent");
+    api.wait_for_log("ZeroDivisionError").await;
+}
+
+#[tokio::test]
 async fn a_canary_that_cannot_load_the_version_aborts_it() {
     let env = start(SLOW).await;
     let canary = ready_node(&env, "--stage canary --name small --max-memory 500kB").await;
@@ -224,16 +265,15 @@ async fn runs_under_cron_carry_a_rollout_on_and_then_stage_the_newer_collection(
 #[tokio::test]
 async fn the_example_service_rejects_a_price_of_zero_and_the_rollout_takes_itself_back() {
     let env = TestEnv::start(LAB).await;
-    let root = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
-    let example = |name| std::fs::read_to_string(format!("{root}/example/rollout/{name}")).unwrap();
+    let example = |name| std::fs::read_to_string(format!("{ROOT}/example/rollout/{name}")).unwrap();
     env.write("c.toml", example("snapsync.toml"));
     env.write("prices.csv", example("prices.csv"));
     env.run(COLLECT_ONCE).await.succeeds();
     let canary = ready_node(&env, "--stage canary").await;
     let other = ready_node(&env, "").await;
     let mut python = Command::new("python3");
-    python.args(["-B", &format!("{root}/example/rollout/shop.py"), &canary.url]);
-    python.env("PYTHONPATH", format!("{root}/clients/python"));
+    python.args(["-B", &format!("{ROOT}/example/rollout/shop.py"), &canary.url]);
+    python.env("PYTHONPATH", format!("{ROOT}/clients/python"));
     let shop = Process::spawn(python);
     shop.wait_for_log("tea costs 3.5").await;
 

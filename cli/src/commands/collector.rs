@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use serde_json::json;
-use snapsync_collector::{CollectorStatus, DatasetJob, PublishError, PublishSummary};
+use snapsync_collector::{CollectorStatus, DatasetJob, PublishError, PublishSummary, RolloutStep};
 use snapsync_common::DatasetName;
 use tokio::sync::watch;
 
@@ -12,7 +12,7 @@ use super::{App, outcome};
 use crate::{
     config::Config,
     exit::{Failure, combine_failures},
-    output::{Output, datasets_progress},
+    output::{Output, datasets_progress, printable},
     service::{ConfigStatus, serve_probes, watch_config},
 };
 
@@ -53,15 +53,21 @@ async fn collect_once(app: &App<'_>) -> Result<(), Failure> {
     let lease_wait = Duration::ZERO;
     let mut results = stream::iter(&app.config.datasets)
         .map(async |(name, config)| {
-            let result = DatasetJob::new(&context, name, config, app.shutdown)
-                .carry_on_and_run_once(lease_wait)
-                .await;
-            (name, result)
+            let mut job = DatasetJob::new(&context, name, config, app.shutdown);
+            // If this fails, the collection meets the same fault, and reports or repairs it.
+            let step = job.rollout_driver().step().await;
+            (name, step, job.run_once(lease_wait).await)
         })
         .buffer_unordered(MAX_CONCURRENT_DATASETS);
 
     let mut failures = Vec::new();
-    while let Some((name, result)) = results.next().await {
+    while let Some((name, step, result)) = results.next().await {
+        if let Ok(RolloutStep::Aborted(cause)) = step {
+            failures.push(Failure::attention(format!(
+                "the rollout of {name} is aborted, because {}",
+                printable(&cause)
+            )));
+        }
         progress.inc(1);
         if let Err(failure) = progress.suspend(|| report(app.output, name, result)) {
             failures.push(failure);

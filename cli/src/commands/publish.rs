@@ -42,9 +42,14 @@ pub(super) async fn run(app: &App<'_>, args: PublishArgs) -> Result<(), Failure>
     if published.outcome == Outcome::Waiting {
         // Unlike a collector, this command will not come back with the records.
         return Err(Failure::attention(format!(
-            "{} has a rollout in progress: publish again when it has ended, or pass --wait",
+            "{} has a rollout in progress: publish again when it has ended, or with --wait",
             args.dataset
         )));
+    }
+    if matches!(published.outcome, Outcome::Staged { .. }) && args.wait.wait.is_none() {
+        tracing::info!(
+            "a collector moves the rollout on; without one, publish the same file with --wait"
+        );
     }
     wait::until_served(app, &store, &published, args.wait.wait).await
 }

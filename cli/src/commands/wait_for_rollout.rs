@@ -1,6 +1,6 @@
 //! The part of `--wait` that drives a staged rollout to its end.
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{future::pending, os::unix::fs::MetadataExt, path::Path, sync::Arc, time::Duration};
 
 use snapsync_collector::{Program, PublishError, PublishSummary, RolloutDriver, RolloutStep};
 use snapsync_common::{
@@ -8,7 +8,7 @@ use snapsync_common::{
     format::{Reason, Rollout},
     store::Store,
 };
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::{App, wait::DEFAULT_TIMEOUT};
 use crate::{config::Config, exit::Failure, output::printable};
@@ -52,44 +52,64 @@ pub(super) async fn until_ended(
         .await?;
     let Some(rollout) = history.rollout() else { return Ok(()) };
     let check = find_check(app, dataset, rollout);
-    if check.is_none() && rollout.plan().has_check {
-        tracing::warn!(
-            "the rollout's check is in the collector's config: without -c, only a collector can move it on"
-        );
-    }
-    let mut driver =
-        RolloutDriver::new(&app.publish_context(store.clone()), dataset, check, app.shutdown);
     let version = rollout.staged.version;
     tracing::info!("waiting for the rollout of version {version}");
 
-    let started = Instant::now();
-    let mut last_progress = started;
-    loop {
-        let state = match driver.step().await {
-            Ok(RolloutStep::Ended) => return Ok(()),
+    // The timeout must also end a check that is running.
+    let stop = app.shutdown.child_token();
+    let driver = RolloutDriver::new(&app.publish_context(store.clone()), dataset, check, &stop);
+    let stop_at_timeout = async {
+        sleep(timeout.unwrap_or(Duration::MAX)).await;
+        stop.cancel();
+        pending().await
+    };
+    let max_stall = if timeout.is_some() { Duration::MAX } else { DEFAULT_TIMEOUT };
+    let unfinished = tokio::select! {
+        result = drive(driver, &**store, dataset, rollout, max_stall) => result?,
+        never = stop_at_timeout => never,
+    };
+    match unfinished {
+        None => Ok(()),
+        Some(_) if app.shutdown.is_cancelled() => Err(Failure::interrupted()),
+        Some(state) => Err(Failure::service(format!(
+            "the wait has timed out, and the rollout of version {version} {state}"
+        ))),
+    }
+}
+
+/// Makes steps until `rollout` has ended. If the driver is stopped first, or makes no progress for
+/// `max_stall`, it returns what the rollout is doing.
+async fn drive(
+    mut driver: RolloutDriver,
+    store: &dyn Store,
+    dataset: &DatasetName,
+    rollout: &Rollout,
+    max_stall: Duration,
+) -> Result<Option<String>, Failure> {
+    let mut last_progress = Instant::now();
+    let mut state = String::from("goes on");
+    while last_progress.elapsed() < max_stall {
+        match driver.step().await {
+            Ok(RolloutStep::Ended | RolloutStep::Aborted(_)) => return Ok(None),
             Ok(RolloutStep::Progressing) => {
                 last_progress = Instant::now();
-                "is still baking".into()
+                state = "goes on".into();
             }
-            Ok(RolloutStep::Waiting(state)) => printable(&state),
-            Err(error @ PublishError::Store(_)) => format!("waits for Redis: {error}"),
+            Ok(RolloutStep::Waiting(cause)) => state = printable(&cause),
+            Err(PublishError::Interrupted) => break,
+            Err(error @ PublishError::Store(_)) => state = format!("waits for Redis: {error}"),
             Err(error) => return Err(error.into()),
-        };
+        }
         // A collector may start the next rollout before this process has seen the end of its own.
-        let newest = History::read_newest(&**store, dataset, None).await;
-        if newest.is_ok_and(|newest| {
-            newest.rollout().is_none_or(|newest| newest.started != rollout.started)
-        }) {
-            return Ok(());
+        let is_replaced = |newest: History| {
+            newest.rollout().is_none_or(|newest| newest.first_version != rollout.first_version)
+        };
+        if History::read_newest(store, dataset, None).await.is_ok_and(is_replaced) {
+            return Ok(None);
         }
-        let deadline = timeout.map_or(last_progress + DEFAULT_TIMEOUT, |timeout| started + timeout);
-        if Instant::now() >= deadline {
-            return Err(Failure::service(format!(
-                "the wait has timed out, and the rollout of version {version} {state}"
-            )));
-        }
-        driver.pause().await;
+        driver.wait_for_next_step().await;
     }
+    Ok(Some(state))
 }
 
 /// Returns the check from this command's config file, or else from the file that the plan names.
@@ -98,6 +118,10 @@ fn find_check(app: &App<'_>, dataset: &DatasetName, rollout: &Rollout) -> Option
         return configured.rollout_check.clone();
     }
     let path = Path::new(rollout.plan().config_file.as_ref()?);
-    let mut config = path.is_file().then(|| Config::load(path).ok())??;
+    // The path comes from Redis, so a file that another user has put there must not count.
+    let file = path.metadata().ok()?;
+    let is_trusted =
+        file.is_file() && [0, rustix::process::geteuid().as_raw()].contains(&file.uid());
+    let mut config = is_trusted.then(|| Config::load(path).ok())??;
     config.datasets.remove(dataset)?.rollout_check
 }

@@ -6,6 +6,7 @@ import atexit
 import inspect
 import json
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -144,18 +145,24 @@ class Client:
 
     def close(self) -> None:
         """Stops following, and tells the nodes. The datasets keep serving their last version."""
+        self._close(has_crashed=False)
+
+    def _close(self, *, has_crashed: bool) -> None:
+        """A program that crashes must not say that it is leaving, or a rollout would go on."""
         with self._lock:
             self._closed = True
             followers = list(self._followers)
             self._followers.clear()
             _open_clients.discard(self)
+        for follower in followers:
+            follower.says_goodbye = not has_crashed
         _stop(followers)
 
     def __enter__(self) -> Client:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._close(has_crashed=isinstance(error, Exception))
 
     def _start(self, follower: Follower) -> None:
         with self._lock:
@@ -195,8 +202,9 @@ def _after_fork_in_child() -> None:
 
 @atexit.register
 def _close_open_clients() -> None:
+    uncaught = getattr(sys, "last_value", None)
     for client in _open_clients.copy():
-        client.close()
+        client._close(has_crashed=isinstance(uncaught, Exception))
 
 
 if hasattr(os, "register_at_fork"):

@@ -58,6 +58,7 @@ class Follower:
         self._leaving = False
         # This is set when the first load has succeeded, or when it is useless to wait for it.
         self._settled = threading.Event()
+        self.says_goodbye = True
         self._stopping = threading.Event()
         self._thread = threading.Thread(
             target=self._run, args=(delay,), name=f"snapsync-{replica.name}", daemon=True
@@ -135,7 +136,8 @@ class Follower:
             index += 1
             rounds = min(self._failures_in_a_row // len(nodes), 10)
             delay = _random.uniform(0, min(FIRST_BACKOFF_SECONDS * 2**rounds, MAX_BACKOFF_SECONDS))
-        self._leave()
+        if self.says_goodbye:
+            self._leave()
 
     def _follow(self, node: Node) -> Failure | None:
         """Asks one node for changes until it fails, or until we stop."""

@@ -134,6 +134,9 @@ impl Publisher {
             (Reason::Aborted, _, Some(abort)) => {
                 Author { why: Some(abort.objection.message.clone()), ..own }
             }
+            (Reason::Restored, _, Some(abort)) if state.open_staged_version().is_some() => {
+                Author { why: Some(abort.objection.message.clone()), ..own }
+            }
             // The user's reason is about their own command, which only found the loss.
             (Reason::Restored, ..) => Author { why: None, ..own },
             _ => own,

@@ -112,7 +112,10 @@ impl Publisher {
         let digest = collection.digest();
         match state.rollout() {
             Some(_) if self.policy.force => return Outcome::Published,
-            Some(rollout) if rollout.staged.digest == digest => {
+            Some(rollout)
+                if rollout.staged.digest == digest
+                    && rollout.staged.settings == self.settings() =>
+            {
                 return Outcome::Staged { stage: rollout.stage().into() };
             }
             Some(_) => return Outcome::Waiting,

@@ -56,7 +56,7 @@ pub(super) fn committed_bounds(history: &History) -> TrimBounds {
         oldest: Version(0),
         newest_delta: history.head_version().unwrap_or_default(),
         newest_snapshot: newest_snapshot_up_to(history, Version::MAX),
-        staged: history.rollout().map(|rollout| rollout.started),
+        staged: history.rollout().map(|rollout| rollout.first_version),
     }
 }
 

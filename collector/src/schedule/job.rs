@@ -60,19 +60,6 @@ impl DatasetJob {
         RolloutDriver::new(&self.context, &self.dataset, self.rollout_check.clone(), &self.shutdown)
     }
 
-    /// Does what is due in the rollout in progress, and then collects as [`run_once`](Self::run_once)
-    /// does. It is for a collector that runs only now and then.
-    pub async fn carry_on_and_run_once(
-        &mut self,
-        lease_timeout: Duration,
-    ) -> Result<PublishSummary, PublishError> {
-        match self.rollout_driver().step().await {
-            // The collection meets the same fault, and it may be able to repair it.
-            Ok(_) | Err(PublishError::VersionLost) => self.run_once(lease_timeout).await,
-            Err(error) => Err(error),
-        }
-    }
-
     /// Collects and publishes one time. It waits up to `lease_timeout` for the lease.
     pub async fn run_once(
         &mut self,

@@ -42,7 +42,7 @@ pub struct Report {
     /// For how much longer followers may still be finding the node, which has just started.
     #[serde(default, skip_serializing_if = "is_default")]
     pub starting_millis: u64,
-    /// Whether the node has shut down, and has left this report only to list its followers.
+    /// Whether the node has shut down, and has left this report only for its followers and its objections.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_left: bool,
     /// The reports of the nodes behind this one, at any depth. They list no followers themselves.

@@ -1,6 +1,6 @@
 //! What is stored about staged rollouts: a dataset's plan, the rollout in progress, and an abort.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
@@ -38,7 +38,7 @@ impl PartialEq for RolloutPlan {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rollout {
     /// The first number of the staged version. It identifies the rollout, and is its segments' score.
-    pub started: Version,
+    pub first_version: Version,
     /// The position in the plan of the last stage that is reached.
     pub stage_index: usize,
     /// The version that the reached stages serve. Its number is above the head's, and its delta leads
@@ -85,6 +85,17 @@ pub struct Abort {
     pub objection: Objection,
 }
 
+impl Abort {
+    /// How long an abort is shown even if the source is good again, so that an alert can fire.
+    const MIN_SHOWN_TIME: Duration = Duration::from_mins(10);
+
+    /// Returns true if operators should still be told. `source_checked` is when the source was last
+    /// seen to have the stable records.
+    pub fn is_current(&self, source_checked: Timestamp, now: Timestamp) -> bool {
+        self.time >= source_checked || now.since(self.time) < Self::MIN_SHOWN_TIME
+    }
+}
+
 /// A reason to abort a rollout.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Objection {
@@ -127,6 +138,14 @@ impl Objection {
     /// Creates an objection.
     pub fn new(cause: AbortCause, message: impl Into<String>) -> Self {
         Self { cause, message: message.into() }
+    }
+
+    /// Returns the objection for a client that took the staged version, and then stopped asking.
+    pub fn client_died(name: &str) -> Self {
+        Self::new(
+            AbortCause::ClientDied,
+            format!("the client {name} fell silent after it took the version"),
+        )
     }
 
     /// Returns the objection for a rollout that the store has lost, in whole or in part.

@@ -89,7 +89,7 @@ pub async fn load_staged(
 ) -> Result<LoadedVersion> {
     let kind = SegmentKind::Staged;
     let _scratch = cache.reserve_scratch(rollout.staged.segment_stats(kind).bytes as usize)?;
-    let as_stored = Manifest { version: rollout.started, ..rollout.staged.clone() };
+    let as_stored = Manifest { version: rollout.first_version, ..rollout.staged.clone() };
     let segments = fetch_segments(source, dataset, kind, &[as_stored]).try_collect().await?;
     let (table, _) = delta::apply(stable.clone(), segments, cache).await?;
     LoadedVersion::new(rollout.staged.clone(), table)

@@ -60,7 +60,7 @@ pub struct HeadView {
     /// What that rollout is doing.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rollout_state: Option<RolloutState>,
-    /// The last rollout, if it was aborted and the source has not been found good since.
+    /// The last rollout, if it was aborted recently, or if the source has not been good since.
     pub aborted: Option<Abort>,
     /// When the source was last seen to have these records, unless that time is in the future.
     #[serde(skip)]
@@ -205,7 +205,8 @@ impl HeadView {
             Some(entry) if entry.id.digest == manifest.digest => entry.time.max(manifest.checked),
             _ => manifest.checked,
         };
-        let is_current = |abort: &Abort| abort.time >= last_checked && manifest.rollout.is_none();
+        let is_current =
+            |abort: &Abort| abort.is_current(last_checked, now) && manifest.rollout.is_none();
         Self {
             rollout: None,
             rollout_state: None,

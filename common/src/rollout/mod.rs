@@ -93,6 +93,10 @@ struct Participant<'a> {
 }
 
 impl Participant<'_> {
+    fn has_died(&self) -> bool {
+        self.staged.is_some() && !self.received.is_live() && !self.received.report.has_left
+    }
+
     fn serving_since(&self, now: Timestamp) -> Option<Timestamp> {
         let millis =
             self.staged?.served_millis?.saturating_add(self.received.age.as_millis() as u64);
@@ -116,17 +120,18 @@ pub fn assess(
         |node: &&Participant<'_>| node.received.report.stage.as_deref() == Some(rollout.stage());
     let in_stage: Vec<_> = live.iter().copied().filter(is_in_stage).collect();
     let mut clients = client_processes(trusted(), dataset);
-    clients.retain(|client| client.sent_staged >= Some(rollout.started));
+    clients.retain(|client| client.sent_staged >= Some(rollout.first_version));
 
     let stored = stored.filter(|stored| {
-        stored.rollout == rollout.started && stored.stage_index == rollout.stage_index
+        stored.rollout == rollout.first_version && stored.stage_index == rollout.stage_index
     });
     let progress = count_bake_time(rollout, stored, &in_stage, &live, now);
     let baked_millis = progress.map_or(0, |progress| progress.baked_millis);
     let remaining = Duration::from_millis(rollout.plan().bake_millis.saturating_sub(baked_millis));
 
     let late_node = live.iter().find(|node| node.serving_since(now).is_none());
-    let is_late = |client: &&ClientReport| client.absent || client.version < Some(rollout.started);
+    let is_late =
+        |client: &&ClientReport| client.absent || client.version < Some(rollout.first_version);
     let verdict = if let Some(objection) = objection(&participants, &clients) {
         Verdict::Abort(objection)
     } else if in_stage.is_empty() {
@@ -155,30 +160,24 @@ fn participant<'a>(
     let staged = dataset_report.and_then(|dataset| dataset.staged.as_deref());
     takes_part.then(|| Participant {
         received,
-        staged: staged.filter(|staged| staged.rollout == rollout.started),
+        staged: staged.filter(|staged| staged.rollout == rollout.first_version),
     })
 }
 
 /// Returns the first reason to abort. One that blames the content comes before one that blames Redis.
 fn objection(participants: &[Participant<'_>], clients: &[ClientReport]) -> Option<Objection> {
     let stated = participants.iter().filter_map(|node| node.staged?.objection.clone());
-    let dead_nodes = participants
-        .iter()
-        .filter(|node| node.staged.is_some() && !node.received.is_live())
-        .map(|node| {
-            let name = &node.received.report.name;
-            Objection::new(
-                AbortCause::NodeDied,
-                format!("the node {name} fell silent after it took the version"),
-            )
-        });
-    let dead_clients = clients.iter().filter(|client| client.silent).map(|client| {
-        let name = &client.name;
+    let dead_nodes = participants.iter().filter(|node| node.has_died()).map(|node| {
+        let name = &node.received.report.name;
         Objection::new(
-            AbortCause::ClientDied,
-            format!("the client {name} fell silent after it took the version"),
+            AbortCause::NodeDied,
+            format!("the node {name} fell silent after it took the version"),
         )
     });
+    let dead_clients = clients
+        .iter()
+        .filter(|client| client.silent)
+        .map(|client| Objection::client_died(&client.name));
     stated
         .chain(dead_nodes)
         .chain(dead_clients)
@@ -202,7 +201,7 @@ fn count_bake_time(
         None => {
             let counted_until = start_times().collect::<Option<Vec<_>>>()?.into_iter().max()?;
             BakeProgress {
-                rollout: rollout.started,
+                rollout: rollout.first_version,
                 stage_index: rollout.stage_index,
                 baked_millis: 0,
                 counted_until,

@@ -17,7 +17,7 @@ fn rollout(stage_index: usize) -> Rollout {
     let stages = vec!["canary".into(), "eu".into()];
     staged.settings.rules.rollout =
         Some(RolloutPlan { stages, bake_millis: 60_000, ..RolloutPlan::default() });
-    Rollout { started: STARTED, stage_index, staged }
+    Rollout { first_version: STARTED, stage_index, staged }
 }
 
 /// Returns the report of a node that had served the staged version for some seconds when it sent that.

@@ -1,10 +1,10 @@
 //! Tells the node registry what this node serves. A node without a registry does not report.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use snapsync_common::{
     Error,
-    format::{ReceivedReport, Report},
+    format::{DatasetReport, Objection, Report},
 };
 use tokio::time::{Instant, sleep, timeout};
 
@@ -96,37 +96,47 @@ fn min_interval_after(report: &Report) -> Duration {
     MAX_REPORT_DELAY.min(MIN_REPORT_INTERVAL + INTERVAL_PER_ENTRY * entries as u32)
 }
 
-/// Deletes the node's report. A relay leaves a last one, so that its followers do not vanish with it.
+/// Deletes the node's report, or replaces it by a last one if it has something that must not vanish.
 pub(super) async fn delete_report(node: &Node) {
     let Some(registry) = &node.state.services.registry else { return };
+    let key = node.report().key();
     let leave = async {
-        registry.delete_report(&node.report().key()).await?;
-        match last_report_of_relay(node) {
-            Some(report) => registry.put_report(&report).await,
-            None => Ok(()),
-        }
+        let Some(last) = last_report(node) else { return registry.delete_report(&key).await };
+        registry.put_report(&last).await?;
+        if last.key() == key { Ok(()) } else { registry.delete_report(&key).await }
     };
     // A failure is harmless, because an old report soon stops counting as live.
     let _ = timeout(DELETE_TIMEOUT, leave).await;
 }
 
-fn last_report_of_relay(node: &Node) -> Option<Report> {
-    let mut followers = node.follower_reports();
-    // A live follower goes on elsewhere, so its silence here must not count as a death in a rollout.
-    for ReceivedReport { report, .. } in followers.iter_mut().filter(|follower| follower.is_live())
-    {
-        if report.stage.is_some() {
-            for dataset in Arc::make_mut(&mut report.datasets).values_mut() {
-                dataset.staged.take_if(|staged| staged.objection.is_none());
-            }
-        }
+/// Returns a report with the node's followers and its part in rollouts, if it has any of those.
+///
+/// It keeps the objections that no collector has seen yet. It is also newer than any report that an
+/// earlier upstream still lists, so the node's silence there does not count as a death.
+fn last_report(node: &Node) -> Option<Report> {
+    let report = node.report();
+    let clients = node.client_reports();
+    let mut datasets = BTreeMap::new();
+    for (name, dataset) in report.datasets.iter() {
+        let Some(mut staged) = dataset.staged.clone() else { continue };
+        let mut clients = clients.get(name).into_iter().flatten();
+        let dead_client =
+            clients.find(|client| client.silent && client.sent_staged >= Some(staged.rollout));
+        staged.objection =
+            staged.objection.or(dead_client.map(|client| Objection::client_died(&client.name)));
+        staged.served_millis = None;
+        datasets.insert(
+            name.clone(),
+            DatasetReport { staged: Some(staged), ..DatasetReport::default() },
+        );
     }
-    let name = node.state.name.clone();
-    let instance = Some(node.state.instance);
-    (!followers.is_empty()).then(|| Report {
-        name,
-        instance,
+    let followers = node.follower_reports();
+    (!followers.is_empty() || !datasets.is_empty()).then(|| Report {
+        name: report.name,
+        stage: report.stage,
+        instance: Some(node.state.instance),
         has_left: true,
+        datasets: Arc::new(datasets),
         followers,
         ..Report::default()
     })

@@ -150,7 +150,7 @@ impl InvariantChecker {
 
     /// Checks that the number and the times of a new version do not follow its publisher's clock.
     fn check_time(&self, publisher: &SimulatedProcess, manifest: &Manifest) -> CheckResult {
-        let earliest = true_time(self.started_at, publisher.state.lock().lease_requested_at);
+        let earliest = true_time(self.started_at, publisher.lease_requested_at());
         let now = true_time(self.started_at, Instant::now());
         if !(earliest.0..=now.0 + MAX_VERSION_LEAD).contains(&manifest.version.0) {
             return Err("a version's number could be used again, or be below a lost version's");
@@ -274,7 +274,7 @@ impl History {
 
     /// Returns the newest commit, if a node that `publisher` can reach serves it.
     fn remembered_commit(&self, publisher: &SimulatedProcess) -> Option<&Manifest> {
-        let asked_at = publisher.state.lock().lease_requested_at;
+        let asked_at = publisher.lease_requested_at();
         // Any node may be on a follower's path to the store.
         let are_relays_reachable = self.nodes.values().all(|node| node.is_reachable(asked_at));
         let reporting =

@@ -182,7 +182,8 @@ impl Cluster {
         let mut job = DatasetJob::new(&context, &dataset(), config, &CancellationToken::new());
         self.spawn(&process, async move {
             // A collection may fail under faults. The checker only judges what is committed.
-            let _ = job.carry_on_and_run_once(Duration::ZERO).await;
+            let _ = job.rollout_driver().step().await;
+            let _ = job.run_once(Duration::ZERO).await;
         });
         process
     }

@@ -13,7 +13,7 @@ use snapsync_common::{
     store::Lease,
 };
 use snapsync_node::Node;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::{checker::InvariantChecker, process::SimulatedProcess};
 use crate::harness::{Interceptor, StoreCall};
@@ -89,7 +89,7 @@ impl Interceptor for SimulatedNetwork {
         call: impl Future<Output = Result<T>> + Send,
     ) -> Result<T> {
         if let StoreCall::Acquire = kind {
-            self.process.state.lock().lease_requested_at = Instant::now();
+            self.process.record_lease_request();
         }
         self.transmit(kind).await?;
         let reply = call.await;

@@ -1,10 +1,10 @@
 //! The state of one simulated process that faults can change.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
 use snapsync_collector::Operation;
-use tokio::time::Instant;
+use tokio::{task, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::network::NetworkCondition;
@@ -27,8 +27,8 @@ pub(super) struct ProcessState {
     pub(super) network_changed_at: Instant,
     /// How far the process's wall clock is ahead of the true time.
     pub(super) clock_skew_ms: i64,
-    /// When the process last asked for the lease.
-    pub(super) lease_requested_at: Instant,
+    /// When each task of the process last asked for the lease.
+    lease_requests: HashMap<task::Id, Instant>,
     /// The operator's command that the process runs, if it runs one.
     pub(super) operation: Option<Operation>,
 }
@@ -40,7 +40,7 @@ impl SimulatedProcess {
             network: NetworkCondition::Healthy,
             network_changed_at: now,
             clock_skew_ms: random_clock_skew_ms(),
-            lease_requested_at: now,
+            lease_requests: HashMap::new(),
             operation: None,
         };
         Self {
@@ -48,6 +48,15 @@ impl SimulatedProcess {
             crash: CancellationToken::new(),
             state: Arc::new(Mutex::new(state)),
         }
+    }
+
+    pub(super) fn record_lease_request(&self) {
+        self.state.lock().lease_requests.insert(task::id(), Instant::now());
+    }
+
+    /// Returns when the calling task last asked for the lease.
+    pub(super) fn lease_requested_at(&self) -> Instant {
+        self.state.lock().lease_requests[&task::id()]
     }
 
     pub(super) fn has_crashed(&self) -> bool {

@@ -1,6 +1,6 @@
 //! Runs the command that must pass after each stage of a rollout.
 
-use std::time::Duration;
+use std::{pin::pin, time::Duration};
 
 use snapsync_common::{
     DatasetName,
@@ -16,15 +16,17 @@ use crate::Program;
 
 /// How long the command may run. One that gives no answer has failed.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(300);
+/// How long the rest of its output may take once it has exited.
+const OUTPUT_TIMEOUT: Duration = Duration::from_millis(100);
 /// How much of the command's standard output goes into the objection.
 const MAX_OUTPUT_BYTES: u64 = 300;
 
-/// Runs `check` for the last stage that `rollout` has reached. Fails unless it exits with 0.
+/// Runs `check` for the last stage that `rollout` has reached. It objects unless it exits with 0.
 pub(super) async fn run(
     check: &Program,
     dataset: &DatasetName,
     rollout: &Rollout,
-) -> Result<(), Objection> {
+) -> Option<Objection> {
     let variables = [
         ("SNAPSYNC_DATASET", dataset.to_string()),
         ("SNAPSYNC_STAGE", rollout.stage().into()),
@@ -38,11 +40,18 @@ pub(super) async fn run(
             (&mut stdout).take(MAX_OUTPUT_BYTES).read_to_end(&mut output).await?;
             copy(&mut stdout, &mut sink()).await
         };
-        let (status, _) = tokio::join!(process.child.wait(), read_output);
-        status
+        let mut read_output = pin!(read_output);
+        tokio::select! {
+            _ = &mut read_output => process.child.wait().await,
+            status = process.child.wait() => {
+                // A process that the command has left behind may keep the output open.
+                let _ = timeout(OUTPUT_TIMEOUT, read_output).await;
+                status
+            }
+        }
     };
     let failure = match timeout(CHECK_TIMEOUT, run).await {
-        Ok(Ok(status)) if status.success() => return Ok(()),
+        Ok(Ok(status)) if status.success() => return None,
         Ok(Ok(status)) => format!("failed with {status}"),
         Ok(Err(error)) => format!("cannot start: {error}"),
         Err(_) => format!("did not end within {} s", CHECK_TIMEOUT.as_secs()),
@@ -52,5 +61,5 @@ pub(super) async fn run(
     if !output.trim().is_empty() {
         message += &format!(" ({})", output.trim());
     }
-    Err(Objection::new(AbortCause::CheckFailed, message))
+    Some(Objection::new(AbortCause::CheckFailed, message))
 }

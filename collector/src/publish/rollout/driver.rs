@@ -2,7 +2,7 @@
 //!
 //! A driver keeps nothing that another would need, so any number may run, and each may die.
 
-use std::time::Duration;
+use std::{mem, time::Duration};
 
 use snapsync_common::{
     DatasetName, Error, History, Result, Version,
@@ -28,6 +28,8 @@ const MAX_LEASE_WAIT_FOR_ABORT: Duration = Duration::from_secs(2);
 pub enum RolloutStep {
     /// No rollout is in progress.
     Ended,
+    /// This step has aborted the rollout, for this reason.
+    Aborted(String),
     /// The rollout has moved, or time is being counted.
     Progressing,
     /// The rollout waits for something else than time. The text says what, as words that follow "the rollout".
@@ -41,9 +43,17 @@ pub struct RolloutDriver {
     dataset: DatasetName,
     check: Option<Program>,
     shutdown: CancellationToken,
-    /// The last result of the check, with the rollout and the stage for which it ran.
-    checked: Option<((Version, usize), Result<(), Objection>)>,
+    last_check: Option<CheckResult>,
     last_outage: Option<Instant>,
+    has_warned_of_check: bool,
+}
+
+/// The result of the check for one stage of one rollout.
+#[derive(Debug)]
+struct CheckResult {
+    first_version: Version,
+    stage_index: usize,
+    objection: Option<Objection>,
 }
 
 /// The rollout in progress, and what it must do.
@@ -67,7 +77,8 @@ impl RolloutDriver {
             dataset: dataset.clone(),
             check,
             shutdown: shutdown.clone(),
-            checked: None,
+            last_check: None,
+            has_warned_of_check: false,
             last_outage: None,
         }
     }
@@ -82,12 +93,12 @@ impl RolloutDriver {
                     tracing::debug!(dataset = %self.dataset, "the rollout waits: {error}")
                 }
             }
-            self.pause().await;
+            self.wait_for_next_step().await;
         }
     }
 
     /// Waits until the next step is due.
-    pub async fn pause(&self) {
+    pub async fn wait_for_next_step(&self) {
         self.shutdown.run_until_cancelled(sleep(POLL_INTERVAL)).await;
     }
 
@@ -107,11 +118,17 @@ impl RolloutDriver {
         };
         let Situation { rollout, assessment, is_paused, description } = situation;
         let has_needed_check = self.check.is_some() || !rollout.plan().has_check;
+        if !has_needed_check && !mem::replace(&mut self.has_warned_of_check, true) {
+            tracing::warn!(
+                dataset = %self.dataset,
+                "this process lacks the rollout's `check`: only one with that config, `promote` or `rollback` can end it"
+            );
+        }
         let objection = match assessment.verdict {
             Verdict::Bake => return Ok(RolloutStep::Progressing),
             Verdict::Abort(objection) if !self.may_be_outage(&objection) => Some(objection),
             Verdict::Advance if has_needed_check && !is_paused => {
-                interruptible(&shutdown, self.run_check(&rollout)).await??.err()
+                interruptible(&shutdown, self.run_check(&rollout)).await??
             }
             _ => return Ok(RolloutStep::Waiting(description)),
         };
@@ -151,22 +168,21 @@ impl RolloutDriver {
     }
 
     /// Runs the check once for each stage. It stops early if someone else objects meanwhile.
-    async fn run_check(&mut self, rollout: &Rollout) -> Result<Result<(), Objection>> {
+    async fn run_check(&mut self, rollout: &Rollout) -> Result<Option<Objection>> {
         let Some(check) = self.check.as_ref().filter(|_| rollout.plan().has_check) else {
-            return Ok(Ok(()));
+            return Ok(None);
         };
-        let stage = (rollout.started, rollout.stage_index);
-        if let Some((checked_stage, result)) = &self.checked
-            && *checked_stage == stage
-        {
-            return Ok(result.clone());
+        if let Some(result) = self.check_result(rollout) {
+            return Ok(result.objection.clone());
         }
-        let result = tokio::select! {
-            result = check::run(check, &self.dataset, rollout) => result,
-            objection = self.wait_for_objection() => return Ok(Err(objection?)),
+        let objection = tokio::select! {
+            objection = check::run(check, &self.dataset, rollout) => objection,
+            objection = self.wait_for_objection() => return objection.map(Some),
         };
-        self.checked = Some((stage, result.clone()));
-        Ok(result)
+        let Rollout { first_version, stage_index, .. } = *rollout;
+        self.last_check =
+            Some(CheckResult { first_version, stage_index, objection: objection.clone() });
+        Ok(objection)
     }
 
     async fn wait_for_objection(&self) -> Result<Objection> {
@@ -216,18 +232,19 @@ impl RolloutDriver {
         let now = self.context.store_clock.now();
         let verdict = assess(dataset, rollout, stored, &state.reports, now).verdict;
 
-        let is_same_rollout = rollout.started == seen.started;
+        let is_same_rollout = rollout.first_version == seen.first_version;
         let may_advance =
             is_same_rollout && rollout.stage_index == seen.stage_index && !state.controls().paused;
         let version = rollout.staged.version.0;
         // Every other objection comes from the reports, so the new ones decide.
-        let lasting = objection
+        let failed_check = objection
             .filter(|objection| is_same_rollout && objection.cause == AbortCause::CheckFailed);
-        match (verdict, lasting) {
+        match (verdict, failed_check) {
             (Verdict::Abort(objection), _) | (_, Some(objection)) => {
                 let message = objection.message.clone();
                 publisher.abort(lease, &mut state, objection).await?;
                 tracing::warn!(%dataset, version, "the rollout is aborted, because {message}");
+                return Ok(RolloutStep::Aborted(message));
             }
             (Verdict::Advance, None) if may_advance && self.has_passed_check(seen) => {
                 match publisher
@@ -249,9 +266,16 @@ impl RolloutDriver {
         Ok(RolloutStep::Progressing)
     }
 
+    /// Returns the result of the check, if it has run for the present stage of `rollout`.
+    fn check_result(&self, rollout: &Rollout) -> Option<&CheckResult> {
+        let result = self.last_check.as_ref()?;
+        (result.first_version == rollout.first_version && result.stage_index == rollout.stage_index)
+            .then_some(result)
+    }
+
     fn has_passed_check(&self, rollout: &Rollout) -> bool {
         !rollout.plan().has_check
-            || self.checked == Some(((rollout.started, rollout.stage_index), Ok(())))
+            || self.check_result(rollout).is_some_and(|result| result.objection.is_none())
     }
 }
 

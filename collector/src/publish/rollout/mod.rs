@@ -89,7 +89,7 @@ impl Publisher {
             lease.put_segments(stream::iter(segments.into_iter().map(Ok))).await
         };
         staged.delta = Some(lease.with_keep_alive(write).await?);
-        self.set_rollout(lease, state, Rollout { started: version, stage_index: 0, staged })
+        self.set_rollout(lease, state, Rollout { first_version: version, stage_index: 0, staged })
             .await?;
         Ok(Outcome::Staged { stage })
     }
@@ -128,7 +128,14 @@ impl Publisher {
         let table = self.require_head(state)?.table().clone();
         // Unlike the head in memory, the stored manifest lists a snapshot that was added later.
         let stored = state.history.head()?.ok_or(PublishError::VersionLost)?;
-        let manifest = Manifest { rollout: Some(Box::new(rollout)), ..stored.clone() };
+        let mut manifest = Manifest { rollout: Some(Box::new(rollout)), ..stored.clone() };
+        // A head with a snapshot is usable even if its delta was evicted, but a commit checks both.
+        let head_only = manifest.version..=manifest.version;
+        if self.context.store.count_segments(&self.dataset, SegmentKind::Delta, head_only).await?
+            == 0
+        {
+            manifest.delta.take_if(|delta| delta.segments > 0);
+        }
         lease.commit(&mut state.history, &manifest).await?;
         self.context.send_notices(&self.dataset).await;
 

@@ -39,8 +39,6 @@ use crate::{
 
 /// The version in the report of a failure that happened before any version was known.
 const UNKNOWN_VERSION: Version = Version(0);
-/// A size that makes [`offload`] use another thread, for work whose real size is not known.
-const ALWAYS_OFFLOAD: usize = usize::MAX;
 
 /// How often the follower checks whether the readers of a replaced version are done.
 const RELEASE_INTERVAL: Duration = Duration::from_millis(100);
@@ -313,7 +311,8 @@ impl Follower {
         // them.
         if self.dataset.has_replaced_versions() {
             let pages = self.pages.clone();
-            offload(ALWAYS_OFFLOAD, move || pages.flush_pending()).await;
+            let work_bytes = self.dataset.stable().map_or(0, |stable| stable.table().raw_bytes());
+            offload(work_bytes as usize, move || pages.flush_pending()).await;
         }
         permit
     }

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use snapsync_common::{PageTable, runtime::offload};
 use tokio::time::{Instant, sleep};
 
-use super::{ALWAYS_OFFLOAD, Follower, RELEASE_INTERVAL};
+use super::{Follower, RELEASE_INTERVAL};
 use crate::Snapshot;
 
 /// How long a load that needs their memory waits for replaced versions to be freed.
@@ -45,8 +45,9 @@ impl Follower {
             return false;
         }
         let pages = self.pages.clone();
+        let work_bytes = current.table().raw_bytes() as usize;
         let fold = move || current.with_table(pages.fold_some_patches(current.table()));
-        self.dataset.replace_pages(offload(ALWAYS_OFFLOAD, fold).await);
+        self.dataset.replace_pages(offload(work_bytes, fold).await);
         true
     }
 

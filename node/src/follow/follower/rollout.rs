@@ -33,8 +33,9 @@ impl Follower {
         }
         let Some(current) = self.dataset.current.load_full() else { return };
         // A node that has objected does not try again, because the rollout will be aborted.
-        let has_objected =
-            |staged: &StagedReport| staged.rollout == rollout.started && staged.objection.is_some();
+        let has_objected = |staged: &StagedReport| {
+            staged.rollout == rollout.first_version && staged.objection.is_some()
+        };
         let must_load = rollout.has_reached(self.node.state.config.stage.as_deref())
             && current.stamp() == *head
             && !self.dataset.status.lock().staged.as_ref().is_some_and(has_objected);
@@ -45,7 +46,7 @@ impl Follower {
         // If the staged records kill this process, the report must already say that it has taken them.
         let id = rollout.staged.id();
         self.dataset.status.lock().staged =
-            Some(StagedReport { rollout: rollout.started, id, ..StagedReport::default() });
+            Some(StagedReport { rollout: rollout.first_version, id, ..StagedReport::default() });
         reporter::report_and_wait(&self.node).await;
 
         let mut result = self.load_and_serve_staged(rollout, &current).await;
@@ -113,16 +114,14 @@ impl Follower {
             return stable;
         };
         let taken = self.dataset.status.lock().staged.as_ref().map(|staged| staged.rollout);
+        let goes_on = |rollout: &Rollout| {
+            Some(rollout.first_version) == taken && rollout.staged.version >= current.version()
+        };
+        let is_promotion = stable.stamp() == current.stamp();
+        let is_step_backwards = stable.version() <= current.version() && !is_promotion;
         let manifest = match &stable.manifest().rollout {
-            Some(rollout)
-                if Some(rollout.started) == taken
-                    && rollout.staged.version >= current.version() =>
-            {
-                &rollout.staged
-            }
-            _ if stable.version() <= current.version() && stable.stamp() != current.stamp() => {
-                current.manifest()
-            }
+            Some(rollout) if goes_on(rollout) => &rollout.staged,
+            _ if is_step_backwards => current.manifest(),
             _ => return stable,
         };
         let mut staged = current.with_same_records(manifest.clone(), current.table().clone());
