@@ -23,7 +23,7 @@ pub enum StoreCall<'a> {
     Notify,
     /// Subscribes to notices.
     Subscribe,
-    /// Acquires a lease.
+    /// Acquires a lease, perhaps by force.
     Acquire,
     /// Any other call.
     Other,
@@ -85,7 +85,7 @@ forward! {
 forward! {
     LeaseStore []
     acquire(lease: &Lease) -> bool = StoreCall::Acquire;
-    force_acquire(lease: &Lease) -> () = StoreCall::Other;
+    force_acquire(lease: &Lease) -> () = StoreCall::Acquire;
     renew(lease: &Lease) -> () = StoreCall::Other;
     release(lease: &Lease) -> () = StoreCall::Other;
 }
