@@ -14,6 +14,8 @@ mod offload;
 mod panic;
 mod single_flight;
 
+#[cfg(feature = "testing")]
+pub use self::offload::never_offload_from_this_thread;
 pub use self::{
     backoff::Backoff,
     clock::{Clock, Timestamp},

@@ -22,6 +22,8 @@ mod watched_node;
 use clap::Args;
 use indicatif::{ProgressBar, ProgressIterator};
 
+use snapsync_common::runtime::never_offload_from_this_thread;
+
 use self::scenario::Scenario;
 
 /// Which seeds to run.
@@ -61,6 +63,7 @@ pub fn run(options: &Options) -> Result<usize, String> {
 pub fn run_seed(seed: u64) -> Result<Trace, String> {
     // The code under test also draws from this thread's generator, so the runtime has one thread.
     fastrand::seed(seed);
+    never_offload_from_this_thread();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_time()
         .start_paused(true)

@@ -13,13 +13,16 @@ use snapsync_common::{
     store::Lease,
 };
 use snapsync_node::Node;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::{checker::InvariantChecker, process::SimulatedProcess};
 use crate::harness::{Interceptor, StoreCall};
 
 /// A delay that is long enough for a lease to expire.
 const LEASE_EXPIRY_DELAY_MS: u64 = Lease::TTL.as_millis() as u64 + 500;
+
+/// How long a follower waits for an answer, as it does over HTTP.
+const READ_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// How well the network works for one process.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -133,7 +136,9 @@ impl Peers for SimulatedNetwork {
     }
 
     async fn ask_upstream(&self, address: &Url, request: Vec<u8>) -> Result<Bytes> {
-        let answer = self.connect(address).await?.answer_follower(request).await;
+        let node = self.connect(address).await?;
+        let answer = timeout(READ_TIMEOUT, node.answer_follower(request)).await;
+        let answer = answer.unwrap_or(Err(Error::Unavailable("no answer in time".into())));
         self.checker.check_nodes();
         // The upstream may have crashed while it held the answer back.
         self.connect(address).await?;

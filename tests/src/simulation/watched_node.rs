@@ -148,12 +148,12 @@ impl WatchedNode {
         rollouts: &'a [Rollout],
         source_states: &HashMap<Digest, SourceState>,
     ) -> Result<&'a Manifest, &'static str> {
-        let rollout = rollouts
-            .iter()
-            .filter(|rollout| rollout.staged.id() == id)
-            .max_by_key(|rollout| rollout.stage_index);
+        let rollout = rollouts.iter().find(|rollout| rollout.staged.id() == id);
         let rollout = rollout.ok_or("serves a version that was never committed")?;
-        if !rollout.has_reached(stage_of(&self.process.name)) {
+        // An old dump can take a rollout back to an earlier stage, but it has reached the later one.
+        let mut states =
+            rollouts.iter().filter(|state| state.first_version == rollout.first_version);
+        if !states.any(|state| state.has_reached(stage_of(&self.process.name))) {
             return Err("serves staged records before their rollout has reached it");
         }
         if matches!(source_states.get(&id.digest), Some(SourceState::Poisonous(_))) {
