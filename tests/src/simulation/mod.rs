@@ -21,7 +21,6 @@ mod watched_node;
 
 use clap::Args;
 use indicatif::{ProgressBar, ProgressIterator};
-
 use snapsync_common::runtime::never_offload_from_this_thread;
 
 use self::scenario::Scenario;

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 use super::{
     checker::CheckResult,
-    cluster::{DATASET, FOLLOWERS, stage_of},
+    cluster::{DATASET, FOLLOWERS, STAGES, stage_of},
     network::NetworkCondition,
     process::SimulatedProcess,
     source::SourceState,
@@ -153,7 +153,10 @@ impl WatchedNode {
         // An old dump can take a rollout back to an earlier stage, but it has reached the later one.
         let mut states =
             rollouts.iter().filter(|state| state.first_version == rollout.first_version);
-        if !states.any(|state| state.has_reached(stage_of(&self.process.name))) {
+        // `Rollout::has_reached` is under test, so the checker does not use it.
+        let stage = stage_of(&self.process.name);
+        let stage_index = STAGES.iter().position(|name| Some(*name) == stage);
+        if !stage_index.is_some_and(|index| states.any(|state| state.stage_index >= index)) {
             return Err("serves staged records before their rollout has reached it");
         }
         if matches!(source_states.get(&id.digest), Some(SourceState::Poisonous(_))) {
