@@ -29,7 +29,10 @@ fn the_simulation_is_deterministic_and_finds_no_violation() {
     let result = simulation::run(&simulation::Options { from: 0, seeds: 200 });
     let versions = result.unwrap_or_else(|violation| panic!("{violation}"));
     assert!(versions > 1000);
-    assert_eq!(simulation::run_seed(7), simulation::run_seed(7), "the seed decides everything");
+    for seed in 0..40 {
+        let trace = simulation::run_seed(seed);
+        assert_eq!(trace, simulation::run_seed(seed), "the seed {seed} decides everything");
+    }
 }
 
 #[tokio::test]

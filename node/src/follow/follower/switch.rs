@@ -101,10 +101,11 @@ impl Follower {
 
     /// Tells the nodes that follow this one to read the dataset's manifests again.
     pub(super) fn wake_own_followers(&self) {
-        self.node.state.switch_count.send_modify(|count| {
-            *count += 1;
-            self.dataset.last_switch.store(*count, Relaxed);
-        });
+        let mut count = self.node.state.switch_count.lock();
+        *count += 1;
+        self.dataset.last_switch.store(*count, Relaxed);
+        drop(count);
+        self.node.state.switch_counted.notify_waiters();
     }
 
     /// Adds to the delta log. This comes before the switch, so a follower never finds the log behind.

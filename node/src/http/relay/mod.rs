@@ -158,12 +158,14 @@ fn state(node: &Node, access: Access<'_>, wanted: &BTreeSet<DatasetName>) -> Sta
 
 /// Waits briefly for a switch after the count `after`, and names the datasets that have had one.
 async fn wait_for_notices(node: &Node, access: Access<'_>, after: Option<u64>) -> Notices {
-    let mut switch_count = node.state.switch_count.subscribe();
-    let has_switched = async { switch_count.wait_for(|count| Some(*count) != after).await.is_ok() };
-    // Whatever ends the wait, the answer has the present count.
-    let _ = timeout(NOTICE_WAIT, has_switched).await;
+    // This future is created before the count is read, so that it misses no switch.
+    let next_switch = node.state.switch_counted.notified();
+    if Some(*node.state.switch_count.lock()) == after {
+        // Whatever ends the wait, the answer has the present count.
+        let _ = timeout(NOTICE_WAIT, next_switch).await;
+    }
 
-    let count = *switch_count.borrow();
+    let count = *node.state.switch_count.lock();
     let is_published = |dataset: &&Arc<Dataset>| {
         after.is_some_and(|after| dataset.last_switch.load(Relaxed) > after)
             && access.may_read(dataset.name.as_str())
