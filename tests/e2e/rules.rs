@@ -1,7 +1,7 @@
 //! The rules that are stored with a dataset, and who made each version.
 
 use serde_json::{Value, json};
-use snapsync_tests::harness::{CommandOutput, TestEnv};
+use snapsync_tests::harness::{CommandOutput, TestEnv, wait_until};
 
 use crate::support::{COLLECT_ONCE, LAB, ready_node, wait_for_current_report};
 
@@ -76,6 +76,34 @@ async fn rules_that_no_node_can_supply_are_not_silently_dropped() {
 
     env.run(&format!("{PUBLISH} --key id")).await.fails(2, "Redis has lost the rules");
     env.run(&format!("{PUBLISH} -c c.toml")).await.succeeds();
+}
+
+#[tokio::test]
+async fn a_node_that_has_forgotten_the_rules_is_not_used_for_a_restore() {
+    const VERSIONS: &str = "snapsync:{prices}:versions";
+
+    let env = TestEnv::start(LAB).await;
+    write_prices(&env, 0, 5);
+    collect_with_guard(&env, "").await.succeeds();
+    let _unreachable = ready_node(&env, "--name new --advertise http://127.0.0.1:0").await;
+
+    // The second node sees the manifest as a node of the first release does.
+    let (stored, version): (String, u64) =
+        env.redis.query(&format!("ZPOPMAX {VERSIONS}")).await.unwrap();
+    let mut manifest: Value = serde_json::from_str(&stored).unwrap();
+    manifest["controls"].as_object_mut().unwrap().remove("rules_version").unwrap();
+    manifest["settings"].as_object_mut().unwrap().remove("rules").unwrap();
+    let mut connection = env.redis.connect().await.unwrap();
+    let add = redis::Cmd::zadd(VERSIONS, manifest.to_string(), version);
+    add.exec_async(&mut connection).await.unwrap();
+    let _old = ready_node(&env, "--name old").await;
+    env.redis.execute("FLUSHALL").await;
+    wait_until("both nodes have reported", async || {
+        env.redis.query("HLEN snapsync:nodes").await == Ok(2)
+    })
+    .await;
+
+    env.run(&format!("{PUBLISH} --key id")).await.fails(2, "Redis has lost the rules");
 }
 
 #[tokio::test]

@@ -2,7 +2,7 @@
 
 use snapsync_common::{
     Error, History, LoadedVersion, NoCache, Result, VersionId,
-    format::{ChangeCounts, Manifest, Objection, Reason, ReceivedReport},
+    format::{ChangeCounts, Manifest, Objection, Reason, ReceivedReport, Report},
     load::peers::fetch_newest,
 };
 use tokio::time::{Instant, sleep};
@@ -136,10 +136,15 @@ impl Publisher {
             return Some(current.clone());
         }
 
-        let live = state.reports.iter().filter(|received| received.is_live());
-        let reports = live.map(|received| &received.report).collect();
-        let peers = &*self.context.peers;
         let dataset = &self.dataset;
+        // A copy from a node of the first release would have no rules.
+        let knows_rules = |report: &&Report| {
+            let served = report.datasets.get(dataset);
+            served.is_some_and(|served| served.controls.rules_version >= rules_version)
+        };
+        let live = state.reports.iter().filter(|received| received.is_live());
+        let reports = live.map(|received| &received.report).filter(knows_rules).collect();
+        let peers = &*self.context.peers;
         match fetch_newest(peers, reports, dataset, has_latest_records, &NoCache::shared()).await {
             Ok(copy) => copy,
             Err(error) => {

@@ -54,10 +54,13 @@ impl DatasetState {
         reports: Reports,
     ) -> Self {
         let served = NodeReports::new(&reports, dataset).all().filter_map(LatestKnown::from_report);
+        // A node of the first release forgets the newer controls of the version that it serves.
+        let served = served.max_by_key(|known| (known.id.version, known.controls.rules_version));
         let stored = history.manifests().last().map(LatestKnown::from_manifest);
         let in_memory = current.map(|current| LatestKnown::from_manifest(current.manifest()));
         // Among equal version numbers, `max_by_key` chooses the last.
-        let latest = served.chain(stored).chain(in_memory).max_by_key(|known| known.id.version);
+        let latest =
+            [served, stored, in_memory].into_iter().flatten().max_by_key(|known| known.id.version);
 
         let manifests =
             history.manifests().last().into_iter().chain(current.map(LoadedVersion::manifest));
