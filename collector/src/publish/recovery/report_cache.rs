@@ -51,6 +51,8 @@ struct RequestProgress {
     live_nodes: usize,
     answers: usize,
     waited: Duration,
+    /// Whether the nodes have been asked more than once.
+    was_repeated: bool,
 }
 
 impl RequestProgress {
@@ -62,7 +64,10 @@ impl RequestProgress {
             None if registry == Registry::MaybeLost || self.live_nodes == 0 => false,
             None => self.answers >= self.live_nodes && self.waited >= NODE_ANSWER_TIME,
         };
-        have_all_answered || self.waited >= REPORT_REQUEST_TIMEOUT
+        // On a slow link, the first poll can take the whole timeout. The store may have evicted the
+        // answers by then, so one request alone does not prove that a node is silent.
+        let has_timed_out = self.was_repeated && self.waited >= REPORT_REQUEST_TIMEOUT;
+        have_all_answered || has_timed_out
     }
 }
 
@@ -131,6 +136,7 @@ impl ReportCache {
         // another node has not answered yet.
         let mut by_node = BTreeMap::new();
         let mut subscribers = self.store.notify(&Notice::ReportRequest).await?;
+        let mut was_repeated = false;
         loop {
             let reports = self.read_reports().await?;
             let waited = requested_at.elapsed();
@@ -145,16 +151,19 @@ impl ReportCache {
                 by_node.values().filter(is_direct).filter(|node| node.is_live()).count();
             let answers =
                 reports.iter().filter(is_direct).filter(|node| node.age <= waited).count();
-            let progress = RequestProgress { subscribers, live_nodes, answers, waited };
+            let progress =
+                RequestProgress { subscribers, live_nodes, answers, waited, was_repeated };
             if progress.is_complete(registry) {
                 return self.delete_expired(by_node.into_values()).await;
             }
             // A notice can be lost, so it is repeated if answers are slow.
             if waited >= REPORT_REQUEST_TIMEOUT / 4 {
                 subscribers = self.store.notify(&Notice::ReportRequest).await?;
+                was_repeated = true;
             }
             // Each sleep doubles the total wait, up to the timeout.
-            sleep(waited.max(MIN_POLL_INTERVAL).min(REPORT_REQUEST_TIMEOUT - waited)).await;
+            let remaining = REPORT_REQUEST_TIMEOUT.saturating_sub(waited);
+            sleep(waited.min(remaining).max(MIN_POLL_INTERVAL)).await;
         }
     }
 
@@ -187,6 +196,7 @@ mod tests {
             live_nodes: nodes,
             answers: nodes,
             waited,
+            was_repeated: true,
         };
         assert!(progress(Some(0), 0, Duration::ZERO).is_complete(Registry::MaybeLost));
         assert!(!progress(Some(2), 1, NODE_ANSWER_TIME).is_complete(Registry::Intact));
@@ -195,5 +205,18 @@ mod tests {
         assert!(!progress(None, 1, NODE_ANSWER_TIME).is_complete(Registry::MaybeLost));
         assert!(!progress(None, 0, NODE_ANSWER_TIME).is_complete(Registry::Intact));
         assert!(progress(None, 0, REPORT_REQUEST_TIMEOUT).is_complete(Registry::MaybeLost));
+    }
+
+    #[test]
+    fn a_request_times_out_only_after_it_was_repeated() {
+        let unanswered = |was_repeated| RequestProgress {
+            subscribers: Some(2),
+            live_nodes: 0,
+            answers: 0,
+            waited: 2 * REPORT_REQUEST_TIMEOUT,
+            was_repeated,
+        };
+        assert!(!unanswered(false).is_complete(Registry::Intact));
+        assert!(unanswered(true).is_complete(Registry::Intact));
     }
 }
