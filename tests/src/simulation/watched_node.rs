@@ -130,6 +130,12 @@ impl WatchedNode {
             Some(commit) => commit,
             None => self.check_staged(current, rollouts, source_states)?,
         };
+        // An old dump can bring back the rollout of a version that has been promoted since. A node
+        // then takes that version as a staged one.
+        let report = self.node.report();
+        if report.datasets[DATASET].staged.as_ref().is_some_and(|staged| staged.id == current) {
+            self.last_staged = Some(current);
+        }
         match snapshot {
             Ok(snapshot) => {
                 let state = source_states.get(&current.digest);
