@@ -7,27 +7,35 @@ use parking_lot::Mutex;
 /// How many of the latest counts are remembered. It is more than a route has writes in flight.
 const MAX_REMEMBERED_COUNTS: usize = 256;
 
-/// The latest counts that the target has returned. It is empty if the target was never reached.
+/// What is known about one counter of a target.
 #[derive(Default)]
-pub(in crate::targets) struct WriteCount(Mutex<BTreeSet<u64>>);
+pub(in crate::targets) struct WriteCount(Mutex<Counts>);
+
+#[derive(Default)]
+struct Counts {
+    /// The least count that the target must have. It is `None` if the target was never reached.
+    expected: Option<u64>,
+    /// The latest counts that writes have returned. A count that was only read is not among them,
+    /// because a write in flight may be about to return it.
+    written: BTreeSet<u64>,
+}
 
 impl WriteCount {
     /// Returns the least count that the target must have. Call it before a request is sent.
     pub(in crate::targets) fn expected(&self) -> u64 {
-        self.0.lock().last().copied().unwrap_or(0)
+        self.0.lock().expected.unwrap_or(0)
     }
 
     pub(in crate::targets) fn is_known(&self) -> bool {
-        !self.0.lock().is_empty()
+        self.0.lock().expected.is_some()
     }
 
     /// Records a count that was read. Returns false if it shows a loss, which it does only once.
     pub(in crate::targets) fn record_read(&self, expected: u64, count: u64) -> bool {
         let mut counts = self.0.lock();
         let is_intact = count >= expected;
-        // A higher count is not remembered, because a write in flight may be about to return it.
-        if !is_intact || counts.is_empty() {
-            *counts = BTreeSet::from([count]);
+        if !is_intact || counts.expected.is_none() {
+            *counts = Counts { expected: Some(count), written: BTreeSet::new() };
         }
         is_intact
     }
@@ -37,13 +45,16 @@ impl WriteCount {
     /// Concurrent writes may end in any order, but no two of them can get the same count.
     pub(in crate::targets) fn record_write(&self, expected: u64, count: u64) -> bool {
         let mut counts = self.0.lock();
-        let is_intact = count > expected && counts.insert(count);
+        let is_intact = count > expected && counts.written.insert(count);
         if !is_intact {
-            *counts = BTreeSet::from([count]);
-        } else if counts.len() > MAX_REMEMBERED_COUNTS {
-            counts.pop_first();
+            *counts = Counts { expected: Some(count), written: BTreeSet::from([count]) };
+            return false;
         }
-        is_intact
+        counts.expected = counts.expected.max(Some(count));
+        if counts.written.len() > MAX_REMEMBERED_COUNTS {
+            counts.written.pop_first();
+        }
+        true
     }
 }
 
@@ -66,7 +77,7 @@ pub(in crate::targets) fn restore_counts<'a>(
     token: &str,
 ) {
     for (count, number) in counts.into_iter().zip(token.split(',')) {
-        *count.0.lock() = number.parse().into_iter().collect();
+        *count.0.lock() = Counts { expected: number.parse().ok(), written: BTreeSet::new() };
     }
 }
 
@@ -96,6 +107,14 @@ mod tests {
         assert!(count.record_read(7, 9));
         assert!(count.record_write(7, 9) && count.record_write(7, 8));
         assert!(!count.record_write(7, 8));
+    }
+
+    #[test]
+    fn a_first_read_that_overtakes_a_write_shows_no_loss() {
+        let count = WriteCount::default();
+        assert!(count.record_read(0, 1));
+        assert!(count.record_write(0, 1));
+        assert_eq!(count.expected(), 1);
     }
 
     #[test]
