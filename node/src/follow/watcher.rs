@@ -34,6 +34,7 @@ const MAX_RESUBSCRIBE_DELAY: Duration = Duration::from_secs(1);
 pub(super) async fn poll(node: &Node) {
     let mut followers = JoinSet::new();
     start_followers(node, &mut followers, &node.state.config.datasets);
+    let mut has_last_poll_failed = false;
     for round in 0.. {
         // If the store's clock cannot be read, ages go on from the last reading.
         let (_, catalog) = tokio::join!(
@@ -42,6 +43,12 @@ pub(super) async fn poll(node: &Node) {
             node.state.services.source.catalog(),
         );
         let catalog = catalog.ok();
+        // A relay that has restarted has lost this node's report, and publishers wait only briefly
+        // for it. The next subscription would send it too, but that may be another second away.
+        if has_last_poll_failed && catalog.is_some() {
+            node.state.report_now.notify_one();
+        }
+        has_last_poll_failed = catalog.is_none();
         // An upstream may have a catalog although it is cut off itself.
         let is_reachable = catalog.is_some() && node.upstream_problem().is_none();
         node.state.store_reachable.store(is_reachable, Relaxed);
