@@ -76,6 +76,7 @@ mod node;
 mod readiness;
 mod running;
 mod services;
+mod switch_counter;
 #[cfg(test)]
 mod testing;
 mod typed;

@@ -8,7 +8,6 @@ use std::{
 
 use arc_swap::ArcSwap;
 use futures_util::Stream;
-use parking_lot::Mutex;
 use snapsync_common::{
     DatasetName, Version,
     format::{
@@ -29,6 +28,7 @@ use crate::{
     memory::{Dataset, DatasetMap, PagePool},
     metrics::Metrics,
     readiness,
+    switch_counter::SwitchCounter,
     upstream::protocol::Hop,
 };
 
@@ -57,11 +57,7 @@ pub(crate) struct NodeState {
 
     /// The datasets that have a follower. Datasets are added, and never removed.
     pub(crate) datasets: ArcSwap<DatasetMap>,
-    /// Counts the switches of all datasets. Followers of this node wait for it to change.
-    pub(crate) switch_count: Mutex<u64>,
-    /// Notified after `switch_count` has grown. A `watch` channel would wake its waiters in a random
-    /// order, so a simulation could not be repeated.
-    pub(crate) switch_counted: Notify,
+    pub(crate) switches: SwitchCounter,
     /// Notified after `datasets` has grown.
     pub(crate) datasets_added: Notify,
     pub(crate) page_pool: Arc<PagePool>,
@@ -124,8 +120,7 @@ impl Node {
             #[cfg(feature = "http")]
             http: Default::default(),
             datasets: ArcSwap::default(),
-            switch_count: Mutex::new(0),
-            switch_counted: Notify::new(),
+            switches: SwitchCounter::default(),
             datasets_added: Notify::new(),
             page_pool: Arc::new(PagePool::new(config.max_memory)),
             cache_dir,

@@ -126,14 +126,16 @@ impl WatchedNode {
         if self.had_newer_peer(current.version) {
             return Err("started with an older version than its peer had");
         }
-        let commit = match commits.iter().find(|commit| commit.id() == current) {
+        let committed = commits.iter().find(|commit| commit.id() == current);
+        let commit = match committed {
             Some(commit) => commit,
             None => self.check_staged(current, rollouts, source_states)?,
         };
         // An old dump can bring back the rollout of a version that has been promoted since. A node
         // then takes that version as a staged one.
         let report = self.node.report();
-        if report.datasets[DATASET].staged.as_ref().is_some_and(|staged| staged.id == current) {
+        let reported_as_staged = report.datasets[DATASET].staged.as_ref().map(|staged| staged.id);
+        if committed.is_none() || reported_as_staged == Some(current) {
             self.last_staged = Some(current);
         }
         match snapshot {
@@ -149,7 +151,7 @@ impl WatchedNode {
 
     /// Checks that the node may serve `id`, which is not committed. It crashes if that is poisonous.
     fn check_staged<'a>(
-        &mut self,
+        &self,
         id: VersionId,
         rollouts: &'a [Rollout],
         source_states: &HashMap<Digest, SourceState>,
@@ -168,7 +170,6 @@ impl WatchedNode {
         if matches!(source_states.get(&id.digest), Some(SourceState::Poisonous(_))) {
             self.process.crash.cancel();
         }
-        self.last_staged = Some(id);
         Ok(&rollout.staged)
     }
 }

@@ -1,9 +1,6 @@
 //! Makes a loaded version the current one, and tells every part of the node that needs to know.
 
-use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use snapsync_common::{
     KeyHash, LoadedVersion, Result,
@@ -101,11 +98,7 @@ impl Follower {
 
     /// Tells the nodes that follow this one to read the dataset's manifests again.
     pub(super) fn wake_own_followers(&self) {
-        let mut count = self.node.state.switch_count.lock();
-        *count += 1;
-        self.dataset.last_switch.store(*count, Relaxed);
-        drop(count);
-        self.node.state.switch_counted.notify_waiters();
+        self.node.state.switches.increment(&self.dataset.last_switch);
     }
 
     /// Adds to the delta log. This comes before the switch, so a follower never finds the log behind.

@@ -158,14 +158,12 @@ fn state(node: &Node, access: Access<'_>, wanted: &BTreeSet<DatasetName>) -> Sta
 
 /// Waits briefly for a switch after the count `after`, and names the datasets that have had one.
 async fn wait_for_notices(node: &Node, access: Access<'_>, after: Option<u64>) -> Notices {
-    // This future is created before the count is read, so that it misses no switch.
-    let next_switch = node.state.switch_counted.notified();
-    if Some(*node.state.switch_count.lock()) == after {
+    if let Some(after) = after {
         // Whatever ends the wait, the answer has the present count.
-        let _ = timeout(NOTICE_WAIT, next_switch).await;
+        let _ = timeout(NOTICE_WAIT, node.state.switches.changed_from(after)).await;
     }
 
-    let count = *node.state.switch_count.lock();
+    let count = node.state.switches.count();
     let is_published = |dataset: &&Arc<Dataset>| {
         after.is_some_and(|after| dataset.last_switch.load(Relaxed) > after)
             && access.may_read(dataset.name.as_str())
