@@ -2,8 +2,8 @@
 //!
 //! A record passes through these modules:
 //!
-//! 1. `sources` reads the file, command, URL or query that the [`DatasetConfig`] names.
-//! 2. `formats` parses the text into records on all cores, following the dataset's [`RecordRules`].
+//! 1. `sources` reads the file, command, URL, bucket or query that the [`DatasetConfig`] names.
+//! 2. `formats` parses the data into records on all cores, following the dataset's [`RecordRules`].
 //!    The result is a [`Collection`], in which the records are checked and sorted by hash.
 //! 3. `publish` compares the collection with the head, and runs the guards. The [`Publisher`]
 //!    then writes the difference, commits it and notifies the nodes. Streams use this module too.
@@ -30,7 +30,7 @@ mod sources;
 pub mod sql;
 
 pub use config::DatasetConfig;
-pub use formats::{Delimiter, Encoding, Format, FormatOptions};
+pub use formats::{Delimiter, Encoding, Format, FormatOptions, file_stem};
 pub use program::Program;
 pub use publish::{
     Author, CollectError, Collection, GuardSection, IncrementalPublisher, KeepSection, LeaseGuard,
@@ -40,4 +40,4 @@ pub use publish::{
 pub use rules::{KeyFields, RecordRules};
 pub use schedule::{CollectorStatus, DatasetJob, Datasets, Schedule, run};
 pub use snapsync_common::format::CellType;
-pub use sources::{Input, Source, SourceReader, TableInput};
+pub use sources::{BucketOptions, Input, Source, SourceReader, TableInput, describe_key_choices};

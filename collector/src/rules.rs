@@ -37,6 +37,9 @@ impl RecordRules {
 pub struct KeyFields(pub(crate) Vec<String>);
 
 impl KeyFields {
+    /// No field at all, which gives every record an empty key. Such records cannot be published.
+    pub(crate) const NONE: Self = Self(Vec::new());
+
     /// Validates the names of the fields.
     pub fn new(fields: Vec<String>) -> Result<Self, &'static str> {
         if fields.is_empty() || fields.iter().any(String::is_empty) {

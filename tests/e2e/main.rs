@@ -2,7 +2,7 @@
 //!
 //! They form one binary, because that builds faster than many. Each file has one subject.
 //!
-//! - Collecting: `sources`, `sql_sources`, `collector`, `guards`, `rules`, `rollouts`, `tables`, `mirrors`.
+//! - Collecting: `sources`, `forms`, `sql_sources`, `collector`, `guards`, `rules`, `rollouts`, `tables`, `mirrors`.
 //! - Operating: `commands`, `versions`, `status`, `status_page`, `metrics`.
 //! - Serving: `following`, `http_api`, `indexes`, `queries`, `tokens`, `overload`, `library`, `model`.
 //! - Faults: `redis_data_loss`, `publisher_failures`, `network_faults`, `start_without_redis`.
@@ -19,6 +19,7 @@ mod clients;
 mod collector;
 mod commands;
 mod following;
+mod forms;
 mod guards;
 mod http_api;
 mod indexes;

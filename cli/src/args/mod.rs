@@ -1,21 +1,23 @@
 //! The command line. The doc comments in this folder are the text of `--help`.
 //!
-//! `stream` has the arguments of the commands for streams and migrations.
+//! - `source`: the flags that say how to read a file.
+//! - `stream`: the arguments of the commands for streams and migrations.
 
+mod source;
 mod stream;
 
 use std::{net::SocketAddr, num::NonZeroUsize, path::PathBuf, time::Duration};
 
 use bytesize::ByteSize;
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use snapsync_collector::{Delimiter, Encoding, Format, KeyFields};
 use snapsync_common::{
     DatasetName, Digest, FieldList, Version, config::duration, net::http::parse_url,
 };
 use url::Url;
 
-pub(crate) use self::stream::{
-    MigrateAction, MigrateArgs, ParkedAction, ParkedArgs, RefreshArgs, VerifyArgs,
+pub(crate) use self::{
+    source::SourceArgs,
+    stream::{MigrateAction, MigrateArgs, ParkedAction, ParkedArgs, RefreshArgs, VerifyArgs},
 };
 
 /// The longest `--why` and `--by`. Each version's manifest has a copy.
@@ -101,10 +103,11 @@ pub(crate) enum LogFormat {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Run a collector, the streams and a node in one process. Without `redis`, use an embedded
-    /// store
-    #[command(after_help = "Example:\n  snapsync up -c snapsync.toml")]
-    Up(NodeArgs),
+    /// Serve a file, or run a config's collector, streams and node in one process. Without `redis`,
+    /// use an embedded store
+    #[command(after_help = "Examples:\n  snapsync up prices.xlsx --key sku\n  \
+        snapsync up -c snapsync.toml")]
+    Up(Box<UpArgs>),
 
     /// Collect the config file's datasets on their schedules, and publish what changed
     #[command(after_help = "Example:\n  snapsync collector -c snapsync.toml --once")]
@@ -263,6 +266,23 @@ pub(crate) struct DiffArgs {
 }
 
 #[derive(Args)]
+pub(crate) struct UpArgs {
+    /// A file, a pattern, a URL or an s3:// address to serve in place of a config. The dataset gets
+    /// the file's name, or the one that --dataset gives
+    pub(crate) file: Option<PathBuf>,
+
+    /// How often to read FILE again [default: 1s, or 5s for a URL; less often if reading is slow]
+    #[arg(long, value_name = "TIME", value_parser = duration::parse, requires = "file")]
+    pub(crate) every: Option<Duration>,
+
+    #[command(flatten)]
+    pub(crate) node: NodeArgs,
+
+    #[command(flatten)]
+    pub(crate) source: SourceArgs,
+}
+
+#[derive(Args)]
 pub(crate) struct NodeArgs {
     /// Where to serve HTTP [default: 127.0.0.1:8080]
     #[arg(long, value_name = "IP:PORT")]
@@ -327,42 +347,11 @@ pub(crate) struct PublishArgs {
     /// The dataset's name. With -c, its settings in that file apply
     pub(crate) dataset: DatasetName,
 
-    /// A CSV, JSON or JSON Lines file, or - for standard input
-    pub(crate) file: PathBuf,
-
-    /// The field that identifies a record; the values of several are joined with ":" [default: the
-    /// dataset's key]
-    #[arg(long, value_name = "FIELD[,FIELD]")]
-    pub(crate) key: Option<KeyFields>,
-
-    /// The file's format [default: from its extension]
-    #[arg(long, value_name = "csv|json|jsonl", value_hint = clap::ValueHint::Other)]
-    pub(crate) format: Option<Format>,
-
-    /// The file's encoding, such as gbk [default: from its byte-order mark, or UTF-8]
-    #[arg(long, value_name = "NAME")]
-    pub(crate) encoding: Option<Encoding>,
-
-    /// The character between CSV cells [default: the comma, semicolon, tab or vertical bar that the
-    /// header uses]
-    #[arg(long, value_name = "CHARACTER")]
-    pub(crate) delimiter: Option<Delimiter>,
-
-    /// Double quotes enclose CSV cells, even where the lines of a cell look like rows
-    #[arg(long, conflicts_with = "no_quote")]
-    pub(crate) quote: bool,
-
-    /// Double quotes are ordinary text, as they are in many TSV files
-    #[arg(long)]
-    pub(crate) no_quote: bool,
-
-    /// Drop this many lines from the top of a CSV file
-    #[arg(long, value_name = "N")]
-    pub(crate) skip: Option<u32>,
-
-    /// Where the array of records is in a JSON document, such as /data
-    #[arg(long, value_name = "POINTER")]
-    pub(crate) at: Option<String>,
+    /// A CSV, JSON, JSON Lines, spreadsheet or Parquet file, which may be compressed. It can also be
+    /// several files, a pattern such as 'parts/*.csv', a URL, an s3:// address, or - for standard
+    /// input
+    #[arg(required = true)]
+    pub(crate) file: Vec<PathBuf>,
 
     /// Let nodes find records by this field, or by these together; repeat for more indexes
     /// [default: the newest version's indexes]
@@ -383,4 +372,7 @@ pub(crate) struct PublishArgs {
 
     #[command(flatten)]
     pub(crate) wait: WaitArgs,
+
+    #[command(flatten)]
+    pub(crate) source: SourceArgs,
 }

@@ -4,9 +4,11 @@
 //! `pause`, `resume` and `delete`. The other files are shared:
 //!
 //! - `app`: the config, the output and the shutdown signal, which every command gets.
+//! - `file_input`: the messages about a file that `publish` and `up` share.
 //! - `outcome`: reports how a publish ended.
 //! - `problem_status`: the part of `status` that is about refused configs and unpublished datasets.
 //! - `stream_status`: the part of `status` that is about streams.
+//! - `up_file`: the part of `up` that serves a file without a config.
 //! - `versions`: loads a dataset's versions, for the commands that only read.
 //! - `wait`, `wait_for_rollout`: the `--wait` flag.
 
@@ -15,6 +17,7 @@ mod check;
 mod collector;
 mod diff;
 mod export;
+mod file_input;
 mod history;
 mod migrate;
 mod node;
@@ -28,6 +31,7 @@ mod status;
 mod stream;
 mod stream_status;
 mod up;
+mod up_file;
 mod verify;
 mod versions;
 mod wait;
@@ -60,7 +64,7 @@ pub(crate) async fn run(
         Author { by: given(&cli.by).or_else(|| Some(user_at_host())), why: given(&cli.why) };
     let app = App { config: load_config(&cli)?, author, output, shutdown };
     match cli.command {
-        Command::Up(args) => up::run(&app, args).await,
+        Command::Up(args) => up::run(app, *args).await,
         Command::Collector { once } => collector::run(&app, once).await,
         Command::Node(args) => node::run(&app, args).await,
         Command::Publish(args) => publish::run(&app, args).await,

@@ -1,14 +1,18 @@
 //! `publish`: publishes a file as the next version of a dataset.
 
-use std::{path::Path, time::Duration};
+use std::time::Duration;
 
 use snapsync_collector::{
-    DatasetConfig, DatasetJob, Format, FormatOptions, Input, KeyFields, Outcome, PublishContext,
+    DatasetConfig, DatasetJob, FormatOptions, Input, KeyFields, Outcome, PublishContext,
     PublishError, PublishPolicy, PublishSummary, Publisher, RecordRules, Source, read_stored_rules,
 };
 use snapsync_common::{format::Indexes, store::Store};
 
-use super::{App, outcome, wait, wait_for_rollout};
+use super::{
+    App,
+    file_input::{ask_for_key, replace_keys_with_flags},
+    outcome, wait, wait_for_rollout,
+};
 use crate::{args::PublishArgs, exit::Failure, output::bytes_progress};
 
 /// How long to wait for the dataset's lease, which a collector or a crashed publisher may hold.
@@ -30,8 +34,7 @@ pub(super) async fn run(app: &App<'_>, args: PublishArgs) -> Result<(), Failure>
     let mut result = command.run_once().await;
     // The first attempt may have restored rules that Redis had lost. A pipe cannot be read again.
     if result == Err(PublishError::RulesChanged)
-        && args.file != Path::new("-")
-        && args.file.is_file()
+        && !command.source_with(FormatOptions::default())?.is_pipe()
     {
         result = command.run_once().await;
     }
@@ -86,20 +89,22 @@ impl Publish<'_> {
             return Err(PublishError::has_tables(&self.args.dataset));
         };
         // The configured options do not apply to a file in another format, such as an export.
-        let mut options = self.format_options();
+        let mut source = self.source_with(FormatOptions::default())?;
+        let format = source.format_options().format;
         let configured_options = input.source.format_options();
-        if options.format.is_none() || options.format == configured_options.format {
-            options = options.or(configured_options);
+        if format.is_none() || format == configured_options.format {
+            source = self.source_with(configured_options)?;
         }
         let mut rules = input.rules.clone();
-        rules.key = self.args.key.clone().unwrap_or(rules.key);
-        let source = Source::file(self.args.file.clone(), options);
+        rules.key = self.args.source.key.clone().unwrap_or(rules.key);
         Ok(DatasetConfig::from_input(source, rules, configured.policy.clone()))
     }
 
     /// Returns a config with the key and the types that are stored with the dataset.
     async fn config_from_store(&self) -> Result<DatasetConfig, PublishError> {
-        let PublishArgs { dataset, file, key, force, .. } = self.args;
+        let PublishArgs { dataset, force, .. } = self.args;
+        let key = &self.args.source.key;
+        let source = self.source_with(FormatOptions::default())?;
         let mut stored = read_stored_rules(self.store, dataset).await?;
         if key.is_none() && stored == Default::default() {
             // Redis may have lost the dataset, and a node may still have it with its rules.
@@ -112,11 +117,10 @@ impl Publish<'_> {
             return Err(PublishError::has_tables(dataset));
         }
         let Some(key) = key.clone().or(KeyFields::new(stored.key).ok()) else {
-            return Err(PublishError::Refused(format!(
-                "pass --key FIELD, or -c FILE with a [datasets.{dataset}] section"
-            )));
+            let request =
+                format!("pass --key FIELD, or -c FILE with a [datasets.{dataset}] section");
+            return Err(PublishError::Refused(ask_for_key(&request, source).await));
         };
-        let source = Source::file(file.clone(), self.format_options());
         Ok(DatasetConfig::from_input(
             source,
             RecordRules::new(key, stored.types),
@@ -124,30 +128,11 @@ impl Publish<'_> {
         ))
     }
 
-    fn format_options(&self) -> FormatOptions {
-        let args = self.args;
-        FormatOptions {
-            format: args.format.or(Format::from_extension(&args.file)),
-            encoding: args.encoding,
-            delimiter: args.delimiter,
-            quote: (args.quote || args.no_quote).then_some(args.quote),
-            skip: args.skip,
-            at: args.at.clone(),
-        }
+    /// Returns the source that the arguments name, with `defaults` for the flags that are not given.
+    fn source_with(&self, defaults: FormatOptions) -> Result<Source, PublishError> {
+        let flags = &self.args.source;
+        let options = flags.format_options().or(defaults);
+        Source::from_arguments(&self.args.file, options, flags.bucket_options())
+            .map_err(PublishError::Refused)
     }
-}
-
-/// Rewrites the config keys in the collector's message as the flags of this command.
-fn replace_keys_with_flags(mut failure: Failure) -> Failure {
-    for key in ["format", "encoding", "delimiter", "skip", "at"] {
-        failure.message = failure.message.replace(&format!("`{key}`"), &format!("`--{key}`"));
-    }
-    for (setting, flag) in [
-        ("`quote = false`", "`--no-quote`"),
-        ("`quote = true`", "`--quote`"),
-        ("`skip = ", "`--skip "),
-    ] {
-        failure.message = failure.message.replace(setting, flag);
-    }
-    failure
 }

@@ -16,11 +16,13 @@ use tokio::{sync::watch, time::sleep};
 
 use super::{
     App,
+    file_input::replace_keys_with_flags,
     node::{NodeServer, node_config},
     stream::run_streams,
+    up_file,
 };
 use crate::{
-    args::NodeArgs,
+    args::{NodeArgs, UpArgs},
     config::Config,
     exit::Failure,
     service::{ConfigStatus, serve_probes, watch_config},
@@ -31,8 +33,27 @@ const ESCAPED_IN_KEYS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').r
 /// How often to check whether the node has its first record.
 const FIRST_RECORD_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-pub(super) async fn run(app: &App<'_>, args: NodeArgs) -> Result<(), Failure> {
-    app.require_datasets_or_streams()?;
+pub(super) async fn run(mut app: App<'_>, mut args: UpArgs) -> Result<(), Failure> {
+    match (args.file.take(), &app.config.file) {
+        (Some(_), Some(_)) => {
+            return Err(Failure::input("pass a file to serve or -c FILE, not both"));
+        }
+        (Some(file), None) => {
+            let dataset = app.interruptible(up_file::dataset_for(file, &args)).await;
+            let (name, config) = dataset.map_err(replace_keys_with_flags)?;
+            app.config.datasets.insert(name, config);
+        }
+        (None, Some(_)) => app.require_datasets_or_streams()?,
+        (None, None) => {
+            return Err(Failure::input(
+                "nothing to collect: pass a file to serve, or -c FILE with a [datasets.NAME] section",
+            ));
+        }
+    }
+    serve(&app, args.node).await
+}
+
+async fn serve(app: &App<'_>, args: NodeArgs) -> Result<(), Failure> {
     let store =
         if app.config.redis.is_some() { app.redis() } else { Arc::new(EmbeddedStore::default()) };
     let config = node_config(app, args);

@@ -1,56 +1,107 @@
-//! Recognises input that is not text, so that its refusal can say what it is.
+//! Recognises input that is not text, so that it can be unpacked, or its refusal can say what it is.
 
 use std::{
     collections::BTreeSet,
     io::{self, Read},
 };
 
+use super::error::ParseError;
+use crate::{Limits, publish::collection::dataset_too_large};
+
 /// How many bytes at the start of an input are examined.
 const SAMPLE_SIZE: u64 = 4096;
 /// Text may use a few control characters as separators, as the exports of Hive do.
 const MAX_CONTROL_KINDS_IN_TEXT: usize = 3;
 
-/// The first bytes of well-known kinds of file, and what to say about each.
-const SIGNATURES: [(&[u8], &str); 11] = [
-    (b"PK\x03\x04", ZIP_MESSAGE),
-    (b"PK\x05\x06", ZIP_MESSAGE),
-    (b"\xD0\xCF\x11\xE0", "this is a spreadsheet or another Office file: save the sheet as CSV"),
-    (b"\x1F\x8B\x08", "this is compressed with gzip: unpack it first, for example with `gunzip`"),
-    (b"\x28\xB5\x2F\xFD", "this is binary, compressed with zstd: unpack it with `unzstd`"),
+/// The first bytes of well-known files that cannot be read, and what to say about each.
+const UNREADABLE_SIGNATURES: [(&[u8], &str); 4] = [
     (b"\xFD7zXZ\0", "this is binary, compressed with xz: unpack it with `unxz`"),
-    (b"PAR1\x15", PARQUET_MESSAGE),
-    (b"PAR1\0", PARQUET_MESSAGE),
     (b"SQLite format 3\0", "this is a binary SQLite database: read it with an `sql` source"),
     (b"%PDF-", BINARY_MESSAGE),
     (b"\xFF\xFE\0\0", "this is UTF-32 text, which cannot be read: save it as UTF-8"),
 ];
-const ZIP_MESSAGE: &str =
-    "this is a spreadsheet or a zip archive: save the sheet as CSV, or unzip the archive";
-const PARQUET_MESSAGE: &str =
-    "this is a Parquet file: convert it to CSV or JSON Lines, for example with DuckDB";
+/// Where a tar archive has its signature.
+const TAR_SIGNATURE_OFFSET: usize = 257;
 const BINARY_MESSAGE: &str = "this is binary data, not text: export it as CSV, JSON or JSON Lines";
 
+/// A binary form that can be read, as the first bytes of an input show it.
+#[derive(Clone, Copy)]
+pub(super) enum Signature {
+    Gzip,
+    Zstd,
+    /// An archive, or an xlsx or ods file.
+    Zip,
+    /// An xls file, or another file of Microsoft Office before 2007.
+    OldOffice,
+    Parquet,
+}
+
+impl Signature {
+    pub(super) fn of(bytes: &[u8]) -> Option<Self> {
+        match bytes {
+            [0x1F, 0x8B, 0x08, ..] => Some(Self::Gzip),
+            // The second pattern is a frame to skip, with which `pzstd` starts its files.
+            [0x28, 0xB5, 0x2F, 0xFD, ..] | [0x50..=0x5F, 0x2A, 0x4D, 0x18, ..] => Some(Self::Zstd),
+            [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => Some(Self::Zip),
+            [0xD0, 0xCF, 0x11, 0xE0, ..] => Some(Self::OldOffice),
+            [b'P', b'A', b'R', b'1', 0x15 | 0, ..] => Some(Self::Parquet),
+            _ => None,
+        }
+    }
+}
+
+/// Reads an input into memory, for a format whose table of contents is at its end.
+pub(super) fn read_whole(input: impl Read, limits: Limits) -> Result<Vec<u8>, ParseError> {
+    let mut bytes = Vec::new();
+    let mut limited_input = input.take(limits.dataset.0.saturating_add(1));
+    limited_input.read_to_end(&mut bytes).map_err(ParseError::Unreadable)?;
+    if bytes.len() as u64 > limits.dataset.0 {
+        return Err(ParseError::WholeInput(dataset_too_large(limits)));
+    }
+    Ok(bytes)
+}
+
 /// The first bytes of an input.
-pub(crate) struct Sample(pub(super) Vec<u8>);
+pub(super) struct Sample(pub(super) Vec<u8>);
 
 impl Sample {
     /// Takes the first bytes from `input`.
-    pub(crate) fn read(input: impl Read) -> io::Result<Self> {
+    pub(super) fn read(input: impl Read) -> io::Result<Self> {
         let mut bytes = Vec::new();
         input.take(SAMPLE_SIZE).read_to_end(&mut bytes)?;
         Ok(Self(bytes))
     }
 
-    /// Says what the input is and how to make text of it, if it has a well-known signature.
+    pub(super) fn signature(&self) -> Option<Signature> {
+        Signature::of(&self.0)
+    }
+
+    /// Says what an input that should be text is instead, if it has a well-known signature.
     pub(super) fn describe_known_kind(&self) -> Option<&'static str> {
-        let known = SIGNATURES.iter().find(|(signature, _)| self.0.starts_with(signature));
-        known.map(|(_, message)| *message)
+        match self.signature() {
+            Some(Signature::Zip | Signature::OldOffice) => {
+                Some("this is a spreadsheet, not text: set `format` to xlsx")
+            }
+            Some(Signature::Parquet) => Some("this is Parquet, not text: set `format` to parquet"),
+            _ if self.is_tar_archive() => {
+                Some("this is a binary tar archive: unpack it with `tar`")
+            }
+            _ => {
+                let mut known = UNREADABLE_SIGNATURES.iter();
+                known.find(|(start, _)| self.0.starts_with(start)).map(|(_, message)| *message)
+            }
+        }
+    }
+
+    fn is_tar_archive(&self) -> bool {
+        let rest = self.0.get(TAR_SIGNATURE_OFFSET..).unwrap_or_default();
+        rest.starts_with(b"ustar\0") || rest.starts_with(b"ustar  \0")
     }
 
     /// Does the same for any input that seems to be binary.
     ///
     /// Text can contain control characters too, so use this only to explain another failure.
-    pub(crate) fn describe_if_binary(&self) -> Option<&'static str> {
+    pub(super) fn describe_if_binary(&self) -> Option<&'static str> {
         if let Some(message) = self.describe_known_kind() {
             return Some(message);
         }
@@ -60,7 +111,7 @@ impl Sample {
         if is_utf16 || !has_binary_controls(bytes) {
             return None;
         }
-        Some(if bytes.starts_with(b"PAR1") { PARQUET_MESSAGE } else { BINARY_MESSAGE })
+        Some(BINARY_MESSAGE)
     }
 }
 

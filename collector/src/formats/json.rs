@@ -2,10 +2,11 @@
 
 use std::{collections::BTreeMap, io::Read};
 
-use memchr::{memchr2_iter, memrchr};
+use memchr::{memchr2_iter, memrchr2};
 use serde_json::value::RawValue;
 
 use super::{
+    FormatOptions,
     blocks::{BLOCK_SIZE, Block, BlockReader, LineCounter, LineFramer},
     object::{ObjectReader, invalid_json},
     parser::{InputParser, NOT_UTF8_MESSAGE},
@@ -17,8 +18,7 @@ use crate::{
     quoting::{Quoted, quoted_list},
 };
 
-/// How many times larger than its record the text of an object may be, because of its white space.
-const MAX_WHITE_SPACE_FACTOR: u64 = 4;
+const KEYED_ADVICE: &str = "if each name in the object is the key of a record, set `keyed = true`";
 
 /// Parses a whole input in the JSON Lines format.
 pub(super) fn read_lines(
@@ -56,17 +56,17 @@ struct LocatedObject<'a> {
     line: u32,
 }
 
-/// Parses a whole JSON document. `pointer` is the JSON Pointer to its array of records.
+/// Parses a whole JSON document. The `at` setting may point to its array of records.
 ///
 /// The document is first read into memory, because only parsing it shows where its records are.
 pub(super) fn read_document(
     parser: &InputParser<'_>,
     input: impl Read,
-    pointer: Option<&str>,
+    options: &FormatOptions,
 ) -> Result<Vec<RecordBatch>, ParseError> {
-    let bytes = read_whole_document(input, parser.rules.limits)?;
+    let bytes = read_whole_document(input, options, parser.rules.limits)?;
     let text = check_json_text(parser, &bytes, 1)?;
-    let objects = find_records(parser, text, pointer)?;
+    let objects = find_records(parser, text, options.at.as_deref())?;
 
     // Each object is a slice of `text`, so its address gives its offset.
     let offset_of = |object: &RawValue| object.get().as_ptr().addr() - text.as_ptr().addr();
@@ -80,21 +80,25 @@ pub(super) fn read_document(
         }
         Ok(located)
     });
-    parser.parse_in_parallel(blocks, |block| parse_objects(parser, &block))
+    let is_one_object = objects.len() == 1 && text.trim_ascii() == objects[0].get();
+    parser
+        .parse_in_parallel(blocks, |block| parse_objects(parser, &block))
+        .map_err(|error| error.with_advice(is_one_object.then_some(KEYED_ADVICE)))
 }
 
 /// Reads a JSON document into memory.
 ///
-/// Every record ends with a closing brace. A very long text without one is therefore refused at
-/// once, so that an endless record cannot use all the memory that `limits.dataset` allows.
+/// Every record ends with a closing brace, or with a comma in a keyed object. A very long text
+/// without such an end is refused at once, so that an endless record cannot use all the memory that
+/// `limits.dataset` allows.
 pub(super) fn read_whole_document(
     mut input: impl Read,
+    options: &FormatOptions,
     limits: Limits,
 ) -> Result<Vec<u8>, ParseError> {
-    // A low `limits.record` must not restrict the parts of the document that are not records.
-    let max_unclosed = MAX_WHITE_SPACE_FACTOR * limits.record.max(Limits::default().record).0;
+    let other_record_end = if options.is_keyed() { b',' } else { b'}' };
     let mut bytes = Vec::new();
-    let mut last_brace = 0;
+    let mut last_record_end = 0;
     loop {
         let start = bytes.len();
         let mut block = input.by_ref().take(BLOCK_SIZE as u64);
@@ -105,10 +109,10 @@ pub(super) fn read_whole_document(
         if received < BLOCK_SIZE {
             return Ok(bytes);
         }
-        if let Some(offset) = memrchr(b'}', &bytes[start..]) {
-            last_brace = start + offset;
+        if let Some(offset) = memrchr2(b'}', other_record_end, &bytes[start..]) {
+            last_record_end = start + offset;
         }
-        if (bytes.len() - last_brace) as u64 > max_unclosed {
+        if (bytes.len() - last_record_end) as u64 > limits.max_record_text() {
             return Err(ParseError::WholeInput(record_too_large(limits)));
         }
     }
@@ -133,7 +137,7 @@ fn size_with_keys(json_size: usize) -> usize {
 }
 
 /// Does the same as [`InputParser::check_text`], and also detects UTF-16.
-fn check_json_text<'a>(
+pub(super) fn check_json_text<'a>(
     parser: &InputParser<'_>,
     bytes: &'a [u8],
     first_line: u32,
@@ -163,7 +167,9 @@ fn find_records<'a>(
         let array = resolve_pointer(document, pointer)?;
         // `null` counts as an empty array.
         let items: Option<Vec<&RawValue>> = serde_json::from_str(array.get()).map_err(|_| {
-            ParseError::WholeInput(format!("`at` = {} is not an array", Quoted(pointer)))
+            let cause = format!("`at` = {} is not an array", Quoted(pointer));
+            let is_object = array.get().starts_with('{');
+            ParseError::WholeInput(cause).with_advice(is_object.then_some(KEYED_ADVICE))
         })?;
         return Ok(items.unwrap_or_default());
     }
@@ -173,25 +179,36 @@ fn find_records<'a>(
     let sequence = serde_json::Deserializer::from_str(text).into_iter();
     let values: Vec<&RawValue> = sequence.collect::<Result<_, _>>().map_err(syntax_error)?;
     if let [only_value] = values[..] {
-        reject_envelope(only_value, &parser.rules.key.names()[0])?;
+        let Some(fields) = object_fields(only_value) else { return Ok(values) };
+        if let Some(features) = geojson_features(&fields) {
+            return Ok(features);
+        }
+        reject_envelope(&fields, parser.rules.key.names())?;
         if parser.is_reply && pointer.is_none() {
-            reject_object(only_value)?;
+            return Err(object_reply_error(&fields));
         }
     }
     Ok(values)
 }
 
-/// Fails if `document` is an object that contains an array of objects.
+/// Returns the features, if the object with these `fields` is a feature collection of GeoJSON.
+fn geojson_features<'a>(fields: &Fields<'a>) -> Option<Vec<&'a RawValue>> {
+    if fields.get("type")?.get() != "\"FeatureCollection\"" {
+        return None;
+    }
+    serde_json::from_str(fields.get("features")?.get()).ok()
+}
+
+/// Fails if the document with these `fields` contains an array of objects.
 ///
 /// Such an object is more likely an envelope around the records than a record itself.
-fn reject_envelope(document: &RawValue, key_field: &str) -> Result<(), ParseError> {
-    let Some(fields) = object_fields(document) else { return Ok(()) };
+fn reject_envelope(fields: &Fields<'_>, key_fields: &[String]) -> Result<(), ParseError> {
     let Some((name, _)) = fields.iter().find(|(_, value)| is_array_of_objects(value)) else {
         return Ok(());
     };
     let pointer = format!("/{}", name.replace('~', "~0").replace('/', "~1"));
-    let alternative =
-        if fields.contains_key(key_field) { ", or wrap this one record in [ ]" } else { "" };
+    let has_key = key_fields.first().is_some_and(|field| fields.contains_key(field));
+    let alternative = if has_key { ", or wrap this one record in [ ]" } else { "" };
     Err(ParseError::WholeInput(format!(
         "the document is one object where an array of records was expected: \
          set `at`, perhaps to {}{alternative}",
@@ -199,22 +216,25 @@ fn reject_envelope(document: &RawValue, key_field: &str) -> Result<(), ParseErro
     )))
 }
 
-/// Fails if the `reply` of a service is an object, which is how most services report an error.
-fn reject_object(reply: &RawValue) -> Result<(), ParseError> {
-    let Some(fields) = object_fields(reply) else { return Ok(()) };
-    Err(ParseError::WholeInput(format!(
+/// Refuses a reply that is one object, which is how most services report an error.
+fn object_reply_error(fields: &Fields<'_>) -> ParseError {
+    let cause = format!(
         "the reply is one object where an array of records was expected; its fields are [{}]. \
          If it is the only record, set `format = \"jsonl\"`, or `at = \"\"` if it has several lines",
         quoted_list(fields.keys())
-    )))
+    );
+    ParseError::WholeInput(cause).with_advice(Some(KEYED_ADVICE))
 }
 
 fn is_array_of_objects(value: &RawValue) -> bool {
     value.get().strip_prefix('[').is_some_and(|items| items.trim_ascii_start().starts_with('{'))
 }
 
+/// The fields of an object, by name.
+type Fields<'a> = BTreeMap<String, &'a RawValue>;
+
 /// Returns the fields of `value`, or `None` if it is not an object.
-pub(crate) fn object_fields(value: &RawValue) -> Option<BTreeMap<String, &RawValue>> {
+pub(crate) fn object_fields(value: &RawValue) -> Option<Fields<'_>> {
     serde_json::from_str(value.get()).ok()
 }
 

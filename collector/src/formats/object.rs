@@ -7,6 +7,7 @@ use std::{borrow::Cow, collections::BTreeMap, fmt};
 
 use serde::de::{Deserializer as _, IgnoredAny, MapAccess, Visitor};
 use serde_json::value::RawValue;
+use snapsync_common::{Field, json};
 
 use super::flat;
 use crate::{
@@ -16,6 +17,21 @@ use crate::{
     quoting::{Quoted, quoted_list},
 };
 
+/// How many fields of a record are searched for a key field that the record itself lacks.
+const MAX_PARENTS_FOR_HINT: usize = 20;
+
+/// Adds one object that a format has written, and that is from `line` of its input, to `batch`.
+pub(super) fn push_object(
+    key: &KeyFields,
+    object: &[u8],
+    line: u32,
+    batch: &mut RecordBatch,
+) -> Result<(), ParseError> {
+    let text = str::from_utf8(object).expect("formats write their JSON in UTF-8");
+    let key_type_advice = "; `types` in a config file can make it a string";
+    ObjectReader { key_type_advice, ..ObjectReader::new(key) }.push(text, line, batch)
+}
+
 /// Turns JSON objects into records. It reuses its buffers from one object to the next.
 pub(super) struct ObjectReader<'a> {
     key_fields: &'a [String],
@@ -24,6 +40,8 @@ pub(super) struct ObjectReader<'a> {
     key: String,
     /// The current object without its white space.
     compacted: Vec<u8>,
+    /// What to append to the message about a key field of the wrong type.
+    key_type_advice: &'static str,
 }
 
 impl<'a> ObjectReader<'a> {
@@ -34,6 +52,7 @@ impl<'a> ObjectReader<'a> {
             key_values: vec![None; key_fields.len()],
             key: String::new(),
             compacted: Vec::new(),
+            key_type_advice: "",
         }
     }
 
@@ -97,14 +116,16 @@ impl<'a> ObjectReader<'a> {
     fn build_key(&mut self, object: &str) -> Result<(), String> {
         self.key.clear();
         for (index, (field, json)) in self.key_fields.iter().zip(&self.key_values).enumerate() {
-            let Some(json) = *json else {
-                return Err(missing_key_field(field, object));
+            let json = match json {
+                Some(json) => json,
+                None => nested_key_value(object, field)?,
             };
             let Some(part) = key_part(json) else {
                 return Err(format!(
-                    "the key field {} must be a string or an integer, but is {}",
+                    "the key field {} must be a string or an integer, but is {}{}",
                     Quoted(field),
-                    Quoted(json)
+                    Quoted(json),
+                    if json == "null" { "" } else { self.key_type_advice }
                 ));
             };
             if part.trim().is_empty() {
@@ -116,6 +137,29 @@ impl<'a> ObjectReader<'a> {
             self.key.push_str(&part);
         }
         Ok(())
+    }
+}
+
+/// Returns the JSON at a path with dots, for a record that has no field with that whole name.
+fn nested_key_value<'a>(object: &'a str, path: &str) -> Result<&'a str, String> {
+    let mut values = Vec::new();
+    find_nested(object.as_bytes(), path, &mut values);
+    match values[..] {
+        [value] => str::from_utf8(value).map_err(|error| error.to_string()),
+        [] => Err(missing_key_field(path, object)),
+        _ => Err(format!("the key field {} appears twice", Quoted(path))),
+    }
+}
+
+fn find_nested<'a>(object: &'a [u8], path: &str, values: &mut Vec<&'a [u8]>) {
+    for member in json::members(object) {
+        match Field::path_within(path, &member.name()) {
+            Some(None) => values.push(member.value),
+            Some(Some(rest)) if member.value.starts_with(b"{") => {
+                find_nested(member.value, rest, values);
+            }
+            _ => {}
+        }
     }
 }
 
@@ -167,7 +211,7 @@ fn unquote(json: &str) -> Option<Cow<'_, str>> {
 }
 
 /// Returns the text that a JSON value adds to a key, if the value is a string or an integer.
-fn key_part(json: &str) -> Option<Cow<'_, str>> {
+pub(crate) fn key_part(json: &str) -> Option<Cow<'_, str>> {
     let is_integer = json.bytes().all(|byte| byte.is_ascii_digit() || byte == b'-');
     if is_integer { Some(json.into()) } else { unquote(json) }
 }
@@ -217,5 +261,17 @@ fn not_an_object(text: &str) -> String {
 fn missing_key_field(field: &str, object: &str) -> String {
     let fields: BTreeMap<String, IgnoredAny> = serde_json::from_str(object).unwrap_or_default();
     let names = quoted_list(fields.keys());
-    format!("the record has no key field {}; its fields are [{names}]", Quoted(field))
+    let message =
+        format!("the record has no key field {}; its fields are [{names}]", Quoted(field));
+    let has_it_inside = |parent: &&String| {
+        let mut values = Vec::new();
+        find_nested(object.as_bytes(), &format!("{parent}.{field}"), &mut values);
+        !values.is_empty()
+    };
+    match fields.keys().take(MAX_PARENTS_FOR_HINT).find(has_it_inside) {
+        Some(parent) => {
+            format!("{message}; the key may be {}", Quoted(&format!("{parent}.{field}")))
+        }
+        None => message,
+    }
 }

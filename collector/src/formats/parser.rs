@@ -21,7 +21,7 @@ pub(super) const NOT_UTF8_MESSAGE: &str =
     "the text is not UTF-8: set `encoding`, for example to gbk, windows-1252 or utf-16le";
 
 /// Checks the text of one input, and runs a format's parsing function on all cores.
-pub(super) struct InputParser<'a> {
+pub(crate) struct InputParser<'a> {
     pub(super) input_name: Arc<str>,
     pub(super) rules: &'a RecordRules,
     /// The encoding that the text was converted from, if the settings name one.
@@ -94,7 +94,11 @@ impl InputParser<'_> {
     }
 
     /// Adds a batch's slots and size to those of the collection, and enforces `limits.dataset`.
-    fn register(&self, index: usize, mut batch: RecordBatch) -> Result<RecordBatch, ParseError> {
+    pub(super) fn register(
+        &self,
+        index: usize,
+        mut batch: RecordBatch,
+    ) -> Result<RecordBatch, ParseError> {
         let limits = self.rules.limits;
         let mut slots = self.slots.lock();
         batch.move_slots_to(self.earlier_batches + index, &mut slots);

@@ -116,11 +116,10 @@ fn the_encoding_comes_from_the_byte_order_mark_or_the_setting_and_is_never_guess
 fn binary_input_is_named_and_gets_no_advice_about_settings() {
     let mut random = fastrand::Rng::with_seed(1);
     let noise: Vec<u8> = (0..10_000).map(|_| random.u8(..)).collect();
-    let inputs: [(&[u8], &str); 7] = [
-        (b"PK\x03\x04\x14\0\ncode\n1\n", "spreadsheet or a zip archive"),
-        (b"\xD0\xCF\x11\xE0\xA1\xB1\x1A\xE1", "spreadsheet"),
-        (b"\x1F\x8B\x08\0\0\0", "gzip"),
-        (b"PAR1\x15\x04\x15", "Parquet"),
+    let tar = [&[b'a'; 257][..], b"ustar\0", b"\ncode\n1\n"].concat();
+    let inputs: [(&[u8], &str); 5] = [
+        (b"\xFD7zXZ\0\ncode\n1\n", "xz"),
+        (&tar, "tar archive"),
         (b"\x89PNG\r\n\x1A\n\0\0\0\rIHDR\0\0\0\x01", "binary"),
         (&[0; 100], "binary"),
         (&noise, "binary"),
@@ -237,6 +236,44 @@ fn broken_json_is_refused_with_its_line_number() {
     ] {
         assert_refused(read(format, text), expected);
     }
+}
+
+#[test]
+fn a_key_may_be_nested_but_a_name_with_that_dot_wins() {
+    let read = |key: &str, text: &str| {
+        read_with(&rules(key), Format::Json, &FormatOptions::default(), text.as_bytes())
+    };
+    for (record, key) in [
+        (r#"{"a":{"b":{"c":"x"}}}"#, "x"),
+        (r#"{"a":{"b.c":7}}"#, "7"),
+        (r#"{"a":{"b":{"c":"x"}},"a.b.c":"y"}"#, "y"),
+    ] {
+        let geojson = format!(r#"{{"type": "FeatureCollection", "features": [{record}]}}"#);
+        assert_eq!(read("a.b.c", &geojson), Ok(format!("{key}={record}")));
+    }
+    assert_refused(read("a.b", r#"[{"a":[{"b":1}]}]"#), "no key field \"a.b\"");
+    assert_refused(read("a.b", r#"[{"a":{"b":1,"b":2}}]"#), "appears twice");
+    assert_refused(read("b", r#"[{"a":{"b":1}}]"#), "the key may be \"a.b\"");
+}
+
+#[test]
+fn the_names_of_a_keyed_object_become_the_key_field() {
+    let options = FormatOptions { keyed: Some(true), ..FormatOptions::default() };
+    let read_keyed =
+        |text: &str| read_with(&rules("code"), Format::Json, &options, text.as_bytes());
+    let text = r#"{ "1": { "code": 1 }, "a\u0022": { "n": 1.10 }, "b": { }, "c": [1], "d": null }"#;
+    let expected = [
+        r#"1={"code":1}"#,
+        r#"a"={"code":"a\"","n":1.10}"#,
+        r#"b={"code":"b"}"#,
+        r#"c={"code":"c","value":[1]}"#,
+        r#"d={"code":"d","value":null}"#,
+    ];
+    assert_eq!(read_keyed(text), Ok(expected.join("\n")));
+    assert_refused(read(Format::Json, text), "set `keyed = true`");
+    assert_refused(read_keyed("{\"a\":1,\n\"a\":2}"), "line 2: the key \"a\" is already used");
+    assert_refused(read_keyed(r#"{"a":{"code":"b"}}"#), "another value in its field \"code\"");
+    assert_refused(read_keyed("[]"), "needs an object");
 }
 
 #[test]

@@ -134,6 +134,12 @@ impl RecordBatch {
         all_slots.extend(slots.into_iter().map(|slot| RecordSlot { buffer_index, ..slot }));
     }
 
+    /// Frees the room that the batch has not used.
+    pub(crate) fn shrunk(mut self) -> Self {
+        self.buffer.shrink_to_fit();
+        self
+    }
+
     /// Returns the number of records.
     pub(crate) fn records(&self) -> usize {
         self.records
@@ -180,8 +186,10 @@ impl Collection {
             a.hash.cmp(&b.hash).then_with(by_key)
         });
 
-        let duplicates =
-            slots.array_windows().filter(|[a, b]| a.hash == b.hash && key(a) == key(b));
+        // Keys are empty only while a source is read to suggest a key.
+        let duplicates = slots
+            .array_windows()
+            .filter(|[a, b]| a.hash == b.hash && key(a) == key(b) && !key(a).is_empty());
         let earliest_duplicate = duplicates.min_by_key(|[_, second]| second.input_order());
         if let Some([first, second]) = earliest_duplicate {
             let first_input = &input_names[first.buffer_index as usize];
@@ -231,8 +239,7 @@ impl Collection {
                     let key = key_in_table(&name, &String::from_utf8_lossy(record.key));
                     batch.push(&key, record.value, slot.line)?;
                 }
-                batch.buffer.shrink_to_fit();
-                Ok(batch)
+                Ok(batch.shrunk())
             };
             let copied = table.slots.par_chunks(MIN_RECORDS_PER_TASK).map(copy);
             batches

@@ -8,6 +8,8 @@ use snapsync_common::Record;
 const MAX_KEY_LIMIT: u64 = Record::MAX_KEY_BYTES as u64;
 /// The highest value that `limits.record` may have.
 const MAX_RECORD_LIMIT: u64 = 64 << 20;
+/// How many times larger than a record its text in a document may be.
+const MAX_MARKUP_FACTOR: u64 = 4;
 
 /// The sizes above which input is refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -28,6 +30,12 @@ impl Limits {
     /// The maximum depth of nested JSON. Common parsers accept this depth, so clients can read
     /// every record.
     pub(crate) const MAX_NESTING: usize = 128;
+
+    /// Returns how long the text of one record may be in a document, with white space and markup.
+    pub(crate) fn max_record_text(self) -> u64 {
+        // A low `limits.record` must not restrict the parts of the document that are not records.
+        MAX_MARKUP_FACTOR * self.record.max(Self::default().record).0
+    }
 }
 
 impl Default for Limits {

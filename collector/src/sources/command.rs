@@ -17,7 +17,7 @@ impl CommandSource {
     ) -> Result<Self, String> {
         let program = Program::new(command_line).ok_or("`command` names no program")?;
         let default_format = if options.at.is_some() { Format::Json } else { Format::Jsonl };
-        options.format = options.format.or(Some(default_format));
+        options.format = options.format.or(options.implied_format()).or(Some(default_format));
         Ok(Self { program, options })
     }
 
@@ -36,10 +36,9 @@ impl CommandSource {
         let mut stdout = context.monitor().wrap(stdout);
         let input_name = format!("the output of {}", self.name());
         let options = self.options.clone();
-        let format = options.format.unwrap_or(Format::Jsonl);
         let parse = move || {
-            let parsed = builder.add_input(&input_name, &mut stdout, format, &options);
-            let collected = parsed.and_then(|_| builder.finish());
+            let parsed = builder.add_file(&input_name, "", &mut stdout, &options);
+            let collected = parsed.and_then(|()| builder.finish());
             (collected, stdout.has_ended)
         };
         let (collected, output_has_ended) = context.run_blocking(parse).await;

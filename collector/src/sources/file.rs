@@ -12,15 +12,17 @@ use indicatif::ProgressBar;
 use super::{
     CollectResult,
     context::{ReadContext, ReadMonitor},
+    pattern,
 };
 use crate::{
-    CollectError, Format, FormatOptions,
-    formats::{CollectionBuilder, Sample},
+    CollectError, FormatOptions,
+    formats::{CollectionBuilder, UNKNOWN_FORMAT_MESSAGE},
 };
 
-/// The files that together contain a dataset. The path `-` means standard input.
+/// The files that together contain a dataset.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct FileSource {
+    /// Paths, or patterns for several. The path `-` means standard input.
     pub(super) paths: Vec<PathBuf>,
     pub(super) options: FormatOptions,
 }
@@ -36,22 +38,28 @@ impl FileSource {
 
     fn read_all(
         &self,
-        mut builder: CollectionBuilder,
+        builder: CollectionBuilder,
         monitor: &ReadMonitor,
         progress: &ProgressBar,
     ) -> CollectResult {
-        let states_before: Vec<_> = self.paths.iter().map(|path| FileState::read(path)).collect();
+        let paths = self.list_files()?;
+        let states_before: Vec<_> = paths.iter().map(|path| FileState::read(path)).collect();
         let sizes = states_before.iter().map(|state| state.map(|state| state.size));
         if let Some(total_size) = sizes.sum::<Option<u64>>() {
             progress.set_length(total_size);
         }
 
-        let parsed =
-            self.paths.iter().try_for_each(|path| self.read_file(path, &mut builder, monitor));
+        let mut builder = builder.for_files(paths.len());
+        let parsed = paths.iter().try_for_each(|path| self.read_file(path, &mut builder, monitor));
 
         // A change is reported before a parse error, because a half-written file also fails to
         // parse, and that error would mislead.
-        for (path, state_before) in self.paths.iter().zip(states_before) {
+        if self.list_files().ok().as_ref() != Some(&paths) {
+            let name = input_name(&self.paths[0]);
+            let message = format!("{name}: the set of files changed while they were read");
+            return Err(CollectError::Source(message));
+        }
+        for (path, state_before) in paths.iter().zip(states_before) {
             if FileState::read(path) != state_before {
                 let message = format!("{}: the file changed while it was read", input_name(path));
                 return Err(CollectError::Source(message));
@@ -59,6 +67,20 @@ impl FileSource {
         }
         parsed?;
         builder.finish()
+    }
+
+    /// Returns the paths of all files. Fails if a pattern matches none.
+    fn list_files(&self) -> Result<Vec<PathBuf>, CollectError> {
+        let mut paths = Vec::new();
+        for path in &self.paths {
+            let input_error = |cause| CollectError::Input(format!("{}: {cause}", path.display()));
+            let matches = pattern::expand(path).map_err(|error| input_error(error.to_string()))?;
+            if matches.is_empty() {
+                return Err(input_error("no file matches this pattern".into()));
+            }
+            paths.extend(matches);
+        }
+        Ok(paths)
     }
 
     fn read_file(
@@ -70,26 +92,19 @@ impl FileSource {
         let name = input_name(path);
         let input_error = |cause: &str| CollectError::Input(format!("{name}: {cause}"));
         let input: Box<dyn io::Read + Send> = if is_stdin(path) {
+            // Looking at the first bytes from a terminal would wait for the user.
+            if io::stdin().is_terminal() && self.options.format_of("").is_none() {
+                return Err(input_error(UNKNOWN_FORMAT_MESSAGE));
+            }
             Box::new(io::stdin())
         } else if path.is_dir() {
-            return Err(input_error("this is a folder, not a file"));
+            return Err(input_error(
+                "this is a folder, not a file; a pattern such as FOLDER/*.csv reads its files",
+            ));
         } else {
             Box::new(File::open(path).map_err(|error| input_error(&error.to_string()))?)
         };
-        let Some(format) = self.options.format.or_else(|| Format::from_extension(path)) else {
-            // Reading a sample from a terminal would wait for the user.
-            let is_terminal = is_stdin(path) && io::stdin().is_terminal();
-            let sample = if is_terminal { None } else { Sample::read(input).ok() };
-            let description = sample.and_then(|sample| sample.describe_if_binary());
-            let advice = "the name does not tell the format: set `format` to csv, json or jsonl";
-            return Err(input_error(description.unwrap_or(advice)));
-        };
-        let record_count = builder.add_input(&name, monitor.wrap(input), format, &self.options)?;
-        // The guards see only the total, so they would not notice one empty file among many.
-        if record_count == 0 && self.paths.len() > 1 {
-            return Err(input_error("there are no records in it"));
-        }
-        Ok(())
+        builder.add_file(&name, &path.to_string_lossy(), &mut monitor.wrap(input), &self.options)
     }
 }
 
@@ -117,6 +132,11 @@ impl FileState {
 /// Returns the name that messages use for `path`.
 pub(super) fn input_name(path: &Path) -> String {
     if is_stdin(path) { "standard input".into() } else { path.display().to_string() }
+}
+
+/// Returns whether `path` is standard input, or exists and is neither a regular file nor a folder.
+pub(super) fn is_pipe(path: &Path) -> bool {
+    is_stdin(path) || (path.exists() && !path.is_file() && !path.is_dir())
 }
 
 fn is_stdin(path: &Path) -> bool {

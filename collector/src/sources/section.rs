@@ -9,7 +9,8 @@ use snapsync_common::{
 };
 
 use super::{
-    CommandSource, DEFAULT_TIMEOUT, FileSource, HttpSource, Source, SourceKind, SqlSource,
+    BucketOptions, CommandSource, DEFAULT_TIMEOUT, FileSource, HttpSource, S3Source, Source,
+    SourceKind, SqlSource,
     http::{CursorPaging, NumberPaging, Paging},
     sql::Database,
 };
@@ -25,6 +26,7 @@ pub(super) struct SourceSection {
     file: Option<Vec<PathBuf>>,
     command: Option<Vec<String>>,
     http: Option<String>,
+    s3: Option<String>,
     sql: Option<String>,
     #[serde(deserialize_with = "duration::read")]
     timeout: Option<Duration>,
@@ -34,6 +36,13 @@ pub(super) struct SourceSection {
     quote: Option<bool>,
     skip: Option<u32>,
     at: Option<String>,
+    columns: Option<Vec<String>>,
+    comment: Option<String>,
+    keyed: Option<bool>,
+    sheet: Option<String>,
+    member: Option<String>,
+    endpoint: Option<String>,
+    region: Option<String>,
     headers: Option<BTreeMap<String, String>>,
     next: Option<String>,
     cursor: Option<CursorPaging>,
@@ -85,12 +94,19 @@ impl SourceSection {
             };
             return Ok(SourceKind::Http(Box::new(source)));
         }
+        if let Some(address) = self.s3.take() {
+            let bucket =
+                BucketOptions { endpoint: self.endpoint.take(), region: self.region.take() };
+            let source =
+                S3Source::new(&address, bucket, self.ca.take(), self.take_format_options())?;
+            return Ok(SourceKind::S3(Box::new(source)));
+        }
         if let Some(url) = self.sql.take() {
             let query = self.query.take().ok_or("`sql` needs a `query`")?;
             let database = Database::parse(&url, self.ca.take())?;
             return Ok(SourceKind::Sql(SqlSource { database, query }));
         }
-        Err("a source needs one of `file`, `sql`, `http` and `command`".into())
+        Err("a source needs one of `file`, `sql`, `http`, `s3` and `command`".into())
     }
 
     /// Takes out one paging key. If there are several, the others remain and cause an error.
@@ -114,6 +130,11 @@ impl SourceSection {
             quote: self.quote.take(),
             skip: self.skip.take(),
             at: self.at.take(),
+            columns: self.columns.take(),
+            comment: self.comment.take(),
+            keyed: self.keyed.take(),
+            sheet: self.sheet.take(),
+            member: self.member.take(),
         }
     }
 
@@ -122,6 +143,7 @@ impl SourceSection {
         let keys = [
             ("command", self.command.is_some()),
             ("http", self.http.is_some()),
+            ("s3", self.s3.is_some()),
             ("sql", self.sql.is_some()),
             ("format", self.format.is_some()),
             ("encoding", self.encoding.is_some()),
@@ -129,6 +151,13 @@ impl SourceSection {
             ("quote", self.quote.is_some()),
             ("skip", self.skip.is_some()),
             ("at", self.at.is_some()),
+            ("columns", self.columns.is_some()),
+            ("comment", self.comment.is_some()),
+            ("keyed", self.keyed.is_some()),
+            ("sheet", self.sheet.is_some()),
+            ("member", self.member.is_some()),
+            ("endpoint", self.endpoint.is_some()),
+            ("region", self.region.is_some()),
             ("headers", self.headers.is_some()),
             ("next", self.next.is_some()),
             ("cursor", self.cursor.is_some()),

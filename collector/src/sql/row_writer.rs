@@ -1,8 +1,9 @@
-//! Writes a database row as a JSON object.
+//! Writes a row of a database or of a Parquet file as a JSON object.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
+use num_bigint::{BigInt, Sign};
 use serde::Serialize;
 
 pub use crate::formats::write_cell;
@@ -37,7 +38,7 @@ impl RowWriter {
         let mut seen = BTreeSet::new();
         for name in &names {
             if !seen.insert(name) {
-                return Err(format!("two columns are called {}: rename one with AS", Quoted(name)));
+                return Err(format!("two columns are called {}: rename one", Quoted(name)));
             }
         }
         if names.is_empty() {
@@ -114,4 +115,15 @@ pub fn write_text(bytes: &[u8], out: &mut Vec<u8>) -> Result<(), String> {
 /// Appends bytes as a JSON string in Base64.
 pub fn write_binary(bytes: &[u8], out: &mut Vec<u8>) {
     write_json(&STANDARD.encode(bytes), out);
+}
+
+/// Formats a number in big-endian two's complement, with `scale` digits after the point.
+pub fn format_decimal(bytes: &[u8], scale: usize) -> String {
+    let number = BigInt::from_signed_bytes_be(bytes);
+    let sign = if number.sign() == Sign::Minus { "-" } else { "" };
+    // Leading zeros make sure that there is a digit before the point.
+    let digits = format!("{:0>width$}", number.magnitude().to_string(), width = scale + 1);
+    let (whole, fraction) = digits.split_at(digits.len() - scale);
+    let point = if scale > 0 { "." } else { "" };
+    format!("{sign}{whole}{point}{fraction}")
 }

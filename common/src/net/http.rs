@@ -27,7 +27,7 @@ pub fn init_tls() -> Arc<CryptoProvider> {
 /// The caller adds its own timeouts and proxy rules.
 pub fn client_builder(ca: Option<&Path>) -> Result<ClientBuilder, String> {
     init_tls();
-    let builder = Client::builder().redirect(Policy::none());
+    let builder = Client::builder().redirect(Policy::none()).http1_only();
     let Some(path) = ca else { return Ok(builder) };
     let certificates = Certificate::from_pem_bundle(&read_pem(path)?).map_err(describe_error)?;
     if certificates.is_empty() {

@@ -5,7 +5,7 @@
 //! - `lifecycle`: the parts `catalog` and `shapes`.
 //! - `growth`: the parts `memory` and `scale`.
 //! - `clients`, with `feed` and `typed`: the part `clients`.
-//! - `guards`, `indexes`, `reads`, `fleet`, `relays`, `sql`, `streams`, `tenants` and `verify`: the part of the same name.
+//! - `forms`, `guards`, `indexes`, `reads`, `fleet`, `relays`, `sql`, `streams`, `tenants` and `verify`: the part of the same name.
 //!
 //! The other files support them:
 //!
@@ -22,6 +22,7 @@ mod clients;
 mod collector;
 mod feed;
 mod fleet;
+mod forms;
 mod growth;
 mod guards;
 mod indexes;
@@ -87,6 +88,8 @@ enum Part {
     Catalog,
     /// Memory over time
     Memory,
+    /// Publishing from gzip and from Parquet
+    Forms,
     /// What guards and a schema cost
     Guards,
     /// What indexes cost, and ordered queries
@@ -154,6 +157,7 @@ pub async fn run(program: &Path, options: &Options) {
         match part {
             Part::Catalog => lifecycle::compare(&bench, "", &Shape::Catalog(bench.records)).await,
             Part::Memory => growth::measure_memory(&bench).await,
+            Part::Forms => forms::measure(&bench).await,
             Part::Guards => guards::measure(&bench).await,
             Part::Indexes => indexes::measure(&bench).await,
             Part::Reads => reads::measure(&bench).await,

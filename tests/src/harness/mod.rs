@@ -3,7 +3,7 @@
 //! - `env`: a Redis and a folder in which a test runs `snapsync`.
 //! - `process`, `node`: a running program, and an HTTP client for a running node.
 //! - `client`: a running client library, in any of its languages.
-//! - `redis`, `database`, `pgbouncer`, `rabbitmq`, `opensearch`: the servers that snapsync talks to.
+//! - `redis`, `database`, `pgbouncer`, `rabbitmq`, `opensearch`, `s3`: the servers that snapsync talks to.
 //! - `proxy`, `interceptor`: inject faults into a TCP connection, or into calls to a store.
 //! - `certificates`: TLS certificates for the servers.
 //! - `ports`: ports that no other test uses.
@@ -22,6 +22,7 @@ mod process;
 mod proxy;
 mod rabbitmq;
 mod redis;
+mod s3;
 mod wait;
 
 use std::{fs::Permissions, os::unix::fs::PermissionsExt};
@@ -42,6 +43,7 @@ pub use self::{
     proxy::{Proxy, ProxyFault},
     rabbitmq::RabbitMq,
     redis::Redis,
+    s3::S3Server,
     wait::{wait_for, wait_until},
 };
 

@@ -3,6 +3,8 @@
 //! The `csv` crate accepts any quoting. Without this check, one stray quote would silently turn
 //! the rows after it into one cell.
 
+use memchr::memchr2;
+
 use super::dialect::Dialect;
 use crate::formats::blocks::{Framer, FramingError, LineFramer};
 
@@ -14,8 +16,11 @@ const UNCLOSED_QUOTE: &str = "a quote is never closed, and would swallow the row
     close it, or set `quote = false` if quotes are ordinary text";
 
 /// Finds the line ends that are outside quoted cells.
-pub(super) struct CsvFramer {
+#[derive(Clone, Copy)]
+pub(super) struct CsvFramer<'a> {
     pub(super) dialect: Dialect,
+    /// What a comment line starts with. Quotes in such a line mean nothing.
+    pub(super) comment: Option<&'a str>,
 }
 
 /// Where in a cell the framer is.
@@ -30,17 +35,52 @@ enum CellState {
     AfterQuote,
     /// In the spaces after a closing quote.
     TrailingSpace,
+    Comment,
 }
 
-impl Framer for CsvFramer {
-    const TOO_LARGE_HINT: &str = ", or a quote in it is never closed";
+impl Framer for CsvFramer<'_> {
+    const TOO_LARGE_HINT: &'static str = ", or a quote in it is never closed";
 
     fn last_record_end(&self, bytes: &[u8], is_last: bool) -> Result<usize, FramingError> {
-        use CellState::*;
         if !self.dialect.has_quoting() {
             return LineFramer.last_record_end(bytes, is_last);
         }
-        let mut state = CellStart;
+        self.scan(bytes, is_last, |_| {})
+    }
+}
+
+impl CsvFramer<'_> {
+    /// Turns the comments in a block of whole rows into blank lines, which keeps the line numbers.
+    pub(super) fn blank_out_comments(&self, block: &mut [u8]) {
+        if self.comment.is_none() {
+            return;
+        }
+        let mut starts = Vec::new();
+        // The same scan has already accepted this block, so it cannot fail.
+        let _ = self.scan(block, true, |start| starts.push(start));
+        for start in starts {
+            let length = memchr2(b'\r', b'\n', &block[start..]).unwrap_or(block.len() - start);
+            block[start..start + length].fill(b' ');
+        }
+    }
+
+    /// Returns the end of the last whole row, and tells `on_comment` where each comment starts.
+    fn scan(
+        &self,
+        bytes: &[u8],
+        is_last: bool,
+        mut on_comment: impl FnMut(usize),
+    ) -> Result<usize, FramingError> {
+        use CellState::*;
+        let mut start_row = |start: usize| match self.comment {
+            Some(mark) if bytes[start..].starts_with(mark.as_bytes()) => {
+                on_comment(start);
+                Comment
+            }
+            _ => CellStart,
+        };
+        let has_quoting = self.dialect.has_quoting();
+        let mut state = start_row(0);
         let mut opening_quote = 0;
         let mut last_row_end = 0;
         for (offset, &byte) in bytes.iter().enumerate() {
@@ -49,15 +89,16 @@ impl Framer for CsvFramer {
                 (Quoted, _) | (AfterQuote, b'"') => Quoted,
                 (_, b'\r' | b'\n') => {
                     last_row_end = offset + 1;
-                    CellStart
+                    start_row(last_row_end)
                 }
+                (Comment, _) => Comment,
                 _ if byte == self.dialect.delimiter => CellStart,
-                (CellStart, b'"') => {
+                (CellStart, b'"') if has_quoting => {
                     opening_quote = offset;
                     Quoted
                 }
                 (CellStart | LeadingSpace, b' ') => LeadingSpace,
-                (LeadingSpace, b'"') => {
+                (LeadingSpace, b'"') if has_quoting => {
                     return Err(FramingError { offset, cause: SPACE_BEFORE_QUOTE });
                 }
                 (AfterQuote | TrailingSpace, b' ') => TrailingSpace,

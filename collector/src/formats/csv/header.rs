@@ -2,10 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use csv::StringRecord;
-
 use super::{
     dialect::{Dialect, SWALLOWED_ROWS_MESSAGE},
+    headerless::header_from_names,
     search::{HeaderCandidate, HeaderSearch},
     start::FirstBlock,
 };
@@ -15,39 +14,43 @@ use crate::{
     quoting::{Quoted, quoted_list},
 };
 
-/// The layout of a CSV file, as its header line shows it.
-pub(super) struct Header {
+/// The layout of a CSV file, as its header line or the `columns` setting shows it.
+pub(crate) struct Header {
     pub(super) dialect: Dialect,
     /// The columns in order. `None` is a column without a name, whose cells must be empty.
-    pub(super) columns: Vec<Option<Column>>,
-    pub(super) key_columns: Vec<Column>,
+    pub(crate) columns: Vec<Option<Column>>,
+    pub(crate) key_columns: Vec<Column>,
     /// Whether a space follows every delimiter, as in `code, name`. If so, cells are trimmed.
     pub(super) is_padded: bool,
     /// The offset at which the header ends and the rows start.
-    pub(super) end: usize,
+    pub(crate) end: usize,
     /// The column names as the file spells them.
     original_names: Vec<String>,
 }
 
 /// A column that has a name.
-pub(super) struct Column {
+pub(crate) struct Column {
     /// The index of its cell in a row.
-    pub(super) index: usize,
-    pub(super) name: String,
+    pub(crate) index: usize,
+    pub(crate) name: String,
     /// The text that comes before its value in a JSON object: `"name":`.
-    pub(super) json_prefix: String,
+    pub(crate) json_prefix: String,
     pub(super) cell_type: CellType,
 }
 
 impl Header {
     /// Finds the header in the first block of a file.
-    pub(super) fn find(
+    pub(crate) fn find(
         parser: &InputParser<'_>,
         first_block: &FirstBlock,
         options: &FormatOptions,
     ) -> Result<Self, ParseError> {
-        let found =
-            HeaderSearch::new(first_block, parser.rules.key.names(), options).find(parser)?;
+        let search = HeaderSearch::new(first_block, parser.rules.key.names(), options);
+        if let Some(names) = &options.columns {
+            let given = header_from_names(names, first_block, &search)?;
+            return Self::new(parser.rules, &given).map_err(ParseError::WholeInput);
+        }
+        let found = search.find(parser)?;
         let header_error = |cause| ParseError::AtLine(first_block.line_at(found.start), cause);
         let header = Self::new(parser.rules, &found).map_err(header_error)?;
         let text = &first_block.bytes[found.start..found.end];
@@ -58,10 +61,10 @@ impl Header {
     }
 
     fn new(rules: &RecordRules, found: &HeaderCandidate) -> Result<Self, String> {
-        let index_of = |name: &str| {
+        let index_of = |setting: &str, name: &str| {
             found.column_index(name).ok_or_else(|| {
                 let columns = quoted_list(&found.names);
-                format!("`types` names {}, but the columns are [{columns}]", Quoted(name))
+                format!("{setting} names {}, but the columns are [{columns}]", Quoted(name))
             })
         };
 
@@ -70,13 +73,13 @@ impl Header {
         let mut names = found.names.clone();
         let mut cell_types = vec![CellType::String; names.len()];
         for (name, cell_type) in &rules.types {
-            let index = index_of(name)?;
+            let index = index_of("`types`", name)?;
             names[index].clone_from(name);
             cell_types[index] = *cell_type;
         }
         let mut key_indexes = Vec::new();
         for name in rules.key.names() {
-            let index = index_of(name)?;
+            let index = index_of("the key", name)?;
             names[index].clone_from(name);
             key_indexes.push(index);
         }
@@ -109,7 +112,11 @@ impl Header {
     }
 
     /// Returns whether `row` repeats the header, which happens when files are concatenated.
-    pub(super) fn is_repeated_by(&self, row: &StringRecord) -> bool {
-        self.columns.len() > 1 && row.iter().map(str::trim).eq(&self.original_names)
+    pub(crate) fn is_repeated_by<'a>(&self, row: impl Iterator<Item = &'a str>) -> bool {
+        let mut cells = row.map(str::trim);
+        let mut names = self.original_names[..self.columns.len()].iter();
+        self.columns.len() > 1
+            && names.all(|name| cells.next().is_some_and(|cell| cell.eq_ignore_ascii_case(name)))
+            && cells.all(str::is_empty)
     }
 }

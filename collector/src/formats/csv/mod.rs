@@ -4,15 +4,17 @@
 //!
 //! - `start`: reads the first lines.
 //! - `search`: finds the header line and the delimiter among them.
+//! - `headerless`: finds the delimiter if the settings name the columns.
 //! - `header`: the columns.
 //! - `dialect`: splits rows into cells, and notices a quote that swallows rows.
-//! - `framer`: finds where rows end, and checks the quoting.
+//! - `framer`: finds where rows end, checks the quoting, and removes comments.
 //! - `cell`: converts one cell to JSON.
 
 pub(super) mod cell;
 mod dialect;
 mod framer;
 mod header;
+mod headerless;
 mod search;
 mod start;
 #[cfg(test)]
@@ -26,9 +28,9 @@ use self::{
     cell::{write_cell, write_key_part},
     dialect::SWALLOWED_ROWS_MESSAGE,
     framer::CsvFramer,
-    header::Header,
-    start::FirstBlock,
+    search::looks_like_comment,
 };
+pub(super) use self::{header::Header, search::MAX_SEARCHED_LINES, start::FirstBlock};
 use super::{
     FormatOptions,
     blocks::{Block, BlockReader, LineCounter},
@@ -51,15 +53,19 @@ pub(super) fn read(
     let header = Header::find(parser, &first_block, options)?;
 
     let rows = first_block.bytes[header.end..].chain(input);
-    let framer = CsvFramer { dialect: header.dialect };
+    let framer = CsvFramer { dialect: header.dialect, comment: options.comment.as_deref() };
     let blocks = BlockReader::new(rows, framer, limits, first_block.line_at(header.end));
-    parser.parse_in_parallel(blocks, |block| parse_block(parser, &header, &block))
+    parser.parse_in_parallel(blocks, |mut block| {
+        framer.blank_out_comments(&mut block.bytes);
+        parse_block(parser, &header, &block, options)
+    })
 }
 
 fn parse_block(
     parser: &InputParser<'_>,
     header: &Header,
     block: &Block,
+    options: &FormatOptions,
 ) -> Result<RecordBatch, ParseError> {
     parser.check_text(&block.bytes, block.first_line)?;
     // A record is larger than its row, because it repeats the column names.
@@ -77,13 +83,15 @@ fn parse_block(
             row.trim();
         }
         let is_blank = row.iter().all(|cell| cell.trim().is_empty());
-        if is_blank || header.is_repeated_by(&row) {
+        if is_blank || header.is_repeated_by(row.iter()) {
             continue;
         }
         let start = row_start(&row, &block.bytes);
         let line = lines.advance_to(start);
-        let row_error = |cause| ParseError::AtLine(line, cause);
         let text = &block.bytes[start..rows.position().byte() as usize];
+        let row_error = |cause| {
+            ParseError::AtLine(line, cause).with_advice(advice_for_row(text, line, options))
+        };
         if header.dialect.swallows_rows(text, header.columns.len()) {
             return Err(row_error(SWALLOWED_ROWS_MESSAGE.into()));
         }
@@ -92,6 +100,15 @@ fn parse_block(
         batch.push(&key, &object, line).map_err(row_error)?;
     }
     Ok(batch)
+}
+
+/// Returns the setting that would help if a refused row is no row at all.
+fn advice_for_row(text: &[u8], line: u32, options: &FormatOptions) -> Option<&'static str> {
+    if options.comment.is_none() && looks_like_comment(text) {
+        return Some("if this line is a comment, set `comment` to what it starts with");
+    }
+    let is_first_line = line == options.skip.unwrap_or(0).saturating_add(1);
+    is_first_line.then_some("check `columns`, or set `skip` if this line is a title")
 }
 
 /// Returns the offset in `bytes` of the first cell of `row`.

@@ -10,7 +10,7 @@ use memchr::memchr2_iter;
 
 use super::{dialect::Dialect, start::FirstBlock};
 use crate::{
-    FormatOptions,
+    Format, FormatOptions,
     formats::{
         error::ParseError,
         parser::{InputParser, NOT_UTF8_MESSAGE},
@@ -21,7 +21,7 @@ use crate::{
 /// The delimiters that are tried when the settings name none, in order of preference.
 const DEFAULT_DELIMITERS: [u8; 4] = *b",;\t|";
 /// How many non-empty lines are searched for the header.
-const MAX_SEARCHED_LINES: usize = 50;
+pub(crate) const MAX_SEARCHED_LINES: usize = 50;
 /// How many lines at the top are considered for the error that says that no header was found.
 const MAX_LINES_FOR_HINT: usize = 5;
 /// What a comment line starts with.
@@ -48,7 +48,7 @@ impl HeaderCandidate {
             start,
             end: start + reader.position().byte() as usize,
             names: row.iter().map(|cell| String::from_utf8_lossy(cell).trim().into()).collect(),
-            is_padded: row.len() > 1 && row.iter().skip(1).all(|cell| cell.starts_with(b" ")),
+            is_padded: is_padded(&row),
         }
     }
 
@@ -58,7 +58,7 @@ impl HeaderCandidate {
 
     fn is_comment(&self) -> bool {
         let first_cell = self.names.first().map_or("", String::as_str);
-        COMMENT_MARKS.iter().any(|mark| first_cell.starts_with(mark))
+        looks_like_comment(first_cell.as_bytes())
     }
 
     fn has_columns(&self, names: &[String]) -> bool {
@@ -73,6 +73,15 @@ impl HeaderCandidate {
     }
 }
 
+/// Returns whether a space follows every delimiter in `row`.
+pub(super) fn is_padded(row: &ByteRecord) -> bool {
+    row.len() > 1 && row.iter().skip(1).all(|cell| cell.starts_with(b" "))
+}
+
+pub(super) fn looks_like_comment(line: &[u8]) -> bool {
+    COMMENT_MARKS.iter().any(|mark| line.starts_with(mark.as_bytes()))
+}
+
 /// The search for the header in the first block of a file.
 pub(super) struct HeaderSearch<'a> {
     first_block: &'a FirstBlock,
@@ -80,15 +89,14 @@ pub(super) struct HeaderSearch<'a> {
     /// The offsets of the non-empty lines that are searched.
     line_starts: Vec<usize>,
     dialects: Vec<Dialect>,
-    /// Whether the `skip` setting says where the header is.
-    has_skip: bool,
+    options: &'a FormatOptions,
 }
 
 impl<'a> HeaderSearch<'a> {
     pub(super) fn new(
         first_block: &'a FirstBlock,
         key_fields: &'a [String],
-        options: &FormatOptions,
+        options: &'a FormatOptions,
     ) -> Self {
         let delimiters = match options.delimiter {
             Some(delimiter) => vec![delimiter.0],
@@ -101,13 +109,28 @@ impl<'a> HeaderSearch<'a> {
         let after_line_ends = memchr2_iter(b'\n', b'\r', bytes).map(|offset| offset + 1);
         let has_text =
             |start: &usize| bytes.get(*start).is_some_and(|byte| !matches!(byte, b'\r' | b'\n'));
+        let is_comment = |start: usize| {
+            options.comment.as_ref().is_some_and(|mark| bytes[start..].starts_with(mark.as_bytes()))
+        };
+        let lines = once(0).chain(after_line_ends).filter(has_text);
         let line_starts =
-            once(0).chain(after_line_ends).filter(has_text).take(MAX_SEARCHED_LINES).collect();
-        Self { first_block, key_fields, line_starts, dialects, has_skip: options.skip.is_some() }
+            lines.filter(|&start| !is_comment(start)).take(MAX_SEARCHED_LINES).collect();
+        Self { first_block, key_fields, line_starts, dialects, options }
+    }
+
+    pub(super) fn line_starts(&self) -> &[usize] {
+        &self.line_starts
+    }
+
+    pub(super) fn dialects(&self) -> &[Dialect] {
+        &self.dialects
     }
 
     /// Returns the header, or an error if there is none or if the choice is doubtful.
     pub(super) fn find(&self, parser: &InputParser<'_>) -> Result<HeaderCandidate, ParseError> {
+        if self.key_fields.is_empty() {
+            return self.most_likely_line().ok_or_else(|| self.explain_failure(parser));
+        }
         let Some(found) = self.first_line_with_key() else {
             return Err(self.explain_failure(parser));
         };
@@ -119,7 +142,7 @@ impl<'a> HeaderSearch<'a> {
                          move the header to the top, or put an empty line above it";
             return Err(ParseError::AtLine(line, cause.into()));
         }
-        let is_chosen_by_skip = self.has_skip && found.start == self.line_starts[0];
+        let is_chosen_by_skip = self.options.skip.is_some() && found.start == self.line_starts[0];
         if !is_chosen_by_skip && let Some(other) = self.other_possible_header(&found) {
             let other_line = self.first_block.line_at(other.start);
             return Err(ParseError::WholeInput(format!(
@@ -202,7 +225,7 @@ impl<'a> HeaderSearch<'a> {
     fn most_likely_line(&self) -> Option<HeaderCandidate> {
         let first_starts = self.line_starts.iter().take(MAX_LINES_FOR_HINT);
         let candidates = first_starts.filter_map(|&start| self.best_split(start, |_| true));
-        candidates.min_by_key(|candidate| Reverse(candidate.names.len()))
+        candidates.min_by_key(|candidate| Reverse(candidate.non_empty_cells()))
     }
 
     /// Splits a line by each delimiter, and returns the acceptable result with the most non-empty
@@ -246,10 +269,12 @@ impl<'a> HeaderSearch<'a> {
         }
         let hint = if self.first_block.bytes.trim_ascii_start().starts_with(b"{") {
             "; this looks like JSON, so set `format`"
-        } else if likely.names.len() == 1 {
-            "; is `delimiter` or `format` needed?"
+        } else if likely.is_comment() {
+            "; if the file has comments and no header, set `comment` and `columns`"
+        } else if likely.names.len() == 1 && self.options.format != Some(Format::Spreadsheet) {
+            "; is `delimiter` or `format` needed, or `columns` because there is no header?"
         } else {
-            ""
+            "; if there is no header, set `columns`"
         };
         let key = quoted_list(self.key_fields);
         let columns = quoted_list(&likely.names);

@@ -14,9 +14,9 @@ use crate::{
 };
 
 /// The first lines of an input after those that `skip` drops.
-pub(super) struct FirstBlock {
-    pub(super) bytes: Vec<u8>,
-    pub(super) first_line: u32,
+pub(crate) struct FirstBlock {
+    pub(crate) bytes: Vec<u8>,
+    pub(crate) first_line: u32,
 }
 
 impl FirstBlock {
@@ -54,7 +54,7 @@ impl FirstBlock {
     }
 
     /// Returns the line of the input that `offset` in this block is on.
-    pub(super) fn line_at(&self, offset: usize) -> u32 {
+    pub(crate) fn line_at(&self, offset: usize) -> u32 {
         line_at(&self.bytes, self.first_line, offset)
     }
 }

@@ -96,3 +96,40 @@ fn rows_and_repeats_that_name_the_key_are_not_taken_for_another_header() {
     assert_keys(read("id,name\r\nid,Indonesian\r\n"), &["id"]);
     assert_keys(read("id,name\n\nde,German\nid,Indonesian\n"), &["de", "id"]);
 }
+
+fn with_columns(names: &[&str]) -> FormatOptions {
+    let columns = Some(names.iter().map(ToString::to_string).collect());
+    FormatOptions { columns, ..FormatOptions::default() }
+}
+
+#[test]
+fn a_file_without_a_header_gets_its_names_from_the_settings() {
+    let expected = "1={\"id\":\"1\",\"v\":\"a,b\"}\n2={\"id\":\"2\",\"v\":\"c\"}";
+    for text in ["1,\"a,b\"\n2,c", "1\ta,b\r\n\r\n2\tc\r\n", "ID;V\n1;a,b\n2;c;\n"] {
+        assert_eq!(read_as(with_columns(&["id", "v"]), text).as_deref(), Ok(expected), "{text:?}");
+    }
+    assert_refused(read("1,a\n2,b\n"), "set `columns`");
+    for (text, expected) in [
+        ("1\t1,5\n2\t2,5\n", "set `delimiter`"),
+        ("Rates\n1,a\n", "set `skip`"),
+        ("1,a\n# The end\n", "set `comment`"),
+        ("1;a;b\n", "cell 3, \"b\", has no name"),
+    ] {
+        assert_refused(read_as(with_columns(&["id", "v"]), text), expected);
+    }
+    assert_refused(read_as(with_columns(&["a", "b"]), "1,2"), "the key names \"id\"");
+}
+
+#[test]
+fn a_comment_is_dropped_unless_it_is_inside_a_quoted_cell() {
+    let options = FormatOptions { comment: Some("//".into()), ..FormatOptions::default() };
+    for line_end in ["\n", "\r\n", "\r"] {
+        let text = "// id,\"old\nid,v\n// 5\" wide, \"x\n1,\"a\n// b\"\n/2,c\n//3,d";
+        let records = read_as(options.clone(), &text.replace('\n', line_end));
+        assert!(records.as_ref().unwrap().contains("// b"));
+        assert_keys(records, &["/2", "1"]);
+    }
+    let unquoted = FormatOptions { quote: Some(false), ..options.clone() };
+    assert_keys(read_as(unquoted, "id\tv\n1\t\"a\n//2\tb\n3\tc\"\n"), &["1", "3"]);
+    assert_refused(read_as(options, "id\n// a\n1\n// b\n1\n"), "line 5: the key \"1\"");
+}

@@ -17,7 +17,7 @@ mod response;
 use std::{
     collections::{HashMap, HashSet},
     fmt,
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
 use reqwest::header::{CONTENT_TYPE, HeaderMap};
@@ -60,6 +60,18 @@ pub(super) struct HttpState {
 }
 
 impl HttpSource {
+    /// Returns a source that sends no headers of its own, and follows only `Link` headers.
+    pub(super) fn new(url: Url, options: FormatOptions) -> Self {
+        Self {
+            url,
+            headers: HeaderMap::new(),
+            paging: Paging::LinkHeader,
+            ignore_body_errors: false,
+            ca: None,
+            options,
+        }
+    }
+
     /// Returns the name for messages. It is only the URL's origin, because some APIs take a secret
     /// key in the path.
     pub(super) fn name(&self) -> String {
@@ -138,13 +150,10 @@ impl HttpSource {
         text
     }
 
-    /// Returns the format of a page.
-    ///
-    /// The settings decide first, then the URL's extension, then the media type. The default is
-    /// JSON.
-    fn format_of(&self, head: &ResponseHead) -> Format {
-        let url_path = Path::new(self.url.path());
-        if let Some(format) = self.options.format.or_else(|| Format::from_extension(url_path)) {
+    /// Returns the format of a page for which neither `format`, nor the URL's extension, nor the
+    /// first bytes tell one. The default is JSON.
+    fn fallback_format(&self, head: &ResponseHead) -> Format {
+        if let Some(format) = self.options.implied_format() {
             return format;
         }
         let content_type = head.header(&CONTENT_TYPE).unwrap_or_default().to_ascii_lowercase();

@@ -13,7 +13,7 @@ use super::{
     response::{Body, CachedPage, ResponseHead},
 };
 use crate::{
-    Format,
+    CollectError, Format,
     formats::{CollectionBuilder, resolve_pointer},
     quoting::Quoted,
     sources::CollectResult,
@@ -30,6 +30,15 @@ pub(super) struct PageParser {
     /// The number of the next page, from 1.
     page_number: usize,
     previous_format: Option<Format>,
+}
+
+/// The body of a page after it has been read.
+enum Content {
+    /// JSON whose records have not been added yet.
+    Document(Vec<u8>),
+    Added {
+        record_count: usize,
+    },
 }
 
 /// What is known about a page after its records have been added.
@@ -61,17 +70,12 @@ impl PageParser {
         head: ResponseHead,
         mut body: Body,
     ) -> Result<ParsedPage, AttemptError> {
-        let format = self.source.format_of(&head);
-        let is_document = format == Format::Json || self.source.paging.pointer().is_some();
-        let page = if is_document {
-            let bytes = body.read_with(&head, |input| {
-                self.builder.read_document(name, input).map_err(AttemptError::Refused)
-            })?;
-            self.add_document(name, &head, format, &bytes)?
-        } else {
-            let record_count =
-                body.read_with(&head, |input| self.add_records(name, input, format))?;
-            self.describe_page(&head, None, record_count)?
+        let (format, content) = body.read_with(&head, |input| {
+            self.read_content(name, &head, input).map_err(AttemptError::Refused)
+        })?;
+        let page = match content {
+            Content::Document(bytes) => self.add_document(name, &head, format, &bytes)?,
+            Content::Added { record_count } => self.describe_page(&head, None, record_count)?,
         };
         self.page_number += 1;
         self.previous_format = Some(format);
@@ -81,6 +85,26 @@ impl PageParser {
     /// Returns the records of all pages.
     pub(super) fn finish(self) -> CollectResult {
         self.builder.finish()
+    }
+
+    /// Unpacks a body, and adds its records unless it is a document that must be examined first.
+    fn read_content(
+        &mut self,
+        name: &str,
+        head: &ResponseHead,
+        input: &mut (dyn Read + Send),
+    ) -> Result<(Format, Content), CollectError> {
+        let Self { source, builder, .. } = self;
+        let options = &source.options;
+        builder.unpacker(name, options).open(input, source.url.path(), |input, format| {
+            let format = format.unwrap_or_else(|| source.fallback_format(head));
+            let content = if format == Format::Json || source.paging.pointer().is_some() {
+                Content::Document(builder.read_document(name, input, options)?)
+            } else {
+                Content::Added { record_count: builder.add_input(name, input, format, options)? }
+            };
+            Ok((format, content))
+        })
     }
 
     /// Adds the records of a JSON page, unless the page shows that the API has failed.
@@ -113,23 +137,14 @@ impl PageParser {
             return Err(AttemptError::temporary(cause));
         }
 
-        let record_count = self.add_records(name, bytes, format)?;
+        let added = self.builder.add_input(name, bytes, format, &self.source.options);
+        let record_count = added.map_err(AttemptError::Refused)?;
         let mut page = self.describe_page(head, document, record_count)?;
         if self.page_number == 1 && page.next_url.is_none() {
             page.warning = self.only_page_warning(document, &envelope, record_count);
         }
         self.good_pages.add(&envelope);
         Ok(page)
-    }
-
-    fn add_records(
-        &mut self,
-        name: &str,
-        input: impl Read + Send,
-        format: Format,
-    ) -> Result<usize, AttemptError> {
-        let options = &self.source.options;
-        self.builder.add_input(name, input, format, options).map_err(AttemptError::Refused)
     }
 
     /// Describes the page whose records were added last.

@@ -5,10 +5,9 @@
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use jiff::{SignedDuration, civil::date};
-use num_bigint::{BigInt, Sign};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
-use snapsync_collector::sql::row_writer::write_json;
+use snapsync_collector::sql::row_writer::{self, write_json};
 use snapsync_common::Timestamp;
 
 use super::{
@@ -153,18 +152,12 @@ fn write_value(json: &str, column: &Schema, out: &mut Vec<u8>) -> Result<(), Str
     Ok(())
 }
 
-/// Formats a number in big-endian two's complement, with `scale` digits after the point.
+/// Formats the bytes of a DECIMAL, unless there are too many.
 fn format_decimal(bytes: &[u8], scale: usize) -> Result<String, &'static str> {
     if bytes.len() > MAX_DECIMAL_BYTES {
         return Err("the value has more digits than a DECIMAL can");
     }
-    let number = BigInt::from_signed_bytes_be(bytes);
-    let sign = if number.sign() == Sign::Minus { "-" } else { "" };
-    // Leading zeros make sure that there is a digit before the point.
-    let digits = format!("{:0>width$}", number.magnitude().to_string(), width = scale + 1);
-    let (whole, fraction) = digits.split_at(digits.len() - scale);
-    let fraction = format_fraction(fraction, scale);
-    Ok(format!("{sign}{whole}{fraction}"))
+    Ok(row_writer::format_decimal(bytes, scale))
 }
 
 /// Formats the date that lies `days` days after the start of 1970.
