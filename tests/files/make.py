@@ -1,6 +1,6 @@
 """Makes the spreadsheets and Parquet files in this folder.
 
-It needs `pip install openpyxl pyarrow`, and LibreOffice's `soffice`. The tests need none of them.
+It needs `pip install openpyxl pyarrow xlsxwriter`, and LibreOffice's `soffice`. The tests need none of them.
 """
 
 import datetime as dt
@@ -14,6 +14,7 @@ from pathlib import Path
 import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xlsxwriter
 from openpyxl.comments import Comment
 from openpyxl.styles import PatternFill
 from openpyxl.utils.datetime import CALENDAR_MAC_1904
@@ -40,8 +41,6 @@ def prices_workbook() -> openpyxl.Workbook:
     for number, values in rows.items():
         for column, value in enumerate(values, start=2):
             sheet.cell(number, column, value)
-    # LibreOffice saves a boolean in two ways, with this format and without it.
-    sheet["F4"].number_format = '"TRUE";"TRUE";"FALSE"'
     sheet["H6"] = dt.timedelta(hours=255, minutes=10, seconds=10)
     sheet["I6"] = '=IF(F6,"sold","")'
     sheet["C4"].comment = Comment("A comment is no part of the value.", "Sales")
@@ -66,6 +65,23 @@ def far_workbook() -> openpyxl.Workbook:
     coloured["AMJ60000"].fill = PatternFill("solid", fgColor="FFFF00")
     filled["IV60000"] = "stray"
     return book
+
+
+def make_scripted_workbook() -> None:
+    """Makes a workbook as a script does, which no spreadsheet program has tidied."""
+    with xlsxwriter.Workbook(FOLDER / "scripted.xlsx") as book:
+        sheets = {
+            "Units": [["sku", "price"], ["a"]],
+            "Formula": [["sku", "price"], ["a", "=1+1"]],
+            "Filter": [["Sorted by", "sku"], ["sku", "price"], ["a", 1]],
+            "Dated": [["valid from", 2026], ["sku", "price"], ["a", 1], ["b", 1]],
+        }
+        for name, rows in sheets.items():
+            sheet = book.add_worksheet(name)
+            for index, row in enumerate(rows):
+                sheet.write_row(index, 0, row)
+        with_unit = book.add_format({"num_format": "#,##0.00 USD"})
+        book.get_worksheet_by_name("Units").write("B2", 1234.5, with_unit)
 
 
 def save_with_libreoffice(book: openpyxl.Workbook, name: str, extensions: list[str]) -> None:
@@ -134,4 +150,5 @@ def make_parquet_files() -> None:
 
 if __name__ == "__main__":
     make_spreadsheets()
+    make_scripted_workbook()
     make_parquet_files()

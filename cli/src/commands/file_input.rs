@@ -35,8 +35,8 @@ pub(super) async fn ask_for_key(request: &str, source: Source) -> String {
     }
 }
 
-/// Rewrites the config keys in the collector's message as flags.
-pub(super) fn replace_keys_with_flags(mut failure: Failure) -> Failure {
+/// Rewrites the names of settings in the collector's message as flags.
+pub(super) fn replace_settings_with_flags(mut failure: Failure) -> Failure {
     for key in SETTINGS_WITH_FLAGS {
         failure.message = failure.message.replace(&format!("`{key}`"), &format!("`--{key}`"));
     }

@@ -10,7 +10,7 @@ use snapsync_common::{format::Indexes, store::Store};
 
 use super::{
     App,
-    file_input::{ask_for_key, replace_keys_with_flags},
+    file_input::{ask_for_key, replace_settings_with_flags},
     outcome, wait, wait_for_rollout,
 };
 use crate::{args::PublishArgs, exit::Failure, output::bytes_progress};
@@ -40,7 +40,7 @@ pub(super) async fn run(app: &App<'_>, args: PublishArgs) -> Result<(), Failure>
     }
     command.context.progress.finish_and_clear();
 
-    let published = result.map_err(|error| replace_keys_with_flags(error.into()))?;
+    let published = result.map_err(|error| replace_settings_with_flags(error.into()))?;
     outcome::report(app.output, &published)?;
     if published.outcome == Outcome::Waiting {
         // Unlike a collector, this command will not come back with the records.

@@ -16,7 +16,7 @@ use tokio::{sync::watch, time::sleep};
 
 use super::{
     App,
-    file_input::replace_keys_with_flags,
+    file_input::replace_settings_with_flags,
     node::{NodeServer, node_config},
     stream::run_streams,
     up_file,
@@ -34,13 +34,16 @@ const ESCAPED_IN_KEYS: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').r
 const FIRST_RECORD_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub(super) async fn run(mut app: App<'_>, mut args: UpArgs) -> Result<(), Failure> {
+    let store =
+        if app.config.redis.is_some() { app.redis() } else { Arc::new(EmbeddedStore::default()) };
     match (args.file.take(), &app.config.file) {
         (Some(_), Some(_)) => {
             return Err(Failure::input("pass a file to serve or -c FILE, not both"));
         }
         (Some(file), None) => {
-            let dataset = app.interruptible(up_file::dataset_for(file, &args)).await;
-            let (name, config) = dataset.map_err(replace_keys_with_flags)?;
+            let dataset = app.interruptible(up_file::dataset_for(file, &args, &*store)).await;
+            let (name, config) = dataset.map_err(replace_settings_with_flags)?;
+            args.node.dataset = vec![name.clone()];
             app.config.datasets.insert(name, config);
         }
         (None, Some(_)) => app.require_datasets_or_streams()?,
@@ -50,12 +53,10 @@ pub(super) async fn run(mut app: App<'_>, mut args: UpArgs) -> Result<(), Failur
             ));
         }
     }
-    serve(&app, args.node).await
+    serve(&app, args.node, store).await
 }
 
-async fn serve(app: &App<'_>, args: NodeArgs) -> Result<(), Failure> {
-    let store =
-        if app.config.redis.is_some() { app.redis() } else { Arc::new(EmbeddedStore::default()) };
+async fn serve(app: &App<'_>, args: NodeArgs, store: Arc<dyn Store>) -> Result<(), Failure> {
     let config = node_config(app, args);
     if !config.upstreams.is_empty() {
         return Err(Failure::input(

@@ -1,12 +1,13 @@
 //! `up FILE`: makes the dataset that serves one file, for someone who has no config file.
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use percent_encoding::percent_decode_str;
 use snapsync_collector::{
-    DatasetConfig, PublishError, RecordRules, Schedule, Source, SourceReader, file_stem,
+    DatasetConfig, PublishError, PublishPolicy, RecordRules, Schedule, Source, SourceReader,
+    file_stem, read_stored_rules,
 };
-use snapsync_common::DatasetName;
+use snapsync_common::{DatasetName, store::Store};
 use tokio::time::Instant;
 
 use super::file_input::ask_for_key;
@@ -23,7 +24,11 @@ const FALLBACK_NAME: &str = "data";
 pub(super) async fn dataset_for(
     file: PathBuf,
     args: &UpArgs,
+    store: &dyn Store,
 ) -> Result<(DatasetName, DatasetConfig), Failure> {
+    if file.extension().is_some_and(|extension| extension == "toml") {
+        return Err(Failure::input("pass a config file with -c"));
+    }
     let flags = &args.source;
     let source = Source::from_arguments(&[file], flags.format_options(), flags.bucket_options())
         .map_err(Failure::input)?;
@@ -39,14 +44,25 @@ pub(super) async fn dataset_for(
         _ => return Err(Failure::input("a file is one dataset, so pass --dataset only once")),
     };
 
+    // Only a shared Redis can already have a dataset with this name.
+    let stored = read_stored_rules(store, &name).await.map_err(PublishError::from)?;
+    if !stored.tables.is_empty() || (!stored.key.is_empty() && stored.key != key.names()) {
+        return Err(Failure::input(format!(
+            "Redis has a dataset {name} with another key: choose a new name with --dataset"
+        )));
+    }
+    let rules = RecordRules::new(key, stored.types);
+
     let started_at = Instant::now();
-    let mut reader =
-        SourceReader::new(source.clone(), RecordRules::new(key.clone(), BTreeMap::new()));
-    reader.collect(&bytes_progress()).await.map_err(PublishError::from)?;
+    let mut reader = SourceReader::new(source.clone(), rules.clone());
+    let collection = reader.collect(&bytes_progress()).await.map_err(PublishError::from)?;
+    if collection.records() == 0 {
+        return Err(Failure::input("there are no records in it").context(source));
+    }
     let usual_interval = if source.is_file() { FILE_INTERVAL } else { URL_INTERVAL };
     let default_interval = usual_interval.max(MIN_INTERVAL_IN_READS * started_at.elapsed());
 
-    let mut config = DatasetConfig::new(source, key);
+    let mut config = DatasetConfig::from_input(source, rules, PublishPolicy::default());
     config.schedule = Schedule::every(args.every.unwrap_or(default_interval));
     Ok((name, config))
 }

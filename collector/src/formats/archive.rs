@@ -2,23 +2,24 @@
 
 use std::{
     fmt::Display,
-    io::{BufRead, BufReader, Cursor},
+    io::{BufRead, BufReader, Cursor, Read},
 };
 
 use memchr::memrchr;
 use zip::{ZipArchive, read::ZipFile, result::ZipError};
 
-use super::{Format, error::ParseError, unpack::unpacks_past_limit};
+use super::{Format, error::ParseError, file_stem, unpack::unpacks_past_limit};
 use crate::{
     Limits,
     publish::collection::record_too_large,
     quoting::{Quoted, quoted_list},
 };
 
-/// Files whose names start like this come with the data, but are not data.
-const NOTE_PREFIXES: [&str; 6] = [".", "readme", "license", "licence", "copyright", "notice."];
-/// The same holds for files with these extensions.
-const NOTE_EXTENSIONS: [&str; 3] = [".md", ".pdf", ".html"];
+/// The names of the documentation that comes with data, without their extensions.
+const DOCUMENTATION_NAMES: [&str; 5] = ["readme", "license", "licence", "copyright", "notice"];
+const DOCUMENTATION_EXTENSIONS: [&str; 3] = [".md", ".pdf", ".html"];
+
+const SMALL_FILE_SIZE: u64 = 1 << 20;
 
 /// A file in an archive. Reading it unpacks it.
 pub(super) type Member<'a, 'b> = ZipFile<'a, Cursor<&'b [u8]>>;
@@ -60,7 +61,7 @@ impl<'a> Archive<'a> {
     pub(super) fn choose_member(&self, wanted: Option<&str>) -> Result<String, ParseError> {
         let is_candidate = |path: &&String| match wanted {
             Some(wanted) => file_name(path) == wanted,
-            None => !is_note(file_name(path)),
+            None => may_be_data(file_name(path)),
         };
         if let Some(path) = wanted.filter(|path| self.has_member(path)) {
             return Ok(path.into());
@@ -89,6 +90,13 @@ impl<'a> Archive<'a> {
         let position = self.zip.file_names().position(|name| name.is_ok_and(|name| name == path));
         let index = position.ok_or_else(|| damaged(format!("it lacks {}", Quoted(path))))?;
         self.zip.by_index(index).map_err(explain)
+    }
+
+    /// Returns the start of a small text file, such as a manifest.
+    pub(super) fn read_start(&mut self, path: &str) -> Result<String, ParseError> {
+        let mut bytes = Vec::new();
+        self.member(path)?.take(SMALL_FILE_SIZE).read_to_end(&mut bytes).map_err(damaged)?;
+        Ok(String::from_utf8_lossy(&bytes).into())
     }
 
     /// Unpacks all files of a spreadsheet without keeping them, and fails if they are too large.
@@ -128,13 +136,13 @@ fn file_name(path: &str) -> &str {
     path.rsplit_once('/').map_or(path, |(_, name)| name)
 }
 
-fn is_note(file_name: &str) -> bool {
+/// Returns false for documentation, and for the hidden files that macOS adds.
+fn may_be_data(file_name: &str) -> bool {
     let name = file_name.to_ascii_lowercase();
     let has_data_extension = Format::from_file_name(&name).is_some();
-    let has_note_prefix = NOTE_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
-    // A file such as `licenses.csv` is data, but macOS adds hidden files with any extension.
-    (has_note_prefix && (!has_data_extension || name.starts_with('.')))
-        || NOTE_EXTENSIONS.iter().any(|extension| name.ends_with(extension))
+    let is_documentation = DOCUMENTATION_NAMES.contains(&file_stem(&name))
+        || DOCUMENTATION_EXTENSIONS.iter().any(|extension| name.ends_with(extension));
+    !name.starts_with('.') && (has_data_extension || !is_documentation)
 }
 
 fn explain(error: ZipError) -> ParseError {

@@ -1,4 +1,4 @@
-//! Recognises input that is not text, so that it can be unpacked, or its refusal can say what it is.
+//! Recognises input that is not text, so that it can be read in its own way or refused by name.
 
 use std::{
     collections::BTreeSet,
@@ -14,7 +14,8 @@ const SAMPLE_SIZE: u64 = 4096;
 const MAX_CONTROL_KINDS_IN_TEXT: usize = 3;
 
 /// The first bytes of well-known files that cannot be read, and what to say about each.
-const UNREADABLE_SIGNATURES: [(&[u8], &str); 4] = [
+const UNREADABLE_SIGNATURES: [(&[u8], &str); 5] = [
+    (b"BZh91AY&SY", "this is binary, compressed with bzip2: unpack it with `bunzip2`"),
     (b"\xFD7zXZ\0", "this is binary, compressed with xz: unpack it with `unxz`"),
     (b"SQLite format 3\0", "this is a binary SQLite database: read it with an `sql` source"),
     (b"%PDF-", BINARY_MESSAGE),
@@ -62,18 +63,20 @@ pub(super) fn read_whole(input: impl Read, limits: Limits) -> Result<Vec<u8>, Pa
 }
 
 /// The first bytes of an input.
-pub(super) struct Sample(pub(super) Vec<u8>);
+pub(super) struct Sample {
+    pub(super) bytes: Vec<u8>,
+}
 
 impl Sample {
     /// Takes the first bytes from `input`.
     pub(super) fn read(input: impl Read) -> io::Result<Self> {
         let mut bytes = Vec::new();
         input.take(SAMPLE_SIZE).read_to_end(&mut bytes)?;
-        Ok(Self(bytes))
+        Ok(Self { bytes })
     }
 
     pub(super) fn signature(&self) -> Option<Signature> {
-        Signature::of(&self.0)
+        Signature::of(&self.bytes)
     }
 
     /// Says what an input that should be text is instead, if it has a well-known signature.
@@ -88,24 +91,24 @@ impl Sample {
             }
             _ => {
                 let mut known = UNREADABLE_SIGNATURES.iter();
-                known.find(|(start, _)| self.0.starts_with(start)).map(|(_, message)| *message)
+                known.find(|(start, _)| self.bytes.starts_with(start)).map(|(_, message)| *message)
             }
         }
     }
 
     fn is_tar_archive(&self) -> bool {
-        let rest = self.0.get(TAR_SIGNATURE_OFFSET..).unwrap_or_default();
+        let rest = self.bytes.get(TAR_SIGNATURE_OFFSET..).unwrap_or_default();
         rest.starts_with(b"ustar\0") || rest.starts_with(b"ustar  \0")
     }
 
-    /// Does the same for any input that seems to be binary.
+    /// Says what the input is, if it has a well-known signature or otherwise seems to be binary.
     ///
     /// Text can contain control characters too, so use this only to explain another failure.
     pub(super) fn describe_if_binary(&self) -> Option<&'static str> {
         if let Some(message) = self.describe_known_kind() {
             return Some(message);
         }
-        let bytes = &self.0;
+        let bytes = &self.bytes;
         let is_utf16 =
             is_utf16_text(bytes, u16::from_le_bytes) || is_utf16_text(bytes, u16::from_be_bytes);
         if is_utf16 || !has_binary_controls(bytes) {

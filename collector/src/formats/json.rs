@@ -18,7 +18,8 @@ use crate::{
     quoting::{Quoted, quoted_list},
 };
 
-const KEYED_ADVICE: &str = "if each name in the object is the key of a record, set `keyed = true`";
+const KEYED_ADVICE: &str = "if an object has a name for each record, set `keyed = true`, \
+    and `at` if that object is inside the document";
 
 /// Parses a whole input in the JSON Lines format.
 pub(super) fn read_lines(

@@ -94,6 +94,12 @@ fn write_record(key_field: &str, member: &Member<'_>, record: &mut Vec<u8>) -> R
         return Ok(());
     }
 
+    if !is_object && key_field == VALUE_FIELD {
+        return Err(format!(
+            "the values go into the field {VALUE_FIELD:?}: choose another as the key"
+        ));
+    }
+
     record.extend_from_slice(field_prefix(0, key_field).as_bytes());
     write_json(&name, record);
     if is_object {

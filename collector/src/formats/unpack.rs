@@ -50,10 +50,10 @@ impl<'a> Unpacker<'a> {
     ) -> Result<T, CollectError> {
         let unreadable = |error| self.error(ParseError::Unreadable(error));
         let sample = Sample::read(&mut *input).map_err(unreadable)?;
-        if self.layers == 0 && sample.0.len() < MIN_PACKED_SIZE && is_packed_name(file_name) {
+        if self.layers == 0 && sample.bytes.len() < MIN_PACKED_SIZE && is_packed_name(file_name) {
             return Err(self.error(ParseError::WholeInput("the file is cut short".into())));
         }
-        let mut input = sample.0.as_slice().chain(input);
+        let mut input = sample.bytes.as_slice().chain(input);
         let named_format = self.options.format_of(file_name);
         match sample.signature() {
             Some(Signature::Gzip) => {
@@ -79,23 +79,22 @@ impl<'a> Unpacker<'a> {
         file_name: &str,
         read: impl FnOnce(AnyInput<'_>, Option<Format>) -> Result<T, CollectError>,
     ) -> Result<T, CollectError> {
-        let with_name = |error| self.error(error);
-        let bytes = read_whole(input, self.limits).map_err(with_name)?;
-        let mut archive = Archive::open(&bytes).map_err(with_name)?;
+        let refuse = |error| self.error(error);
+        let bytes = read_whole(input, self.limits).map_err(refuse)?;
+        let mut archive = Archive::open(&bytes).map_err(refuse)?;
         if archive.is_office_document() {
             let format = self.options.format_of(file_name).unwrap_or(Format::Spreadsheet);
             return read(&mut bytes.as_slice(), Some(format));
         }
 
-        let member_name =
-            archive.choose_member(self.options.member.as_deref()).map_err(with_name)?;
-        let mut member = archive.member(&member_name).map_err(with_name)?;
+        let member_name = archive.choose_member(self.options.member.as_deref()).map_err(refuse)?;
+        let mut member = archive.member(&member_name).map_err(refuse)?;
         if member.size() > self.limits.dataset.0 {
-            return Err(with_name(ParseError::WholeInput(unpacks_past_limit(self.limits))));
+            return Err(refuse(ParseError::WholeInput(unpacks_past_limit(self.limits))));
         }
         let has_extension = Format::from_file_name(&member_name).is_some();
-        let name_with_format = if has_extension { &member_name } else { file_name };
-        self.open_layer("zip", &mut member, name_with_format, read)
+        let inner_file_name = if has_extension { &member_name } else { file_name };
+        self.open_layer("zip", &mut member, inner_file_name, read)
     }
 
     /// Opens what `decoder` unpacks, which may be packed again.
@@ -132,7 +131,10 @@ impl Read for UnpackedContent<'_> {
         let size = self.decoder.read(buffer).map_err(|error| match error.kind() {
             ErrorKind::Interrupted | ErrorKind::FileTooLarge => error,
             _ => {
-                let cause = format!("the {} data is damaged or cut short: {error}", self.method);
+                let cause = format!(
+                    "the {} data cannot be unpacked, and may be damaged or cut short: {error}",
+                    self.method
+                );
                 io::Error::new(ErrorKind::InvalidData, cause)
             }
         })?;

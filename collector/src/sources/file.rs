@@ -55,8 +55,8 @@ impl FileSource {
         // A change is reported before a parse error, because a half-written file also fails to
         // parse, and that error would mislead.
         if self.list_files().ok().as_ref() != Some(&paths) {
-            let name = input_name(&self.paths[0]);
-            let message = format!("{name}: the set of files changed while they were read");
+            let names: Vec<_> = self.paths.iter().map(|path| input_name(path)).collect();
+            let message = format!("{}: the set of files changed during the read", names.join(", "));
             return Err(CollectError::Source(message));
         }
         for (path, state_before) in paths.iter().zip(states_before) {

@@ -42,14 +42,23 @@ fn describe(collection: &Collection) -> String {
         candidates.retain(|_, seen| seen.len() > earlier_records);
     }
 
+    let has_number_as_name =
+        fields.iter().any(|field| field.starts_with(|first: char| first.is_ascii_digit()));
+    let advice = if collection.records() == 1 && fields.iter().any(|field| field.contains('.')) {
+        "; if the file is one object with a name for each record, set `keyed = true`"
+    } else if has_number_as_name {
+        "; if the file has no header, set `columns`"
+    } else {
+        ""
+    };
     if candidates.is_empty() {
         let fields = quoted_list(&fields);
         return format!(
-            "no column has unique strings or integers, but several of [{fields}] may form the key"
+            "no column has unique strings or integers, but several of [{fields}] may form the key{advice}"
         );
     }
     let unique = fields.iter().filter(|field| candidates.contains_key(field.as_str()));
-    format!("the columns with unique values are [{}]", quoted_list(unique))
+    format!("the columns with unique values are [{}]{advice}", quoted_list(unique))
 }
 
 /// Calls `visit` with the path and the JSON of each field of `object` that is not itself an object.

@@ -8,8 +8,8 @@ use std::{
 
 use wildmatch::WildMatch;
 
-/// Hidden files, and the lock files that Excel keeps beside an open workbook.
-const TEMPORARY_PREFIXES: [&str; 2] = [".", "~$"];
+/// How the names of hidden files, Excel's lock files and Spark's marker file start.
+const IGNORED_PREFIXES: [&str; 3] = [".", "~$", "_SUCCESS"];
 
 pub(super) fn has_wildcard(text: &str) -> bool {
     text.contains(['*', '?'])
@@ -26,7 +26,7 @@ pub(super) fn check(pattern: &str) -> Result<(), &'static str> {
 /// Returns whether the `name` of one file or folder matches one part of a pattern.
 pub(super) fn matches(pattern: &str, name: &str) -> bool {
     let is_left_out = |prefix: &&str| name.starts_with(prefix) && !pattern.starts_with(prefix);
-    !TEMPORARY_PREFIXES.iter().any(is_left_out) && WildMatch::new(pattern).matches(name)
+    !IGNORED_PREFIXES.iter().any(is_left_out) && WildMatch::new(pattern).matches(name)
 }
 
 /// Returns the files that match `pattern`, sorted. A path without a wildcard is returned as it is.

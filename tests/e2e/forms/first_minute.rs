@@ -56,6 +56,16 @@ async fn without_a_key_the_unique_columns_are_listed() {
             env.run(&format!("{command} {file}")).await.fails(2, "--key").fails(2, expected);
         }
     }
+}
+
+#[tokio::test]
+async fn a_file_that_would_not_be_served_ends_the_command() {
+    let env = TestEnv::start(LAB).await;
+    env.write("a.csv", "sku,ean\n1,40\n");
+    env.write("empty.csv", "sku,ean\n");
     env.run("up a.csv --key id").await.fails(2, "no header has the key");
+    env.run("up empty.csv --key sku").await.fails(2, "no records");
+    env.run("publish a a.csv --key ean").await.succeeds();
+    env.run("up a.csv --key sku").await.fails(2, "with another key");
     env.run("up --key id").await.fails(2, "FILE");
 }

@@ -36,6 +36,9 @@ async fn every_packing_gives_all_records_and_a_cut_file_none() {
 #[tokio::test]
 async fn an_archive_of_several_files_needs_a_member() {
     let env = TestEnv::start(LAB).await;
+    env.write("a.zip", zip(&[("license_plates.txt", CSV), ("other.txt", CSV)]));
+    env.run("publish d a.zip --key id --format csv").await.fails(2, "`--member`");
+
     let workbook = fixture("prices.ods");
     env.write("a.zip", zip(&[("2026/rates.csv", CSV), ("2026/prices.ods", &workbook)]));
     env.run("publish d a.zip --key id").await.fails(2, "`--member`").fails(2, "2026/rates.csv");

@@ -34,6 +34,17 @@ async fn every_format_and_both_epochs_give_the_same_records() {
 }
 
 #[tokio::test]
+async fn a_boolean_that_was_typed_in_libreoffice_is_a_boolean() {
+    let env = TestEnv::start(LAB).await;
+    let row = "<table:table-row><table:table-cell><text:p>a</text:p></table:table-cell>\
+               <table:table-cell office:value-type='boolean' office:boolean-value='true'>\
+               <text:p>WAHR</text:p></table:table-cell></table:table-row>";
+    env.write("a.ods", ods_with_rows(row));
+    let records = records_of(&env, "a.ods --key sku --skip 1 --columns sku,sold").await;
+    assert_eq!(records, "{\"sku\":\"a\",\"sold\":true}\n");
+}
+
+#[tokio::test]
 async fn the_settings_choose_the_sheet_the_columns_and_the_types() {
     let env = TestEnv::start(LAB).await;
     for extension in EXTENSIONS {
@@ -69,6 +80,19 @@ async fn a_cell_without_a_value_is_named() {
     copy_fixture(&env, "uncalculated.xlsx");
     let output = env.run("publish d uncalculated.xlsx --key sku").await;
     output.fails(2, "the cell E4 has a formula without a stored value");
+}
+
+#[tokio::test]
+async fn a_workbook_from_a_script_is_not_misread() {
+    let env = TestEnv::start(LAB).await;
+    copy_fixture(&env, "scripted.xlsx");
+    let publish = async |flags: &str| env.run(&format!("publish e scripted.xlsx {flags}")).await;
+    publish("--key sku --sheet Formula").await.fails(2, "B2 has a formula without a stored value");
+    publish("--key sku --sheet Filter").await.fails(2, "`--skip 1` for line 2");
+    publish("--sheet Dated").await.fails(2, "unique values are [\"sku\"]");
+    publish("--key sku --sheet Dated").await.fails(2, "`--skip 1`");
+    let records = records_of(&env, "scripted.xlsx --key sku").await;
+    assert_eq!(records, "{\"sku\":\"a\",\"price\":1234.5}\n");
 }
 
 #[tokio::test]

@@ -9,50 +9,92 @@ use super::{
 };
 use crate::{formats::error::ParseError, quoting::quoted_list};
 
-/// Returns a header with these `names`, which stands before the first line.
-///
-/// The delimiter is the one that gives each of the first rows a cell for every name.
+/// Some files start with a line such as `sep=;`, which tells Excel their delimiter.
+const EXCEL_DELIMITER_LINE: &[u8] = b"sep=";
+
+/// Returns a header with these `names`, which stands before the first row.
 pub(super) fn header_from_names(
     names: &[String],
     first_block: &FirstBlock,
     search: &HeaderSearch<'_>,
 ) -> Result<HeaderCandidate, ParseError> {
-    let first_rows = |dialect: Dialect| {
-        let rows = search.line_starts().iter().map(move |&start| {
-            let mut row = ByteRecord::new();
-            // This cannot fail: the input is in memory, and any bytes are a valid row.
-            let _ = dialect.row_reader(&first_block.bytes[start..]).read_byte_record(&mut row);
-            row
-        });
-        rows.filter(|row| row.iter().any(|cell| !cell.trim_ascii().is_empty()))
+    let end = match first_block.bytes.strip_prefix(EXCEL_DELIMITER_LINE) {
+        Some([_, b'\r' | b'\n', ..]) => EXCEL_DELIMITER_LINE.len() + 1,
+        _ => 0,
     };
-    let fits = |row: &ByteRecord| {
-        let mut extra_cells = row.iter().skip(names.len());
-        row.len() >= names.len() && extra_cells.all(|cell| cell.trim_ascii().is_empty())
+    let split_with = |&dialect: &Dialect| {
+        let starts = search.line_starts().iter().filter(|&&start| start >= end);
+        FirstRows::split(starts.map(|&start| &first_block.bytes[start..]), dialect)
     };
-    // If the number of names is wrong, the rows' errors are clearest with the commonest delimiter.
-    let score = |dialect: Dialect| {
-        let fitting_rows =
-            if names.len() > 1 { first_rows(dialect).filter(fits).count() } else { 0 };
-        let cells: usize = first_rows(dialect).map(|row| row.len()).sum();
-        (fitting_rows, cells)
-    };
-    let scores: Vec<_> = search.dialects().iter().map(|&each| (each, score(each))).collect();
+    let splits: Vec<_> = search.dialects().iter().map(split_with).collect();
+    let chosen = choose_split(&splits, names.len())?;
+    Ok(HeaderCandidate {
+        dialect: chosen.dialect,
+        start: 0,
+        end,
+        names: names.iter().map(|name| name.trim().into()).collect(),
+        is_padded: chosen.rows.iter().all(is_padded),
+    })
+}
 
+/// Returns the split in which most rows have `width` cells. Fails if another one is as likely.
+fn choose_split(splits: &[FirstRows], width: usize) -> Result<&FirstRows, ParseError> {
+    // If no split fits, the one with the most cells gives the clearest errors for the rows.
     // `max_by_key` returns the last of equal items, so the preferred delimiter must come last.
-    let best = scores.iter().rev().max_by_key(|(_, score)| *score);
-    let &(dialect, (fitting_rows, _)) = best.expect("at least one delimiter is tried");
-    let equally_good = scores.iter().filter(|(_, (rows, _))| *rows == fitting_rows);
-    let delimiters: Vec<_> =
-        equally_good.map(|(each, _)| char::from(each.delimiter).to_string()).collect();
-    if fitting_rows > 0 && delimiters.len() > 1 {
-        return Err(ParseError::WholeInput(format!(
-            "each of [{}] splits the rows into {} cells: set `delimiter`",
-            quoted_list(delimiters),
-            names.len()
-        )));
+    let best = splits.iter().rev().max_by_key(|split| (split.fitting_rows(width), split.cells()));
+    let best = best.expect("at least one delimiter is tried");
+    let fitting_rows = best.fitting_rows(width);
+
+    // Rows that are all wider mean that a name may be missing.
+    let is_rival = |split: &&FirstRows| {
+        let fits_as_well = width > 1 && split.fitting_rows(width) == fitting_rows;
+        let is_wider = split.common_width().is_some_and(|common| common > width);
+        split.dialect.delimiter != best.dialect.delimiter && (fits_as_well || is_wider)
+    };
+    match splits.iter().find(is_rival) {
+        Some(rival) if fitting_rows > 0 => {
+            let delimiters =
+                [rival, best].map(|split| char::from(split.dialect.delimiter).to_string());
+            Err(ParseError::WholeInput(format!(
+                "the delimiter could be either of [{}]: \
+                 check that `columns` names every column, or set `delimiter`",
+                quoted_list(delimiters)
+            )))
+        }
+        _ => Ok(best),
     }
-    let is_padded = first_rows(dialect).all(|row| is_padded(&row));
-    let names = names.iter().map(|name| name.trim().into()).collect();
-    Ok(HeaderCandidate { dialect, start: 0, end: 0, names, is_padded })
+}
+
+/// The first rows that are not blank, as one delimiter splits them.
+struct FirstRows {
+    dialect: Dialect,
+    rows: Vec<ByteRecord>,
+}
+
+impl FirstRows {
+    /// Reads the row at the start of each of `texts`.
+    fn split<'a>(texts: impl Iterator<Item = &'a [u8]>, dialect: Dialect) -> Self {
+        let rows = texts.filter_map(|text| dialect.row_reader(text).byte_records().next()?.ok());
+        Self { dialect, rows: rows.filter(|row| !row.iter().all(is_blank)).collect() }
+    }
+
+    /// Counts the rows that have `width` cells, and then only empty ones.
+    fn fitting_rows(&self, width: usize) -> usize {
+        let fits = |row: &&ByteRecord| row.len() >= width && row.iter().skip(width).all(is_blank);
+        self.rows.iter().filter(fits).count()
+    }
+
+    fn cells(&self) -> usize {
+        self.rows.iter().map(ByteRecord::len).sum()
+    }
+
+    /// Returns the number of cells in a row, if it is the same for all.
+    fn common_width(&self) -> Option<usize> {
+        let width = self.rows.first()?.len();
+        self.rows.iter().all(|row| row.len() == width).then_some(width)
+    }
+}
+
+fn is_blank(cell: &[u8]) -> bool {
+    cell.trim_ascii().is_empty()
 }

@@ -56,6 +56,10 @@ impl HeaderCandidate {
         self.names.iter().filter(|name| !name.is_empty()).count()
     }
 
+    fn has_number(&self) -> bool {
+        self.names.iter().any(|name| name.starts_with(|first: char| first.is_ascii_digit()))
+    }
+
     fn is_comment(&self) -> bool {
         let first_cell = self.names.first().map_or("", String::as_str);
         looks_like_comment(first_cell.as_bytes())
@@ -129,6 +133,7 @@ impl<'a> HeaderSearch<'a> {
     /// Returns the header, or an error if there is none or if the choice is doubtful.
     pub(super) fn find(&self, parser: &InputParser<'_>) -> Result<HeaderCandidate, ParseError> {
         if self.key_fields.is_empty() {
+            // The input is read only to suggest a key.
             return self.most_likely_line().ok_or_else(|| self.explain_failure(parser));
         }
         let Some(found) = self.first_line_with_key() else {
@@ -138,9 +143,12 @@ impl<'a> HeaderSearch<'a> {
 
         let line = self.first_block.line_at(found.start);
         if self.row_above(&found).is_some() {
-            let cause = "this looks like the header, but the line above it looks like a row: \
-                         move the header to the top, or put an empty line above it";
-            return Err(ParseError::AtLine(line, cause.into()));
+            let cause = format!(
+                "this looks like the header, but the line above it looks like a row: \
+                 move the header to the top, or set `skip = {}` to drop what is above it",
+                line - 1
+            );
+            return Err(ParseError::AtLine(line, cause));
         }
         let is_chosen_by_skip = self.options.skip.is_some() && found.start == self.line_starts[0];
         if !is_chosen_by_skip && let Some(other) = self.other_possible_header(&found) {
@@ -176,7 +184,8 @@ impl<'a> HeaderSearch<'a> {
     }
 
     /// Returns a later line that names the key too, if `header` may be only a preamble to it. That
-    /// is so if `header` is a comment, or if there is an empty line between the two.
+    /// is so if `header` is a comment, or if there is an empty line between the two. In a sheet, where
+    /// legends and filters often stand directly above the table, it is always so.
     fn other_possible_header(&self, header: &HeaderCandidate) -> Option<HeaderCandidate> {
         let mut may_be_preamble = header.is_comment();
         let mut previous_end = header.end;
@@ -189,6 +198,9 @@ impl<'a> HeaderSearch<'a> {
             may_be_preamble |=
                 !self.are_adjacent(previous_end, start) || row.non_empty_cells() == 0;
             previous_end = row.end;
+            if self.is_sheet() && self.spells_key_exactly(&row) && row.names != header.names {
+                return Some(row);
+            }
             if may_be_preamble
                 && let Some(other) = self.split_with_key(start)
                 && !self.fits_under(header, &other)
@@ -197,6 +209,14 @@ impl<'a> HeaderSearch<'a> {
             }
         }
         None
+    }
+
+    fn is_sheet(&self) -> bool {
+        self.options.format == Some(Format::Spreadsheet)
+    }
+
+    fn spells_key_exactly(&self, line: &HeaderCandidate) -> bool {
+        self.key_fields.iter().all(|field| line.names.contains(field))
     }
 
     /// Returns whether `line`, although it names the key, is a repeat of `header` or one of its
@@ -221,11 +241,13 @@ impl<'a> HeaderSearch<'a> {
         }
     }
 
-    /// Returns the line that was most likely meant as the header: the first with the most cells.
+    /// Returns the line that was most likely meant as the header: of those with the most cells, the
+    /// first that has no number.
     fn most_likely_line(&self) -> Option<HeaderCandidate> {
         let first_starts = self.line_starts.iter().take(MAX_LINES_FOR_HINT);
         let candidates = first_starts.filter_map(|&start| self.best_split(start, |_| true));
-        candidates.min_by_key(|candidate| Reverse(candidate.non_empty_cells()))
+        candidates
+            .min_by_key(|candidate| (Reverse(candidate.non_empty_cells()), candidate.has_number()))
     }
 
     /// Splits a line by each delimiter, and returns the acceptable result with the most non-empty
@@ -271,7 +293,7 @@ impl<'a> HeaderSearch<'a> {
             "; this looks like JSON, so set `format`"
         } else if likely.is_comment() {
             "; if the file has comments and no header, set `comment` and `columns`"
-        } else if likely.names.len() == 1 && self.options.format != Some(Format::Spreadsheet) {
+        } else if likely.names.len() == 1 && !self.is_sheet() {
             "; is `delimiter` or `format` needed, or `columns` because there is no header?"
         } else {
             "; if there is no header, set `columns`"

@@ -105,12 +105,15 @@ fn with_columns(names: &[&str]) -> FormatOptions {
 #[test]
 fn a_file_without_a_header_gets_its_names_from_the_settings() {
     let expected = "1={\"id\":\"1\",\"v\":\"a,b\"}\n2={\"id\":\"2\",\"v\":\"c\"}";
-    for text in ["1,\"a,b\"\n2,c", "1\ta,b\r\n\r\n2\tc\r\n", "ID;V\n1;a,b\n2;c;\n"] {
+    for text in
+        ["1,\"a,b\"\n2,c", "1\ta,b\r\n\r\n2\tc\r\n", "ID;V\n1;a,b\n2;c;\n", "sep=;\n1;a,b\n2;c"]
+    {
         assert_eq!(read_as(with_columns(&["id", "v"]), text).as_deref(), Ok(expected), "{text:?}");
     }
     assert_refused(read("1,a\n2,b\n"), "set `columns`");
     for (text, expected) in [
         ("1\t1,5\n2\t2,5\n", "set `delimiter`"),
+        ("1\tBerlin, DE\t5\n", "check that `columns` names every column"),
         ("Rates\n1,a\n", "set `skip`"),
         ("1,a\n# The end\n", "set `comment`"),
         ("1;a;b\n", "cell 3, \"b\", has no name"),

@@ -74,7 +74,7 @@ impl Content {
     /// Makes the content of a formula that a program has written without calculating it.
     pub(super) fn uncalculated_formula() -> Self {
         let cause = "has a formula without a stored value: \
-                     open the file in Excel or LibreOffice, and save it";
+                     open the file in Excel, or recalculate it in LibreOffice, and save it";
         Self::Fault(cause.into())
     }
 
@@ -90,7 +90,8 @@ pub(super) struct Row {
     pub(super) number: u32,
     /// The cells from left to right, each with the index of its column.
     pub(super) cells: Vec<(u32, Content)>,
-    size: u64,
+    /// The bytes of text in the cells.
+    pub(super) size: u64,
 }
 
 impl Row {

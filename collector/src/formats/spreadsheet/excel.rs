@@ -1,12 +1,9 @@
-//! Reads the two formats of Excel with calamine.
+//! Converts the cells that calamine reads from the two formats of Excel.
 
-use std::io::Cursor;
-
-use calamine::{Data, ExcelDateTime, Reader, Sheet, Xls, XlsError, XlsOptions, Xlsx, XlsxError};
+use calamine::{Data, ExcelDateTime};
 use jiff::{SignedDuration, civil::DateTime};
 
 use super::{
-    PASSWORD_MESSAGE, Workbook,
     cell::{Content, Row},
     damaged,
     records::SheetParser,
@@ -16,86 +13,19 @@ use crate::formats::error::ParseError;
 const SECONDS_PER_DAY: f64 = 86_400.0;
 /// The number that Excel gives to the day after the year 9999.
 const END_OF_DATES: f64 = 2_958_466.0;
-/// How many cells an xls file may span, if it has fewer bytes than that.
-const MIN_XLS_CELL_LIMIT: usize = 2_000_000;
-
-/// An xlsx file. Its cells are read one after the other.
-pub(super) struct XlsxWorkbook<'a>(Xlsx<Cursor<&'a [u8]>>);
-
-impl<'a> XlsxWorkbook<'a> {
-    pub(super) fn open(bytes: &'a [u8]) -> Result<Self, ParseError> {
-        Xlsx::new(Cursor::new(bytes)).map(Self).map_err(damaged)
-    }
-}
-
-impl Workbook for XlsxWorkbook<'_> {
-    fn sheets(&self) -> &[Sheet] {
-        self.0.sheets_metadata()
-    }
-
-    fn read_sheet(&mut self, name: &str, parser: &mut SheetParser<'_>) -> Result<(), ParseError> {
-        let mut cells = self.0.worksheet_cells_reader(name).map_err(damaged)?;
-        let mut rows = RowAssembler::new(parser);
-        while let Some(cell) = cells.next_cell_with_formula_metadata().map_err(damaged)? {
-            let stored = content_of(&cell.value.into());
-            let content = stored.or_else(|| cell.formula.map(|_| Content::uncalculated_formula()));
-            rows.add_cell(cell.pos, content)?;
-        }
-        rows.finish()
-    }
-}
-
-/// An xls file. calamine loads all its sheets, with every empty cell between the filled ones.
-pub(super) struct XlsWorkbook<'a>(Xls<Cursor<&'a [u8]>>);
-
-impl<'a> XlsWorkbook<'a> {
-    pub(super) fn open(bytes: &'a [u8]) -> Result<Self, ParseError> {
-        let mut options = XlsOptions::default();
-        options.max_cells = bytes.len().max(MIN_XLS_CELL_LIMIT);
-        // An xlsx file with a password is stored in the container of the older format.
-        let is_locked_xlsx = || matches!(Xlsx::new(Cursor::new(bytes)), Err(XlsxError::Password));
-        match Xls::new_with_options(Cursor::new(bytes), options) {
-            Ok(workbook) => Ok(Self(workbook)),
-            Err(XlsError::CellLimitExceeded { .. }) => {
-                let cause = "a cell is far away from the others: remove it, or save as xlsx";
-                Err(ParseError::WholeInput(cause.into()))
-            }
-            Err(error) if matches!(error, XlsError::Password) || is_locked_xlsx() => {
-                Err(ParseError::WholeInput(PASSWORD_MESSAGE.into()))
-            }
-            Err(error) => Err(damaged(error)),
-        }
-    }
-}
-
-impl Workbook for XlsWorkbook<'_> {
-    fn sheets(&self) -> &[Sheet] {
-        self.0.sheets_metadata()
-    }
-
-    fn read_sheet(&mut self, name: &str, parser: &mut SheetParser<'_>) -> Result<(), ParseError> {
-        let range = self.0.worksheet_range(name).map_err(damaged)?;
-        let (top, left) = range.start().unwrap_or_default();
-        let mut rows = RowAssembler::new(parser);
-        for (row, column, data) in range.used_cells() {
-            rows.add_cell((top + row as u32, left + column as u32), content_of(data))?;
-        }
-        rows.finish()
-    }
-}
 
 /// Gathers cells into rows, and passes each finished row on.
-struct RowAssembler<'a, 'p> {
+pub(super) struct RowAssembler<'a, 'p> {
     parser: &'a mut SheetParser<'p>,
     row: Row,
 }
 
 impl<'a, 'p> RowAssembler<'a, 'p> {
-    fn new(parser: &'a mut SheetParser<'p>) -> Self {
+    pub(super) fn new(parser: &'a mut SheetParser<'p>) -> Self {
         Self { parser, row: Row::at(0) }
     }
 
-    fn add_cell(
+    pub(super) fn add_cell(
         &mut self,
         (row_index, column): (u32, u32),
         content: Option<Content>,
@@ -111,13 +41,13 @@ impl<'a, 'p> RowAssembler<'a, 'p> {
         self.row.push(column, content, self.parser.limits())
     }
 
-    fn finish(self) -> Result<(), ParseError> {
+    pub(super) fn finish(self) -> Result<(), ParseError> {
         self.parser.add_row(self.row)
     }
 }
 
 /// Returns `None` for an empty cell.
-fn content_of(data: &Data) -> Option<Content> {
+pub(super) fn content_of(data: &Data) -> Option<Content> {
     Some(match data {
         Data::Empty => return None,
         Data::String(text) => Content::text(text),

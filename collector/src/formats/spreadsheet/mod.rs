@@ -1,7 +1,7 @@
 //! Reads one sheet of a spreadsheet file. Each row under the header becomes a JSON object.
 //!
-//! - `excel`: the formats xlsx and xls, which calamine reads.
-//! - `ods`: the format of LibreOffice.
+//! - `xlsx`, `xls`, `ods`: the file formats.
+//! - `excel`: converts the cells of the first two, which calamine reads.
 //! - `cell`: cells and rows, in the form that all formats give them.
 //! - `records`: finds the header, and turns the rows into records.
 
@@ -9,16 +9,14 @@ mod cell;
 mod excel;
 mod ods;
 mod records;
+mod xls;
+mod xlsx;
 
 use std::fmt::Display;
 
 use calamine::{Sheet, SheetType, SheetVisible};
 
-use self::{
-    excel::{XlsWorkbook, XlsxWorkbook},
-    ods::OdsWorkbook,
-    records::SheetParser,
-};
+use self::{ods::OdsWorkbook, records::SheetParser, xls::XlsWorkbook, xlsx::XlsxWorkbook};
 use super::{
     FormatOptions, archive::Archive, binary::Signature, error::ParseError, parser::InputParser,
 };
@@ -71,7 +69,7 @@ fn open(bytes: &[u8], limits: Limits) -> Result<Box<dyn Workbook + '_>, ParseErr
             } else if archive.has_member("xl/workbook.bin") {
                 Err(ParseError::WholeInput("an xlsb file cannot be read: save it as xlsx".into()))
             } else {
-                Ok(Box::new(XlsxWorkbook::open(bytes)?))
+                Ok(Box::new(XlsxWorkbook::open(bytes, archive)?))
             }
         }
         _ => {

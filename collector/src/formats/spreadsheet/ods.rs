@@ -3,10 +3,7 @@
 //! calamine would load every sheet with all its empty and repeated cells. A file of a few kilobytes
 //! could then take gigabytes.
 
-use std::{
-    collections::HashSet,
-    io::{BufReader, Read},
-};
+use std::{collections::HashSet, io::BufReader};
 
 use calamine::{Sheet, SheetType, SheetVisible};
 use quick_xml::{
@@ -30,9 +27,6 @@ use crate::{
     publish::collection::record_too_large,
 };
 
-/// How much of the manifest is searched for the sign of a password.
-const MANIFEST_SAMPLE_SIZE: u64 = 1 << 20;
-
 /// An ods file.
 pub(super) struct OdsWorkbook<'a> {
     archive: Archive<'a>,
@@ -41,10 +35,7 @@ pub(super) struct OdsWorkbook<'a> {
 
 impl<'a> OdsWorkbook<'a> {
     pub(super) fn open(mut archive: Archive<'a>) -> Result<Self, ParseError> {
-        let mut manifest = Vec::new();
-        let member = archive.member("META-INF/manifest.xml")?;
-        member.take(MANIFEST_SAMPLE_SIZE).read_to_end(&mut manifest).map_err(damaged)?;
-        if String::from_utf8_lossy(&manifest).contains("encryption-data") {
+        if archive.read_start("META-INF/manifest.xml")?.contains("encryption-data") {
             return Err(ParseError::WholeInput(PASSWORD_MESSAGE.into()));
         }
         let sheets = list_sheets(&mut Document::open(&mut archive)?)?;
@@ -151,7 +142,8 @@ fn read_rows(
             Event::Start(element) if element.name().0 == "table:table-row" => {
                 let row = read_row(document, index, parser.limits())?;
                 let end = index.saturating_add(count(&element, "table:number-rows-repeated")?);
-                // Two equal rows are already refused for their key, so more would change nothing.
+                // Two copies have the same effect as more: blank rows and headers are skipped, and
+                // any other row is refused because its key is repeated.
                 for repeat_index in (index.max(parser.skipped_rows())..end).take(2) {
                     let mut repeat = Row::at(repeat_index);
                     for (column, content) in &row.cells {
@@ -198,10 +190,11 @@ fn content_of(cell: &BytesStart<'_>, shown: Option<String>) -> Result<Option<Con
         return Ok(Some(Content::error(&shown.unwrap_or_default())));
     }
     let formula = attribute(cell, "table:formula")?;
+    let shows = |text: &str| formula.is_some() && shown.as_deref() == Some(text);
     Ok(match value_type.as_deref() {
-        // This is how LibreOffice saves a boolean that came from Excel.
-        Some("float") if formula.as_deref() == Some("of:=TRUE()") => Some(Content::boolean(true)),
-        Some("float") if formula.as_deref() == Some("of:=FALSE()") => Some(Content::boolean(false)),
+        // LibreOffice saves a boolean that came from Excel as a formula with a numeric result.
+        Some("float") if shows("TRUE") => Some(Content::boolean(true)),
+        Some("float") if shows("FALSE") => Some(Content::boolean(false)),
         Some("float" | "percentage" | "currency") => {
             Some(Content::number(required("office:value")?.parse().map_err(damaged)?))
         }

@@ -85,7 +85,9 @@ impl<'a> SheetParser<'a> {
         }
         for (column, content) in &row.cells {
             if let Content::Fault(cause) = content {
-                return Err(row.cell_error(*column, cause));
+                let may_be_title = self.header.is_none() && self.first_rows.is_empty();
+                let advice = may_be_title.then_some("if this row is a title, set `skip`");
+                return Err(row.cell_error(*column, cause).with_advice(advice));
             }
         }
         let row = FilledRow(row);
@@ -96,7 +98,8 @@ impl<'a> SheetParser<'a> {
             return self.add_record(&row);
         }
         self.first_rows.push(row);
-        if self.first_rows.len() == MAX_SEARCHED_LINES {
+        let waiting_bytes: u64 = self.first_rows.iter().map(|row| row.0.size).sum();
+        if self.first_rows.len() == MAX_SEARCHED_LINES || waiting_bytes > BLOCK_SIZE as u64 {
             self.find_header()?;
         }
         Ok(())
