@@ -1,6 +1,7 @@
 """Makes the spreadsheets and Parquet files in this folder.
 
-It needs `pip install openpyxl pyarrow xlsxwriter`, and LibreOffice's `soffice`. The tests need none of them.
+It needs `pip install openpyxl pyarrow xlsxwriter`, and LibreOffice's `soffice`.
+The tests need none of them.
 """
 
 import datetime as dt
