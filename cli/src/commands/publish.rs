@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use snapsync_collector::{
-    DatasetConfig, DatasetJob, FormatOptions, Input, KeyFields, Outcome, PublishContext,
+    DatasetConfig, DatasetJob, Format, FormatOptions, Input, KeyFields, Outcome, PublishContext,
     PublishError, PublishPolicy, PublishSummary, Publisher, RecordRules, Source, read_stored_rules,
 };
 use snapsync_common::{format::Indexes, store::Store};
@@ -90,7 +90,7 @@ impl Publish<'_> {
         };
         // The configured options do not apply to a file in another format, such as an export.
         let mut source = self.source_with(FormatOptions::default())?;
-        let format = source.format_options().format;
+        let format = source.format_options().format.or(Format::from_file_name(&source.file_name()));
         let configured_options = input.source.format_options();
         if format.is_none() || format == configured_options.format {
             source = self.source_with(configured_options)?;

@@ -75,6 +75,13 @@ impl Sample {
         Ok(Self { bytes })
     }
 
+    /// Returns the whole input again, of which `rest` is what follows this sample.
+    pub(super) fn followed_by<R: Read>(&self, rest: R) -> impl Read + use<'_, R> {
+        // A terminal that has ended would wait for more if it were read again.
+        let has_ended = (self.bytes.len() as u64) < SAMPLE_SIZE;
+        self.bytes.as_slice().chain(rest.take(if has_ended { 0 } else { u64::MAX }))
+    }
+
     pub(super) fn signature(&self) -> Option<Signature> {
         Signature::of(&self.bytes)
     }

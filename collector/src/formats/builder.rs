@@ -221,7 +221,7 @@ fn read_as_text<T>(
     if let Some(description) = sample.describe_known_kind() {
         return Err(ParseError::WholeInput(description.into()));
     }
-    let error = match read(&mut sample.bytes.as_slice().chain(input)) {
+    let error = match read(&mut sample.followed_by(input)) {
         Err(error @ (ParseError::AtLine(..) | ParseError::WholeInput(_))) => error,
         result => return result,
     };

@@ -59,6 +59,9 @@ impl FormatOptions {
 
     /// Returns the format for which the other settings are meant, for an input that shows none.
     pub(crate) fn implied_format(&self) -> Option<Format> {
+        if self.sheet.is_some() {
+            return Some(Format::Spreadsheet);
+        }
         if self.columns.is_some() || self.comment.is_some() {
             return Some(Format::Csv);
         }

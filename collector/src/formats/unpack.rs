@@ -53,7 +53,7 @@ impl<'a> Unpacker<'a> {
         if self.layers == 0 && sample.bytes.len() < MIN_PACKED_SIZE && is_packed_name(file_name) {
             return Err(self.error(ParseError::WholeInput("the file is cut short".into())));
         }
-        let mut input = sample.bytes.as_slice().chain(input);
+        let mut input = sample.followed_by(input);
         let named_format = self.options.format_of(file_name);
         match sample.signature() {
             Some(Signature::Gzip) => {

@@ -151,27 +151,24 @@ impl Source {
 
     /// Returns what the settings and the file's name say about how the source's data is written.
     pub fn format_options(&self) -> FormatOptions {
-        let options = match &self.kind {
-            SourceKind::File(source) => &source.options,
-            SourceKind::Command(source) => &source.options,
-            SourceKind::Http(source) => &source.options,
-            SourceKind::S3(source) => &source.options,
+        let (options, file_name) = match &self.kind {
+            SourceKind::File(source) => (&source.options, self.file_name()),
+            SourceKind::S3(source) => (&source.options, self.file_name()),
+            SourceKind::Command(source) => (&source.options, Cow::default()),
+            SourceKind::Http(source) => (&source.options, Cow::default()),
             SourceKind::Sql(_) | SourceKind::Function(_) => return FormatOptions::default(),
         };
         let member_format = options.member.as_deref().and_then(|name| options.format_of(name));
-        let format = member_format.or(options.format_of(&self.file_name()));
+        let format = member_format.or(options.format_of(&file_name));
         FormatOptions { format: format.or(options.implied_format()), ..options.clone() }
     }
 
     /// Returns whether the source's values already have types, so that `types` has no effect.
     pub(crate) fn has_typed_values(&self) -> bool {
-        let format = match &self.kind {
-            SourceKind::Sql(source) => return source.database.is_postgres(),
-            // A config with `types` and a URL that ends with `.json` has always been valid.
-            SourceKind::Http(source) => source.options.format,
-            _ => self.format_options().format,
-        };
-        matches!(format, Some(Format::Json | Format::Jsonl))
+        match &self.kind {
+            SourceKind::Sql(source) => source.database.is_postgres(),
+            _ => matches!(self.format_options().format, Some(Format::Json | Format::Jsonl)),
+        }
     }
 }
 
