@@ -47,30 +47,37 @@ async fn a_node_that_was_disconnected_until_its_deltas_were_trimmed_loads_a_snap
 
 #[tokio::test]
 async fn a_slow_load_finishes_although_newer_versions_are_published_meanwhile() {
+    const MAX_NODES: usize = 4;
+
     let env = TestEnv::start(LAB).await;
     env.write("c.toml", items_config("1h") + "keep.versions = 1");
     let proxy = Proxy::start(env.redis.port).await;
     // At this speed, the node's first attempt times out.
     proxy.throttle(400_000);
-    let node = env.start_node(&proxy.redis_flag()).await;
 
-    let is_ready = Cell::new(false);
-    let publish_until_ready = async {
-        let mut revision = 0;
-        while !is_ready.get() {
-            revision += 1;
-            Items { records: 60_000, revision, stride: 1 }.write(&env);
-            env.run(COLLECT_ONCE).await.succeeds();
+    // On a busy machine, publishing can be too slow to overtake a load. Another node then tries.
+    let mut revision = 0;
+    for _ in 0..MAX_NODES {
+        let node = env.start_node(&proxy.redis_flag()).await;
+        let is_ready = Cell::new(false);
+        let publish_until_ready = async {
+            while !is_ready.get() {
+                revision += 1;
+                Items { records: 60_000, revision, stride: 1 }.write(&env);
+                env.run(COLLECT_ONCE).await.succeeds();
+            }
+        };
+        let first_served_revision = async {
+            let node = node.wait_until_ready().await;
+            is_ready.set(true);
+            node.record("items", "0").await.json()["revision"].as_u64().unwrap()
+        };
+        let ((), served) = tokio::join!(publish_until_ready, first_served_revision);
+        if served + 1 < revision {
+            return;
         }
-        revision
-    };
-    let first_served_revision = async {
-        let node = node.wait_until_ready().await;
-        is_ready.set(true);
-        node.record("items", "0").await.json()["revision"].as_u64().unwrap()
-    };
-    let (published, served) = tokio::join!(publish_until_ready, first_served_revision);
-    assert!(served + 1 < published, "nothing overtook the load: {served} of {published}");
+    }
+    panic!("nothing overtook the load of any node");
 }
 
 /// Returns a CSV file of 3000 records. Each has 4000 random bytes, which do not compress.
