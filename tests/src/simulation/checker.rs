@@ -225,7 +225,13 @@ impl History {
         manifest: &Manifest,
     ) -> CheckResult {
         let Some(newest) = self.remembered_commit(publisher) else { return Ok(()) };
-        if newest.controls.paused {
+        // An operator may approve during a pause. That can first store the plan of a rollout, with a
+        // version that changes neither the records nor the pause.
+        let is_by_approval =
+            matches!(publisher.state.lock().operation, Some(Operation::Approve(_)));
+        let only_stores_plan =
+            is_by_approval && manifest.digest == newest.digest && manifest.controls.paused;
+        if newest.controls.paused && !only_stores_plan {
             return Err("a pause was ignored");
         }
         if newest.controls.rejected.contains(&manifest.digest) {
