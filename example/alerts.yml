@@ -34,7 +34,9 @@ groups:
       - alert: SnapsyncCollectionsFail
         expr: increase(snapsync_collector_collections_total{result=~"bad_input|.*_failed"}[15m]) > 2
       - alert: SnapsyncRouteLags
-        expr: snapsync_stream_lag_seconds > 60
+        expr: snapsync_stream_normal_lag_seconds > 60
+      - alert: SnapsyncOverflowLaneLags
+        expr: snapsync_stream_overflow_lag_seconds > 3600
       - alert: SnapsyncStreamFails
         expr: snapsync_stream_source_failing == 1 or snapsync_stream_target_failing == 1
         for: 2m

@@ -2,10 +2,11 @@
 
 use std::{
     io::{self, IsTerminal, Write},
+    sync::LazyLock,
     time::Duration,
 };
 
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 use serde_json::json;
 use tracing::level_filters::LevelFilter;
@@ -15,6 +16,22 @@ use crate::{args::LogFormat, exit::Failure};
 
 /// How often a progress bar is redrawn.
 pub(crate) const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+
+/// The progress bars on standard error.
+static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
+/// Writes to standard error above the progress bars, so that a log line does not break one.
+struct LogWriter;
+
+impl Write for LogWriter {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        BARS.suspend(|| io::stderr().write_all(line)).map(|()| line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        io::stderr().flush()
+    }
+}
 
 /// Prints in the formats that `--json` and `--log-format` select.
 pub(crate) struct Output {
@@ -41,7 +58,7 @@ impl Output {
             _ => LevelFilter::INFO,
         };
         let filter = Targets::new().with_target("snapsync", level);
-        let layer = fmt::layer().with_writer(io::stderr).with_target(false);
+        let layer = fmt::layer().with_writer(|| LogWriter).with_target(false);
         let layer = match self.log_format {
             LogFormat::Text => layer.with_ansi(io::stderr().is_terminal()).boxed(),
             LogFormat::Json => layer.json().flatten_event(true).boxed(),
@@ -87,6 +104,12 @@ pub(crate) fn datasets_progress(total: usize) -> ProgressBar {
     start_progress(ProgressBar::new(total as u64), template)
 }
 
+/// Returns a progress bar for the rows of `route`. Its message says how far it has come.
+pub(crate) fn rows_progress(route: &str) -> ProgressBar {
+    let bar = start_progress(ProgressBar::no_length(), "{prefix} {wide_bar} {msg}");
+    bar.with_prefix(route.to_owned())
+}
+
 /// Returns a spinner for work of unknown size.
 ///
 /// `position_template` is an indicatif template that shows how much is done. It may be empty.
@@ -98,7 +121,7 @@ pub(crate) fn spinner(activity: &str, position_template: &str) -> ProgressBar {
 /// Starts drawing `bar`. It appears only on a terminal, and is erased when it finishes.
 fn start_progress(bar: ProgressBar, template: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).expect("the template is valid");
-    let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
+    let bar = BARS.add(bar).with_style(style).with_finish(ProgressFinish::AndClear);
     if !bar.is_hidden() {
         bar.enable_steady_tick(PROGRESS_INTERVAL);
     }

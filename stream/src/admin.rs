@@ -15,7 +15,7 @@ use crate::{
     engine::{MAX_FAILURE_DURATION, Role, StreamTask, run_stream},
     error::Result,
     state::{
-        AdminRequest, LastLeader, Receipt, RefreshScope, StreamState, StreamStatus, StreamStore,
+        AdminRequest, LastLeader, Receipt, RefreshScope, StreamStatus, StreamStatuses, StreamStore,
     },
 };
 
@@ -29,11 +29,13 @@ impl AdminRequest {
     /// stored again.
     ///
     /// If no process leads the stream, this process leads it until the request is complete.
+    /// `statuses` shows the stream's status meanwhile.
     pub async fn submit_and_wait(
         self,
         context: &StreamContext,
         stream: &Name,
         config: &StreamConfig,
+        statuses: &StreamStatuses,
     ) -> Result<()> {
         let mut config = config.clone();
         if let Self::Refresh { route, scope } = &self {
@@ -50,7 +52,7 @@ impl AdminRequest {
         let wait = async {
             let _stop_guard = stop.drop_guard_ref();
             loop {
-                wait_for_removal(context, stream, &config, id).await?;
+                wait_for_removal(context, stream, &config, id, statuses).await?;
                 if is_completed(&stream_store, id).await? {
                     return Ok(());
                 }
@@ -58,7 +60,10 @@ impl AdminRequest {
                 submit().await?;
             }
         };
-        let one_shot = StreamTask::new(context, stream.clone(), Role::OneShot(id));
+        let one_shot = StreamTask {
+            statuses: statuses.clone(),
+            ..StreamTask::new(context, stream.clone(), Role::OneShot(id))
+        };
         let configs = watch::Sender::new(config.clone());
         tokio::try_join!(wait, run_stream(&one_shot, configs.subscribe(), &stop))?;
         Ok(())
@@ -89,12 +94,14 @@ async fn wait_for_removal(
     stream: &Name,
     config: &StreamConfig,
     request_id: u64,
+    statuses: &StreamStatuses,
 ) -> Result<()> {
     let stream_store = StreamStore::for_stream(context, stream);
     let request_id = request_id.to_string();
     let mut last_healthy_at = Instant::now();
     while stream_store.read::<AdminRequest>().await?.contains_key(&request_id) {
-        match delivery_problem(context, stream, config).await? {
+        let status = statuses.follow_leader(context, stream).await?;
+        match status.and_then(|status| delivery_problem(&status, config)) {
             None => last_healthy_at = Instant::now(),
             Some(cause) if last_healthy_at.elapsed() > MAX_FAILURE_DURATION => {
                 return Err(Error::Unavailable(format!(
@@ -108,26 +115,12 @@ async fn wait_for_removal(
     Ok(())
 }
 
-/// Returns the reason why the running leader cannot deliver on one of the routes of `config`.
-/// Returns `None` if it can, or if no leader is running.
-async fn delivery_problem(
-    context: &StreamContext,
-    stream: &Name,
-    config: &StreamConfig,
-) -> Result<Option<String>> {
-    let status = StreamStatus::read_all(context).await?.remove(stream.as_str());
-    let Some(status) = status.filter(|status| status.state == StreamState::Running) else {
-        return Ok(None);
-    };
-    for name in config.routes.keys() {
-        let Some(route) = status.routes.get(name) else {
-            return Ok(Some(format!("its config file has no route {name}")));
-        };
-        if let Some(error) = route.error.as_ref().or(status.error.as_ref()) {
-            return Ok(Some(error.clone()));
-        }
-    }
-    Ok(None)
+/// Returns the reason why the leader with `status` cannot deliver on one of the routes of `config`.
+pub(crate) fn delivery_problem(status: &StreamStatus, config: &StreamConfig) -> Option<String> {
+    config.routes.keys().find_map(|name| match status.routes.get(name) {
+        Some(route) => route.error.clone().or(status.error.clone()),
+        None => Some(format!("its config file has no route {name}")),
+    })
 }
 
 /// Fails if a route of `config` lacks a setting that a refresh of `scope` needs.

@@ -2,12 +2,14 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use tokio::time::Instant;
+
 use crate::{
     Error,
     config::{Name, RouteConfig, Shards, StreamConfig, TargetConfig},
     context::StreamContext,
     error::Result,
-    model::Finding,
+    model::{Finding, Key, lists_column},
     origin::{self, Fetcher, Origin},
     sources,
     state::{Checkpoint, StreamStore},
@@ -27,6 +29,10 @@ pub async fn check(
     if let Some(origin) = &source.origin {
         let table_findings = check_tables(&**origin, config).await;
         add_distinct(&mut findings, table_findings.or_else(setup_error_to_findings)?);
+    }
+    if let Some(replica) = source.origin.as_ref().and_then(|origin| origin.replica()) {
+        let replica_findings = check_replica(replica, config).await;
+        add_distinct(&mut findings, replica_findings.or_else(setup_error_to_findings)?);
     }
     let can_read_source = findings.iter().all(|finding| !finding.is_fatal);
     let checkpoints = StreamStore::for_stream(context, stream).read::<Checkpoint>().await?;
@@ -96,6 +102,12 @@ async fn check_tables(origin: &dyn Origin, config: &StreamConfig) -> Result<Vec<
     Ok(findings)
 }
 
+/// Waits until the replica has caught up, and then checks the tables that it has.
+async fn check_replica(replica: &dyn Origin, config: &StreamConfig) -> Result<Vec<Finding>> {
+    replica.wait_until_visible(None, Instant::now()).await?;
+    check_tables(replica, config).await
+}
+
 /// Returns the route's target, if the route can write it. `saved` is the route's checkpoint.
 async fn check_target(
     context: &StreamContext,
@@ -111,13 +123,21 @@ async fn check_target(
     Ok(target)
 }
 
-/// Checks that the route's `fetch` works. Without `fetch`, it checks that an SQL target has a
+/// Checks that the route's queries work. Without `fetch`, it checks that an SQL target has a
 /// column for each column of the source.
 async fn check_documents(route: &Arc<RouteConfig>, origin: Option<Arc<dyn Origin>>) -> Result<()> {
     let fetcher = Fetcher::new(route.clone(), origin)?;
+    let sample_key = |columns: &[String]| Key::from(vec!["0"; columns.len()].join(":"));
+    for (entry, table) in route.tables.iter().enumerate() {
+        if table.affects.is_some() {
+            let result =
+                fetcher.affected_keys(entry, &[sample_key(table.key.names())], None, 1).await;
+            // The tables have just been read, so it is the query that is wrong.
+            result.map_err(|error| Error::Setup(error.to_string()))?;
+        }
+    }
     if route.fetch.is_some() {
-        let sample_key = vec!["0"; route.key_columns().len()].join(":");
-        fetcher.fetch(&[sample_key.into()]).await?;
+        fetcher.fetch(&[sample_key(route.key_columns())]).await?;
     } else if let TargetConfig::Sql(shards) = &route.target
         && fetcher.origin.is_some()
     {
@@ -134,7 +154,9 @@ async fn check_target_columns(fetcher: &Fetcher, shards: &Shards) -> Result<()> 
         // `check_target` has already reported a table that is missing or unsuitable.
         let Ok(target_table) = target.table_schema(shard).await else { break };
         for column in source_tables.iter().flat_map(|table| &table.columns) {
-            if let Err(error) = target_table.column(&column.name) {
+            if let Err(error) = target_table.column(&column.name)
+                && !lists_column(&fetcher.route.omit, &column.name)
+            {
                 return Err(error.context("add the column to the target"));
             }
         }

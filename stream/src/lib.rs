@@ -16,7 +16,8 @@
 //!
 //! The list is in import order: a module may import only the modules in later items.
 //!
-//! 1. `run` starts and stops streams, and `migrate` moves a live table to new tables.
+//! 1. `run` starts and stops streams, `migrate` moves a live table to new tables, and `reindex`
+//!    moves an alias to a new search index.
 //! 2. `verify` finds and repairs the differences between a target and its source.
 //! 3. `admin` submits an operator's requests, and `check` looks for problems in the setup.
 //! 4. `engine` runs one stream.
@@ -47,6 +48,7 @@ mod metrics;
 mod migrate;
 mod model;
 mod origin;
+mod reindex;
 mod run;
 #[cfg(test)]
 mod simulation;
@@ -56,16 +58,17 @@ mod targets;
 mod verify;
 
 pub use check::{check, example_keys};
-pub use config::{Name, StreamConfig, Streams, find_route};
+pub use config::{Name, StreamConfig, Streams, check_shared_targets, find_route};
 pub use context::StreamContext;
 pub use error::Error;
 pub use migrate::{
     Migration, MigrationConfig, MigrationStatus, MigrationStep, Migrations, VerifySummary,
 };
 pub use model::Finding;
+pub use reindex::{Reindex, ReindexOutcome};
 pub use run::run;
 pub use state::{
-    AdminRequest, DeadLetter, RefreshScope, RouteCounts, RouteStatus, StreamState, StreamStatus,
-    StreamStatuses, TenantStatus,
+    AdminRequest, DeadLetter, ProgressStatus, RefreshScope, RouteCounts, RouteStatus, StreamState,
+    StreamStatus, StreamStatuses, TenantStatus,
 };
 pub use verify::{Difference, DifferenceKind, FieldValues, VerifyOptions, VerifyReport, verify};

@@ -29,11 +29,21 @@ const STREAM_GAUGES: [Metric<StreamStatus>; 3] = [
     },
 ];
 
-const ROUTE_GAUGES: [Metric<RouteStatus>; 5] = [
+const ROUTE_GAUGES: [Metric<RouteStatus>; 10] = [
     Metric {
         name: "lag_seconds",
         help: "The age of the oldest undelivered change",
         value: |route| route.lag_seconds,
+    },
+    Metric {
+        name: "normal_lag_seconds",
+        help: "The age of the oldest undelivered change in the normal lane",
+        value: RouteStatus::alert_lag_seconds,
+    },
+    Metric {
+        name: "overflow_lag_seconds",
+        help: "How far hot tenants and large fan-outs are behind",
+        value: |route| route.overflow_lag_seconds,
     },
     Metric {
         name: "backlog",
@@ -44,6 +54,21 @@ const ROUTE_GAUGES: [Metric<RouteStatus>; 5] = [
         name: "resyncing",
         help: "1 during a backfill or a resync",
         value: |route| route.resyncing.into(),
+    },
+    Metric {
+        name: "resync_done_rows",
+        help: "Rows that the running resync has delivered",
+        value: |route| route.progress.map_or(0, |progress| progress.done) as f64,
+    },
+    Metric {
+        name: "resync_estimated_rows",
+        help: "Rows that the running resync has in all, as the database estimates them",
+        value: |route| route.progress.and_then(|progress| progress.total).unwrap_or(0) as f64,
+    },
+    Metric {
+        name: "fan_outs",
+        help: "Changes to lookup tables whose many documents are being delivered",
+        value: |route| route.fan_outs as f64,
     },
     Metric {
         name: "target_failing",

@@ -17,7 +17,9 @@ use url::Url;
 
 pub(crate) use self::{
     source::SourceArgs,
-    stream::{MigrateAction, MigrateArgs, ParkedAction, ParkedArgs, RefreshArgs, VerifyArgs},
+    stream::{
+        MigrateAction, MigrateArgs, ParkedAction, ParkedArgs, RefreshArgs, ReindexArgs, VerifyArgs,
+    },
 };
 
 /// The longest `--why` and `--by`. Each version's manifest has a copy.
@@ -227,6 +229,10 @@ pub(crate) enum Command {
     /// Read some keys, some tenants or all rows of a route again, and deliver them
     #[command(after_help = "Example:\n  snapsync refresh -c snapsync.toml products --key 7 8")]
     Refresh(RefreshArgs),
+
+    /// Fill a new search index while the old one stays current, verify it, and move the alias
+    #[command(after_help = "Example:\n  snapsync reindex -c snapsync.toml goods --into goods_v2")]
+    Reindex(ReindexArgs),
 
     /// Move a table that is in use to new tables, one phase at a time
     #[command(after_help = "Example:\n  snapsync migrate -c snapsync.toml points status")]

@@ -58,6 +58,18 @@ pub(crate) struct ScopeArgs {
 }
 
 #[derive(Args)]
+pub(crate) struct ReindexArgs {
+    /// The route's name, or STREAM.ROUTE. Its `index` must be an alias
+    pub(crate) route: String,
+    /// The new index, which you have created with its mapping
+    #[arg(long, value_name = "INDEX", required_unless_present = "cancel")]
+    pub(crate) into: Option<String>,
+    /// End a reindex that has begun, and leave the alias where it is
+    #[arg(long, conflicts_with = "into")]
+    cancel: bool,
+}
+
+#[derive(Args)]
 pub(crate) struct MigrateArgs {
     /// The migration's name
     pub(crate) name: Name,

@@ -9,7 +9,7 @@ use snapsync_common::{
 use snapsync_stream::{Migration, MigrationStatus, MigrationStep, Name, StreamStatuses};
 use tokio::task::spawn_blocking;
 
-use super::App;
+use super::{App, stream_progress::with_progress_bars};
 use crate::{
     args::{MigrateAction, MigrateArgs},
     exit::Failure,
@@ -30,10 +30,11 @@ pub(super) async fn run(app: &App<'_>, args: MigrateArgs) -> Result<(), Failure>
     if let MigrateAction::Run { listen, overwrite } = action {
         let statuses = StreamStatuses::default();
         let probes = serve_probes(&app.config, listen, vec![Box::new(statuses.clone())]);
+        let run = migration.run(overwrite, &statuses, app.shutdown);
         return tokio::select! {
             biased;
             failure = probes => failure,
-            result = migration.run(overwrite, &statuses, app.shutdown) => Ok(result?),
+            result = with_progress_bars(&statuses, run) => Ok(result?),
         };
     }
     let status = app.interruptible(perform(&migration, action)).await?;

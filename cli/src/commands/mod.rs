@@ -7,6 +7,7 @@
 //! - `file_input`: the messages about a file that `publish` and `up` share.
 //! - `outcome`: reports how a publish ended.
 //! - `problem_status`: the part of `status` that is about refused configs and unpublished datasets.
+//! - `stream_progress`: shows how far backfills and resyncs have come.
 //! - `stream_status`: the part of `status` that is about streams.
 //! - `up_file`: the part of `up` that serves a file without a config.
 //! - `versions`: loads a dataset's versions, for the commands that only read.
@@ -27,8 +28,10 @@ mod parked;
 mod problem_status;
 mod publish;
 mod refresh;
+mod reindex;
 mod status;
 mod stream;
+mod stream_progress;
 mod stream_status;
 mod up;
 mod up_file;
@@ -91,6 +94,7 @@ pub(crate) async fn run(
         Command::Parked(args) => app.interruptible(parked::run(&app, args)).await,
         Command::Verify(args) => app.interruptible(verify::run(&app, args)).await,
         Command::Refresh(args) => app.interruptible(refresh::run(&app, args)).await,
+        Command::Reindex(args) => app.interruptible(reindex::run(&app, args)).await,
         Command::Migrate(args) => migrate::run(&app, args).await,
         Command::Completions { shell } => print_completions(shell),
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 use snapsync_common::Clock;
-use snapsync_stream::{AdminRequest, DeadLetter, Name};
+use snapsync_stream::{AdminRequest, DeadLetter, Name, StreamStatuses};
 
 use super::App;
 use crate::{
@@ -69,7 +69,8 @@ async fn submit_to_streams(
         let ids: Vec<_> = own_letters.map(|listed| listed.id.clone()).collect();
         if !ids.is_empty() {
             let context = app.stream_context(app.redis());
-            request_for_ids(ids).submit_and_wait(&context, stream, config).await?;
+            let statuses = StreamStatuses::default();
+            request_for_ids(ids).submit_and_wait(&context, stream, config, &statuses).await?;
         }
     }
     Ok(())

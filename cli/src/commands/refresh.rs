@@ -1,9 +1,9 @@
 //! `refresh`: makes a route read some or all of its rows again, and deliver them.
 
 use serde_json::json;
-use snapsync_stream::{AdminRequest, RefreshScope};
+use snapsync_stream::{AdminRequest, RefreshScope, StreamStatuses};
 
-use super::{App, app::SelectedRoute};
+use super::{App, app::SelectedRoute, stream_progress::with_progress_bars};
 use crate::{
     args::RefreshArgs,
     exit::Failure,
@@ -27,7 +27,9 @@ pub(super) async fn run(app: &App<'_>, args: RefreshArgs) -> Result<(), Failure>
     let context = app.stream_context(app.redis());
     let progress = spinner("refreshing", "");
     let request = AdminRequest::Refresh { route: route.clone(), scope };
-    request.submit_and_wait(&context, stream, stream_config).await?;
+    let statuses = StreamStatuses::default();
+    let submit = request.submit_and_wait(&context, stream, stream_config, &statuses);
+    with_progress_bars(&statuses, submit).await?;
     progress.finish_and_clear();
 
     let json = json!({ "stream": stream, "route": route, "outcome": "refreshed" });

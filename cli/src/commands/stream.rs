@@ -6,7 +6,7 @@ use snapsync_common::store::Store;
 use snapsync_stream::{StreamStatuses, Streams};
 use tokio::sync::watch;
 
-use super::App;
+use super::{App, stream_progress::with_progress_bars};
 use crate::{
     config::Config,
     exit::{Failure, combine_failures},
@@ -48,6 +48,7 @@ pub(super) async fn run_streams(
     statuses: StreamStatuses,
 ) -> Result<(), Failure> {
     let context = app.stream_context(store);
-    let errors = snapsync_stream::run(context, streams, statuses, app.shutdown.clone()).await;
+    let run = snapsync_stream::run(context, streams, statuses.clone(), app.shutdown.clone());
+    let errors = with_progress_bars(&statuses, run).await;
     combine_failures(errors.into_iter().map(Failure::from).collect())
 }

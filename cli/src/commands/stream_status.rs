@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use snapsync_stream::{RouteStatus, StreamState, StreamStatus};
 
-use crate::output::{format_seconds, format_table, printable};
+use super::stream_progress;
+use crate::output::{format_seconds, format_table, plural, printable};
 
 /// The status of each stream, by the stream's name.
 pub(super) type StatusByStream = BTreeMap<String, StreamStatus>;
@@ -39,10 +40,10 @@ pub(super) fn describe(streams: &StatusByStream) -> String {
 }
 
 fn route_row(full_name: &str, stream: &StreamStatus, route: &RouteStatus) -> [String; 8] {
-    let state = problem(stream, route).unwrap_or_else(|| healthy_state(stream, route).into());
+    let state = problem(stream, route).unwrap_or_else(|| healthy_state(stream, route));
     [
         full_name.into(),
-        format_seconds(route.lag_seconds as u64),
+        format_seconds(route.alert_lag_seconds() as u64),
         route.backlog.to_string(),
         route.counts.delivered.to_string(),
         route.counts.merged.to_string(),
@@ -59,8 +60,8 @@ pub(super) fn alerts(streams: &StatusByStream, max_lag_seconds: u64) -> Vec<Stri
         for (route_name, route) in &stream.routes {
             let cause = match problem(stream, route) {
                 Some(problem) => problem,
-                None if route.lag_seconds > max_lag_seconds as f64 => {
-                    format!("lags by {}", format_seconds(route.lag_seconds as u64))
+                None if route.alert_lag_seconds() > max_lag_seconds as f64 => {
+                    format!("lags by {}", format_seconds(route.alert_lag_seconds() as u64))
                 }
                 None => continue,
             };
@@ -96,10 +97,25 @@ fn problem(stream: &StreamStatus, route: &RouteStatus) -> Option<String> {
 }
 
 /// Returns the state of a route that has no problem.
-fn healthy_state(stream: &StreamStatus, route: &RouteStatus) -> &'static str {
+fn healthy_state(stream: &StreamStatus, route: &RouteStatus) -> String {
+    let mut activities = Vec::new();
+    match &route.progress {
+        Some(progress) => {
+            activities.push(format!("resyncing: {}", stream_progress::describe(progress)))
+        }
+        None if route.resyncing => activities.push("resyncing".into()),
+        None => {}
+    }
+    if route.fan_outs > 0 {
+        activities.push(format!("{} under way", plural(route.fan_outs as u64, "fan-out")));
+    }
+    if route.overflow_lag_seconds >= 1.0 {
+        let lag = format_seconds(route.overflow_lag_seconds as u64);
+        activities.push(format!("the overflow lane lags by {lag}"));
+    }
     match stream.state {
-        StreamState::Finished => "finished",
-        _ if route.resyncing => "resyncing",
-        _ => "ok",
+        StreamState::Finished => "finished".into(),
+        _ if activities.is_empty() => "ok".into(),
+        _ => activities.join("; "),
     }
 }

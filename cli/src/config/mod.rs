@@ -16,7 +16,7 @@ use serde::Deserialize;
 use snapsync_collector::Datasets;
 use snapsync_common::{DatasetName, Namespace, net::http::read_urls, store::RedisUrl};
 use snapsync_node::NodeConfig;
-use snapsync_stream::{Migrations, Streams};
+use snapsync_stream::{Migrations, Streams, check_shared_targets};
 use toml::de::{DeTable, Deserializer};
 use url::Url;
 
@@ -171,16 +171,7 @@ impl Config {
 
     /// Checks that no two routes share a target, and that no dataset has two publishers.
     fn check_one_writer_per_target(&self) -> Result<(), String> {
-        let mut targets = BTreeSet::new();
-        for target in self.streams.values().flat_map(|stream| stream.exclusive_targets()) {
-            if targets.contains(&target) {
-                return Err(format!(
-                    "two routes have {target} as their target, and would erase each other's rows"
-                ));
-            }
-            targets.insert(target);
-        }
-
+        check_shared_targets(&self.streams)?;
         let mut published: BTreeSet<_> = self.datasets.keys().collect();
         for name in self.streamed_datasets() {
             if !published.insert(name) {

@@ -137,28 +137,28 @@ impl TenantFilter {
 pub(super) struct TenantSection {
     pub(super) column: String,
     pub(super) rate: Option<Rate>,
-    #[serde(default, deserialize_with = "deserialize_tenants")]
+    #[serde(default, deserialize_with = "deserialize_values")]
     pub(super) allow: BTreeSet<String>,
-    #[serde(default, deserialize_with = "deserialize_tenants")]
+    #[serde(default, deserialize_with = "deserialize_values")]
     pub(super) deny: BTreeSet<String>,
-    #[serde(default, deserialize_with = "deserialize_tenants")]
+    #[serde(default, deserialize_with = "deserialize_values")]
     pub(super) slow: BTreeSet<String>,
 }
 
-/// Reads a list of tenants, each of which is a string or an integer.
-fn deserialize_tenants<'de, D: Deserializer<'de>>(
+/// Reads a list of a column's values, each of which is a string or an integer.
+pub(super) fn deserialize_values<'de, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<BTreeSet<String>, D::Error> {
     #[derive(Deserialize)]
-    #[serde(untagged, expecting = "a tenant is a string or an integer")]
-    enum Tenant {
+    #[serde(untagged, expecting = "a value is a string or an integer")]
+    enum Value {
         Text(String),
         Number(i64),
     }
-    let to_text = |tenant| match tenant {
-        Tenant::Text(text) => text,
-        Tenant::Number(number) => number.to_string(),
+    let to_text = |value| match value {
+        Value::Text(text) => text,
+        Value::Number(number) => number.to_string(),
     };
-    let tenants = Vec::<Tenant>::deserialize(deserializer)?;
-    Ok(tenants.into_iter().map(to_text).collect())
+    let values = Vec::<Value>::deserialize(deserializer)?;
+    Ok(values.into_iter().map(to_text).collect())
 }

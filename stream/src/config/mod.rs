@@ -7,16 +7,19 @@
 //! - `source`: where the changes come from.
 //! - `route`: one route, with its `fetch` and `verify` settings.
 //! - `tables`: the tables that a route follows.
+//! - `used_columns`: the columns that a route depends on.
 //! - `flow`: the settings of a route that can change while it runs.
 //! - `target`: where a route delivers.
+//! - `part`: the entries of a shared target that belong to one route.
 //! - `shards`: which table of an SQL target a row belongs in.
-//! - `template`: the cache keys of a row.
+//! - `template`: the Redis keys of a row.
 //! - `connection`: HTTP endpoints, database addresses and secrets.
 //! - `kind`: checks for sections that come in several kinds.
 
 mod connection;
 mod flow;
 mod kind;
+mod part;
 mod route;
 mod shards;
 mod source;
@@ -24,15 +27,17 @@ mod stream;
 mod tables;
 mod target;
 mod template;
+mod used_columns;
 
-pub use self::stream::{Name, StreamConfig, Streams, find_route};
+pub use self::stream::{Name, StreamConfig, Streams, check_shared_targets, find_route};
 pub(crate) use self::{
     connection::{Endpoint, Secret},
     flow::{FlowControl, Priority, Rate, TenantFilter},
+    part::Part,
     route::{FetchConfig, RouteConfig},
     shards::{ShardHash, Shards},
     source::{DecodingOptions, MessageFormat, SourceConfig, Transport},
     tables::{MARKERS_TABLE, MIGRATIONS_TABLE, ONE_SIDED_TABLE, TableConfig, TablePattern},
-    target::TargetConfig,
+    target::{MirrorLayout, SearchConfig, TargetConfig},
     template::KeyTemplate,
 };

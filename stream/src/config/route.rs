@@ -1,6 +1,7 @@
 //! The config of one route, with its `fetch` and `verify` settings.
 
 use std::{
+    borrow::Cow,
     collections::BTreeMap,
     num::NonZeroU16,
     path::{Path, PathBuf},
@@ -9,16 +10,18 @@ use std::{
 
 use serde::Deserialize;
 use snapsync_collector::{KeyFields, Schedule, sql::Server};
-use snapsync_common::config::duration;
+use snapsync_common::config::{duration, one_or_many};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
-    Endpoint, FlowControl, Priority, Rate, TableConfig, TablePattern, TargetConfig, TenantFilter,
+    Endpoint, FlowControl, MirrorLayout, Priority, Rate, TableConfig, TablePattern, TargetConfig,
+    TenantFilter,
     connection::resolve_ca_path,
     flow::{TenantSection, Window},
     kind::check_key,
+    tables::{TableSection, with_keys_placeholder},
 };
-use crate::model::without_json_nulls;
+use crate::model::{Row, lists_column, without_json_nulls};
 
 const DEFAULT_HIGH_WATER_MARK: usize = 10_000;
 const DEFAULT_BATCH_SIZE: usize = 1000;
@@ -36,6 +39,8 @@ pub(crate) struct RouteConfig {
     pub(crate) fetch: Option<FetchConfig>,
     /// A change to only these columns of the first table patches the document without a fetch.
     pub(crate) patch: Vec<String>,
+    /// The columns and fields that must not leave the stream.
+    pub(crate) omit: Vec<String>,
     pub(crate) target: TargetConfig,
     pub(crate) verify: VerifyConfig,
     pub(crate) flow: FlowControl,
@@ -73,6 +78,8 @@ pub(crate) struct VerifyConfig {
 #[serde(deny_unknown_fields)]
 struct RouteSection {
     table: Option<TablePattern>,
+    #[serde(default, deserialize_with = "one_or_many")]
+    exclude: Vec<String>,
     key: Option<KeyFields>,
     columns: Option<Vec<String>>,
     #[serde(default)]
@@ -80,6 +87,8 @@ struct RouteSection {
     fetch: Option<FetchSection>,
     #[serde(default)]
     patch: Vec<String>,
+    #[serde(default, deserialize_with = "one_or_many")]
+    omit: Vec<String>,
     target: TargetConfig,
     window: Option<Window>,
     #[serde(default)]
@@ -122,7 +131,12 @@ impl TryFrom<RouteSection> for RouteConfig {
     fn try_from(section: RouteSection) -> Result<Self, String> {
         let tables = match (section.table, section.key, section.columns) {
             (Some(table), Some(key), columns) if section.tables.is_empty() => {
-                vec![TableConfig { table, key, columns: columns.unwrap_or_default() }]
+                let columns = columns.unwrap_or_default();
+                let exclude = section.exclude;
+                vec![TableSection { table, exclude, key, columns, affects: None }.try_into()?]
+            }
+            (None, ..) if !section.exclude.is_empty() => {
+                return Err("`exclude` must stand beside the `table` that it applies to".into());
             }
             (None, None, None) if !section.tables.is_empty() => section.tables,
             _ => return Err("a route needs `table` and `key`, or else `tables`".into()),
@@ -149,8 +163,16 @@ impl TryFrom<RouteSection> for RouteConfig {
             flow.tenant_filter = TenantFilter { allow: tenant.allow, deny: tenant.deny };
         }
 
-        let route =
-            Self { tables, tenant_column, fetch, patch: section.patch, target, verify, flow };
+        let route = Self {
+            tables,
+            tenant_column,
+            fetch,
+            patch: section.patch,
+            omit: section.omit,
+            target,
+            verify,
+            flow,
+        };
         route.validate()?;
         Ok(route)
     }
@@ -170,16 +192,8 @@ impl FetchSection {
         }
 
         check_key("query", "headers", &self.headers, &["http"])?;
-        let mut query = self.query.ok_or("`fetch` needs `http`, or a `query`")?;
-        // `IN (?)` is accepted as another way to write `IN ({keys})`.
-        if !query.contains("{keys}") {
-            query = query.replace("(?)", "({keys})");
-        }
-        if !query.contains("{keys}") {
-            return Err(
-                "the `query` of `fetch` must say where the keys go: WHERE id IN ({keys})".into()
-            );
-        }
+        let query = self.query.ok_or("`fetch` needs `http`, or a `query`")?;
+        let query = with_keys_placeholder(query, "the `query` of `fetch`")?;
         let server = self.sql.map(|url| Server::mysql(&url, self.ca)).transpose()?;
         Ok(FetchConfig::Sql { server, query, batch })
     }
@@ -202,10 +216,15 @@ impl VerifyConfig {
 }
 
 impl RouteConfig {
-    /// Returns the JSON of a row as the route's target gets it. Only a table can keep the JSON
-    /// value null apart from NULL.
-    pub(crate) fn document(&self, json: String) -> String {
+    /// Returns the JSON of a row as the route's target gets it, without the omitted columns.
+    pub(crate) fn document(&self, row: Cow<'_, Row>) -> String {
+        let json = match row {
+            _ if !self.omit.is_empty() => row.without_columns(&self.omit).into_json(),
+            Cow::Borrowed(row) => row.json().into(),
+            Cow::Owned(row) => row.into_json(),
+        };
         match self.target {
+            // Only a table can keep the JSON value null apart from NULL.
             TargetConfig::Sql(_) => json,
             _ => without_json_nulls(json),
         }
@@ -220,6 +239,14 @@ impl RouteConfig {
                 "`invalidate` holds no data, so neither `fetch` nor `verify` goes with it".into()
             );
         }
+        if !self.target.can_be_read() && self.verify.schedule.is_some() {
+            return Err("a `webhook` cannot be read back, so `verify` does not go with it".into());
+        }
+        if let TargetConfig::Mirror { layout: MirrorLayout::Keys { template, .. }, .. } =
+            &self.target
+        {
+            template.check_reversible(self.key_columns())?;
+        }
         if !has_fetch && !self.patch.is_empty() {
             return Err("`patch` needs `fetch`".into());
         }
@@ -227,8 +254,19 @@ impl RouteConfig {
             return Err("several `tables` need `fetch`, which gives the whole document".into());
         }
         let key_length = self.key_columns().len();
-        if stores_rows && self.tables.iter().any(|table| table.key.names().len() != key_length) {
+        let mut keyed_tables = self.tables.iter().filter(|table| table.affects.is_none());
+        if stores_rows && keyed_tables.any(|table| table.key.names().len() != key_length) {
             return Err("the keys of all `tables` must have the same number of columns".into());
+        }
+        if self.tables[0].affects.is_some() {
+            return Err(
+                "the first of `tables` has the documents' keys, so it takes no `affects`".into()
+            );
+        }
+        let table_keys = self.tables.iter().flat_map(|table| table.key.names());
+        let mut needed_columns = table_keys.chain(self.control_columns());
+        if let Some(name) = needed_columns.find(|name| lists_column(&self.omit, name)) {
+            return Err(format!("`omit` names {name:?}, which the route needs to place its rows"));
         }
         Ok(())
     }
@@ -240,6 +278,18 @@ impl RouteConfig {
             Some(FetchConfig::Sql { server: Some(server), .. }) => resolve_ca_path(server, folder),
             _ => {}
         }
+    }
+
+    /// Returns a copy of a route to `alias` that writes `index` instead. It has the same identity.
+    pub(crate) fn pinned_to(&self, alias: &str, index: &str) -> Option<Self> {
+        let mut pinned = self.clone();
+        match &mut pinned.target {
+            TargetConfig::Search(search) if search.index == alias => {
+                search.pinned_index = Some(index.into());
+            }
+            _ => return None,
+        }
+        Some(pinned)
     }
 
     /// Returns the key columns of the first table. Their values form the keys in the target.
@@ -257,9 +307,9 @@ impl RouteConfig {
     /// Checkpoints store this hash, so the text that is hashed must never change. Otherwise, an
     /// upgrade would resync every route.
     pub(crate) fn identity(&self) -> String {
-        let mut lines = Vec::new();
-        for TableConfig { table, key, columns } in &self.tables {
-            lines.push(format!("{table} {} {}", key.names().join(","), columns.join(",")));
+        let mut lines: Vec<_> = self.tables.iter().map(TableConfig::identity).collect();
+        if !self.omit.is_empty() {
+            lines.push(format!("omit {}", self.omit.join(",")));
         }
         if let Some(FetchConfig::Sql { query, .. }) = &self.fetch {
             lines.push(query.clone());

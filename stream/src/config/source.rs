@@ -9,6 +9,7 @@ use url::Url;
 
 use super::{
     Secret,
+    connection::server_address,
     kind::{check_key, select_kind},
 };
 
@@ -25,6 +26,8 @@ pub(crate) struct SourceConfig {
     pub(crate) decoding: DecodingOptions,
     /// The database in which the changes were made.
     pub(crate) origin: Option<Server>,
+    /// A replica of the origin, which takes the load of scans.
+    pub(crate) replica: Option<Server>,
 }
 
 /// The way in which changes reach a stream. `prefetch` limits a broker's unacknowledged messages.
@@ -111,14 +114,19 @@ impl SourceSection {
         check_key(kind, "topic", &self.topic, &["kafka"])?;
         check_key(kind, "properties", &self.properties, &["kafka"])?;
         check_key(kind, "prefetch", &self.prefetch, &["amqp", "kafka"])?;
-        check_key(kind, "origin", &origin_url, MESSAGE_KINDS)?;
         check_key(kind, "format", &self.format, MESSAGE_KINDS)?;
         check_key(kind, "typed", &self.typed, MESSAGE_KINDS)?;
         check_key(kind, "timezone", &self.timezone, MESSAGE_KINDS)?;
 
-        // The server whose binlog is read is also the origin.
-        let origin_url = if kind == "mysql" { Some(&address) } else { origin_url.as_ref() };
-        let origin = origin_url.map(|url| Server::mysql(url, self.ca)).transpose()?;
+        let to_server = |url: &String| Server::mysql(url, self.ca.clone());
+        let mut origin = origin_url.as_ref().map(to_server).transpose()?;
+        let mut replica = None;
+        // The server whose log is read is the origin, and the key `origin` names a replica of it.
+        if !MESSAGE_KINDS.contains(&kind) {
+            let primary = to_server(&address)?;
+            replica = origin.filter(|named| server_address(named) != server_address(&primary));
+            origin = Some(primary);
+        }
         let prefetch = self.prefetch.map_or(DEFAULT_PREFETCH, NonZeroU16::get);
         let transport = match kind {
             "mysql" => Transport::Binlog { server_id: self.server_id },
@@ -131,7 +139,7 @@ impl SourceSection {
             is_typed: self.typed.unwrap_or(has_sql_target || origin.is_some()),
             time_zone: find_time_zone(self.timezone.as_deref().unwrap_or("UTC"))?,
         };
-        Ok(SourceConfig { transport, decoding, origin })
+        Ok(SourceConfig { transport, decoding, origin, replica })
     }
 }
 

@@ -8,7 +8,8 @@ use snapsync_collector::sql::Server;
 use snapsync_common::DatasetName;
 
 use super::{
-    FetchConfig, FlowControl, RouteConfig, SourceConfig, TablePattern, TargetConfig, Transport,
+    FetchConfig, FlowControl, Part, RouteConfig, SourceConfig, TablePattern, TargetConfig,
+    Transport,
     connection::{resolve_ca_path, server_address},
     source::SourceSection,
 };
@@ -98,6 +99,8 @@ fn check_route_without_origin(
         "`verify` needs"
     } else if matches!(route.fetch, Some(FetchConfig::Sql { server: None, .. })) {
         "`fetch` needs `sql`, or"
+    } else if route.tables.iter().any(|table| table.affects.is_some()) {
+        "`affects` needs"
     } else {
         return Ok(());
     };
@@ -110,7 +113,7 @@ impl StreamConfig {
         if let Transport::File(path) = &mut self.source.transport {
             *path = folder.join(&path);
         }
-        if let Some(server) = &mut self.source.origin {
+        for server in self.source.origin.iter_mut().chain(&mut self.source.replica) {
             resolve_ca_path(server, folder);
         }
         for route in self.routes.values_mut() {
@@ -136,21 +139,11 @@ impl StreamConfig {
         })
     }
 
-    /// Describes each hash, index and table that the stream writes.
-    ///
-    /// Two routes must not share one of these, because a resync removes all other data from it.
-    pub fn exclusive_targets(&self) -> impl Iterator<Item = String> {
-        self.routes.values().flat_map(|route| match &route.target {
-            TargetConfig::Mirror { redis, hash } => vec![format!("the hash {hash} in {redis}")],
-            TargetConfig::Search { endpoint, index } => {
-                vec![format!("the index {index} in {endpoint}")]
-            }
-            TargetConfig::Sql(shards) => shards
-                .tables()
-                .map(|(server, table)| format!("the table {table} on {}", server_address(server)))
-                .collect(),
-            TargetConfig::Dataset(..) | TargetConfig::Invalidate { .. } => Vec::new(),
-        })
+    /// Returns the columns that `route` omits. Without a route, it returns those of all routes.
+    pub(crate) fn omitted_columns(&self, route: Option<&Name>) -> Vec<String> {
+        let routes =
+            self.routes.iter().filter(|(name, _)| route.is_none_or(|route| route == *name));
+        routes.flat_map(|(_, config)| config.omit.clone()).collect()
     }
 
     /// Returns the patterns of the tables that any of the routes follow.
@@ -170,6 +163,28 @@ impl StreamConfig {
             (name, RouteConfig { flow: FlowControl::default(), ..route.clone() })
         })
     }
+}
+
+/// Fails if two routes have the same hash, index or table, unless each has a `part` of its own.
+pub fn check_shared_targets(streams: &Streams) -> Result<(), String> {
+    let mut parts_by_place = BTreeMap::<_, Vec<_>>::new();
+    for route in streams.values().flat_map(|stream| stream.routes.values()) {
+        let part = route.target.part();
+        for place in route.target.owned_places() {
+            let others = parts_by_place.entry(place.clone()).or_default();
+            if others.iter().any(|&other| Part::may_overlap(part, other)) {
+                let cure = match route.target {
+                    TargetConfig::Sql(_) => "",
+                    _ => ": give each a `part` on the same column, with values of its own",
+                };
+                return Err(format!(
+                    "two routes have {place} as their target, and would erase each other's rows{cure}"
+                ));
+            }
+            others.push(part);
+        }
+    }
+    Ok(())
 }
 
 /// Finds the route that `name` refers to, and returns the names of its stream and of the route.

@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::Deserialize;
 use snapsync_collector::KeyFields;
+use snapsync_common::config::one_or_many;
 use wildmatch::WildMatch;
 
 /// The table that has the markers of SQL targets.
@@ -17,14 +18,68 @@ const OWN_TABLES: [&str; 3] = [MARKERS_TABLE, MIGRATIONS_TABLE, ONE_SIDED_TABLE]
 
 /// A table, or all tables that match a pattern, that a route follows.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(try_from = "TableSection")]
 pub(crate) struct TableConfig {
     pub(crate) table: TablePattern,
     /// The columns whose values form the key in the target.
     pub(crate) key: KeyFields,
     /// If this is not empty, an update that changes none of these columns is dropped.
-    #[serde(default)]
     pub(crate) columns: Vec<String>,
+    /// For a lookup table, the query that turns its keys into those of the documents.
+    pub(crate) affects: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct TableSection {
+    pub(super) table: TablePattern,
+    #[serde(default, deserialize_with = "one_or_many")]
+    pub(super) exclude: Vec<String>,
+    pub(super) key: KeyFields,
+    #[serde(default)]
+    pub(super) columns: Vec<String>,
+    pub(super) affects: Option<String>,
+}
+
+impl TryFrom<TableSection> for TableConfig {
+    type Error = String;
+
+    fn try_from(section: TableSection) -> Result<Self, String> {
+        let TableSection { mut table, exclude, key, columns, affects } = section;
+        for text in exclude {
+            // A name without a database stands for that table in every database.
+            let full_text = if text.contains('.') { text } else { format!("*.{text}") };
+            table.excluded.push(TablePattern::try_from(full_text)?.included);
+        }
+        let affects = affects.map(|query| with_keys_placeholder(query, "`affects`")).transpose()?;
+        Ok(Self { table, key, columns, affects })
+    }
+}
+
+/// Returns a user's query with `{keys}` in it. `IN (?)` is another way to write `IN ({keys})`.
+pub(super) fn with_keys_placeholder(query: String, setting: &str) -> Result<String, String> {
+    if query.contains("{keys}") {
+        Ok(query)
+    } else if query.contains("(?)") {
+        Ok(query.replace("(?)", "({keys})"))
+    } else {
+        Err(format!("{setting} must say where the keys go: WHERE id IN ({{keys}})"))
+    }
+}
+
+impl TableConfig {
+    /// Describes the entry. The text is part of a route's identity, so it must not change.
+    pub(super) fn identity(&self) -> String {
+        let Self { table, key, columns, affects } = self;
+        let mut text = format!("{table} {} {}", key.names().join(","), columns.join(","));
+        for excluded in &table.excluded {
+            text += &format!(" exclude {}", excluded.pattern());
+        }
+        if let Some(query) = affects {
+            text += &format!(" affects {query}");
+        }
+        text
+    }
 }
 
 /// A pattern of the form `DATABASE.TABLE`. Letter case is ignored.
@@ -33,25 +88,29 @@ pub(crate) struct TableConfig {
 /// matches only if the pattern names it in full.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
-pub(crate) struct TablePattern(WildMatch);
+pub(crate) struct TablePattern {
+    included: WildMatch,
+    /// The patterns in `exclude`.
+    excluded: Vec<WildMatch>,
+}
 
 impl TablePattern {
     pub(crate) fn matches(&self, table: &str) -> bool {
-        if !self.0.matches(table) {
+        if !self.included.matches(table) || self.excluded.iter().any(|other| other.matches(table)) {
             return false;
         }
         let (_, name) = table.rsplit_once('.').unwrap_or_default();
-        !OWN_TABLES.contains(&name) || self.0.pattern().to_lowercase().ends_with(name)
+        !OWN_TABLES.contains(&name) || self.included.pattern().to_lowercase().ends_with(name)
     }
 
     /// Returns true if `table` matches without ignoring letter case.
     pub(crate) fn matches_exactly(&self, table: &str) -> bool {
-        WildMatch::new(&self.0.pattern()).matches(table)
+        WildMatch::new(&self.included.pattern()).matches(table)
     }
 
     /// Returns true if the pattern has a wildcard.
     pub(crate) fn is_glob(&self) -> bool {
-        self.0.pattern_chars().iter().any(|character| matches!(character, '*' | '?'))
+        self.included.pattern_chars().iter().any(|character| matches!(character, '*' | '?'))
     }
 
     /// Returns a lowercase pattern for SQL's LIKE. It matches the same tables, and possibly more.
@@ -75,14 +134,14 @@ impl TryFrom<String> for TablePattern {
                 "{text:?} is a regular expression: write a glob, like \"shop.product_*\""
             ));
         }
-        Ok(Self(WildMatch::new_case_insensitive(&text)))
+        Ok(Self { included: WildMatch::new_case_insensitive(&text), excluded: Vec::new() })
     }
 }
 
 /// Writes the pattern. The text is part of a route's identity, so it must not change.
 impl fmt::Display for TablePattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.pattern())
+        f.write_str(&self.included.pattern())
     }
 }
 

@@ -16,8 +16,8 @@ use snapsync_common::{
 };
 
 use super::{
-    Endpoint, KeyTemplate, ShardHash, Shards,
-    connection::resolve_ca_path,
+    Endpoint, KeyTemplate, Part, ShardHash, Shards,
+    connection::{resolve_ca_path, server_address},
     kind::{check_key, select_kind},
 };
 
@@ -32,12 +32,35 @@ pub(crate) enum TargetConfig {
     Dataset(DatasetName, Box<Settings>, Option<Guard>),
     /// A Redis cache whose keys are deleted, and deleted once more after `again_after`.
     Invalidate { redis: RedisUrl, keys: Vec<KeyTemplate>, again_after: Option<Duration> },
-    /// A Redis hash with a field for each row.
-    Mirror { redis: RedisUrl, hash: String },
+    /// A copy of each row in Redis.
+    Mirror { redis: RedisUrl, layout: MirrorLayout, part: Option<Part> },
     /// An index in Elasticsearch or OpenSearch.
-    Search { endpoint: Endpoint, index: String },
+    Search(SearchConfig),
     /// One or more MySQL or MariaDB tables.
     Sql(Shards),
+    /// An HTTP service that is sent the changes.
+    Webhook(Endpoint),
+}
+
+/// Says where in Redis a row is.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum MirrorLayout {
+    /// One hash has a field for each row.
+    Hash(String),
+    /// Each row has a key of its own, which expires `ttl` after it was last written.
+    Keys { template: KeyTemplate, ttl: Option<Duration> },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct SearchConfig {
+    pub(crate) endpoint: Endpoint,
+    /// The name of an index, or of an alias.
+    pub(crate) index: String,
+    /// The column whose value decides a document's shard.
+    pub(crate) routing: Option<String>,
+    pub(crate) part: Option<Part>,
+    /// During a reindex, this index is written wherever the alias points.
+    pub(crate) pinned_index: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -47,6 +70,7 @@ struct TargetSection {
     invalidate: Option<String>,
     mirror: Option<String>,
     search: Option<String>,
+    webhook: Option<String>,
     #[serde(default, deserialize_with = "one_or_many")]
     sql: Vec<String>,
     keep: Option<KeepSection>,
@@ -60,7 +84,12 @@ struct TargetSection {
     #[serde(default, deserialize_with = "duration::read")]
     again_after: Option<Duration>,
     hash: Option<String>,
+    key: Option<KeyTemplate>,
+    #[serde(default, deserialize_with = "duration::read")]
+    ttl: Option<Duration>,
+    part: Option<Part>,
     index: Option<String>,
+    routing: Option<String>,
     headers: Option<BTreeMap<String, String>>,
     ca: Option<PathBuf>,
     table: Option<String>,
@@ -80,16 +109,19 @@ impl TryFrom<TargetSection> for TargetConfig {
             ("mirror", section.mirror.clone()),
             ("search", section.search.clone()),
             ("sql", section.sql.first().cloned()),
+            ("webhook", section.webhook.clone()),
         ])?;
         if section.rollout.is_some() {
             return Err("a route cannot have `rollout`: its changes come too fast to bake. Give it a `guard`".into());
         }
         section.check_keys(kind)?;
+        section.part.iter().try_for_each(Part::validate)?;
         match kind {
             "dataset" => section.into_dataset(address),
             "invalidate" => section.into_invalidate(&address),
             "mirror" => section.into_mirror(&address),
             "search" => section.into_search(&address),
+            "webhook" => Endpoint::new(&address, section.headers, section.ca).map(Self::Webhook),
             _ => section.into_sql(),
         }
     }
@@ -107,8 +139,12 @@ impl TargetSection {
         check_key(kind, "again_after", &self.again_after, &["invalidate"])?;
         check_key(kind, "hash", &self.hash, &["mirror"])?;
         check_key(kind, "index", &self.index, &["search"])?;
-        check_key(kind, "headers", &self.headers, &["search"])?;
-        check_key(kind, "ca", &self.ca, &["search", "sql"])?;
+        check_key(kind, "key", &self.key, &["mirror"])?;
+        check_key(kind, "ttl", &self.ttl, &["mirror"])?;
+        check_key(kind, "part", &self.part, &["mirror", "search"])?;
+        check_key(kind, "routing", &self.routing, &["search"])?;
+        check_key(kind, "headers", &self.headers, &["search", "webhook"])?;
+        check_key(kind, "ca", &self.ca, &["search", "sql", "webhook"])?;
         check_key(kind, "table", &self.table, &["sql"])?;
         check_key(kind, "shard_by", &self.shard_by, &["sql"])?;
         check_key(kind, "shards", &self.shards, &["sql"])?;
@@ -143,14 +179,32 @@ impl TargetSection {
 
     fn into_mirror(self, url: &str) -> Result<TargetConfig, String> {
         let redis = parse_redis_url(url)?;
-        let hash = require_key("mirror", "hash", self.hash)?;
-        Ok(TargetConfig::Mirror { redis, hash })
+        let layout = match (self.hash, self.key, self.ttl) {
+            (Some(_), Some(_), _) => return Err("`mirror` takes `hash` or `key`, not both".into()),
+            (_, Some(_), Some(ttl)) if ttl.as_millis() == 0 => {
+                return Err("`ttl` must be above zero".into());
+            }
+            (_, Some(template), ttl) => MirrorLayout::Keys { template, ttl },
+            (Some(_), _, Some(_)) => {
+                return Err("`ttl` goes with `key`, and not with `hash`".into());
+            }
+            (Some(hash), ..) if !hash.is_empty() => MirrorLayout::Hash(hash),
+            _ => return Err("`mirror` needs `hash` or `key`".into()),
+        };
+        Ok(TargetConfig::Mirror { redis, layout, part: self.part })
     }
 
     fn into_search(self, url: &str) -> Result<TargetConfig, String> {
         let endpoint = Endpoint::new(url, self.headers, self.ca)?;
         let index = require_key("search", "index", self.index)?;
-        Ok(TargetConfig::Search { endpoint, index })
+        let Self { routing, part, .. } = self;
+        Ok(TargetConfig::Search(SearchConfig {
+            endpoint,
+            index,
+            routing,
+            part,
+            pinned_index: None,
+        }))
     }
 
     fn into_sql(self) -> Result<TargetConfig, String> {
@@ -184,7 +238,9 @@ impl TargetConfig {
             Self::Invalidate { redis, .. } | Self::Mirror { redis, .. } => {
                 *redis = redis.clone().relative_to(folder);
             }
-            Self::Search { endpoint, .. } => endpoint.resolve_paths(folder),
+            Self::Search(SearchConfig { endpoint, .. }) | Self::Webhook(endpoint) => {
+                endpoint.resolve_paths(folder)
+            }
             Self::Sql(shards) => {
                 for server in &mut shards.servers {
                     resolve_ca_path(server, folder);
@@ -193,16 +249,50 @@ impl TargetConfig {
         }
     }
 
-    /// Returns true if the target keeps a copy of each row, and so can be compared with the origin.
+    /// Returns true if the target is given each row, and not only told that it has changed.
     pub(crate) fn stores_rows(&self) -> bool {
         !matches!(self, Self::Invalidate { .. })
     }
 
-    /// Returns the columns that decide a row's shard or cache keys.
+    /// Returns true if the target's rows can be read back, and so compared with the origin.
+    pub(crate) fn can_be_read(&self) -> bool {
+        !matches!(self, Self::Invalidate { .. } | Self::Webhook(_))
+    }
+
+    /// Returns the entries that are the route's own, if it shares the target.
+    pub(crate) fn part(&self) -> Option<&Part> {
+        match self {
+            Self::Mirror { part, .. } | Self::Search(SearchConfig { part, .. }) => part.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// Describes each hash, index and table from which a resync removes the entries of others.
+    pub(super) fn owned_places(&self) -> Vec<String> {
+        match self {
+            Self::Mirror { redis, layout: MirrorLayout::Hash(hash), .. } => {
+                vec![format!("the hash {hash} in {redis}")]
+            }
+            Self::Mirror { redis, layout: MirrorLayout::Keys { template, .. }, .. } => {
+                vec![format!("the keys {} in {redis}", template.scan_pattern(None))]
+            }
+            Self::Search(search) => {
+                vec![format!("the index {} in {}", search.index, search.endpoint)]
+            }
+            Self::Sql(shards) => shards
+                .tables()
+                .map(|(server, table)| format!("the table {table} on {}", server_address(server)))
+                .collect(),
+            Self::Dataset(..) | Self::Invalidate { .. } | Self::Webhook(_) => Vec::new(),
+        }
+    }
+
+    /// Returns the columns that decide a row's shard, routing or cache keys.
     pub(crate) fn location_columns(&self) -> Vec<&String> {
         match self {
             Self::Invalidate { keys, .. } => keys.iter().flat_map(KeyTemplate::columns).collect(),
             Self::Sql(shards) => shards.column().into_iter().collect(),
+            Self::Search(search) => search.routing.iter().collect(),
             _ => Vec::new(),
         }
     }
@@ -223,12 +313,23 @@ impl TargetConfig {
     ///
     /// Credentials are left out, so that they can change without causing a resync.
     pub(super) fn identity(&self) -> String {
-        match self {
+        let mut text = match self {
             Self::Dataset(name, ..) => format!("dataset {name}"),
             Self::Invalidate { .. } => "invalidate".into(),
-            Self::Mirror { hash, .. } => format!("mirror {hash}"),
-            Self::Search { endpoint, index } => format!("search {endpoint} {index}"),
+            Self::Mirror { layout: MirrorLayout::Hash(hash), .. } => format!("mirror {hash}"),
+            Self::Mirror { layout: MirrorLayout::Keys { template, ttl }, .. } => {
+                format!("mirror keys {template} {}", ttl.unwrap_or_default().as_millis())
+            }
+            Self::Search(search) => format!("search {} {}", search.endpoint, search.index),
             Self::Sql(shards) => format!("sql {}", shards.identity()),
+            Self::Webhook(endpoint) => format!("webhook {endpoint}"),
+        };
+        if let Self::Search(SearchConfig { routing: Some(column), .. }) = self {
+            text += &format!(" routing {column}");
         }
+        if let Some(part) = self.part() {
+            text += &format!(" part {part}");
+        }
+        text
     }
 }

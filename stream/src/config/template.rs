@@ -1,10 +1,11 @@
-//! The templates that turn a row into the cache keys to delete.
+//! The templates that turn a row into the names of Redis keys.
 
 use std::{fmt, str::Chars};
 
 use serde::Deserialize;
+use serde_json::Value;
 
-use crate::model::{Location, Row};
+use crate::model::{Key, Location, Row, lists_column, split_key};
 
 /// How many bytes a new key reserves for the values of its columns.
 const ESTIMATED_VALUE_BYTES: usize = 16;
@@ -93,6 +94,60 @@ impl KeyTemplate {
             }
         }
         Ok(Some(key.into()))
+    }
+
+    /// Returns the names that the route's key `key` may stand for. There is more than one only if a
+    /// value in a key of several columns has a `:`. A template that needs another column gives none.
+    pub(crate) fn render_key(&self, key: &str, key_columns: &[String]) -> Vec<Location> {
+        let render = |values: Vec<&str>| {
+            let json: Vec<_> = values.iter().map(|&value| Value::from(value).to_string()).collect();
+            let fields = key_columns.iter().zip(&json).map(|(name, json)| (&**name, &**json));
+            self.render(&Row::from_fields(fields)).ok()?
+        };
+        split_key(key, key_columns.len()).into_iter().filter_map(render).collect()
+    }
+
+    /// Fails unless the template has each of `key_columns` once and no other column, with some text
+    /// between them. Only then does a name tell which row it belongs to.
+    pub(super) fn check_reversible(&self, key_columns: &[String]) -> Result<(), String> {
+        let has_key_columns = self.columns().count() == key_columns.len()
+            && key_columns.iter().all(|name| lists_column(self.columns(), name));
+        if !has_key_columns {
+            return Err(format!(
+                "the key \"{self}\" must have each column of the route's `key` once, and no other"
+            ));
+        }
+        let is_column = |part: &TemplatePart| matches!(part, TemplatePart::Column(_));
+        if self.0.windows(2).any(|pair| pair.iter().all(is_column)) {
+            return Err(format!("the key \"{self}\" needs some text between its columns"));
+        }
+        Ok(())
+    }
+
+    /// Returns the route's key for the name of a Redis key, or `None` if the name does not fit.
+    pub(crate) fn parse_key(&self, name: &str, key_columns: &[String]) -> Option<Key> {
+        let mut literals = vec![String::new()];
+        for part in &self.0 {
+            match part {
+                TemplatePart::Literal(character) => literals.last_mut()?.push(*character),
+                TemplatePart::Column(_) => literals.push(String::new()),
+            }
+        }
+        let [prefix, separators @ .., suffix] = &literals[..] else { return None };
+        let mut rest = name.strip_prefix(prefix)?.strip_suffix(suffix)?;
+        let mut values = Vec::new();
+        for separator in separators {
+            let (value, after) = rest.split_once(separator)?;
+            values.push(value);
+            rest = after;
+        }
+        values.push(rest);
+        let value_of = |name: &String| {
+            let index = self.columns().position(|column| column.eq_ignore_ascii_case(name))?;
+            values.get(index).copied()
+        };
+        let key_values: Option<Vec<_>> = key_columns.iter().map(value_of).collect();
+        Some(key_values?.join(":").into())
     }
 
     /// Returns a pattern for SCAN that matches every key that the template can produce.

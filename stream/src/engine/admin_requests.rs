@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::{Role, dead_letters::DeadLetterQueue, route::Route};
 use crate::{
     config::StreamConfig,
-    model::{Event, EventBatch, KeyOperation, Row, RowAction, RowChange},
+    model::{Event, EventBatch, KeyOperation, Row, RowChange},
     sources::messages,
     state::{AdminRequest, DeadLetter, DeadLetterPayload, RefreshScope, ResyncScope},
 };
@@ -154,7 +154,7 @@ fn refresh(route: &mut Route, scope: RefreshScope, now: Instant) {
     match scope {
         RefreshScope::Keys(keys) => {
             for key in keys {
-                route.retry_key(key.into(), KeyOperation::new(RowAction::Fetch, Vec::new()), now);
+                route.retry_key(key.into(), KeyOperation::fetch(false), now);
             }
         }
         RefreshScope::Tenants(tenants) => {
@@ -214,6 +214,7 @@ fn retry(
 mod tests {
     use super::*;
     use crate::engine::fixtures::{RouteSetup, dead_letter, name, stream_config, write_next};
+    use crate::model::RowAction;
 
     /// The parts of a leader that requests act on.
     struct Leader {

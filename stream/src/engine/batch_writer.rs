@@ -1,8 +1,9 @@
 //! Writes one batch to a target, after it has fetched the documents that the batch needs.
 
-use std::{borrow::Cow, sync::Arc};
+use std::{borrow::Cow, sync::Arc, time::Duration};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
+use tokio::time::{Instant, timeout};
 
 use super::{
     offsets::AckGuard,
@@ -11,10 +12,14 @@ use super::{
 use crate::{
     error::Result,
     model::{Key, KeyOperation, Position, Row, RowAction},
-    origin::{Documents, Fetched, Fetcher},
+    origin::{Documents, Fetched, Fetcher, ReadFrom},
     state::Checkpoint,
-    targets::{KeyError, Mutation, SyncPhase, Target, WriteBatch},
+    targets::{KeyError, MissingColumn, Mutation, SyncPhase, Target, WriteBatch},
 };
+
+/// How long the keys of a resync wait for the replica. After that they are read from the primary,
+/// because a key in flight holds up its changes.
+const MAX_REPLICA_WAIT: Duration = Duration::from_millis(200);
 
 /// The I/O side of a route. The tasks that do the route's requests share it.
 pub(super) struct BatchWriter {
@@ -35,22 +40,25 @@ pub(super) struct PendingBatch {
     /// The other keys that these changes turned out to affect. The route queues them after the
     /// write, because they may be in flight in another request.
     pub(super) follow_ups: Vec<QueueItem<AckGuard>>,
+    /// The rows of lookup tables among `items` that affect too many documents for `follow_ups`.
+    pub(super) large_fan_outs: HashSet<Key>,
 }
 
 impl PendingBatch {
-    /// Adds a fetch of each of `keys`, which keeps the checkpoint before the batch's oldest change.
-    fn add_follow_ups(&mut self, keys: impl IntoIterator<Item = Key>) {
-        for key in keys {
-            let Some(oldest) = self.items.iter().min_by_key(|item| &item.guard) else { return };
-            let fetch = KeyOperation::new(RowAction::Fetch, Vec::new());
-            self.follow_ups.push(QueueItem {
-                key,
-                operation: KeyOperation { is_repeat: true, ..fetch },
-                lane: Lane::Common,
-                guard: oldest.guard.clone(),
-                changed_at: oldest.changed_at,
-            });
-        }
+    /// Adds `operation` for each of `keys`. It keeps the checkpoint before the batch's oldest change.
+    pub(super) fn add_follow_ups(
+        &mut self,
+        keys: impl IntoIterator<Item = Key>,
+        operation: &KeyOperation,
+    ) {
+        let Some(oldest) = self.items.iter().min_by_key(|item| &item.guard) else { return };
+        self.follow_ups.extend(keys.into_iter().map(|key| QueueItem {
+            key,
+            operation: operation.clone(),
+            lane: Lane::Common,
+            guard: oldest.guard.clone(),
+            changed_at: oldest.changed_at,
+        }));
     }
 }
 
@@ -60,10 +68,12 @@ impl BatchWriter {
         self.look_for_shared_keys(batch).await?;
         let Fetched { mut documents, ambiguous_keys, equivalent_keys } =
             self.load_documents(batch).await?;
-        batch.add_follow_ups(equivalent_keys);
+        let repeat = KeyOperation { is_repeat: true, ..KeyOperation::fetch(false) };
+        batch.add_follow_ups(equivalent_keys, &repeat);
+        self.locate_absent_documents(batch, &documents).await?;
+        let mut key_errors = self.resolve_lookups(batch).await;
         let tenant_filter = &batch.checkpoint.tenant_filter;
         let tenant_column = self.fetcher.route.tenant_column.as_deref();
-        let mut key_errors = Vec::new();
         let mut mutations = Vec::with_capacity(batch.items.len());
         for QueueItem { key, operation, .. } in &batch.items {
             let old_locations = Some(&operation.old_locations[..]);
@@ -76,6 +86,7 @@ impl BatchWriter {
                     });
                 }
                 RowAction::Delete => mutations.push(Mutation { key, json: None, old_locations }),
+                RowAction::FanOut => {}
                 _ if ambiguous_keys.contains(key) => {
                     let cause = "`fetch` returns more than one row for the key: \
                                  make the query return one, for example with GROUP BY";
@@ -85,7 +96,8 @@ impl BatchWriter {
                     Some(Some(json)) if tenant_filter.excludes_document(&json, tenant_column) => {}
                     Some(document) => {
                         let json = document.map(Cow::Owned);
-                        mutations.push(Mutation { key, json, old_locations: None });
+                        let old_locations = old_locations.filter(|_| operation.knows_locations);
+                        mutations.push(Mutation { key, json, old_locations });
                     }
                     None => {
                         let cause = "the answer to `fetch` leaves a key out; write null for none";
@@ -95,7 +107,8 @@ impl BatchWriter {
             }
         }
         // The position must not pass a key whose document is missing.
-        let is_complete = key_errors.is_empty() && batch.follow_ups.is_empty();
+        let is_complete =
+            key_errors.is_empty() && batch.follow_ups.is_empty() && batch.large_fan_outs.is_empty();
         let position_after = batch.position_after.as_deref().filter(|_| is_complete);
         let write_batch = WriteBatch {
             mutations,
@@ -123,14 +136,49 @@ impl BatchWriter {
             }
         }
         // Reading from a sharded target would cost one query for each shard.
-        if !new_keys.is_empty() && self.target.capabilities().all_locations.len() <= 1 {
+        if !new_keys.is_empty() && self.target.capabilities().location_columns.is_empty() {
             suspects.extend(self.target.get(&new_keys).await?.into_iter().map(|row| row.key));
         }
         let changed_at = batch.items.iter().map(|item| item.changed_at).max();
         let Some(changed_at) = changed_at.filter(|_| !suspects.is_empty()) else { return Ok(()) };
         // The lookup only leads to a warning, so a failure of the origin must not stop the write.
         if origin.wait_until_visible(batch.newest_position.as_deref(), changed_at).await.is_ok() {
-            let _ = self.fetcher.get_rows(&suspects, self.fetcher.route.key_columns()).await;
+            let key_columns = self.fetcher.route.key_columns();
+            let _ = self.fetcher.get_rows(&suspects, key_columns, ReadFrom::Primary).await;
+        }
+        Ok(())
+    }
+
+    /// Adds the present location of each row whose document `fetch` no longer returns.
+    ///
+    /// A change to another table does not say where the document is, so the first table is asked.
+    async fn locate_absent_documents(
+        &self,
+        batch: &mut PendingBatch,
+        documents: &Documents,
+    ) -> Result<()> {
+        let route = &self.fetcher.route;
+        let capabilities = self.target.capabilities();
+        if route.fetch.is_none() || !capabilities.locations_follow_row {
+            return Ok(());
+        }
+        let is_absent = |item: &&mut QueueItem<AckGuard>| {
+            item.operation.knows_locations && documents.get(&item.key) == Some(&None)
+        };
+        let absent: Vec<_> = batch.items.iter_mut().filter(is_absent).collect();
+        if absent.is_empty() {
+            return Ok(());
+        }
+        let keys: Vec<_> = absent.iter().map(|item| item.key.clone()).collect();
+        let columns = [route.key_columns(), &capabilities.location_columns].concat();
+        let rows = self.fetcher.get_rows(&keys, &columns, ReadFrom::Primary).await?;
+        for item in absent {
+            if let Some(Some(json)) = rows.get(&item.key)
+                && let Ok(row) = Row::parse(json)
+                && let Ok(locations) = self.target.locations(&row, MissingColumn::Skip)
+            {
+                item.operation.old_locations.extend(locations);
+            }
         }
         Ok(())
     }
@@ -153,21 +201,36 @@ impl BatchWriter {
         }
         let Some(last_changed_at) = last_changed_at else { return Ok(fetched) };
 
+        // A cache needs no document, because its keys are only deleted.
+        if !self.fetcher.can_fetch() && !self.target.capabilities().stores_rows {
+            fetched.documents.extend(keys.into_iter().chain(follow_up_keys).map(|key| (key, None)));
+            return Ok(fetched);
+        }
         if let Some(origin) = &self.fetcher.origin {
             origin.wait_until_visible(batch.newest_position.as_deref(), last_changed_at).await?;
         }
         if self.fetcher.can_fetch() {
-            fetched.extend(self.fetcher.fetch_with_details(&keys).await?);
+            fetched.extend(self.fetch(&keys, batch).await?);
             // A follow-up causes no other, or two equivalent keys would queue each other for ever.
             if !follow_up_keys.is_empty() {
-                let follow_ups = self.fetcher.fetch_with_details(&follow_up_keys).await?;
+                let follow_ups = self.fetch(&follow_up_keys, batch).await?;
                 fetched.extend(Fetched { equivalent_keys: Default::default(), ..follow_ups });
             }
-        } else if !self.target.capabilities().stores_rows {
-            // A cache needs no document, because its keys are only deleted.
-            fetched.documents.extend(keys.into_iter().chain(follow_up_keys).map(|key| (key, None)));
         }
         Ok(fetched)
+    }
+
+    /// Fetches `keys`. Those of a resync come from the replica, if there is one and it is current.
+    async fn fetch(&self, keys: &[Key], batch: &PendingBatch) -> Result<Fetched> {
+        if let Some(replica) = self.fetcher.origin.as_ref().and_then(|origin| origin.replica())
+            && batch.items.iter().all(|item| item.lane == Lane::Resync)
+            && let Ok(Ok(())) =
+                timeout(MAX_REPLICA_WAIT, replica.wait_until_visible(None, Instant::now())).await
+            && let Ok(fetched) = self.fetcher.fetch_with_details(keys, ReadFrom::Replica).await
+        {
+            return Ok(fetched);
+        }
+        self.fetcher.fetch_with_details(keys, ReadFrom::Primary).await
     }
 
     /// Applies the batch's patches to the target's documents. It leaves out those that do not fit.
@@ -191,7 +254,8 @@ impl BatchWriter {
                 && let Some(patch) = patches.get(&existing.key)
                 && patch_fits(&document, patch)
             {
-                documents.insert(existing.key, Some(document.merged_with(patch).into_json()));
+                let patched = self.fetcher.route.document(Cow::Owned(document.merged_with(patch)));
+                documents.insert(existing.key, Some(patched));
             }
         }
         Ok(documents)

@@ -3,7 +3,7 @@
 //! One [`StateUpdate`] runs at a time, in parallel with the deliveries. An update with a status is
 //! a heartbeat: it also renews the lease, and reads the operators' requests.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use snapsync_common::{Clock, Error::Fenced, store::Lease};
 use tokio::time::Instant;
@@ -15,9 +15,10 @@ use super::{
 };
 use crate::{
     error::Result,
-    model::Offset,
+    model::{ColumnsSnapshot, Offset},
     state::{
-        AdminRequest, Checkpoint, LastLeader, Receipt, StreamStatus, StreamStore, status_store,
+        AdminRequest, Checkpoint, LastLeader, Receipt, Reindexes, StreamStatus, StreamStore,
+        status_store,
     },
     targets::LeaseDeadline,
 };
@@ -43,6 +44,8 @@ pub(super) struct Checkpointer {
 pub(super) struct StateUpdate {
     dead_letters: DeadLetterUpdate,
     checkpoints: BTreeMap<String, Checkpoint>,
+    /// The columns that the checkpoints name, by route.
+    columns: BTreeMap<String, Arc<ColumnsSnapshot>>,
     /// The ids of the operators' requests that are done.
     finished_requests: Vec<String>,
     /// The lowest offset of all routes. The source is told of it once this update is saved.
@@ -65,6 +68,7 @@ pub(super) enum CommitResult {
 pub(super) struct HeartbeatReply {
     /// The operators' requests that are in the store, by id.
     pub(super) requests: BTreeMap<String, AdminRequest>,
+    pub(super) reindexes: Reindexes,
     /// The time just before the lease was renewed.
     started: Instant,
 }
@@ -91,9 +95,11 @@ impl StateUpdate {
         let dead_letters = dead_letters.take_update();
         let checkpoints =
             routes.iter().map(|route| (route.name().to_string(), route.checkpoint())).collect();
+        let columns_of = |route: &Route| Some((route.name().to_string(), route.columns()?.clone()));
+        let columns = routes.iter().filter_map(columns_of).collect();
         let offsets = routes.iter().map(Route::committable_offset);
         let committed = offsets.reduce(Offset::earliest).unwrap_or_default();
-        Self { dead_letters, checkpoints, finished_requests, committed, status }
+        Self { dead_letters, checkpoints, columns, finished_requests, committed, status }
     }
 }
 
@@ -150,6 +156,10 @@ impl Checkpointer {
     /// save the rest.
     pub(super) fn start_update(&mut self, update: &mut StateUpdate) -> StateWriter {
         update.checkpoints.retain(|route, checkpoint| self.saved.get(route) != Some(checkpoint));
+        update.columns.retain(|route, columns| {
+            let saved = self.saved.get(route).and_then(|checkpoint| checkpoint.schema.as_ref());
+            saved != Some(&columns.fingerprint)
+        });
         self.is_saving = true;
         self.writer.clone()
     }
@@ -184,8 +194,9 @@ impl StateWriter {
         let started = Instant::now();
         match self.save(update).await {
             Ok(()) if update.status.is_some() => {
-                let requests = self.stream_store.read().await?;
-                Ok(CommitResult::Saved(Some(HeartbeatReply { requests, started })))
+                let (requests, reindexes) =
+                    tokio::try_join!(self.stream_store.read(), self.stream_store.read())?;
+                Ok(CommitResult::Saved(Some(HeartbeatReply { requests, reindexes, started })))
             }
             Ok(()) => Ok(CommitResult::Saved(None)),
             Err(Fenced) => self.reacquire_lease().await,
@@ -203,6 +214,10 @@ impl StateWriter {
         }
         // The dead letters go first, because the checkpoints may be past their changes.
         store.write(lease, update.dead_letters.entries.iter().cloned()).await?;
+        let columns = update.columns.iter();
+        store
+            .write(lease, columns.map(|(route, new)| (route.clone(), Some((**new).clone()))))
+            .await?;
         let checkpoints = update.checkpoints.iter();
         store
             .write(lease, checkpoints.map(|(route, new)| (route.clone(), Some(new.clone()))))
@@ -299,7 +314,11 @@ mod tests {
         checkpointer.finish_update(&mut update, &Ok(CommitResult::Saved(None)), &mut dead_letters);
         assert!(checkpointer.may_deliver(start) && !checkpointer.may_deliver(timeout));
 
-        let reply = HeartbeatReply { requests: BTreeMap::new(), started: timeout };
+        let reply = HeartbeatReply {
+            requests: BTreeMap::new(),
+            reindexes: BTreeMap::new(),
+            started: timeout,
+        };
         let result = Ok(CommitResult::Saved(Some(reply)));
         checkpointer.finish_update(&mut update, &result, &mut dead_letters);
         assert!(checkpointer.may_deliver(timeout));

@@ -86,6 +86,17 @@ impl DeadLetterQueue {
         Some(dead_letter)
     }
 
+    /// Replaces each dead letter with the result of `rewrite`, which may have another id.
+    pub(super) fn rewrite(&mut self, rewrite: impl Fn(DeadLetter) -> DeadLetter) {
+        for (id, old) in self.entries.clone() {
+            let new = rewrite(old.clone());
+            if new != old {
+                self.remove(&id);
+                self.park(new);
+            }
+        }
+    }
+
     /// Takes the changes that are not saved yet, together with their guards.
     pub(super) fn take_update(&mut self) -> DeadLetterUpdate {
         let mut entries = Vec::with_capacity(self.unsaved_ids.len());

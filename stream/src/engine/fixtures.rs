@@ -22,7 +22,7 @@ use crate::{
         BinlogPosition, Event, EventBatch, Finding, Key, KeyOperation, Position, Row, RowAction,
         RowChange, RowHeader, TableSchema,
     },
-    origin::{Fetcher, Origin, RowFilter},
+    origin::{AffectsQuery, Fetcher, Origin, RowChunk, RowFilter, Scan},
     state::{Checkpoint, DeadLetter, DeadLetterPayload},
     targets::{KeyError, ScanContent, Target, TargetCapabilities, TargetRow, WriteBatch},
 };
@@ -198,14 +198,17 @@ impl Origin for StubOrigin {
         })])
     }
 
-    fn scan(
-        &self,
-        _: Arc<TableSchema>,
-        _: &[String],
-        _: &[String],
-        _: &RowFilter,
-    ) -> BoxStream<'_, Result<Vec<Row>>> {
-        stream::iter([Ok(vec![row(1, "a"), row(2, "b")])]).boxed()
+    fn scan(&self, _: Arc<TableSchema>, _: Scan) -> BoxStream<'_, Result<RowChunk>> {
+        let rows = vec![row(1, "a"), row(2, "b")];
+        stream::iter([Ok(RowChunk { rows, cursor: Some("2".into()) })]).boxed()
+    }
+
+    async fn estimate_rows(&self, _: &TableSchema, _: &RowFilter) -> Result<u64> {
+        Ok(2)
+    }
+
+    async fn affected_keys(&self, _: AffectsQuery<'_>) -> Result<RowChunk> {
+        Ok(RowChunk::default())
     }
 
     async fn get(

@@ -18,7 +18,7 @@ use super::{
     checkpointer::{Checkpointer, CommitResult, StateUpdate},
     dead_letters::DeadLetterQueue,
     memory_limit::{self, MemoryDecision},
-    route::{Route, StepResult, WriteResult},
+    route::{PageResult, Route, StepResult, WriteResult},
     scheduler::choose_route,
     shutdown::{ExitReason, Shutdown},
     source_handle::SourceHandle,
@@ -29,7 +29,7 @@ use crate::{
     config::{Name, StreamConfig},
     error::Result,
     model::{Event, EventBatch},
-    state::{DeadLetter, DeadLetterPayload, StreamState, StreamStatus},
+    state::{DeadLetter, DeadLetterPayload, Reindexes, StreamState, StreamStatus},
 };
 
 /// How often checkpoints are saved.
@@ -41,7 +41,17 @@ const FINAL_ACK_WAIT: Duration = Duration::from_millis(200);
 enum JobResult {
     Write { route_index: usize, result: Box<WriteResult> },
     ResyncStep { route_index: usize, result: StepResult },
+    FanOutPage { route_index: usize, result: PageResult },
     StateUpdate { update: Box<StateUpdate>, result: Result<CommitResult> },
+}
+
+/// The routes with which a leader starts.
+pub(super) struct StartedRoutes {
+    pub(super) running: Vec<Route>,
+    /// The routes that cannot run, each with the cause.
+    pub(super) excluded: BTreeMap<Name, String>,
+    /// The reindexes that have added routes.
+    pub(super) reindexes: Reindexes,
 }
 
 pub(super) struct LeaderLoop {
@@ -50,6 +60,7 @@ pub(super) struct LeaderLoop {
     config: StreamConfig,
     /// The routes, in the same order as in `config`.
     routes: Vec<Route>,
+    reindexes: Reindexes,
     reporter: StatusReporter,
     dead_letters: DeadLetterQueue,
     admin_requests: AdminRequests,
@@ -66,19 +77,19 @@ impl LeaderLoop {
     pub(super) fn new(
         task: StreamTask,
         config: StreamConfig,
-        routes: Vec<Route>,
-        excluded_routes: BTreeMap<Name, String>,
+        routes: StartedRoutes,
         dead_letters: DeadLetterQueue,
         checkpointer: Checkpointer,
         source: SourceHandle,
     ) -> Self {
         Self {
-            reporter: StatusReporter::new(task.clone(), excluded_routes),
+            reporter: StatusReporter::new(task.clone(), routes.excluded),
             admin_requests: AdminRequests::new(task.role),
             should_log_start: task.role == Role::Leader,
             task,
             config,
-            routes,
+            routes: routes.running,
+            reindexes: routes.reindexes,
             dead_letters,
             checkpointer,
             source,
@@ -150,7 +161,10 @@ impl LeaderLoop {
     }
 
     /// Applies a new config in place if only its flow control differs. Otherwise it restarts.
-    fn reconfigure(&mut self, config: StreamConfig) {
+    fn reconfigure(&mut self, mut config: StreamConfig) {
+        for (route, reindex) in &self.reindexes {
+            reindex.apply_to(&mut config, route);
+        }
         if !self.config.differs_only_in_flow_control(&config) {
             tracing::info!("starting afresh, since its source or its routes have changed");
             self.start_shutdown(Ok(ExitReason::Interrupted));
@@ -174,6 +188,8 @@ impl LeaderLoop {
                         time: self.task.context.clock.now(),
                         payload: DeadLetterPayload::Message(message.clone()),
                     };
+                    let dead_letter =
+                        dead_letter.without_columns(&self.config.omitted_columns(None));
                     // The broker is told the offset of the slowest route, so one guard is enough.
                     let guard = self.routes[0].guard_next_batch();
                     self.dead_letters.park_with_guard(dead_letter, guard);
@@ -219,7 +235,7 @@ impl LeaderLoop {
             return None;
         }
         for route_index in 0..self.routes.len() {
-            self.start_resync_step(route_index, now);
+            self.start_scans(route_index, now);
             self.start_target_heartbeat(route_index, is_reading_source, now);
         }
         while let Some(route_index) = self.choose_next_route(now) {
@@ -228,10 +244,15 @@ impl LeaderLoop {
         wake_at
     }
 
-    fn start_resync_step(&mut self, route_index: usize, now: Instant) {
+    /// Starts the next step of a resync, and the next page of a fan-out.
+    fn start_scans(&mut self, route_index: usize, now: Instant) {
         if let Some(step) = self.routes[route_index].start_resync_step(now) {
             self.jobs
                 .spawn(async move { JobResult::ResyncStep { route_index, result: step.await } });
+        }
+        if let Some(page) = self.routes[route_index].start_fan_out_page(now) {
+            self.jobs
+                .spawn(async move { JobResult::FanOutPage { route_index, result: page.await } });
         }
     }
 
@@ -288,6 +309,9 @@ impl LeaderLoop {
             JobResult::ResyncStep { route_index, result } => {
                 self.routes[route_index].finish_resync_step(result, now);
             }
+            JobResult::FanOutPage { route_index, result } => {
+                self.routes[route_index].finish_fan_out_page(result, now);
+            }
             JobResult::StateUpdate { mut update, result } => {
                 self.checkpointer.finish_update(&mut update, &result, &mut self.dead_letters);
                 let heartbeat = match result {
@@ -302,6 +326,10 @@ impl LeaderLoop {
                     tracing::info!("streaming");
                 }
                 if let Some(heartbeat) = heartbeat {
+                    if heartbeat.reindexes != self.reindexes && self.shutdown.is_none() {
+                        tracing::info!("starting afresh, since a reindex has begun or ended");
+                        self.start_shutdown(Ok(ExitReason::Interrupted));
+                    }
                     let Self { admin_requests, config, routes, dead_letters, .. } = self;
                     admin_requests.receive(heartbeat.requests, config, routes, dead_letters, now);
                 }

@@ -30,7 +30,7 @@ pub(super) fn decide(config: &StreamConfig, routes: &[Route]) -> MemoryDecision 
     let largest = routes.iter().enumerate().max_by_key(|(_, route)| route.backlog_bytes());
     let Some((index, largest)) = largest else { return MemoryDecision::PauseSource };
     let can_wait = largest.is_draining() && !backlog_can_block_others(config, routes);
-    if can_wait || !largest.can_resync() {
+    if can_wait || !largest.can_drop_backlog() {
         MemoryDecision::PauseSource
     } else {
         MemoryDecision::DropBacklog(index)
@@ -43,7 +43,7 @@ pub(super) fn route_blocking_broker(config: &StreamConfig, routes: &[Route]) -> 
     if !backlog_can_block_others(config, routes) {
         return None;
     }
-    let candidates = routes.iter().enumerate().filter(|(_, route)| route.can_resync());
+    let candidates = routes.iter().enumerate().filter(|(_, route)| route.can_drop_backlog());
     let (index, slowest) = candidates.max_by_key(|(_, route)| route.lag())?;
     (slowest.lag() > MAX_BROKER_DELAY).then_some(index)
 }

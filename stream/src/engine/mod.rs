@@ -3,11 +3,13 @@
 //! Starting:
 //! - `election` takes the lease.
 //! - `startup` opens the source and the targets, which `connectors` supplies.
+//! - `handover` gives a route the state of a reindex that has ended.
 //! - `resume` chooses where each route resumes.
 //!
 //! Delivering:
 //! - `leader` is the event loop. It passes each batch from the `source_handle` to every `route`.
 //! - `scheduler` decides which keys go next, and `batch_writer` writes them to the target.
+//! - `lookups` finds the documents that a change to a lookup table affects.
 //! - `memory_limit` decides what happens when backlogs grow too large.
 //! - `dead_letters` keeps the changes that a person must fix.
 //! - `admin_requests` carries out operators' requests.
@@ -25,7 +27,9 @@ mod dead_letters;
 mod election;
 #[cfg(test)]
 mod fixtures;
+mod handover;
 mod leader;
+mod lookups;
 mod memory_limit;
 mod offsets;
 mod resume;

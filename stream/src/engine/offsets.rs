@@ -41,6 +41,11 @@ impl AckGuard {
         }))
     }
 
+    /// Returns when the batch's first change was made, or `None` for an untracked guard.
+    pub(super) fn time(&self) -> Option<Timestamp> {
+        (self.0.batch_id != u64::MAX).then_some(self.0.time)
+    }
+
     pub(super) fn is_clone_of(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
@@ -81,6 +86,10 @@ pub(super) struct OffsetTracker {
     newest_position: Option<Arc<Position>>,
     /// Whether the source may still send batches from before `read`.
     is_skipping: bool,
+    /// Whether the last batch ended inside a transaction.
+    is_in_transaction: bool,
+    /// While this is set, it is the committable offset, whatever has been delivered since.
+    frozen: Option<Offset>,
 }
 
 impl OffsetTracker {
@@ -107,6 +116,19 @@ impl OffsetTracker {
     /// whose positions cannot be compared with the old ones.
     pub(super) fn stop_skipping(&mut self) {
         self.is_skipping = false;
+    }
+
+    /// Keeps the committable offset where it is, until [`Self::unfreeze`] is called.
+    pub(super) fn freeze(&mut self) {
+        self.frozen = Some(self.committable_offset());
+    }
+
+    pub(super) fn unfreeze(&mut self) {
+        self.frozen = None;
+    }
+
+    pub(super) fn is_in_transaction(&self) -> bool {
+        self.is_in_transaction
     }
 
     pub(super) fn has_read(&self, position: &Position) -> bool {
@@ -145,6 +167,7 @@ impl OffsetTracker {
 
     /// Records that `batch` has been read.
     pub(super) fn advance(&mut self, batch: &EventBatch) {
+        self.is_in_transaction = batch.is_partial;
         let has_caught_up = match (&batch.position, &self.read.position) {
             (Some(position), Some(read)) => position.includes(read),
             _ => true,
@@ -180,6 +203,9 @@ impl OffsetTracker {
         &self,
         guards: impl Iterator<Item = &'a AckGuard>,
     ) -> Offset {
+        if let Some(frozen) = &self.frozen {
+            return frozen.clone();
+        }
         let mut dropped_clones = BTreeMap::<_, usize>::new();
         for guard in guards {
             *dropped_clones.entry(Arc::as_ptr(&guard.0)).or_default() += 1;

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use super::route::{Route, route_schema_fingerprint};
+use super::route::{Route, route_columns};
 use crate::{
     config::RouteConfig,
     error::Result,
-    model::{Position, TableSchema},
+    model::{ColumnsSnapshot, Position, TableSchema, changed_columns},
     origin::Origin,
-    sources::StartPoint,
+    sources::{RouteStart, StartPoint},
     state::{Checkpoint, ResyncScope},
     targets::StartMode,
 };
@@ -32,8 +32,11 @@ pub(super) enum ResumeAction {
 }
 
 /// Returns the checkpoint at which a route starts: the saved one, or one at the end of the log.
+///
+/// `saved_columns` are the columns that the route has last saved.
 pub(super) async fn choose_checkpoint(
     start_mode: StartMode,
+    saved_columns: Option<&ColumnsSnapshot>,
     route: &RouteConfig,
     log: Option<(&dyn Origin, &LogState)>,
 ) -> Result<(Checkpoint, ResumeAction)> {
@@ -41,7 +44,7 @@ pub(super) async fn choose_checkpoint(
         position: log.map(|(_, log)| log.end.clone()),
         tenant_filter: route.flow.tenant_filter.clone(),
         identity: route.identity(),
-        schema: log.map(|(_, log)| route_schema_fingerprint(route, &log.tables)),
+        schema: log.map(|(_, log)| route_columns(route, &log.tables).fingerprint),
         ..Checkpoint::default()
     };
     let saved = match start_mode {
@@ -51,6 +54,13 @@ pub(super) async fn choose_checkpoint(
     };
     if let Some(cause) = why_unusable(&saved, &fresh) {
         return Ok((fresh, ResumeAction::Resync { cause: cause.into() }));
+    }
+    if let Some((_, log)) = log
+        && saved.schema != fresh.schema
+        && !may_be_routine_change(&saved, saved_columns, route, log)
+    {
+        let cause = "the columns have changed since the checkpoint".into();
+        return Ok((fresh, ResumeAction::Resync { cause }));
     }
     if let (Some(position), Some((origin, _))) = (&saved.position, log)
         && !origin.can_resume(position).await?
@@ -67,17 +77,35 @@ pub(super) async fn choose_checkpoint(
 
 /// Returns why a route cannot resume from `saved`. `fresh` describes the route as it is now.
 fn why_unusable(saved: &Checkpoint, fresh: &Checkpoint) -> Option<&'static str> {
-    if saved.pending_resync.all {
+    if saved.pending_resync.all && !saved.can_continue_resync() {
         Some("the last resync was cut short")
     } else if saved.identity != fresh.identity {
         Some("the route's tables, key or target have changed")
     } else if saved.position.is_some() != fresh.position.is_some() {
         Some("the stream has another kind of source")
-    } else if saved.schema != fresh.schema {
-        Some("the columns have changed since the checkpoint")
     } else {
         None
     }
+}
+
+/// Returns true if the tables differ from those at `saved` only in new tables, and in columns that
+/// the route does not use. The source then finds the statements in the log, and has the last word.
+fn may_be_routine_change(
+    saved: &Checkpoint,
+    saved_columns: Option<&ColumnsSnapshot>,
+    route: &RouteConfig,
+    log: &LogState,
+) -> bool {
+    let Some(saved_columns) = saved_columns else { return false };
+    let current = route_columns(route, &log.tables);
+    let current = current.by_table();
+    let is_harmless = |(table, old)| {
+        let Some(new) = current.get(table) else { return false };
+        !route.uses_any_column(table, &changed_columns(old, new))
+    };
+    saved.schema.as_ref() == Some(&saved_columns.fingerprint)
+        && saved.position.as_ref().is_some_and(|position| !position.includes(&log.end))
+        && saved_columns.by_table().into_iter().all(is_harmless)
 }
 
 /// Chooses the position of the route that is furthest behind.
@@ -95,17 +123,19 @@ pub(super) fn choose_start_point(log: LogState, routes: &mut [Route]) -> StartPo
     }
     let position = lowest.clone();
 
-    let mut schema_valid_after = Vec::new();
+    let mut route_starts = Vec::new();
     for (route, route_position) in routes.iter_mut().zip(route_positions) {
         if !route_position.includes(&position) {
             let cause = "its checkpoint lies in another history than the other routes'";
             route.request_resync(ResyncScope::all(), cause);
         }
-        for followed in &route.config().tables {
-            schema_valid_after.push((followed.table.clone(), route_position.clone()));
-        }
+        route_starts.push(RouteStart {
+            patterns: route.config().tables.iter().map(|entry| entry.table.clone()).collect(),
+            position: route_position,
+            earlier_columns: route.columns().filter(|_| route.has_earlier_columns()).cloned(),
+        });
     }
-    StartPoint { position, tables, schema_valid_after, end }
+    StartPoint { position, tables, routes: route_starts, end }
 }
 
 #[cfg(test)]
@@ -123,7 +153,9 @@ mod tests {
     /// Chooses a checkpoint in a log that has the offsets from 10 to 100.
     async fn choose(start_mode: StartMode) -> (Checkpoint, ResumeAction) {
         let log = log_ending_at(position(100));
-        choose_checkpoint(start_mode, &route_config(""), Some((&StubOrigin, &log))).await.unwrap()
+        choose_checkpoint(start_mode, None, &route_config(""), Some((&StubOrigin, &log)))
+            .await
+            .unwrap()
     }
 
     async fn valid_checkpoint() -> Checkpoint {
@@ -179,7 +211,7 @@ mod tests {
         let mut routes = [50, 20, 70].map(position).map(route_at);
         let start = choose_start_point(log_ending_at(position(100)), &mut routes);
         assert_eq!(start.position, position(20));
-        let valid_after: Vec<_> = start.schema_valid_after.into_iter().map(|(_, at)| at).collect();
+        let valid_after: Vec<_> = start.routes.into_iter().map(|route| route.position).collect();
         assert_eq!(valid_after, [50, 20, 70].map(position));
         assert!(routes.iter().all(Route::has_delivered_all));
     }

@@ -10,20 +10,27 @@ use super::{
     batch_writer::BatchWriter,
     checkpointer::Checkpointer,
     dead_letters::DeadLetterQueue,
-    leader::LeaderLoop,
+    handover::finish_moved_reindexes,
+    leader::{LeaderLoop, StartedRoutes},
     resume::{LogState, ResumeAction, choose_checkpoint, choose_start_point},
-    route::Route,
+    route::{Route, route_columns},
     source_handle::SourceHandle,
 };
 use crate::{
     Error,
     config::{Name, RouteConfig, StreamConfig},
     error::Result,
-    model::Finding,
+    model::{ColumnsSnapshot, CurrentSchema, Finding},
     origin::{Fetcher, Origin},
     sources::{ChangeSource, StreamInputs},
-    state::{Checkpoint, DeadLetter, ResyncScope, StreamStore},
+    state::{Checkpoint, DeadLetter, ResyncProgress, ResyncScope, StreamStore},
 };
+
+/// What the store has about one route.
+struct SavedRoute {
+    checkpoint: Option<Checkpoint>,
+    columns: Option<ColumnsSnapshot>,
+}
 
 /// Builds the leader's loop for a process that has just acquired `lease`.
 pub(super) async fn start(
@@ -32,6 +39,10 @@ pub(super) async fn start(
     stream_store: &StreamStore,
     lease: &Lease,
 ) -> Result<LeaderLoop> {
+    let reindexes = finish_moved_reindexes(stream_store, lease).await?;
+    for (route, reindex) in &reindexes {
+        reindex.apply_to(&mut config, route);
+    }
     let StreamInputs { changes, origin } =
         task.connectors.source(&task.context, &task.name, &config)?;
     let mut excluded_routes = BTreeMap::new();
@@ -44,9 +55,11 @@ pub(super) async fn start(
     }
 
     let mut checkpoints = stream_store.read::<Checkpoint>().await?;
+    let mut columns = stream_store.read::<ColumnsSnapshot>().await?;
     let mut routes = Vec::new();
     for (name, route) in &config.routes {
-        let saved = checkpoints.remove(name.as_str());
+        let checkpoint = checkpoints.remove(name.as_str());
+        let saved = SavedRoute { checkpoint, columns: columns.remove(name.as_str()) };
         routes.push(open_route(task, name, route, saved, origin.as_ref(), log.as_ref()).await?);
     }
     // The remaining checkpoints belong to routes that do not run. They are removed, so that a route
@@ -54,8 +67,15 @@ pub(super) async fn start(
     if task.role == Role::Leader {
         let removals = checkpoints.into_keys().map(|name| (name, None));
         stream_store.write::<Checkpoint>(Some(lease), removals).await?;
+        let removals = columns.into_keys().map(|name| (name, None));
+        stream_store.write::<ColumnsSnapshot>(Some(lease), removals).await?;
     }
-    let dead_letters = DeadLetterQueue::new(stream_store.read::<DeadLetter>().await?);
+    let mut dead_letters = DeadLetterQueue::new(stream_store.read::<DeadLetter>().await?);
+    // The config may omit more columns than when these changes were parked.
+    dead_letters.rewrite(|dead_letter| {
+        let omitted = config.omitted_columns(dead_letter.route.as_ref());
+        dead_letter.without_columns(&omitted)
+    });
 
     let source = match (task.role, log) {
         (Role::Leader, Some(log)) => {
@@ -70,7 +90,8 @@ pub(super) async fn start(
         route.writer().target.start_term(checkpointer.lease_deadline());
     }
     let task = task.clone();
-    Ok(LeaderLoop::new(task, config, routes, excluded_routes, dead_letters, checkpointer, source))
+    let routes = StartedRoutes { running: routes, excluded: excluded_routes, reindexes };
+    Ok(LeaderLoop::new(task, config, routes, dead_letters, checkpointer, source))
 }
 
 /// Opens a route's target, and builds the route at the point where it resumes.
@@ -78,19 +99,24 @@ async fn open_route(
     task: &StreamTask,
     name: &Name,
     config: &RouteConfig,
-    saved: Option<Checkpoint>,
+    saved: SavedRoute,
     origin: Option<&Arc<dyn Origin>>,
     log: Option<&LogState>,
 ) -> Result<Route> {
     let config = Arc::new(config.clone());
     let owner = format!("{}.{name}", task.name);
     let target = task.connectors.target(&task.context, owner, &config)?;
-    if let Some(token) = saved.as_ref().and_then(|saved| saved.state_token.as_ref()) {
+    if let Some(token) = saved.checkpoint.as_ref().and_then(|saved| saved.state_token.as_ref()) {
         target.restore_state(token);
     }
-    let start_mode = target.open(saved).await?;
+    let start_mode = target.open(saved.checkpoint).await?;
     let origin_and_log = origin.map(Arc::as_ref).zip(log);
-    let (checkpoint, recovery) = choose_checkpoint(start_mode, &config, origin_and_log).await?;
+    let (checkpoint, recovery) =
+        choose_checkpoint(start_mode, saved.columns.as_ref(), &config, origin_and_log).await?;
+    if let Some(ResyncProgress { scan: Some(scan), .. }) = &checkpoint.resync {
+        tracing::info!(route = %name, "going on with the resync after {} rows", scan.rows);
+    }
+    let fingerprint = checkpoint.schema.clone();
 
     let fetcher = Fetcher::new(config.clone(), origin.cloned())?;
     if let Some(log) = log {
@@ -99,6 +125,17 @@ async fn open_route(
     let writer = BatchWriter { target, fetcher };
     let clock = task.context.clock.clone();
     let mut route = Route::new(name.clone(), writer, checkpoint, task.role, clock, Instant::now());
+    if let Some(log) = log {
+        let current = route_columns(&config, &log.tables);
+        match saved.columns.filter(|_| fingerprint.as_ref() != Some(&current.fingerprint)) {
+            None => route.set_columns(current),
+            Some(earlier) => {
+                route.set_columns(earlier);
+                let tables = log.tables.clone();
+                route.expect_columns(&CurrentSchema { tables, valid_after: log.end.clone() });
+            }
+        }
+    }
     match recovery {
         ResumeAction::Backfill if origin.is_some() => route.request_backfill(),
         ResumeAction::Backfill | ResumeAction::None => {}

@@ -6,7 +6,6 @@ use serde::Deserialize;
 use snapsync_collector::{Schedule, sql::Server};
 use snapsync_common::migration::Switch;
 
-use super::copier::MAX_LOCKED_ROWS;
 use crate::{
     Error,
     config::{
@@ -80,8 +79,6 @@ impl MigrationConfig {
             .map_err(Error::Setup)?;
 
         let mut forward_route = route.clone();
-        // The copier locks all rows of a batch at once.
-        forward_route.flow.batch_size = route.flow.batch_size.min(MAX_LOCKED_ROWS);
         forward_route.verify = route.verify.without_schedule();
 
         let mut backward = Vec::new();
@@ -93,11 +90,13 @@ impl MigrationConfig {
             };
             backward.push(single_route_stream(stream, server, route_name, backward_route));
         }
+        let mut forward = single_route_stream(stream, origin, route_name, forward_route);
+        forward.source.replica.clone_from(&stream.source.replica);
         Ok(MigrationPlan {
             route: route_name.clone(),
             old,
             new: new.clone(),
-            forward: single_route_stream(stream, origin, route_name, forward_route),
+            forward,
             backward,
             verify_schedule: route.verify.schedule.clone(),
         })
@@ -115,10 +114,11 @@ fn whole_table_of(route: &RouteConfig) -> Result<&TableConfig> {
     let is_whole_table = route.fetch.is_none()
         && !table.table.is_glob()
         && table.columns.is_empty()
+        && route.omit.is_empty()
         && route.flow.tenant_filter.allows_all();
     if !is_whole_table {
-        let message =
-            "its route needs one whole table, with no glob, `columns`, `fetch`, `allow` or `deny`";
+        let message = "its route needs one whole table, with no glob, `columns`, `omit`, `fetch`, \
+             `allow` or `deny`";
         return Err(Error::Setup(message.into()));
     }
     Ok(table)
@@ -153,5 +153,6 @@ fn single_route_stream(
     // The stream's other routes may run at the same time, and they use the configured server id.
     stream.source.transport = Transport::Binlog { server_id: None };
     stream.source.origin = Some(origin.clone());
+    stream.source.replica = None;
     stream
 }

@@ -3,7 +3,7 @@
 //! The copier takes the same row locks as an application that writes both sides, in the same order.
 //! It copies the values that it reads under those locks, and not those that a stream delivers, so
 //! it cannot undo a newer write. It writes only rows that differ, so a change that was copied in
-//! one direction is never copied back.
+//! one direction is never copied back. Only the first backfill takes a shorter way.
 
 use std::{
     sync::{
@@ -188,6 +188,21 @@ impl Copier {
         let result = CopyResult { written: written.len(), key_errors, postponed };
         self.postponed.update(keys, &result);
         Ok(result)
+    }
+
+    /// Writes rows of the first backfill as an ordinary route would, with no lock on the old table.
+    ///
+    /// That is safe only until the first change of phase, because until then no application writes
+    /// the new tables. After it, this writes nothing and returns `None`.
+    pub(super) async fn fill(&self, mutations: &[Mutation<'_>]) -> Result<Option<Vec<KeyError>>> {
+        let mut writer = SqlWriter::new(&self.sides.new, ReadCommitted);
+        let state = self.sides.state_row.lock_shared(&mut writer).await?;
+        if state.is_none_or(|state| state.switch.epoch != MigrationState::initial().switch.epoch) {
+            return Ok(None);
+        }
+        let key_errors = writer.write(mutations).await?;
+        writer.commit().await?;
+        Ok(Some(key_errors))
     }
 
     /// Locks `keys` in the old table and then in each new table. Returns the keys that differ.

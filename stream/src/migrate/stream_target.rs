@@ -8,7 +8,7 @@ use futures_util::stream::BoxStream;
 use snapsync_common::migration::Side;
 
 use super::{
-    copier::{Copier, CopyResult, ReadBack},
+    copier::{Copier, MAX_LOCKED_ROWS, ReadBack},
     decision::Evidence,
 };
 use crate::{
@@ -21,8 +21,8 @@ use crate::{
     sources::{self, StreamInputs},
     state::Checkpoint,
     targets::{
-        KeyError, MissingColumn, Mutation, ScanContent, StartMode, Target, TargetCapabilities,
-        TargetRow, WriteBatch,
+        KeyError, MissingColumn, Mutation, ScanContent, StartMode, SyncPhase, Target,
+        TargetCapabilities, TargetRow, WriteBatch,
     },
 };
 
@@ -39,6 +39,34 @@ impl CopierTarget {
     /// Returns true if the stream reads the old table, although rows are copied to it.
     fn only_watches(&self) -> bool {
         self.reads != self.copier.from
+    }
+
+    /// Delivers the batch, and returns the keys that failed.
+    async fn copy(&self, batch: &WriteBatch<'_>) -> Result<Vec<KeyError>> {
+        // No shard has had such a row, so none must be searched for it.
+        let is_new_row =
+            |mutation: &Mutation<'_>| mutation.old_locations.is_some_and(<[_]>::is_empty);
+        if batch.phase == SyncPhase::Resyncing
+            && self.copier.from == Side::Old
+            && batch.mutations.iter().all(is_new_row)
+            && let Some(key_errors) = self.copier.fill(&batch.mutations).await?
+        {
+            return Ok(key_errors);
+        }
+        let mut key_errors = Vec::new();
+        for mutations in batch.mutations.chunks(MAX_LOCKED_ROWS) {
+            let keys: Vec<_> = mutations.iter().map(|mutation| mutation.key.clone()).collect();
+            if self.only_watches() {
+                self.copier.postpone_differing(&keys).await?;
+                continue;
+            }
+            let evidence: HashMap<_, _> =
+                mutations.iter().map(|mutation| (mutation.key, self.evidence(mutation))).collect();
+            let evidence_of = |key: &Key| evidence.get(key).copied().unwrap_or(Evidence::None);
+            key_errors
+                .extend(self.copier.copy(&keys, &evidence_of, ReadBack::No).await?.key_errors);
+        }
+        Ok(key_errors)
     }
 
     fn evidence<'a>(&self, mutation: &'a Mutation<'a>) -> Evidence<'a> {
@@ -79,23 +107,12 @@ impl Target for CopierTarget {
     }
 
     async fn write(&self, batch: WriteBatch<'_>) -> Result<Vec<KeyError>> {
-        let mut keys = Vec::new();
-        let mut evidence = HashMap::default();
-        for mutation in &batch.mutations {
-            keys.push(mutation.key.clone());
-            evidence.insert(mutation.key, self.evidence(mutation));
-        }
-        if self.only_watches() {
-            self.copier.postpone_differing(&keys).await?;
-            return Ok(Vec::new());
-        }
-        let evidence_of = |key: &Key| evidence.get(key).copied().unwrap_or(Evidence::None);
-        let result = self.copier.copy(&keys, &evidence_of, ReadBack::No).await;
+        let result = self.copy(&batch).await;
         if result.is_err() {
             self.copier.sides.invalidate_cache();
         }
         match result {
-            Ok(CopyResult { mut key_errors, .. }) => {
+            Ok(mut key_errors) => {
                 // A migration makes no dead letters. A verify tries such a row again, and if it
                 // still fails, the cause blocks the next phase.
                 if key_errors.iter().any(|key_error| key_error.is_permanent) {

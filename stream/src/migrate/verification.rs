@@ -125,7 +125,10 @@ impl Migration {
     ) -> Result<bool> {
         let names = (&self.name, &self.route);
         let options = VerifyOptions::default();
-        let verifier = Verifier::new(&self.context, names, &self.forward, &options)?;
+        // A replica may differ from the old table, which is what the new tables must equal.
+        let mut config = self.forward.clone();
+        config.source.replica = None;
+        let verifier = Verifier::new(&self.context, names, &config, &options)?;
         let mut candidates = verifier.candidate_keys().await?;
         self.sides.invalidate_cache();
         let mut summary = VerifySummary::default();

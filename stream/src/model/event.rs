@@ -29,6 +29,8 @@ pub(crate) enum Event {
     Row(RowChange),
     /// Some tables changed in a way that row events do not describe, so they must be read again.
     ResyncRequired(ResyncRequired),
+    /// A table was created, or some of its columns have changed. No other value has changed.
+    ColumnsChanged(ColumnsChanged),
     /// Lists the tables whose names differ from another's only in letter case. A source that does
     /// not know all tables sends it before the first change to one of them.
     SimilarTables(Vec<Arc<TableSchema>>),
@@ -62,4 +64,25 @@ pub(crate) struct ResyncRequired {
     pub(crate) is_truncated: bool,
     /// The current schemas of the followed tables, if the source has read them again.
     pub(crate) schema: Option<Vec<Arc<TableSchema>>>,
+}
+
+/// Names the columns of a table that were added, dropped or defined differently.
+///
+/// The source goes on sending the table's rows, so a route that uses none of these columns has
+/// missed nothing.
+#[derive(Debug, PartialEq)]
+pub(crate) struct ColumnsChanged {
+    pub(crate) table: String,
+    /// The list is empty for a table that was created without rows.
+    pub(crate) columns: Vec<String>,
+    /// The current schemas of the followed tables, if the source has read them again.
+    pub(crate) schema: Option<CurrentSchema>,
+}
+
+/// The followed tables as the server describes them now, which may be later than the event.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct CurrentSchema {
+    pub(crate) tables: Vec<Arc<TableSchema>>,
+    /// The changes after this position have these columns.
+    pub(crate) valid_after: Position,
 }

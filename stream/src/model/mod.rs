@@ -5,8 +5,10 @@
 //! - `position`: positions in a database's log, and offsets in a source.
 //! - `operation`: what a target must do with one key.
 //! - `schema`: tables, columns and indexes.
+//! - `columns`: the columns that tables had at some point in the log.
 //! - `finding`: the problems that `check` reports.
 
+mod columns;
 mod event;
 mod finding;
 mod operation;
@@ -16,9 +18,12 @@ mod schema;
 
 pub use self::finding::Finding;
 pub(crate) use self::{
-    event::{Event, EventBatch, ResyncRequired, RowChange},
-    operation::{KeyOperation, Location, RowAction},
-    position::{BinlogPosition, GtidSet, Offset, Position},
-    row::{JSON_NULL, Key, Row, RowHeader, json_to_text, split_key, without_json_nulls},
+    columns::{ColumnDefinition, ColumnsSnapshot, changed_columns},
+    event::{ColumnsChanged, CurrentSchema, Event, EventBatch, ResyncRequired, RowChange},
+    operation::{KeyOperation, Location, LookupKey, RowAction},
+    position::{BinlogPosition, GtidSet, Offset, Position, TableCursor},
+    row::{
+        JSON_NULL, Key, Row, RowHeader, json_to_text, lists_column, split_key, without_json_nulls,
+    },
     schema::{Column, ColumnType, IndexSchema, TableSchema, schema_fingerprint},
 };

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Row;
+use super::{Key, Row};
 
 /// The estimated cost of one heap allocation, in addition to its contents.
 const ALLOCATION_OVERHEAD_BYTES: usize = 32;
 /// A list of at most this many locations has its repeats removed by every merge.
 const MAX_ALWAYS_SORTED_LOCATIONS: usize = 64;
 
-/// A place in a target where a row may be: the number of a shard, or a cache key.
+/// A place in a target where a row may be: the number of a shard, a routing value or a cache key.
 pub(crate) type Location = Box<str>;
 
 /// What must happen to the row that a target has under a key.
@@ -26,6 +26,28 @@ pub(crate) enum RowAction {
     Patch(Box<str>),
     /// Fetch the current row, and then put it, or delete the key if there is no row.
     Fetch,
+    /// Find the documents that a row of a lookup table affects. The key is a [`LookupKey`].
+    FanOut,
+}
+
+/// A row of a lookup table. Checkpoints store it, so the names of its fields must not change.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct LookupKey {
+    /// The index of the table in the route's `tables`.
+    pub(crate) table: usize,
+    pub(crate) key: Key,
+}
+
+impl LookupKey {
+    /// Returns the key under which the row waits in a queue, among the keys of documents.
+    pub(crate) fn to_queue_key(&self) -> Key {
+        format!("\0{}\0{}", self.table, self.key).into()
+    }
+
+    pub(crate) fn from_queue_key(queue_key: &str) -> Option<Self> {
+        let (table, key) = queue_key.strip_prefix('\0')?.split_once('\0')?;
+        Some(Self { table: table.parse().ok()?, key: key.into() })
+    }
 }
 
 /// The combined effect of all the undelivered changes to one key.
@@ -37,6 +59,9 @@ pub(crate) struct KeyOperation {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[serde(rename = "former")]
     pub(crate) old_locations: Vec<Location>,
+    /// True if a fetched row can be nowhere else than in `old_locations` and where it belongs now.
+    #[serde(skip)]
+    pub(crate) knows_locations: bool,
     /// The table that the row is in, or was deleted from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) table: Option<Arc<str>>,
@@ -51,12 +76,24 @@ pub(crate) struct KeyOperation {
 
 impl KeyOperation {
     pub(crate) fn new(action: RowAction, old_locations: Vec<Location>) -> Self {
-        Self { action, old_locations, table: None, is_repeat: false, ambiguous_inserts: 0 }
+        Self {
+            action,
+            old_locations,
+            knows_locations: false,
+            table: None,
+            is_repeat: false,
+            ambiguous_inserts: 0,
+        }
+    }
+
+    pub(crate) fn fetch(knows_locations: bool) -> Self {
+        Self { knows_locations, ..Self::new(RowAction::Fetch, Vec::new()) }
     }
 
     /// Changes this operation so that it has the effect of itself followed by `later`.
     pub(crate) fn merge(&mut self, later: Self) {
         self.add_old_locations(later.old_locations);
+        self.knows_locations &= later.knows_locations;
         self.is_repeat &= later.is_repeat;
         self.ambiguous_inserts = self.ambiguous_inserts.saturating_add(later.ambiguous_inserts);
         let is_other_table = match (&self.table, &later.table) {
@@ -96,7 +133,7 @@ impl KeyOperation {
     pub(crate) fn heap_bytes(&self) -> usize {
         let action_bytes = match &self.action {
             RowAction::Put(json) | RowAction::Patch(json) => ALLOCATION_OVERHEAD_BYTES + json.len(),
-            RowAction::Delete | RowAction::Fetch => 0,
+            RowAction::Delete | RowAction::Fetch | RowAction::FanOut => 0,
         };
         let bytes_per_location = match self.old_locations.first() {
             Some(location) => 2 * ALLOCATION_OVERHEAD_BYTES + location.len(),

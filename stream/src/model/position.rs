@@ -40,6 +40,16 @@ impl fmt::Display for Position {
     }
 }
 
+/// A row in the scan of a route's tables, after which a later scan can continue.
+///
+/// Checkpoints store it, so the names of its fields must not change.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct TableCursor {
+    pub(crate) table: Arc<str>,
+    /// A text that only the origin can read.
+    pub(crate) row: String,
+}
+
 /// A point in a source, between two transactions.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Offset {

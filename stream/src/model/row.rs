@@ -21,11 +21,13 @@ pub(crate) const JSON_NULL: &str = "\tnull";
 pub(crate) type Key = Arc<str>;
 
 /// The column names of a row. Rows that have the same columns can share one header.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct RowHeader {
     columns: Vec<HeaderColumn>,
     /// The columns whose values are still in a message's encoding, and not as a query gives them.
     inexact_columns: Vec<String>,
+    /// True if the values were decoded with columns that the server has not confirmed.
+    is_provisional: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -42,7 +44,13 @@ impl RowHeader {
             let prefix = field_prefix(index, &name);
             HeaderColumn { name, prefix }
         });
-        Arc::new(Self { columns: columns.collect(), inexact_columns: Vec::new() })
+        let columns = columns.collect();
+        Arc::new(Self { columns, inexact_columns: Vec::new(), is_provisional: false })
+    }
+
+    /// Returns a header for rows that only tell which keys have changed, and must be fetched.
+    pub(crate) fn provisional(&self, inexact_columns: Vec<String>) -> Arc<Self> {
+        Arc::new(Self { inexact_columns, is_provisional: true, ..self.clone() })
     }
 }
 
@@ -108,19 +116,27 @@ impl Row {
     /// Marks the columns whose values a message did not determine. Such a row must be fetched.
     pub(crate) fn with_inexact_columns(mut self, inexact_columns: Vec<String>) -> Self {
         if !inexact_columns.is_empty() {
-            self.header =
-                Arc::new(RowHeader { columns: self.header.columns.clone(), inexact_columns });
+            Arc::make_mut(&mut self.header).inexact_columns = inexact_columns;
         }
         self
     }
 
     pub(crate) fn is_exact(&self) -> bool {
-        self.header.inexact_columns.is_empty()
+        self.header.inexact_columns.is_empty() && !self.is_provisional()
+    }
+
+    pub(crate) fn is_provisional(&self) -> bool {
+        self.header.is_provisional
+    }
+
+    /// Returns the row without the columns in `names`. Letter case in names is ignored.
+    pub(crate) fn without_columns(&self, names: &[String]) -> Self {
+        Self::from_fields(self.fields().filter(|(name, _)| !lists_column(names, name)))
     }
 
     /// Fails if the value of `column` is inexact.
     pub(crate) fn require_exact(&self, column: &str) -> Result<(), String> {
-        if self.header.inexact_columns.iter().any(|name| name.eq_ignore_ascii_case(column)) {
+        if lists_column(&self.header.inexact_columns, column) {
             return Err(format!(
                 "the value of {column:?} cannot be read exactly: if the message is Debezium's and \
                  lacks a schema, set `value.converter.schemas.enable = true`"
@@ -176,6 +192,11 @@ impl Row {
         }
         Ok(Some(values.join(":").into()))
     }
+}
+
+/// Returns true if `names` has `column`, in any letter case.
+pub(crate) fn lists_column<'a>(names: impl IntoIterator<Item = &'a String>, column: &str) -> bool {
+    names.into_iter().any(|name| name.eq_ignore_ascii_case(column))
 }
 
 /// Replaces each [`JSON_NULL`] in `json` with a plain `null`.

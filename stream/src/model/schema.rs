@@ -22,7 +22,7 @@ pub(crate) struct TableSchema {
 }
 
 /// An index of a table.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct IndexSchema {
     pub(crate) columns: Vec<String>,
     pub(crate) is_unique: bool,
@@ -32,7 +32,7 @@ pub(crate) struct IndexSchema {
 }
 
 /// A column of a table.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Column {
     pub(crate) name: String,
     pub(crate) column_type: ColumnType,
@@ -66,6 +66,8 @@ pub(crate) enum ColumnType {
     Uuid,
     Inet4,
     Inet6,
+    /// A statement has added or changed the column, and the server can no longer say how.
+    Unknown,
 }
 
 impl Column {

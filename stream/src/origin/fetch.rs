@@ -1,13 +1,12 @@
 //! Reads the current data for some keys of a route: their rows, or documents from SQL or HTTP.
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
-use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 use parking_lot::Mutex;
 
 use super::{
-    Origin, RowFilter,
+    Origin,
     http::fetch_by_http,
     selection::{TableSelection, skipped_tables},
     shared_keys::SharedKeyLog,
@@ -58,14 +57,23 @@ impl Fetched {
     }
 }
 
+/// Says which server a query goes to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum ReadFrom {
+    Primary,
+    /// The replica if there is one, and otherwise the primary. The caller must know that it has
+    /// caught up.
+    Replica,
+}
+
 /// Reads the data that one route's target should contain.
 pub(crate) struct Fetcher {
     pub(crate) route: Arc<RouteConfig>,
     pub(crate) origin: Option<Arc<dyn Origin>>,
     pub(crate) selection: TableSelection,
     method: FetchMethod,
-    /// The cached result of [`tables`](Self::tables).
-    cached_tables: Mutex<Option<Vec<Arc<TableSchema>>>>,
+    /// The cached results of [`tables_of`](Self::tables_of).
+    cached_tables: Mutex<HashMap<usize, Vec<Arc<TableSchema>>>>,
     shared_keys: SharedKeyLog,
 }
 
@@ -73,8 +81,9 @@ pub(crate) struct Fetcher {
 enum FetchMethod {
     /// The document is the key's row in the origin.
     Rows,
-    /// The route's own query returns the documents of up to `batch_size` keys.
-    Sql { database: Arc<dyn Origin>, query: String, batch_size: usize },
+    /// The route's own query returns the documents of up to `batch_size` keys. It runs in the
+    /// origin, unless it has a `database` of its own.
+    Sql { database: Option<Arc<dyn Origin>>, query: String, batch_size: usize },
     /// An HTTP service returns the documents of up to `batch_size` keys.
     Http { client: reqwest::Client, endpoint: Endpoint, batch_size: usize },
 }
@@ -87,13 +96,9 @@ impl Fetcher {
                 FetchMethod::Http { client: endpoint.client()?, endpoint, batch_size: batch }
             }
             Some(FetchConfig::Sql { server, query, batch }) => {
-                let database: Arc<dyn Origin> = match server {
-                    Some(server) => {
-                        let reads_log = false;
-                        super::for_server(&server, reads_log)?
-                    }
-                    None => origin.clone().ok_or_else(missing_origin_error)?,
-                };
+                let reads_log = false;
+                let connect = |server| super::for_server(&server, None, reads_log);
+                let database = server.map(connect).transpose()?;
                 FetchMethod::Sql { database, query, batch_size: batch }
             }
         };
@@ -102,7 +107,7 @@ impl Fetcher {
             route,
             origin,
             method,
-            cached_tables: Mutex::new(None),
+            cached_tables: Mutex::default(),
             shared_keys: SharedKeyLog::default(),
         })
     }
@@ -110,6 +115,19 @@ impl Fetcher {
     /// Returns the origin, or an error if the stream's config names none.
     pub(crate) fn origin(&self) -> Result<&dyn Origin> {
         self.origin.as_deref().ok_or_else(missing_origin_error)
+    }
+
+    pub(super) fn database(&self, read_from: ReadFrom) -> Result<&dyn Origin> {
+        let origin = self.origin()?;
+        Ok(origin.replica().filter(|_| read_from == ReadFrom::Replica).unwrap_or(origin))
+    }
+
+    /// Returns the database that runs the route's own queries.
+    pub(super) fn query_database(&self, read_from: ReadFrom) -> Result<&dyn Origin> {
+        match &self.method {
+            FetchMethod::Sql { database: Some(database), .. } => Ok(&**database),
+            _ => self.database(read_from),
+        }
     }
 
     /// Returns true if [`fetch`](Self::fetch) has somewhere to read from.
@@ -121,16 +139,21 @@ impl Fetcher {
     ///
     /// Fails if no table matches, because otherwise every key would seem to be deleted.
     pub(crate) async fn tables(&self) -> Result<Vec<Arc<TableSchema>>> {
-        if let Some(tables) = self.cached_tables.lock().clone() {
-            return Ok(tables);
+        self.tables_of(0).await
+    }
+
+    /// Does the same as [`tables`](Self::tables) for any entry in the route's list of tables.
+    pub(super) async fn tables_of(&self, entry: usize) -> Result<Vec<Arc<TableSchema>>> {
+        if let Some(tables) = self.cached_tables.lock().get(&entry) {
+            return Ok(tables.clone());
         }
-        let config = &self.route.tables[0];
+        let config = &self.route.tables[entry];
         let pattern = &config.table;
         let mut tables = self.origin()?.tables(std::slice::from_ref(pattern)).await?;
         let skipped = skipped_tables(config, &tables);
         tables.retain(|table| {
             skipped.iter().all(|skipped| skipped.name != table.name)
-                && !self.selection.skips(0, &table.name)
+                && !self.selection.skips(entry, &table.name)
         });
         if tables.is_empty() {
             let cause = match skipped.first() {
@@ -139,39 +162,28 @@ impl Fetcher {
             };
             return Err(Error::Setup(cause));
         }
-        *self.cached_tables.lock() = Some(tables.clone());
+        self.cached_tables.lock().insert(entry, tables.clone());
         Ok(tables)
     }
 
     /// Makes the next call look up the tables again. Call it when they may have changed.
     pub(crate) fn invalidate_cache(&self) {
-        *self.cached_tables.lock() = None;
-    }
-
-    /// Reads the rows of [`tables`](Self::tables) in chunks. Empty `columns` select all columns.
-    pub(crate) fn scan(
-        &self,
-        columns: Vec<String>,
-        filter: RowFilter,
-    ) -> BoxStream<'_, Result<Vec<Row>>> {
-        let scan_table = move |table| {
-            let key_columns = self.route.key_columns();
-            self.origin().map(|origin| origin.scan(table, key_columns, &columns, &filter))
-        };
-        let table_list = stream::once(self.tables());
-        let tables = table_list.map_ok(|tables| stream::iter(tables).map(Ok)).try_flatten();
-        let scans = tables.map(move |table| table.and_then(&scan_table));
-        scans.try_flatten().boxed()
+        self.cached_tables.lock().clear();
     }
 
     /// Returns the origin's rows for `keys`. Empty `columns` select all columns.
-    pub(crate) async fn get_rows(&self, keys: &[Key], columns: &[String]) -> Result<Documents> {
+    pub(crate) async fn get_rows(
+        &self,
+        keys: &[Key],
+        columns: &[String],
+        read_from: ReadFrom,
+    ) -> Result<Documents> {
         let key_columns = self.route.key_columns();
         let mut documents = all_absent(keys);
         let mut key_owners = self.shared_keys.start_lookup(&self.route);
         for table in self.tables().await? {
             for chunk in keys.chunks(MAX_KEYS_PER_QUERY) {
-                let rows = self.origin()?.get(&table, key_columns, chunk, columns).await;
+                let rows = self.database(read_from)?.get(&table, key_columns, chunk, columns).await;
                 if rows.is_err() {
                     // The query may have failed because the table has changed.
                     self.invalidate_cache();
@@ -186,23 +198,31 @@ impl Fetcher {
 
     /// Returns the documents that the target should contain for `keys`.
     pub(crate) async fn fetch(&self, keys: &[Key]) -> Result<Documents> {
-        Ok(self.fetch_with_details(keys).await?.documents)
+        Ok(self.fetch_with_details(keys, ReadFrom::Primary).await?.documents)
     }
 
     /// Does the same as [`fetch`](Self::fetch), and also returns what a delivery must act on.
-    pub(crate) async fn fetch_with_details(&self, keys: &[Key]) -> Result<Fetched> {
+    pub(crate) async fn fetch_with_details(
+        &self,
+        keys: &[Key],
+        read_from: ReadFrom,
+    ) -> Result<Fetched> {
         let mut fetched = Fetched::default();
         match &self.method {
-            FetchMethod::Rows => fetched.documents = self.get_rows(keys, &[]).await?,
-            FetchMethod::Sql { database, query, batch_size } => {
+            FetchMethod::Rows => fetched.documents = self.get_rows(keys, &[], read_from).await?,
+            FetchMethod::Sql { query, batch_size, .. } => {
+                let database = self.query_database(read_from)?;
                 for chunk in keys.chunks(*batch_size) {
-                    fetched.extend(self.fetch_by_sql(database.as_ref(), query, chunk).await?);
+                    fetched.extend(self.fetch_by_sql(database, query, chunk).await?);
                 }
             }
             FetchMethod::Http { client, endpoint, batch_size } => {
                 for chunk in keys.chunks(*batch_size) {
                     let documents = fetch_by_http(client, endpoint, chunk).await;
-                    fetched.documents.extend(documents.map_err(|error| error.context(endpoint))?);
+                    for (key, row) in documents.map_err(|error| error.context(endpoint))? {
+                        let document = row.map(|row| self.route.document(Cow::Owned(row)));
+                        fetched.documents.insert(key, document);
+                    }
                 }
             }
         }
@@ -222,7 +242,7 @@ impl Fetcher {
         let mut fetched = Fetched { documents: all_absent(keys), ..Fetched::default() };
         for row in rows {
             if let Some(key) = self.key_of(&row)? {
-                fetched.add_row(key, self.route.document(row.into_json()));
+                fetched.add_row(key, self.route.document(Cow::Owned(row)));
             }
         }
         Ok(fetched)
@@ -240,7 +260,7 @@ impl Fetcher {
         for row in rows {
             let key = self.key_of(&row)?;
             if let Some(document) = key.and_then(|key| documents.get_mut(&key)) {
-                *document = Some(self.route.document(row.into_json()));
+                *document = Some(self.route.document(Cow::Owned(row)));
             }
         }
         Ok(())

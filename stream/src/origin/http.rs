@@ -5,11 +5,18 @@ use serde_json::{json, value::RawValue};
 use snapsync_collector::{CellType, sql::row_writer::write_cell};
 use snapsync_common::net::http::describe_error;
 
-use super::Documents;
-use crate::{Error, config::Endpoint, error::Result, model::Key};
+use crate::{
+    Error,
+    config::Endpoint,
+    error::Result,
+    model::{Key, Row},
+};
 
 /// The limit for the body of an HTTP service's response.
 const MAX_RESPONSE_BYTES: usize = 256 << 20;
+
+/// The keys that a response mentions, each with its document if it has one.
+type Records = Vec<(Key, Option<Row>)>;
 
 /// Asks an HTTP service for the documents of `keys`.
 ///
@@ -18,7 +25,7 @@ pub(super) async fn fetch_by_http(
     client: &reqwest::Client,
     endpoint: &Endpoint,
     keys: &[Key],
-) -> Result<Documents> {
+) -> Result<Records> {
     let unavailable = |error| Error::Unavailable(describe_error(error));
     let request = client.post(endpoint.url.0.clone()).json(&json!({ "keys": keys }));
     let response = request.send().await.map_err(unavailable)?;
@@ -37,7 +44,7 @@ pub(super) async fn fetch_by_http(
 }
 
 /// Returns the documents of those `keys` that the response mentions.
-fn parse_response(body: &[u8], keys: &[Key]) -> Result<Documents, String> {
+fn parse_response(body: &[u8], keys: &[Key]) -> Result<Records, String> {
     #[derive(Deserialize)]
     struct LookupResponse<'a> {
         #[serde(borrow)]
@@ -45,22 +52,22 @@ fn parse_response(body: &[u8], keys: &[Key]) -> Result<Documents, String> {
     }
     let LookupResponse { records } =
         serde_json::from_slice(body).map_err(|error| error.to_string())?;
-    let mut documents = Documents::default();
+    let mut documents = Records::new();
     for key in keys {
         if let Some(record) = records.get(&**key) {
             let document = record.map(compact_object).transpose()?;
-            documents.insert(key.clone(), document);
+            documents.push((key.clone(), document));
         }
     }
     Ok(documents)
 }
 
 /// Returns `record` without whitespace. Fails unless it is a JSON object.
-fn compact_object(record: &RawValue) -> Result<String, String> {
+fn compact_object(record: &RawValue) -> Result<Row, String> {
     let mut compacted = Vec::new();
     write_cell(record.get(), CellType::Json, &mut compacted)?;
     match String::from_utf8(compacted) {
-        Ok(json) if json.starts_with('{') => Ok(json),
+        Ok(json) if json.starts_with('{') => Row::parse(&json),
         _ => Err("a record is no object".into()),
     }
 }

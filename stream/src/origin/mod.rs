@@ -4,12 +4,15 @@
 //!
 //! - `mysql` implements it for MySQL and MariaDB.
 //! - `fetch` reads a route's current rows and documents, from an origin or through `http`.
+//! - `scan` reads all of a route's rows, and `affects` finds the documents of a lookup table's row.
 //! - `selection` decides which of the tables that match a pattern are not followed.
 //! - `shared_keys` logs the keys that several rows have.
 
+mod affects;
 mod fetch;
 mod http;
 pub(crate) mod mysql;
+mod scan;
 mod selection;
 mod shared_keys;
 
@@ -20,12 +23,16 @@ use futures_util::stream::BoxStream;
 use snapsync_collector::sql::Server;
 use tokio::time::Instant;
 
-pub(crate) use self::fetch::{Documents, Fetched, Fetcher};
-use self::mysql::{MysqlDatabase, MysqlOrigin};
+use self::mysql::MysqlOrigin;
+pub(crate) use self::{
+    affects::KeyPage,
+    fetch::{Documents, Fetched, Fetcher, ReadFrom},
+    scan::ScannedRows,
+};
 use crate::{
     config::{RouteConfig, SourceConfig, TablePattern},
     error::Result,
-    model::{Finding, Key, Position, Row, TableSchema},
+    model::{Column, Finding, Key, Position, Row, TableSchema},
 };
 
 /// The database that the changes come from. Resyncs, fetches and `verify` read rows from it.
@@ -37,16 +44,18 @@ pub(crate) trait Origin: Send + Sync {
     /// Returns the tables that match any of `patterns`, ordered by name.
     async fn tables(&self, patterns: &[TablePattern]) -> Result<Vec<Arc<TableSchema>>>;
 
-    /// Reads the rows of `table` that pass `filter`, in chunks. Empty `columns` select all columns.
+    /// Reads some or all rows of `table`, in chunks.
     ///
     /// The scan is not a snapshot, so it may miss rows that change while it runs.
-    fn scan(
-        &self,
-        table: Arc<TableSchema>,
-        key_columns: &[String],
-        columns: &[String],
-        filter: &RowFilter,
-    ) -> BoxStream<'_, Result<Vec<Row>>>;
+    fn scan(&self, table: Arc<TableSchema>, scan: Scan) -> BoxStream<'_, Result<RowChunk>>;
+
+    /// Returns about how many rows of `table` pass `filter`, without reading them.
+    async fn estimate_rows(&self, table: &TableSchema, filter: &RowFilter) -> Result<u64>;
+
+    /// Runs an `affects` query, and returns one page of its result in the order of the keys.
+    ///
+    /// The page has no cursor if it is known to be the last.
+    async fn affected_keys(&self, query: AffectsQuery<'_>) -> Result<RowChunk>;
 
     /// Returns the rows of `table` that have `keys`. Empty `columns` select all columns.
     ///
@@ -83,12 +92,58 @@ pub(crate) trait Origin: Send + Sync {
     /// Without a position, it waits until a short time after `read_at`.
     async fn wait_until_visible(&self, position: Option<&Position>, read_at: Instant)
     -> Result<()>;
+
+    /// Returns the replica that takes the load of scans, if the config names one.
+    ///
+    /// Its `wait_until_visible` waits until it has everything that this database has committed.
+    fn replica(&self) -> Option<&dyn Origin> {
+        None
+    }
+}
+
+/// Says what a scan of a table reads.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Scan {
+    pub(crate) key_columns: Vec<String>,
+    /// An empty list selects all columns.
+    pub(crate) columns: Vec<String>,
+    pub(crate) filter: RowFilter,
+    /// The cursor of an earlier chunk. If it no longer fits the table, the scan starts again.
+    pub(crate) after: Option<String>,
+}
+
+/// Consecutive rows of a scan or of a query.
+#[derive(Debug, Default)]
+pub(crate) struct RowChunk {
+    pub(crate) rows: Vec<Row>,
+    /// Names the last of the rows, so that reading can go on after it. It is `None` without rows.
+    pub(crate) cursor: Option<String>,
+}
+
+impl RowChunk {
+    /// Removes the cursor of a page that has fewer than `limit` rows, and so is the last.
+    pub(crate) fn without_cursor_below(self, limit: usize) -> Self {
+        Self { cursor: self.cursor.filter(|_| self.rows.len() >= limit), rows: self.rows }
+    }
+}
+
+/// Asks for the documents that some rows of a lookup table affect.
+pub(crate) struct AffectsQuery<'a> {
+    /// The user's query, in which `{keys}` stands for `lookup_keys`.
+    pub(crate) sql: &'a str,
+    pub(crate) lookup_columns: Vec<&'a Column>,
+    pub(crate) lookup_keys: &'a [Key],
+    /// The key columns of the documents. The result has their names, whatever the query calls them.
+    pub(crate) key_columns: Vec<&'a Column>,
+    pub(crate) after: Option<&'a str>,
+    pub(crate) limit: usize,
 }
 
 /// Selects the rows that a scan reads.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) enum RowFilter {
     /// Selects every row.
+    #[default]
     All,
     /// Selects the rows whose `column` has one of the `values`.
     Tenants { column: String, values: Vec<String> },
@@ -99,11 +154,14 @@ pub(crate) enum RowFilter {
 /// Builds the origin that `source` names, if it names one. It connects when it is first used.
 pub(crate) fn build(source: &SourceConfig) -> Result<Option<Arc<dyn Origin>>> {
     let Some(server) = &source.origin else { return Ok(None) };
-    for_server(server, source.reads_log()).map(Some)
+    for_server(server, source.replica.as_ref(), source.reads_log()).map(Some)
 }
 
 /// Builds the origin that suits the kind of `server`.
-fn for_server(server: &Server, reads_log: bool) -> Result<Arc<dyn Origin>> {
-    let database = Arc::new(MysqlDatabase::new(server)?);
-    Ok(Arc::new(MysqlOrigin::new(database, reads_log)))
+fn for_server(
+    server: &Server,
+    replica: Option<&Server>,
+    reads_log: bool,
+) -> Result<Arc<dyn Origin>> {
+    Ok(Arc::new(MysqlOrigin::new(server, replica, reads_log)?))
 }

@@ -10,10 +10,14 @@ use super::{
     Rows,
     database::{Statement, offset_of},
     dataset::{DATASET, DatasetReader},
-    process::{DATASET_ROUTE, MIRROR_ROUTE, Process, Servers, stream_name},
+    process::{DATASET_ROUTE, MIRROR_ROUTE, Process, SEARCH_ROUTE, Servers, stream_name},
+    source::tables_at,
     with_clock_stopped,
 };
-use crate::state::{Checkpoint, DeadLetter, StreamStore};
+use crate::{
+    model::schema_fingerprint,
+    state::{Checkpoint, DeadLetter, StreamStore},
+};
 
 /// The length of a step. It is shorter than the time between two saves of the checkpoints.
 const STEP: Duration = Duration::from_millis(40);
@@ -24,7 +28,7 @@ pub(super) struct Cluster {
     pub(super) servers: Arc<Servers>,
     /// The processes that are running, oldest first.
     pub(super) processes: Vec<Process>,
-    stream_store: StreamStore,
+    pub(super) stream_store: StreamStore,
     // The fields below show the store as it was at the end of the last step.
     dataset: DatasetReader,
     checkpoints: BTreeMap<String, Checkpoint>,
@@ -122,21 +126,27 @@ impl Cluster {
         }
     }
 
-    /// Waits until both routes have saved a checkpoint at the end of the log.
+    /// Waits until all routes have saved a checkpoint at the end of the log.
     pub(super) async fn run_until_caught_up(&mut self) {
         let is_caught_up = |cluster: &Self| {
             let end = Some(cluster.servers.database.lock().log.len());
-            cluster.saved_offset(MIRROR_ROUTE) == end && cluster.saved_offset(DATASET_ROUTE) == end
+            let routes = [MIRROR_ROUTE, DATASET_ROUTE, SEARCH_ROUTE];
+            routes.into_iter().all(|route| cluster.saved_offset(route) == end)
         };
-        self.run_until("both routes have caught up", is_caught_up).await;
+        self.run_until("all routes have caught up", is_caught_up).await;
     }
 
-    /// Waits until both routes have caught up, and checks that both targets equal the table.
+    /// Waits until all routes have caught up, and checks that their targets equal the tables.
     pub(super) async fn assert_converges(&mut self) {
         self.run_until_caught_up().await;
         let database = self.servers.database.lock();
         assert_eq!(*self.servers.mirror.rows.lock(), database.rows, "the mirror differs");
         assert_eq!(self.dataset.rows, database.rows, "the dataset differs");
+        assert_eq!(
+            *self.servers.index(None).rows.lock(),
+            database.documents(),
+            "the index differs"
+        );
     }
 
     /// Returns the offset in the log up to which the stream's state says that `route` is complete.
@@ -163,11 +173,34 @@ impl Cluster {
         if let Some(offset) = self.saved_offset(MIRROR_ROUTE) {
             self.assert_delivered(MIRROR_ROUTE, &self.servers.mirror.rows.lock(), offset);
         }
+        if let Some(checkpoint) = self.checkpoints.get(MIRROR_ROUTE) {
+            self.check_resync_progress(checkpoint);
+            self.check_columns(checkpoint);
+        }
         // A dataset has a second checkpoint, in the manifest of its head.
         let manifest_offset = self.dataset.checkpoint().as_ref().and_then(completed_offset);
         for offset in [self.saved_offset(DATASET_ROUTE), manifest_offset].into_iter().flatten() {
             self.assert_delivered(DATASET_ROUTE, &self.dataset.rows, offset);
         }
+    }
+
+    /// Checks that a resync of the mirror has delivered the rows up to the cursor that it has saved.
+    fn check_resync_progress(&self, checkpoint: &Checkpoint) {
+        let scan = checkpoint.resync.as_ref().and_then(|resync| resync.scan.as_ref());
+        let Some(cursor) = scan.and_then(|scan| scan.after.as_ref()) else { return };
+        let offset = checkpoint.position.as_ref().map(offset_of).unwrap();
+        let mirror = self.servers.mirror.rows.lock();
+        let mut keys = self.servers.database.lock().undelivered_keys(&mirror, offset);
+        keys.retain(|key| **key <= *cursor.row);
+        assert!(keys.is_empty(), "the resync's cursor {cursor:?} passes the undelivered {keys:?}");
+    }
+
+    /// Checks that a checkpoint of the mirror names the columns that the table had at its position.
+    fn check_columns(&self, checkpoint: &Checkpoint) {
+        let Some(offset) = completed_offset(checkpoint) else { return };
+        let tables = tables_at(&self.servers.database.lock(), offset);
+        let expected = schema_fingerprint(tables.last().into_iter());
+        assert_eq!(checkpoint.schema, Some(expected), "the columns at {offset} are others");
     }
 
     fn assert_delivered(&self, route: &str, target: &Rows, offset: usize) {
@@ -182,9 +215,9 @@ impl Cluster {
     }
 }
 
-/// Returns the offset of `checkpoint`, unless it records a pending resync and so promises nothing.
+/// Returns the offset of `checkpoint`, unless it records a resync or a fan-out, and so promises less.
 fn completed_offset(checkpoint: &Checkpoint) -> Option<usize> {
-    if checkpoint.pending_resync.all {
+    if checkpoint.pending_resync.all || !checkpoint.fan_outs.is_empty() {
         return None;
     }
     checkpoint.position.as_ref().map(offset_of)

@@ -1,9 +1,12 @@
-//! A database in memory: one table, and the log of every change to it.
+//! A database in memory: a table, a lookup table for it, and the log of every change to them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::Rows;
 use crate::model::{BinlogPosition, Key, Position};
+
+/// Each item has the brand with the id `id % BRANDS`.
+pub(super) const BRANDS: u32 = 2;
 
 /// One row of the table. No two writes produce the same JSON, so a stale row is always noticed.
 #[derive(Clone)]
@@ -12,8 +15,9 @@ pub(super) struct StoredRow {
     pub(super) json: String,
 }
 
-/// An insert, an update or a delete in the log.
+/// An entry of the log. An insert, an update or a delete of an item has `before` or `after`.
 pub(super) struct LogEntry {
+    pub(super) statement: Statement,
     pub(super) before: Option<StoredRow>,
     pub(super) after: Option<StoredRow>,
     pub(super) ends_transaction: bool,
@@ -24,19 +28,29 @@ pub(super) struct LogEntry {
 pub(super) enum Statement {
     Upsert(u32),
     Delete(u32),
-    ChangeKey { from: u32, to: u32 },
+    ChangeKey {
+        from: u32,
+        to: u32,
+    },
+    RenameBrand(u32),
+    /// Changes the type of a column that no route uses.
+    AlterUnusedColumn,
 }
 
 /// The table and its log. An offset in the log is the number of entries before it.
 #[derive(Default)]
 pub(super) struct Database {
     pub(super) rows: Rows,
+    /// The name of each brand that has been renamed.
+    brand_names: BTreeMap<u32, usize>,
     /// Every change. Purged entries stay, because the checks need them.
     pub(super) log: Vec<LogEntry>,
     /// The lowest offset at which a reader can start.
     pub(super) oldest_offset: usize,
-    /// How many scans of the table have started. Each backfill or resync of a route makes one.
+    /// How many scans have started at the first row. Each backfill or resync of a route makes one.
     pub(super) scans: usize,
+    /// How many rows and documents have been fetched by their keys.
+    pub(super) fetched_rows: usize,
 }
 
 impl Database {
@@ -57,9 +71,14 @@ impl Database {
             Statement::ChangeKey { from, to } if self.contains(from) && !self.contains(to) => {
                 (self.remove(from), Some(self.insert(to)))
             }
+            Statement::RenameBrand(id) => {
+                self.brand_names.insert(id, self.log.len());
+                (None, None)
+            }
+            Statement::AlterUnusedColumn => (None, None),
             _ => return,
         };
-        self.log.push(LogEntry { before, after, ends_transaction: false });
+        self.log.push(LogEntry { statement, before, after, ends_transaction: false });
     }
 
     fn contains(&self, id: u32) -> bool {
@@ -76,6 +95,23 @@ impl Database {
         let json = format!(r#"{{"id":{id},"offset":{}}}"#, self.log.len());
         self.rows.insert(key.clone(), json.clone());
         StoredRow { key, json }
+    }
+
+    /// Returns the item `key` together with the name of its brand.
+    pub(super) fn document(&self, key: &Key) -> Option<String> {
+        let fields = self.rows.get(key)?.trim_end_matches('}');
+        let brand_name = self.brand_names.get(&brand_of(key)).unwrap_or(&0);
+        Some(format!(r#"{fields},"brand":{brand_name}}}"#))
+    }
+
+    pub(super) fn documents(&self) -> Rows {
+        self.rows.keys().filter_map(|key| Some((key.clone(), self.document(key)?))).collect()
+    }
+
+    /// Returns how often the unused column has been changed before `offset`.
+    pub(super) fn column_changes_before(&self, offset: usize) -> usize {
+        let is_alter = |entry: &&LogEntry| matches!(entry.statement, Statement::AlterUnusedColumn);
+        self.log[..offset].iter().filter(is_alter).count()
     }
 
     /// Makes the whole log unavailable to readers that start from now on.
@@ -107,6 +143,10 @@ impl Database {
             |key: &&Key| target.get(*key) != rows.get(*key) && !delivered.contains(key);
         rows.keys().chain(target.keys()).filter(is_undelivered).cloned().collect()
     }
+}
+
+pub(super) fn brand_of(key: &str) -> u32 {
+    key.parse::<u32>().unwrap() % BRANDS
 }
 
 pub(super) fn key_of(id: u32) -> Key {

@@ -1,17 +1,19 @@
 //! Tests that run the real engine with no server, on the embedded store and in paused time.
 //!
-//! One stream follows one table. One of its routes writes to a mirror in memory, and the other
-//! publishes a real dataset.
+//! One stream follows a table and its lookup table. One of its routes writes rows to a mirror in
+//! memory, one writes documents to an index in memory, and one publishes a real dataset.
 //!
 //! - `cluster` lets time pass, and checks the saved checkpoints after each step.
 //! - `process` runs the engine, and connects it to the simulated servers.
-//! - `database` is the table and its log. `source` presents them as an origin and a change source.
+//! - `database` has the tables and their log. `source` presents them as an origin and a change source.
 //! - `mirror` is the target in memory, and `dataset` reads what the other route has published.
-//! - `faults` delays and fails the writes to both targets, and checks that no key is in flight
+//! - `faults` delays and fails the writes to all targets, and checks that no key is in flight
 //!   twice.
 //! - `scenarios` has one short test for each guarantee, and `random` mixes all the faults.
+//! - `crashes` repeats each long job with a crash at every one of its steps.
 
 mod cluster;
+mod crashes;
 mod database;
 mod dataset;
 mod faults;

@@ -1,6 +1,6 @@
 //! One process that runs the real engine, connected to the simulated servers.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use parking_lot::Mutex;
 use snapsync_common::{Clock, Services, Timestamp, store::EmbeddedStore};
@@ -14,7 +14,7 @@ use super::{
     source::MemorySource,
 };
 use crate::{
-    config::{Name, RouteConfig, StreamConfig},
+    config::{Name, RouteConfig, StreamConfig, TargetConfig},
     context::StreamContext,
     engine::{Connectors, DefaultConnectors, Role, StreamTask, run_stream},
     error::Result,
@@ -25,6 +25,10 @@ use crate::{
 
 pub(super) const MIRROR_ROUTE: &str = "mirror";
 pub(super) const DATASET_ROUTE: &str = "dataset";
+pub(super) const SEARCH_ROUTE: &str = "search";
+/// The alias that the search route writes to, and the index that it points to at first.
+pub(super) const ALIAS: &str = "items";
+pub(super) const FIRST_INDEX: &str = "items_1";
 
 /// Nothing connects to these addresses. Small batches put several writes in flight at once.
 const CONFIG: &str = r#"
@@ -34,12 +38,23 @@ const CONFIG: &str = r#"
     table = "shop.items"
     key = "id"
     target = { mirror = "redis://unused.invalid", hash = "items" }
+    omit = ["note"]
     batch = 3
 
     [routes.dataset]
     table = "shop.items"
     key = "id"
     target = { dataset = "items" }
+    omit = ["note"]
+
+    [routes.search]
+    tables = [
+        { table = "shop.items", key = "id" },
+        { table = "shop.brands", key = "id", affects = "SELECT id WHERE brand IN ({keys})" },
+    ]
+    fetch = { query = "SELECT id, offset, brand FROM items, brands WHERE id IN ({keys})" }
+    target = { search = "http://unused.invalid", index = "items" }
+    batch = 3
 "#;
 
 pub(super) fn stream_name() -> Name {
@@ -51,6 +66,10 @@ pub(super) struct Servers {
     pub(super) store: Arc<EmbeddedStore>,
     pub(super) database: Arc<Mutex<Database>>,
     pub(super) mirror: Arc<MemoryMirror>,
+    indexes: Mutex<BTreeMap<String, Arc<MemoryMirror>>>,
+    /// The index that the alias points to.
+    pub(super) aliased_index: Mutex<String>,
+    /// Decides the faults of the mirror and of the indexes.
     pub(super) mirror_injector: Arc<Mutex<FaultInjector>>,
     pub(super) dataset_injector: Arc<Mutex<FaultInjector>>,
     /// The `min_records` of the dataset route's guard, if it has one.
@@ -72,11 +91,19 @@ impl Servers {
             store: Arc::default(),
             database: Arc::default(),
             mirror: Arc::default(),
+            indexes: Mutex::default(),
+            aliased_index: Mutex::new(FIRST_INDEX.into()),
             mirror_injector: Arc::new(Mutex::new(FaultInjector::new(rng.fork()))),
             dataset_injector: Arc::new(Mutex::new(FaultInjector::new(rng.fork()))),
             min_records,
             started: Instant::now(),
         }
+    }
+
+    /// Returns the index `name`, or else the one that the alias points to.
+    pub(super) fn index(&self, name: Option<&str>) -> Arc<MemoryMirror> {
+        let name = name.map_or_else(|| self.aliased_index.lock().clone(), String::from);
+        self.indexes.lock().entry(name).or_default().clone()
     }
 
     /// Returns the context for a new process. Its wall clock follows the simulated time.
@@ -100,11 +127,16 @@ impl Connectors for Servers {
         owner: String,
         route: &Arc<RouteConfig>,
     ) -> Result<Arc<dyn Target>> {
-        let target = if owner.ends_with(DATASET_ROUTE) {
-            let dataset = DefaultConnectors.target(context, owner, route)?;
-            FaultyTarget::new(dataset, self.dataset_injector.clone())
-        } else {
-            FaultyTarget::new(self.mirror.clone(), self.mirror_injector.clone())
+        let target = match &route.target {
+            TargetConfig::Dataset(..) => {
+                let dataset = DefaultConnectors.target(context, owner, route)?;
+                FaultyTarget::new(dataset, self.dataset_injector.clone())
+            }
+            TargetConfig::Search(search) => FaultyTarget::new(
+                self.index(search.pinned_index.as_deref()),
+                self.mirror_injector.clone(),
+            ),
+            _ => FaultyTarget::new(self.mirror.clone(), self.mirror_injector.clone()),
         };
         Ok(Arc::new(target))
     }

@@ -6,7 +6,11 @@ use std::{ops::Range, panic::catch_unwind, time::Duration};
 
 use fastrand::Rng;
 
-use super::{cluster::Cluster, database::Statement, faults::Faults};
+use super::{
+    cluster::Cluster,
+    database::{BRANDS, Statement},
+    faults::Faults,
+};
 
 const DEFAULT_SEEDS: Range<u64> = 0..6;
 const STEPS_PER_SEED: usize = 800;
@@ -77,6 +81,8 @@ fn act_at_random(cluster: &mut Cluster, rng: &mut Rng) {
         443..445 => cluster.crash_leader(),
         445..448 => cluster.flush_store(),
         448..450 => cluster.servers.database.lock().purge_log(),
+        450..480 => cluster.commit(&[Statement::RenameBrand(rng.u32(..BRANDS))]),
+        480..490 => cluster.commit(&[Statement::AlterUnusedColumn]),
         _ => {}
     }
 }

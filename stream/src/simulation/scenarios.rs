@@ -11,8 +11,8 @@ use super::{
     process::{DATASET_ROUTE, MIRROR_ROUTE, Process},
 };
 
-/// A backfill or a resync of both routes scans the table once for each.
-const SCANS_PER_SYNC: usize = 2;
+/// A backfill or a resync of all routes scans the table once for each.
+pub(super) const SCANS_PER_SYNC: usize = 3;
 
 /// Returns a cluster whose only process has backfilled the rows 1, 2 and 3.
 async fn backfilled_cluster() -> Cluster {
@@ -38,7 +38,7 @@ async fn shut_down(cluster: &mut Cluster) {
     cluster.run_until("the process has exited", |cluster| cluster.processes.is_empty()).await;
 }
 
-fn scans(cluster: &Cluster) -> usize {
+pub(super) fn scans(cluster: &Cluster) -> usize {
     cluster.servers.database.lock().scans
 }
 

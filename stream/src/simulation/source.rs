@@ -7,19 +7,21 @@ use futures_util::{StreamExt, stream, stream::BoxStream};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use super::database::{Database, LogEntry, StoredRow, offset_of, position_at};
+use super::database::{Database, LogEntry, Statement, StoredRow, brand_of, offset_of, position_at};
 use crate::{
     config::{RouteConfig, TablePattern},
     error::{Error, Result},
     model::{
-        Column, Event, EventBatch, Finding, Key, Position, Row, RowChange, RowHeader, TableSchema,
+        Column, ColumnsChanged, CurrentSchema, Event, EventBatch, Finding, Key, Position, Row,
+        RowChange, RowHeader, TableSchema,
     },
-    origin::{Origin, RowFilter},
+    origin::{AffectsQuery, Origin, RowChunk, RowFilter, Scan},
     sources::{ChangeSource, SourceChannels, StartPoint},
 };
 
 const TABLE: &str = "shop.items";
-const COLUMNS: [&str; 2] = ["id", "offset"];
+const LOOKUP_TABLE: &str = "shop.brands";
+const UNUSED_COLUMN: &str = "note";
 /// How long the answer to a query travels. The rows may change meanwhile.
 const QUERY_LATENCY: Duration = Duration::from_millis(30);
 /// How long the reader of the log waits before each batch.
@@ -41,17 +43,22 @@ impl MemorySource {
         let entries = &database.log[offset..end];
         Some(EventBatch {
             is_partial: !entries.last()?.ends_transaction,
-            events: entries.iter().map(to_event).collect(),
+            events: entries.iter().map(|entry| to_event(entry, &database)).collect(),
             position: Some(position_at(end).into()),
             ..EventBatch::default()
         })
     }
 
-    /// Returns the first rows whose keys sort after `last_key`.
-    fn read_chunk(&self, last_key: &Key) -> Vec<(Key, Row)> {
-        let database = self.0.lock();
-        let rest = database.rows.iter().filter(|(key, _)| *key > last_key);
-        rest.take(MAX_CHUNK_ROWS).map(|(key, json)| (key.clone(), parse(json))).collect()
+    /// Returns the first rows that pass `filter`, and whose keys sort after the cursor `after`.
+    async fn read_chunk(&self, after: Option<&str>, filter: impl Fn(&Key) -> bool) -> RowChunk {
+        let mut chunk = RowChunk::default();
+        let is_wanted = |(key, _): &(&Key, _)| Some(&***key) > after && filter(key);
+        for (key, json) in self.0.lock().rows.iter().filter(is_wanted).take(MAX_CHUNK_ROWS) {
+            chunk.rows.push(parse(json));
+            chunk.cursor = Some(key.to_string());
+        }
+        sleep(QUERY_LATENCY).await;
+        chunk
     }
 }
 
@@ -59,13 +66,50 @@ fn parse(json: &str) -> Row {
     Row::parse(json).unwrap()
 }
 
-fn to_event(entry: &LogEntry) -> Event {
+/// Returns the tables as they were at `offset` in the log, ordered by name.
+pub(super) fn tables_at(database: &Database, offset: usize) -> Vec<Arc<TableSchema>> {
+    let declared_type = format!("varchar({})", database.column_changes_before(offset));
+    let unused = Column { declared_type, ..Column::untyped(UNUSED_COLUMN) };
+    let table = |name: &str, columns: Vec<Column>| {
+        Arc::new(TableSchema {
+            name: name.into(),
+            quoted_name: name.into(),
+            header: RowHeader::new(columns.iter().map(|column| &column.name)),
+            columns,
+            indexes: BTreeMap::new(),
+        })
+    };
+    vec![
+        table(LOOKUP_TABLE, vec![Column::untyped("id")]),
+        table(TABLE, vec![Column::untyped("id"), Column::untyped("offset"), unused]),
+    ]
+}
+
+fn to_event(entry: &LogEntry, database: &Database) -> Event {
     let to_row = |row: &StoredRow| parse(&row.json);
-    Event::Row(RowChange {
-        table: TABLE.into(),
-        before: entry.before.as_ref().map(to_row),
-        after: entry.after.as_ref().map(to_row),
-    })
+    match entry.statement {
+        Statement::RenameBrand(id) => Event::Row(RowChange {
+            table: LOOKUP_TABLE.into(),
+            before: None,
+            after: Some(parse(&format!(r#"{{"id":{id}}}"#))),
+        }),
+        Statement::AlterUnusedColumn => {
+            let end = database.log.len();
+            Event::ColumnsChanged(ColumnsChanged {
+                table: TABLE.into(),
+                columns: vec![UNUSED_COLUMN.into()],
+                schema: Some(CurrentSchema {
+                    tables: tables_at(database, end),
+                    valid_after: position_at(end),
+                }),
+            })
+        }
+        _ => Event::Row(RowChange {
+            table: TABLE.into(),
+            before: entry.before.as_ref().map(to_row),
+            after: entry.after.as_ref().map(to_row),
+        }),
+    }
 }
 
 #[async_trait]
@@ -101,30 +145,30 @@ impl Origin for MemorySource {
         Ok(Vec::new())
     }
 
-    async fn tables(&self, _patterns: &[TablePattern]) -> Result<Vec<Arc<TableSchema>>> {
-        Ok(vec![Arc::new(TableSchema {
-            name: TABLE.into(),
-            quoted_name: TABLE.into(),
-            columns: COLUMNS.map(Column::untyped).into(),
-            header: RowHeader::new(COLUMNS),
-            indexes: BTreeMap::new(),
-        })])
+    async fn tables(&self, patterns: &[TablePattern]) -> Result<Vec<Arc<TableSchema>>> {
+        let database = self.0.lock();
+        let mut tables = tables_at(&database, database.log.len());
+        tables.retain(|table| patterns.iter().any(|pattern| pattern.matches(&table.name)));
+        Ok(tables)
     }
 
-    fn scan(
-        &self,
-        _table: Arc<TableSchema>,
-        _key_columns: &[String],
-        _columns: &[String],
-        _filter: &RowFilter,
-    ) -> BoxStream<'_, Result<Vec<Row>>> {
-        self.0.lock().scans += 1;
-        let next_chunk = move |last_key: Key| async move {
-            let (mut keys, rows): (Vec<_>, Vec<_>) = self.read_chunk(&last_key).into_iter().unzip();
-            sleep(QUERY_LATENCY).await;
-            Some((Ok(rows), keys.pop()?))
+    fn scan(&self, _table: Arc<TableSchema>, scan: Scan) -> BoxStream<'_, Result<RowChunk>> {
+        self.0.lock().scans += usize::from(scan.after.is_none());
+        let next_chunk = move |after: Option<String>| async move {
+            let chunk = self.read_chunk(after.as_deref(), |_| true).await;
+            let next = Some(chunk.cursor.clone()?);
+            Some((Ok(chunk), next))
         };
-        stream::unfold(Key::default(), next_chunk).boxed()
+        stream::unfold(scan.after, next_chunk).boxed()
+    }
+
+    async fn estimate_rows(&self, _table: &TableSchema, _filter: &RowFilter) -> Result<u64> {
+        Ok(self.0.lock().rows.len() as u64)
+    }
+
+    async fn affected_keys(&self, query: AffectsQuery<'_>) -> Result<RowChunk> {
+        let has_brand = |key: &Key| query.lookup_keys.contains(&brand_of(key).to_string().into());
+        Ok(self.read_chunk(query.after, has_brand).await.without_cursor_below(MAX_CHUNK_ROWS))
     }
 
     async fn get(
@@ -135,7 +179,8 @@ impl Origin for MemorySource {
         _columns: &[String],
     ) -> Result<Vec<Row>> {
         let read_row = |key| self.0.lock().rows.get(key).map(|json| parse(json));
-        let rows = keys.iter().filter_map(read_row).collect();
+        let rows: Vec<_> = keys.iter().filter_map(read_row).collect();
+        self.0.lock().fetched_rows += rows.len();
         sleep(QUERY_LATENCY).await;
         Ok(rows)
     }
@@ -145,9 +190,13 @@ impl Origin for MemorySource {
         _sql: &str,
         _key_table: Option<&TableSchema>,
         _key_columns: &[String],
-        _keys: &[Key],
+        keys: &[Key],
     ) -> Result<Vec<Row>> {
-        unreachable!("no simulated route has a `fetch` query")
+        let read_document = |key| self.0.lock().document(key).map(|json| parse(&json));
+        let rows: Vec<_> = keys.iter().filter_map(read_document).collect();
+        self.0.lock().fetched_rows += rows.len();
+        sleep(QUERY_LATENCY).await;
+        Ok(rows)
     }
 
     async fn current_position(&self) -> Result<Option<Position>> {

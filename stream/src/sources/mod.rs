@@ -30,7 +30,7 @@ use crate::{
     config::{Name, StreamConfig, TablePattern, Transport},
     context::StreamContext,
     error::Result,
-    model::{EventBatch, Finding, Offset, Position, TableSchema},
+    model::{ColumnsSnapshot, EventBatch, Finding, Offset, Position, TableSchema},
     origin::{self, Origin},
 };
 
@@ -72,10 +72,33 @@ pub(crate) struct StartPoint {
     pub(crate) position: Position,
     /// The tables that the routes follow, as they are now.
     pub(crate) tables: Vec<Arc<TableSchema>>,
-    /// The tables to follow, each with the position after which its current columns are valid.
-    pub(crate) schema_valid_after: Vec<(TablePattern, Position)>,
+    pub(crate) routes: Vec<RouteStart>,
     /// The end of the log at the time when `tables` were read.
     pub(crate) end: Position,
+}
+
+/// The tables that one route follows, and where it resumes.
+pub(crate) struct RouteStart {
+    pub(crate) patterns: Vec<TablePattern>,
+    pub(crate) position: Position,
+    /// The columns of the tables at `position`, if they differ from the present ones.
+    pub(crate) earlier_columns: Option<Arc<ColumnsSnapshot>>,
+}
+
+impl StartPoint {
+    /// Returns the patterns of all tables to follow.
+    fn patterns(&self) -> Vec<TablePattern> {
+        self.routes.iter().flat_map(|route| route.patterns.clone()).collect()
+    }
+
+    /// Returns the route that is furthest behind, among those that follow `table`.
+    fn first_reader_of(&self, table: &str) -> Option<&RouteStart> {
+        let follows =
+            |route: &&RouteStart| route.patterns.iter().any(|pattern| pattern.matches(table));
+        self.routes.iter().filter(follows).reduce(|earliest, route| {
+            if earliest.position.includes(&route.position) { route } else { earliest }
+        })
+    }
 }
 
 /// The channels that connect a source with the engine.

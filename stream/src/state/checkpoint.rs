@@ -3,10 +3,13 @@
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
-use snapsync_common::format::Document;
+use snapsync_common::{Timestamp, format::Document};
 
 use super::StateEntry;
-use crate::{config::TenantFilter, model::Position};
+use crate::{
+    config::TenantFilter,
+    model::{ColumnsSnapshot, LookupKey, Position, TableCursor},
+};
 
 /// All that a route needs to resume after a restart.
 ///
@@ -21,6 +24,12 @@ pub(crate) struct Checkpoint {
     #[serde(default, skip_serializing_if = "ResyncScope::is_empty")]
     #[serde(rename = "debts")]
     pub(crate) pending_resync: ResyncScope,
+    /// How far the running resync has come. An earlier release ignores this, and starts again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) resync: Option<ResyncProgress>,
+    /// The changes to lookup tables whose documents are not all delivered yet.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) fan_outs: Vec<FanOutProgress>,
     /// The filter that decided which tenants had their changes delivered.
     #[serde(flatten)]
     pub(crate) tenant_filter: TenantFilter,
@@ -43,6 +52,55 @@ impl Document for Checkpoint {
 
 impl StateEntry for Checkpoint {
     const TABLE: &str = "checkpoints";
+}
+
+impl Checkpoint {
+    /// Returns true if the running resync can go on from where it was.
+    pub(crate) fn can_continue_resync(&self) -> bool {
+        self.resync.as_ref().is_some_and(|resync| resync.scan.is_some())
+    }
+}
+
+impl Document for ColumnsSnapshot {
+    const NAME: &str = "columns";
+}
+
+impl StateEntry for ColumnsSnapshot {
+    const TABLE: &str = "columns";
+}
+
+/// A resync that has started.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct ResyncProgress {
+    /// When it started. The time identifies it, also after a restart.
+    pub(crate) started: Timestamp,
+    pub(crate) scope: ResyncScope,
+    /// What must be resynced after it.
+    pub(crate) next_scope: ResyncScope,
+    /// This is `None` until the target's surplus rows are removed, which cannot be resumed.
+    pub(crate) scan: Option<ScanProgress>,
+}
+
+/// How far a resync has read the origin.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct ScanProgress {
+    /// The last row so far, or `None` before the first.
+    pub(crate) after: Option<TableCursor>,
+    /// The number of rows so far.
+    pub(crate) rows: u64,
+    /// True if the target has no row that the resync has not seen, so that none can be misplaced.
+    pub(crate) is_first_fill: bool,
+}
+
+/// A change to a lookup table that affects many documents.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct FanOutProgress {
+    #[serde(flatten)]
+    pub(crate) row: LookupKey,
+    /// The cursor of the last document that is delivered, or `None` before the first.
+    pub(crate) after: Option<String>,
+    /// True if the row has changed again, so that all its documents are needed once more.
+    pub(crate) must_repeat: bool,
 }
 
 /// The rows that a resync must read: all of them, or those of some tenants.

@@ -10,7 +10,12 @@ use snapsync_common::{Timestamp, format::Document};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{StateEntry, StreamStore};
-use crate::{config::Name, context::StreamContext, error::Result, model::KeyOperation};
+use crate::{
+    config::Name,
+    context::StreamContext,
+    error::Result,
+    model::{KeyOperation, Row, RowAction},
+};
 
 /// A change that could not be delivered, and the reason.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -69,6 +74,37 @@ impl DeadLetter {
                 format!("{route}#{:016x}", xxh3_64(&payload_json))
             }
         }
+    }
+
+    /// Removes the values of the columns in `omitted`.
+    ///
+    /// A message that cannot be parsed may have them anywhere, so it is withheld if it names one.
+    pub(crate) fn without_columns(mut self, omitted: &[String]) -> Self {
+        let strip = |json: &str| Some(Row::parse(json).ok()?.without_columns(omitted).into_json());
+        match &mut self.payload {
+            _ if omitted.is_empty() => {}
+            DeadLetterPayload::Message(message) => {
+                let text = message.to_lowercase();
+                if let Some(name) = omitted.iter().find(|name| text.contains(&name.to_lowercase()))
+                {
+                    *message = format!("withheld {:016x}", xxh3_64(message.as_bytes()));
+                    self.cause = format!(
+                        "a message cannot be read, and is not kept because it has the omitted \
+                         column {name:?}: drop it, and run `verify --repair`"
+                    );
+                }
+            }
+            DeadLetterPayload::Row { before, after, .. } => {
+                *before = before.as_deref().and_then(strip);
+                *after = after.as_deref().and_then(strip);
+            }
+            DeadLetterPayload::Operation(operation) => {
+                if let RowAction::Put(json) | RowAction::Patch(json) = &mut operation.action {
+                    *json = strip(json).unwrap_or_default().into();
+                }
+            }
+        }
+        self
     }
 
     /// Estimates the heap memory that the dead letter uses.

@@ -55,12 +55,20 @@ pub enum StreamState {
 pub struct RouteStatus {
     /// The age of the route's oldest undelivered change.
     pub lag_seconds: f64,
+    /// The same for the normal lane alone. The leader of an earlier release does not report it.
+    pub normal_lag_seconds: Option<f64>,
+    /// How far the overflow lane is behind: hot tenants, their resyncs, and large fan-outs.
+    pub overflow_lag_seconds: f64,
     /// The number of keys that are queued or in flight.
     pub backlog: usize,
     /// The number of the route's dead letters.
     pub parked: usize,
     /// True during a resync, whether of all rows or of some tenants.
     pub resyncing: bool,
+    /// How far the running resync has come.
+    pub progress: Option<ProgressStatus>,
+    /// The number of changes to lookup tables whose many documents are still being delivered.
+    pub fan_outs: usize,
     /// Why the route cannot deliver.
     pub error: Option<String>,
     /// The route's counters.
@@ -70,6 +78,33 @@ pub struct RouteStatus {
     pub tenants: Vec<TenantStatus>,
     /// The number of differences that remained after the last scheduled verification.
     pub differences: Option<u64>,
+}
+
+impl RouteStatus {
+    /// Returns true while the route reads rows afresh, in a resync or a fan-out.
+    pub fn is_catching_up(&self) -> bool {
+        self.resyncing || self.fan_outs > 0
+    }
+
+    /// Returns the lag that an alert should watch, which leaves out the overflow lane.
+    pub fn alert_lag_seconds(&self) -> f64 {
+        self.normal_lag_seconds.unwrap_or(self.lag_seconds)
+    }
+}
+
+/// How far a backfill or a resync has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ProgressStatus {
+    /// The number of the target's entries that were looked at, which a resync does first.
+    pub checked: u64,
+    /// The number of the origin's rows that are delivered.
+    pub done: u64,
+    /// The origin's estimate of all its rows. It is never below `done`.
+    pub total: Option<u64>,
+    /// The time left at the speed so far.
+    pub seconds_left: Option<u64>,
 }
 
 /// A route's counters. They start at zero with each new leader.
@@ -135,6 +170,23 @@ pub(crate) fn status_store(context: &StreamContext) -> StreamStore {
 pub struct StreamStatuses(Arc<Mutex<BTreeMap<Name, StreamStatus>>>);
 
 impl StreamStatuses {
+    /// Returns a copy of each stream's status, by the stream's name.
+    pub fn snapshot(&self) -> BTreeMap<Name, StreamStatus> {
+        self.lock().clone()
+    }
+
+    /// Returns the stored status of `stream` if it has a running leader, and shows it here too.
+    pub(crate) async fn follow_leader(
+        &self,
+        context: &StreamContext,
+        stream: &Name,
+    ) -> Result<Option<StreamStatus>> {
+        let status = StreamStatus::read_all(context).await?.remove(stream.as_str());
+        let status = status.filter(|status| status.state == StreamState::Running);
+        self.lock().extend(status.clone().map(|status| (stream.clone(), status)));
+        Ok(status)
+    }
+
     /// Gives access to the status of each stream, by the stream's name.
     pub(crate) fn lock(&self) -> MutexGuard<'_, BTreeMap<Name, StreamStatus>> {
         self.0.lock()

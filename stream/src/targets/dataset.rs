@@ -357,6 +357,7 @@ fn manifest_checkpoint(checkpoint: &Checkpoint, new_position: Option<&Position>)
         position: new_position.or(checkpoint.position.as_ref()).cloned(),
         // No version is published in the middle of a full resync, so `all` is never set here.
         pending_resync: ResyncScope { all: false, ..checkpoint.pending_resync.clone() },
+        resync: None,
         state_token: None,
         ..checkpoint.clone()
     }

@@ -2,10 +2,12 @@
 //!
 //! - `dataset`: a dataset that nodes serve.
 //! - `invalidate`: a Redis cache whose keys are deleted.
-//! - `mirror`: a Redis hash with a field for each row.
+//! - `mirror`: a copy of each row in Redis.
 //! - `search`: an index in Elasticsearch or OpenSearch.
 //! - `sql`: MySQL or MariaDB tables, which may be sharded.
+//! - `webhook`: an HTTP service that is sent the changes.
 //!
+//! `part` confines a route to its own entries in a target that it shares.
 //! `ownership` has the marker by which these notice a second writer, a late write and lost data.
 //! `preview` tells `check` what a route would do to its target.
 
@@ -13,9 +15,11 @@ mod dataset;
 mod invalidate;
 mod mirror;
 mod ownership;
+mod part;
 mod preview;
 mod search;
 mod sql;
+mod webhook;
 
 use std::{borrow::Cow, sync::Arc, time::Duration};
 
@@ -25,7 +29,8 @@ use futures_util::stream::BoxStream;
 use self::ownership::Ownership;
 pub(crate) use self::{
     ownership::LeaseDeadline,
-    preview::{example_keys, keys_not_in_origin, target_warnings},
+    preview::{example_keys, target_warnings},
+    search::Alias,
     sql::{ACCESS_DENIED_ERRORS, ER_NO_SUCH_TABLE, SqlTarget, SqlWriter},
 };
 use crate::{
@@ -42,7 +47,7 @@ pub(crate) trait Target: Send + Sync {
     /// Describes how this kind of target behaves. The answer never changes.
     fn capabilities(&self) -> &TargetCapabilities;
 
-    /// Returns the shards or the cache keys that `row` belongs in. It does no I/O.
+    /// Returns the shards, the routing or the cache keys that `row` belongs in. It does no I/O.
     ///
     /// The list is empty for a target in which the key alone says where a row is.
     fn locations(&self, _row: &Row, _missing: MissingColumn) -> Result<Vec<Location>, String> {
@@ -122,6 +127,13 @@ pub(crate) struct TargetCapabilities {
     pub(crate) repeat_delete_after: Option<Duration>,
     /// These columns decide a row's locations.
     pub(crate) location_columns: Vec<String>,
+    /// The first table's row alone decides its locations, so its changes name all that it has had.
+    pub(crate) locations_follow_row: bool,
+    /// The target cannot be told later which rows it has missed the deletes of, so the route must
+    /// not give up its backlog.
+    pub(crate) needs_every_delete: bool,
+    /// Rows expire in the target, so one that is missing is no difference.
+    pub(crate) rows_expire: bool,
     /// Every location in which a row may be, if the locations can be listed.
     pub(crate) all_locations: Vec<Location>,
 }
@@ -135,6 +147,9 @@ impl TargetCapabilities {
         converts_types: false,
         repeat_delete_after: None,
         location_columns: Vec::new(),
+        locations_follow_row: false,
+        needs_every_delete: false,
+        rows_expire: false,
         all_locations: Vec::new(),
     };
 }
@@ -268,21 +283,32 @@ pub(crate) fn build(
     route: &Arc<RouteConfig>,
 ) -> Result<Arc<dyn Target>> {
     let ownership = || Ownership::new(context, &owner, route);
-    Ok(match route.target.clone() {
+    let whole: Arc<dyn Target> = match route.target.clone() {
         TargetConfig::Dataset(name, settings, guard) => {
             Arc::new(dataset::DatasetTarget::new(context, name, owner.clone(), *settings, guard))
         }
         TargetConfig::Invalidate { redis, keys, again_after } => Arc::new(
             invalidate::InvalidateTarget::new(context, &owner, redis, keys, again_after, route),
         ),
-        TargetConfig::Mirror { redis, hash } => {
-            Arc::new(mirror::MirrorTarget::new(redis, hash, ownership()))
-        }
-        TargetConfig::Search { endpoint, index } => {
-            Arc::new(search::SearchTarget::new(context, endpoint, index, ownership())?)
+        TargetConfig::Mirror { redis, layout, .. } => Arc::new(mirror::MirrorTarget::new(
+            context,
+            redis,
+            layout,
+            route.key_columns(),
+            ownership(),
+        )),
+        TargetConfig::Search(config) => {
+            Arc::new(search::SearchTarget::new(context, config, ownership())?)
         }
         TargetConfig::Sql(shards) => {
             Arc::new(SqlTarget::new(shards, route.key_columns())?.owned_by(ownership))
         }
+        TargetConfig::Webhook(endpoint) => {
+            Arc::new(webhook::WebhookTarget::new(context, endpoint, owner.clone(), ownership())?)
+        }
+    };
+    Ok(match route.target.part().cloned() {
+        Some(part) => Arc::new(part::PartOfTarget { whole, part }),
+        None => whole,
     })
 }

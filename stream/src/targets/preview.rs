@@ -4,10 +4,10 @@ use futures_util::TryStreamExt;
 
 use super::{ScanContent, Target};
 use crate::{
-    config::{KeyTemplate, TargetConfig},
+    config::{KeyTemplate, MirrorLayout, SearchConfig, TargetConfig},
     error::Result,
-    model::{ColumnType, Key, Row, TableSchema},
-    origin::{Fetcher, RowFilter},
+    model::{ColumnType, Row, TableSchema},
+    origin::{Fetcher, ReadFrom, RowFilter},
     state::Checkpoint,
 };
 
@@ -55,11 +55,11 @@ fn literal_pattern_warnings(
         )
     };
     match target {
-        TargetConfig::Search { index, .. } if index.contains(['{', '}']) => {
+        TargetConfig::Search(SearchConfig { index, .. }) if index.contains(['{', '}']) => {
             vec![braces_warning("index", index)]
         }
         // Other braces in a Redis key are a hash tag.
-        TargetConfig::Mirror { hash, .. }
+        TargetConfig::Mirror { layout: MirrorLayout::Hash(hash), .. }
             if hash.split(['{', '}']).skip(1).step_by(2).any(is_column) =>
         {
             vec![braces_warning("hash", hash)]
@@ -76,16 +76,9 @@ async fn count_keys_not_in_origin(target: &dyn Target, fetcher: &Fetcher) -> Res
     let mut chunks = target.scan(ScanContent::Keys);
     while let Some(rows) = chunks.try_next().await? {
         let keys = rows.into_iter().map(|row| row.key).collect();
-        count += keys_not_in_origin(fetcher, keys).await?.len();
+        count += fetcher.keys_without_rows(keys, ReadFrom::Primary).await?.len();
     }
     Ok(count)
-}
-
-/// Returns those of `keys` for which the origin has no row. A resync removes them from the target.
-pub(crate) async fn keys_not_in_origin(fetcher: &Fetcher, mut keys: Vec<Key>) -> Result<Vec<Key>> {
-    let origin_rows = fetcher.get_rows(&keys, fetcher.route.key_columns()).await?;
-    keys.retain(|key| !matches!(origin_rows.get(key), Some(Some(_))));
-    Ok(keys)
 }
 
 /// Returns a key for each template of a cache, spelled as the origin's values are.

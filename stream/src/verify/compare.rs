@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 
 use crate::{
-    model::{JSON_NULL, Row, json_to_text},
+    model::{JSON_NULL, Row, json_to_text, lists_column},
     targets::TargetRow,
 };
 
@@ -56,6 +56,17 @@ pub struct FieldValues {
     /// The value in the target, if the target has the field.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub target: Option<Box<RawValue>>,
+}
+
+impl Difference {
+    /// Hides the values of the fields in `omitted`, which a target may have from earlier times.
+    pub(super) fn hide_values(&mut self, omitted: &[String]) {
+        for (name, values) in &mut self.fields {
+            if lists_column(omitted, name) {
+                *values = FieldValues { source: None, target: parse_json(r#""(omitted)""#) };
+            }
+        }
+    }
 }
 
 impl fmt::Display for Difference {

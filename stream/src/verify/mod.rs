@@ -34,7 +34,7 @@ use crate::{
     error::Result,
     model::Key,
     origin::{self, Fetcher},
-    state::{AdminRequest, RefreshScope},
+    state::{AdminRequest, RefreshScope, StreamStatuses},
     targets::{self, Target},
 };
 
@@ -112,10 +112,10 @@ impl Verifier {
         config: &StreamConfig,
         options: &VerifyOptions,
     ) -> Result<Self> {
-        let no_rows_error = || Error::Setup("a cache holds no rows to compare".into());
+        let no_rows_error = || Error::Setup("a cache or a webhook holds no rows to compare".into());
         let route_config = Arc::new(config.routes.get(route).ok_or_else(no_rows_error)?.clone());
         let target = targets::build(context, format!("{stream}.{route}"), &route_config)?;
-        if !target.capabilities().stores_rows {
+        if !route_config.target.can_be_read() {
             return Err(no_rows_error());
         }
         let fetcher = Fetcher::new(route_config, origin::build(&config.source)?)?;
@@ -173,7 +173,9 @@ impl Verifier {
             route: self.route.clone(),
             scope: RefreshScope::Keys(keys.iter().map(|key| key.to_string()).collect()),
         };
-        Box::pin(request.submit_and_wait(&self.context, &self.stream, &self.config)).await?;
+        let statuses = StreamStatuses::default();
+        Box::pin(request.submit_and_wait(&self.context, &self.stream, &self.config, &statuses))
+            .await?;
         let key_count = keys.len() as u64;
         let result = self.recheck(keys).await?;
         Ok(key_count - result.differences.len() as u64 - result.unsettled)

@@ -105,10 +105,14 @@ impl Verifier {
                 return Err(Error::Unavailable(message));
             };
             let existing = target_rows.remove(key).unwrap_or_default();
-            let Some(difference) = compare(key, document.as_deref(), &existing, converts_types)
+            if existing.is_empty() && self.target.capabilities().rows_expire {
+                continue;
+            }
+            let Some(mut difference) = compare(key, document.as_deref(), &existing, converts_types)
             else {
                 continue;
             };
+            difference.hide_values(&self.fetcher.route.omit);
             let observation = KeyObservation { document, existing };
             if !self.is_of_excluded_tenant(&observation) {
                 mismatches.push(Mismatch { key: key.clone(), observation, difference });
@@ -144,7 +148,7 @@ impl Verifier {
                 // Without a position, the oldest undelivered change must be newer than this call.
                 None => status.lag_seconds < started_at.elapsed().as_secs_f64(),
             };
-            if has_caught_up && !status.resyncing {
+            if has_caught_up && !status.is_catching_up() {
                 break;
             }
             sleep(CATCH_UP_POLL_INTERVAL).await;

@@ -5,6 +5,7 @@
 //! which collation it uses for its keys.
 
 use std::{
+    borrow::Cow,
     fs::File,
     io::{self, BufWriter, Read, Seek, Write},
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -164,7 +165,7 @@ impl Verifier {
         if self.fetcher.route.fetch.is_none() {
             let rows = rows.into_iter().filter_map(|row| {
                 let key = self.key_of(&row)?;
-                Some(expected(key, self.fetcher.route.document(row.into_json())))
+                Some(expected(key, self.fetcher.route.document(Cow::Owned(row))))
             });
             return Ok(rows.collect());
         }

@@ -58,7 +58,10 @@ async fn tenants_can_be_allowed_denied_and_rate_limited_while_the_stream_runs() 
     assert!(status["backlog"].as_u64() > Some(500), "{status}");
     assert_eq!(status["tenants"][0]["tenant"], "3");
     assert_eq!(status["tenants"][0]["overflow"], true);
-    assert!(env.run("status").await.stdout.contains("overflow"));
+    assert!(status["overflow_lag_seconds"].as_f64() > Some(3.0), "{status}");
+    wait_for_route(env, "items", |route| route["normal_lag_seconds"] == 0.0).await;
+    assert!(env.run("status").await.stdout.contains("the overflow lane lags by"));
+    assert!(!env.run("status --max-age 2s").await.stderr.contains("lags by"));
 
     init_tls();
     let metrics_url = stream.wait_for_url("probes are at").await + "/metrics";

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, env, ops::Range, time::Duration};
 use mysql_async::prelude::Queryable;
 use serde_json::{Value, json};
 use snapsync_tests::harness::{
-    Database, DatabaseKind, OpenSearch, Process, TestEnv, wait_for, wait_until,
+    Database, DatabaseKind, OpenSearch, Process, Redis, TestEnv, wait_for, wait_until,
 };
 use tokio::time::Instant;
 
@@ -152,6 +152,18 @@ pub(super) async fn export(env: &TestEnv, dataset: &str) -> Rows {
 /// Returns the record with this `id` in the dataset `items`, or null if there is none.
 pub(super) async fn exported_item(env: &TestEnv, id: u32) -> Value {
     export(env, "items").await.remove(&id.to_string()).unwrap_or_default()
+}
+
+/// Returns the rows in the hash `items`.
+pub(super) async fn mirrored_items(redis: &Redis) -> Rows {
+    let fields: Vec<(String, String)> = redis.query("HGETALL items").await.unwrap();
+    fields.into_iter().map(|(key, json)| (key, json.parse().unwrap())).collect()
+}
+
+/// Returns the route `items`, from the table `item` to the hash `items`, with more `settings`.
+pub(super) fn mirror_route(redis: &Redis, settings: &str) -> String {
+    let target = format!("target.mirror = '{}'\ntarget.hash = 'items'", redis.url());
+    route_config("items", &format!("table = 'shop.item'\nkey = 'id'\n{target}\n{settings}"))
 }
 
 /// Returns the documents of the index `items` by their id.

@@ -4,8 +4,9 @@ use serde_json::json;
 use snapsync_tests::harness::{DatabaseKind, OpenSearch, Process, Proxy, Redis};
 
 use super::support::{
-    CHECK, ITEM_COLUMNS, Rows, Shop, export, indexed_items, kill_stream, route_config, to_text,
-    wait_for_backfill, wait_for_route, wait_for_rows, wait_until_route_is_idle,
+    CHECK, ITEM_COLUMNS, Rows, Shop, export, indexed_items, kill_stream, mirrored_items,
+    route_config, to_text, wait_for_backfill, wait_for_route, wait_for_rows,
+    wait_until_route_is_idle,
 };
 
 /// The tables of [`Target::Shards`]. A row belongs in the one whose index is its column `shop`.
@@ -46,10 +47,7 @@ impl Target {
     async fn rows(&self, shop: &Shop) -> Rows {
         match self {
             Self::Dataset => export(&shop.env, "items").await,
-            Self::Mirror(redis) => {
-                let fields: Vec<(String, String)> = redis.query("HGETALL items").await.unwrap();
-                fields.into_iter().map(|(key, json)| (key, json.parse().unwrap())).collect()
-            }
+            Self::Mirror(redis) => mirrored_items(redis).await,
             Self::Search(search) => indexed_items(search).await,
             Self::Shards => sharded_rows(shop).await,
         }

@@ -5,7 +5,7 @@
 //! - `lifecycle`: the parts `catalog` and `shapes`.
 //! - `growth`: the parts `memory` and `scale`.
 //! - `clients`, with `feed` and `typed`: the part `clients`.
-//! - `forms`, `guards`, `indexes`, `reads`, `fleet`, `relays`, `sql`, `streams`, `tenants` and `verify`: the part of the same name.
+//! - `forms`, `guards`, `indexes`, `reads`, `fleet`, `relays`, `sql`, `streams`, `jobs`, `tenants` and `verify`: the part of the same name.
 //!
 //! The other files support them:
 //!
@@ -13,7 +13,7 @@
 //! - `plain`: the plain method, which is the main baseline.
 //! - `baseline`: the subcommands that run a baseline as a separate process.
 //! - `collector`: a collector that runs inside the benchmark.
-//! - `stream_support`: the table and the stream that `streams`, `tenants` and `verify` use.
+//! - `stream_support`: the table and the stream that `streams`, `jobs`, `tenants` and `verify` use.
 //! - `timing`: ways to measure a time.
 //! - `report`: collects the samples, and prints them.
 
@@ -26,6 +26,7 @@ mod forms;
 mod growth;
 mod guards;
 mod indexes;
+mod jobs;
 mod lifecycle;
 mod plain;
 mod reads;
@@ -110,6 +111,8 @@ enum Part {
     Sql,
     /// Draining a binlog, and the delay from a commit to a node
     Streams,
+    /// A backfill that is killed, the copy of a migration, and routine schema changes
+    Jobs,
     /// A small tenant's delay behind a large tenant's backlog
     Tenants,
     /// Comparing a table with its shards
@@ -168,6 +171,7 @@ pub async fn run(program: &Path, options: &Options) {
             Part::Shapes => measure_shapes(&bench, options).await,
             Part::Sql => sql::measure(&bench).await,
             Part::Streams => streams::measure(&bench).await,
+            Part::Jobs => jobs::measure(&bench).await,
             Part::Tenants => tenants::measure(&bench).await,
             Part::Verify => verify::measure(&bench).await,
         }

@@ -44,21 +44,25 @@ pub(super) async fn start_database(rows: usize) -> Database {
     database
 }
 
-/// Starts a stream with one route from the table `product`, and waits until its target is filled.
+/// Writes the config file `s.toml`, with one route from `table`.
 ///
-/// The route is named `r`, and `route_config` holds the rest of its settings. The config file is
-/// `s.toml`.
+/// The route is named `r`, and `route_config` holds the rest of its settings.
+pub(super) fn write_config(bench: &Bench, database: &Database, table: &str, route_config: &str) {
+    let config = format!(
+        "[streams.shop]\nsource.mysql = '{}'\n\
+         [streams.shop.routes.r]\ntable = '{table}'\nkey = 'id'\n{route_config}",
+        database.url()
+    );
+    bench.env.write("s.toml", config);
+}
+
+/// Starts a stream with one route from the table `product`, and waits until its target is filled.
 pub(super) async fn start_stream(
     bench: &Bench,
     database: &Database,
     route_config: &str,
 ) -> Process {
-    let config = format!(
-        "[streams.shop]\nsource.mysql = '{}'\n\
-         [streams.shop.routes.r]\ntable = 'shop.product'\nkey = 'id'\n{route_config}",
-        database.url()
-    );
-    bench.env.write("s.toml", config);
+    write_config(bench, database, "shop.product", route_config);
     let stream = bench.env.spawn("stream -c s.toml");
     stream.wait_for_log("streaming").await;
     wait_for_route(bench, |route| route["resyncing"] == false).await;
@@ -84,6 +88,12 @@ pub(super) async fn wait_for_route(bench: &Bench, condition: impl Fn(&Value) -> 
     while !condition(&route_status(bench).await) {
         tokio::time::sleep(STATUS_POLL_INTERVAL).await;
     }
+}
+
+/// Waits until the only route has no backlog and no resync, and returns its status.
+pub(super) async fn wait_until_idle(bench: &Bench) -> Value {
+    wait_for_route(bench, |route| route["backlog"] == 0 && route["resyncing"] == false).await;
+    route_status(bench).await
 }
 
 /// Reads the binlog from `start` with the driver alone, as a baseline for a stream.
@@ -126,16 +136,18 @@ pub(super) async fn binlog_end(database: &Database) -> BinlogPosition {
     BinlogPosition { file: status.get(0).unwrap(), offset: status.get(1).unwrap() }
 }
 
+/// Returns the flags with which MariaDB's own programs connect to `database`.
+pub(super) fn connection_flags(database: &Database) -> String {
+    format!("--no-defaults --protocol=tcp -h 127.0.0.1 -P {} -u root --skip-ssl", database.port)
+}
+
 /// Runs one of MariaDB's own programs, discards its output, and returns how long it took.
 pub(super) async fn time_mariadb_tool(
     database: &Database,
     program: &str,
     arguments: &str,
 ) -> Duration {
-    let connection_flags = format!(
-        "--no-defaults --protocol=tcp -h 127.0.0.1 -P {} -u root --skip-ssl",
-        database.port
-    );
+    let connection_flags = connection_flags(database);
     let mut command = Command::new("sh");
     command
         .arg("-c")

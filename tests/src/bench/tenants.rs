@@ -1,4 +1,5 @@
-//! Measures a small tenant's delay on an idle stream, and behind a hot tenant's backlog.
+//! Measures a small tenant's delay on an idle stream and behind a hot tenant's backlog, and how
+//! much the small one slows the hot one down.
 
 use std::time::{Duration, Instant};
 
@@ -10,6 +11,7 @@ use super::{
     report::Amount::{Bytes, Count, Time},
     stream_support::{
         STREAM_MEMORY_LIMIT, route_status, start_database, start_stream, wait_for_route,
+        wait_until_idle,
     },
     timing::{percentile, time_until},
 };
@@ -22,6 +24,10 @@ const SMALL_TENANT_ROWS: usize = 100;
 const TENANT_RATE: f64 = 500.0;
 /// The pause before each change of the small tenant.
 const CHANGE_PAUSE: Duration = Duration::from_millis(5);
+/// How many changes of the small tenant come between two looks at the backlog.
+const CHANGES_PER_STATUS: usize = 20;
+/// For this long after its last change, a stream still leaves room for the small tenant.
+const SMALL_TENANT_TTL: Duration = Duration::from_secs(2);
 /// A backlog counts as drained when it has at most this many keys.
 const MAX_DRAINED_BACKLOG: u64 = 100;
 
@@ -51,6 +57,7 @@ async fn measure_mirror(bench: &Bench, database: &Database, mirror: &Redis) {
             label,
             small_change: "UPDATE product SET price = ? WHERE id = 1",
             bulk_change: "UPDATE product SET price = price + 1 WHERE id > 100",
+            waits_for_drain: route_rate.is_empty(),
         };
         let read_price = async || {
             let json: String =
@@ -59,12 +66,6 @@ async fn measure_mirror(bench: &Bench, database: &Database, mirror: &Redis) {
             row["price"].as_f64()
         };
         scenario.measure(&stream, read_price).await;
-
-        // The second variant resumes the same route, and it must start without a backlog.
-        if route_rate.is_empty() {
-            let is_idle = |route: &Value| route["backlog"] == 0 && route["resyncing"] == false;
-            wait_for_route(bench, is_idle).await;
-        }
         stream.stop_with(Signal::TERM);
     }
 }
@@ -75,22 +76,20 @@ async fn measure_search_example(bench: &Bench, database: &Database) {
     let search = OpenSearch::start().await;
     let tables = std::fs::read_to_string(format!("{SEARCH_EXAMPLE}/shop.sql")).unwrap();
     database.execute(&tables).await;
+    let hot_rows = format!("SELECT seq + 100, 9, MD5(seq) FROM seq_1_to_{}", bench.records);
+    database.execute(&format!("INSERT INTO mall.goods (id, merchant_id, title) {hot_rows}")).await;
     let mut command = bench.env.command(&format!("stream -c {SEARCH_EXAMPLE}/snapsync.toml"));
     command.env("DATABASE", database.url()).env("SEARCH", search.url());
     let stream = Process::spawn(command);
     stream.wait_for_log("in sync").await;
 
-    let bulk_change = format!(
-        "INSERT INTO mall.goods (id, merchant_id, title) \
-         SELECT seq + 100, 9, MD5(seq) FROM seq_1_to_{}",
-        bench.records
-    );
     let scenario = TenantScenario {
         bench,
         database,
         label: "The search example",
         small_change: "UPDATE mall.price SET price = ? WHERE goods_id = 1",
-        bulk_change: &bulk_change,
+        bulk_change: "UPDATE mall.goods SET title = MD5(title) WHERE merchant_id = 9",
+        waits_for_drain: true,
     };
     let read_price = async || {
         let document = search.request("GET /goods/_doc/1", Value::Null).await;
@@ -109,6 +108,8 @@ struct TenantScenario<'a> {
     small_change: &'a str,
     /// A statement that changes `--records` rows of the hot tenant, in one transaction.
     bulk_change: &'a str,
+    /// Whether the whole backlog is waited for, both beside the small tenant and alone.
+    waits_for_drain: bool,
 }
 
 impl TenantScenario<'_> {
@@ -138,23 +139,25 @@ impl TenantScenario<'_> {
 
         // Reading the peak resets it, so that the next reading covers only the bulk change.
         stream.peak_memory();
+        let all_received =
+            route_status(bench).await["received"].as_u64().unwrap() + bench.records as u64;
         self.database.execute(self.bulk_change).await;
+        let committed_at = Instant::now();
         // The next change waits until the stream has read the whole bulk transaction, so its delay
         // is reported separately.
         let first_delay = time_changes(1).await[0];
 
-        let status_before = route_status(bench).await;
-        let started = Instant::now();
         let mut busy_delays = Vec::new();
-        let status_after = loop {
-            busy_delays.extend(time_changes(samples / 5).await);
+        loop {
+            busy_delays.extend(time_changes(CHANGES_PER_STATUS).await);
             let status = route_status(bench).await;
-            if busy_delays.len() >= 4 * samples || !has_backlog(&status) {
-                break status;
+            let is_drained =
+                status["received"].as_u64() >= Some(all_received) && !has_backlog(&status);
+            if is_drained || (!self.waits_for_drain && busy_delays.len() >= 4 * samples) {
+                break;
             }
-        };
-        let delivered = delivered_keys(&status_after) - delivered_keys(&status_before);
-        let delivery_rate = delivered / started.elapsed().as_secs_f64();
+        }
+        let drain_time = committed_at.elapsed();
 
         let idle_p99 = percentile(&mut idle_delays, 99);
         bench.report.add_pair(
@@ -168,15 +171,31 @@ impl TenantScenario<'_> {
             Time(first_delay),
         );
         bench.report.add_pair(
-            &format!("{label}: the hot tenant's `rate`, and what it gets"),
-            Count(TENANT_RATE, "keys/s"),
-            Count(delivery_rate, "keys/s"),
-        );
-        bench.report.add_pair(
             &format!("{label}: `memory`, and the peak"),
             Bytes(STREAM_MEMORY_LIMIT),
             Bytes(stream.peak_memory()),
         );
+        if self.waits_for_drain {
+            let rate = |time: Duration| Count(bench.records as f64 / time.as_secs_f64(), "keys/s");
+            bench.report.add_pair(
+                &format!("{label}: the hot tenant's rate alone, and beside the small one"),
+                rate(self.time_drain_alone().await),
+                rate(drain_time),
+            );
+        }
+    }
+
+    /// Returns the time from the commit of the bulk change until all of it is delivered.
+    async fn time_drain_alone(&self) -> Duration {
+        let Self { bench, database, .. } = self;
+        tokio::time::sleep(SMALL_TENANT_TTL).await;
+        let received = wait_until_idle(bench).await["received"].as_u64().unwrap();
+        database.execute(self.bulk_change).await;
+        let committed_at = Instant::now();
+        let all_received = received + bench.records as u64;
+        wait_for_route(bench, |route| route["received"] == all_received && !has_backlog(route))
+            .await;
+        committed_at.elapsed()
     }
 }
 
@@ -184,8 +203,4 @@ impl TenantScenario<'_> {
 fn has_backlog(status: &Value) -> bool {
     status["resyncing"] == true
         || status["backlog"].as_u64().is_some_and(|keys| keys > MAX_DRAINED_BACKLOG)
-}
-
-fn delivered_keys(status: &Value) -> f64 {
-    status["delivered"].as_f64().unwrap()
 }

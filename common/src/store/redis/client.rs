@@ -83,7 +83,8 @@ impl RedisClient {
         }
     }
 
-    pub(super) fn is_cluster(&self) -> bool {
+    /// Returns true for a Redis Cluster, in which one script can use the keys of only one slot.
+    pub fn is_cluster(&self) -> bool {
         self.url.topology == Topology::Cluster
     }
 

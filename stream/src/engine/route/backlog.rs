@@ -20,14 +20,22 @@ const MIN_TENANT_SHARE_DIVISOR: usize = 8;
 
 type Item = QueueItem<AckGuard>;
 
+/// Why an item is kept out of the queue.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Deferral {
+    /// Its write has failed. The queue counts the key as in flight, so that no newer change
+    /// overtakes it.
+    Retry,
+    /// It was delivered, and must be delivered once more.
+    Repeat,
+}
+
 pub(super) struct Backlog {
     queue: KeyQueue<AckGuard>,
     /// The first parts of a transaction that must be delivered whole.
     staged: Vec<Item>,
     /// Retries and repeated deletes, by the time at which they are due.
-    ///
-    /// The queue counts the key of a retry as in flight, so that no newer change overtakes it.
-    deferred: BTreeMap<Instant, Vec<Item>>,
+    deferred: BTreeMap<Instant, Vec<(Deferral, Item)>>,
     /// The size of `staged` and `deferred`.
     unqueued_bytes: usize,
 }
@@ -84,7 +92,7 @@ impl Backlog {
 
     pub(super) fn take_staged(&mut self) -> Vec<Item> {
         let items = std::mem::take(&mut self.staged);
-        self.unqueued_bytes -= total_bytes(&items);
+        self.unqueued_bytes -= items.iter().map(Item::bytes).sum::<usize>();
         items
     }
 
@@ -97,9 +105,9 @@ impl Backlog {
     }
 
     /// Keeps a retry or a repeated delete out of the queue until `due`.
-    pub(super) fn defer(&mut self, item: Item, due: Instant) {
+    pub(super) fn defer(&mut self, item: Item, deferral: Deferral, due: Instant) {
         self.unqueued_bytes += item.bytes();
-        self.deferred.entry(due).or_default().push(item);
+        self.deferred.entry(due).or_default().push((deferral, item));
     }
 
     /// Makes the keys that are due ready for a request. Returns when more will be due.
@@ -112,9 +120,9 @@ impl Backlog {
         now: Instant,
     ) -> Option<Instant> {
         for (_, items) in self.deferred.extract_if(..=now, |_, _| true) {
-            self.unqueued_bytes -= total_bytes(&items);
-            for item in items {
-                if item.operation.is_repeat {
+            for (deferral, item) in items {
+                self.unqueued_bytes -= item.bytes();
+                if deferral == Deferral::Repeat {
                     self.queue.enqueue(QueueItem { changed_at: now, ..item }, flow);
                 } else {
                     self.queue.requeue(item, flow);
@@ -132,10 +140,10 @@ impl Backlog {
     /// Drops the queued and deferred changes in the lanes for which `should_drop` returns true.
     pub(super) fn drop_waiting(&mut self, should_drop: impl Fn(&Lane) -> bool, flow: &FlowControl) {
         for items in self.deferred.values_mut() {
-            for item in items.extract_if(.., |item| should_drop(&item.lane)) {
+            for (deferral, item) in items.extract_if(.., |(_, item)| should_drop(&item.lane)) {
                 self.unqueued_bytes -= item.bytes();
                 // A retry returns to the queue first, so that its key is no longer in flight.
-                if !item.operation.is_repeat {
+                if deferral == Deferral::Retry {
                     self.queue.requeue(item, flow);
                 }
             }
@@ -148,15 +156,21 @@ impl Backlog {
         self.queue.bytes() + self.unqueued_bytes
     }
 
-    /// Returns about how much memory the backlog takes, without the queued keys of a resync.
-    pub(super) fn change_bytes(&self, flow: &FlowControl) -> usize {
-        let resync_lane = self.queue.lanes(flow).find(|stats| *stats.lane == Lane::Resync);
-        self.bytes() - resync_lane.map_or(0, |stats| stats.bytes)
+    /// Returns about how much memory the backlog takes, without the queued keys of scans.
+    pub(super) fn change_bytes(&self) -> usize {
+        self.bytes() - self.queue.bytes_in(&Lane::Resync) - self.queue.bytes_in(&Lane::FanOut)
+    }
+
+    /// Returns the items that may have the oldest change of their lanes.
+    pub(super) fn oldest_items(&self) -> impl Iterator<Item = &Item> {
+        let deferred = self.deferred.values().flatten();
+        let retries = deferred.filter(|(deferral, _)| *deferral == Deferral::Retry);
+        self.queue.first_items().chain(self.staged.first()).chain(retries.map(|(_, item)| item))
     }
 
     /// Chooses what to drop and resync when the backlog is too large: the largest tenant, or all.
     pub(super) fn scope_to_drop(&self, flow: &FlowControl) -> ResyncScope {
-        let lanes = self.queue.lanes(flow).filter(|stats| *stats.lane != Lane::Resync);
+        let lanes = self.queue.lanes(flow).filter(|stats| !stats.lane.is_scan());
         // The empty name also stands for NULL, and a scan by tenant would not find those rows.
         if let Some(largest) = lanes.max_by_key(|stats| stats.bytes)
             && let Lane::Tenant(tenant) = largest.lane
@@ -167,10 +181,6 @@ impl Backlog {
         }
         ResyncScope::all()
     }
-}
-
-fn total_bytes(items: &[Item]) -> usize {
-    items.iter().map(Item::bytes).sum()
 }
 
 #[cfg(test)]
@@ -200,7 +210,7 @@ mod tests {
         let mut backlog = Backlog::new();
         backlog.enqueue(item(1, tenant("a")), &flow);
         let in_flight = backlog.take_all(&flow).items.remove(0);
-        backlog.defer(in_flight, due);
+        backlog.defer(in_flight, Deferral::Retry, due);
         backlog
     }
 
@@ -246,9 +256,9 @@ mod tests {
         let mut backlog = Backlog::new();
         backlog.enqueue(item(1, Lane::Resync), &flow);
         backlog.stage(item(2, Lane::Common));
-        assert_eq!(backlog.change_bytes(&flow), item(2, Lane::Common).bytes());
+        assert_eq!(backlog.change_bytes(), item(2, Lane::Common).bytes());
         backlog.drop_staged();
-        assert_eq!(backlog.change_bytes(&flow), 0);
+        assert_eq!(backlog.change_bytes(), 0);
     }
 
     #[test]

@@ -1,25 +1,20 @@
 //! Adds the source's changes, and changes that are retried, to a route's backlog.
 
-use std::sync::Arc;
-
 use tokio::time::Instant;
 
 use super::{
-    Route, route_schema_fingerprint,
+    Route,
     transform::{KeyChange, Transform},
 };
 use crate::{
-    config::{RouteConfig, TableConfig, TablePattern},
+    config::{RouteConfig, TableConfig},
     engine::{
         dead_letters::DeadLetterQueue,
         offsets::AckGuard,
         scheduler::{Lane, QueueItem},
     },
-    model::{
-        Event, EventBatch, Key, KeyOperation, ResyncRequired, Row, RowAction, RowChange,
-        TableSchema,
-    },
-    state::{DeadLetter, DeadLetterPayload, ResyncScope},
+    model::{Event, EventBatch, Key, KeyOperation, Row, RowAction, RowChange},
+    state::{DeadLetter, DeadLetterPayload},
 };
 
 impl Route {
@@ -66,6 +61,10 @@ impl Route {
                     self.handle_resync_event(event);
                     last_table = None;
                 }
+                Event::ColumnsChanged(event) => {
+                    self.handle_columns_changed(event, should_skip);
+                    last_table = None;
+                }
                 Event::SimilarTables(tables) => {
                     self.handle_similar_tables(tables);
                     last_table = None;
@@ -109,10 +108,11 @@ impl Route {
         now: Instant,
     ) {
         let stores_rows = self.capabilities().stores_rows;
-        if self.writer.fetcher.can_fetch() && stores_rows {
+        let has_old_row = stores_rows && operation.action != RowAction::FanOut;
+        if self.writer.fetcher.can_fetch() && has_old_row {
             operation.action = RowAction::Fetch;
         }
-        let may_be_stale = operation.action != RowAction::Fetch && stores_rows;
+        let may_be_stale = operation.action != RowAction::Fetch && has_old_row;
         if may_be_stale && self.backlog.queue().contains(&key) {
             return;
         }
@@ -148,6 +148,9 @@ impl Route {
             has_origin: self.writer.fetcher.origin.is_some(),
             tenant_filter: &self.flow.tenant_filter,
         };
+        if transform.has_only_tenants(change, &pending_resync.tenants) {
+            return Vec::new();
+        }
         let mut key_changes = match transform.apply(change) {
             Ok(key_changes) => key_changes,
             Err(cause) => {
@@ -196,58 +199,7 @@ impl Route {
             after: change.after.as_ref().map(to_json),
         };
         let route = Some(self.name.clone());
-        DeadLetter { route, key: None, cause, time: self.clock.now(), payload }
+        let dead_letter = DeadLetter { route, key: None, cause, time: self.clock.now(), payload };
+        dead_letter.without_columns(&self.config().omit)
     }
-
-    /// Chooses among tables whose names differ only in letter case.
-    fn handle_similar_tables(&mut self, tables: &[Arc<TableSchema>]) {
-        let fetcher = &self.writer.fetcher;
-        fetcher.selection.update(&fetcher.route, tables);
-        fetcher.invalidate_cache();
-        // Neither table is followed then. The resync fails, and so shows that in the status.
-        if let Some(cause) = fetcher.selection.ambiguity() {
-            self.request_resync(ResyncScope::all(), &cause);
-        }
-    }
-
-    /// Handles the source's message that some tables have changed in a way that it cannot send.
-    fn handle_resync_event(&mut self, event: &ResyncRequired) {
-        let config = self.writer.fetcher.route.clone();
-        let cause = match &event.tables {
-            Some(tables) => {
-                let affected = tables.iter().find(|table| affects_route(table, &config));
-                let Some(table) = affected else { return };
-                format!("{table}: {}", event.cause)
-            }
-            None => {
-                self.offsets.stop_skipping();
-                event.cause.clone()
-            }
-        };
-        self.writer.fetcher.invalidate_cache();
-        if let Some(tables) = &event.schema {
-            self.writer.fetcher.selection.update(&config, tables);
-            self.base_checkpoint.schema = Some(route_schema_fingerprint(&config, tables));
-        }
-        let has_one_table = matches!(&config.tables[..], [only] if !only.table.is_glob());
-        match (self.can_resync(), event.is_truncated) {
-            (false, true) if has_one_table => self.truncate_target(),
-            (false, false) => tracing::warn!(
-                route = %self.name,
-                "{cause}; without `origin`, its rows stay as they were delivered"
-            ),
-            _ => self.request_resync(ResyncScope::all(), &cause),
-        }
-    }
-}
-
-/// Returns true if `route` follows the table `name`. The name may be a pattern, which stands for
-/// all the tables that it matches.
-fn affects_route(name: &str, route: &RouteConfig) -> bool {
-    if route.follows(name) {
-        return true;
-    }
-    let Ok(pattern) = TablePattern::try_from(name.to_owned()) else { return false };
-    pattern.is_glob()
-        && route.tables.iter().any(|followed| pattern.matches(&followed.table.to_string()))
 }

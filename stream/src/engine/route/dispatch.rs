@@ -1,5 +1,6 @@
 //! Decides when a route starts a request to its target, and what the request carries.
 
+use foldhash::HashSet;
 use tokio::time::Instant;
 
 use super::{Route, throttle::InFlightRequest};
@@ -18,6 +19,7 @@ impl Route {
         is_shutting_down: bool,
         now: Instant,
     ) -> Option<Instant> {
+        self.advance_columns();
         let backlog_due = self.backlog.advance(is_shutting_down, &self.flow, now);
         let has_keys = self.backlog.queue().len() > 0;
         let throttle_due = self.throttle.next_wake(has_keys, self.protects_tenants(), now);
@@ -85,7 +87,9 @@ impl Route {
                 &self.flow,
             )
         };
-        let request = self.throttle.start_write(items.len(), is_overflow, &self.flow, now);
+        let oldest_change = items.iter().filter_map(|item| item.guard.time()).min();
+        let request = InFlightRequest { started: now, is_overflow, oldest_change };
+        self.throttle.start_write(request, items.len(), &self.flow);
         let guards = items.iter().map(|item| &item.guard);
         let position_after = self.offsets.committable_offset_without(guards).position;
         let batch = PendingBatch {
@@ -95,6 +99,7 @@ impl Route {
             position_after,
             newest_position: self.offsets.newest_position().cloned(),
             follow_ups: Vec::new(),
+            large_fan_outs: HashSet::default(),
         };
         (request, batch)
     }

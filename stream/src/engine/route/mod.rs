@@ -4,23 +4,30 @@
 //! - `backlog` has the changes that are not delivered yet.
 //! - `throttle` limits the requests to the target.
 //! - `retries` decides when and how a failed request is repeated.
-//! - `resync_state` tracks the resyncs that are pending or running.
+//! - `resync_state` tracks the resyncs that are pending, and `active_resync` the one that runs.
+//! - `fan_outs` pages through the documents that a change to a lookup table affects.
+//! - `milestones` tells both how far their keys are delivered.
 //!
 //! These files move changes between the parts:
 //! - `changes` adds the source's changes to the backlog, after `transform` has turned them into
 //!   operations on keys.
+//! - `schema_changes` decides what a change to a table itself means for the route.
 //! - `dispatch` starts requests, and `results` handles their results.
 //! - `resync` restores missed changes, in the steps that `resync_plan` yields.
 //! - `status` reports how the route is doing.
 
+mod active_resync;
 mod backlog;
 mod changes;
 mod dispatch;
+mod fan_outs;
+mod milestones;
 mod results;
 mod resync;
 mod resync_plan;
 mod resync_state;
 mod retries;
+mod schema_changes;
 mod status;
 #[cfg(test)]
 mod tests;
@@ -32,12 +39,18 @@ use std::sync::Arc;
 use snapsync_common::Clock;
 use tokio::time::Instant;
 
-use self::{backlog::Backlog, resync_state::ResyncState, retries::RetryState, throttle::Throttle};
-pub(super) use self::{results::WriteResult, resync_state::StepResult};
+pub(super) use self::{
+    active_resync::StepResult, fan_outs::PageResult, results::WriteResult,
+    schema_changes::route_columns,
+};
+use self::{
+    backlog::Backlog, fan_outs::FanOuts, resync_state::ResyncState, retries::RetryState,
+    schema_changes::NextColumns, throttle::Throttle,
+};
 use super::{Role, batch_writer::BatchWriter, offsets::OffsetTracker, scheduler::Lane};
 use crate::{
     config::{FlowControl, Name, RouteConfig},
-    model::{Offset, TableSchema, schema_fingerprint},
+    model::{ColumnsSnapshot, Offset},
     state::{Checkpoint, ResyncScope, RouteCounts},
     targets::TargetCapabilities,
 };
@@ -49,11 +62,15 @@ pub(super) struct Route {
     flow: FlowControl,
     role: Role,
     clock: Clock,
-    /// The route's checkpoint, without the position and the pending resync.
+    /// The route's checkpoint, without the position, the resyncs and the fan-outs.
     base_checkpoint: Checkpoint,
+    /// The columns that `base_checkpoint` names.
+    columns: Option<Arc<ColumnsSnapshot>>,
+    next_columns: Option<NextColumns>,
     offsets: OffsetTracker,
     backlog: Backlog,
     resync: ResyncState,
+    fan_outs: FanOuts,
     throttle: Throttle,
     retries: RetryState,
     counts: RouteCounts,
@@ -71,7 +88,9 @@ impl Route {
     ) -> Self {
         checkpoint.state_token = writer.target.state_token();
         let offsets = OffsetTracker::new(checkpoint.position.take());
-        let resync = ResyncState::new(std::mem::take(&mut checkpoint.pending_resync));
+        let unfinished = std::mem::take(&mut checkpoint.pending_resync);
+        let resync = ResyncState::new(unfinished, checkpoint.resync.take(), now);
+        let fan_outs = FanOuts::new(std::mem::take(&mut checkpoint.fan_outs), clock.now());
         // The route starts with the checkpoint's tenant filter and then changes to the configured
         // one. This resyncs the tenants that the checkpoint excludes and the config now allows.
         let tenant_filter = checkpoint.tenant_filter.clone();
@@ -82,9 +101,12 @@ impl Route {
             role,
             clock,
             base_checkpoint: checkpoint,
+            columns: None,
+            next_columns: None,
             offsets,
             backlog: Backlog::new(),
             resync,
+            fan_outs,
             throttle: Throttle::new(now),
             retries: RetryState::new(now),
             counts: RouteCounts::default(),
@@ -137,9 +159,16 @@ impl Route {
 
     /// Returns the checkpoint from which the route could resume without losing a change.
     pub(super) fn checkpoint(&self) -> Checkpoint {
+        let mut resync = self.resync.progress();
+        // Such a target keeps a resync's rows in memory until the end, so a restart loses them.
+        if let Some(resync) = resync.as_mut().filter(|_| self.capabilities().atomic_batches) {
+            resync.scan = None;
+        }
         Checkpoint {
             position: self.offsets.committable_offset().position.as_deref().cloned(),
             pending_resync: self.resync.unfinished_scope(),
+            resync,
+            fan_outs: self.fan_outs.progress(),
             ..self.base_checkpoint.clone()
         }
     }
@@ -159,9 +188,9 @@ impl Route {
         self.offsets.is_drained_before(batch_id, None) && !self.resync.is_unfinished()
     }
 
-    /// Returns true if every change is delivered, and no resync is unfinished.
+    /// Returns true if every change is delivered, and no resync or fan-out is unfinished.
     pub(super) fn has_delivered_all(&self) -> bool {
-        self.has_delivered_before(u64::MAX)
+        self.has_delivered_before(u64::MAX) && self.fan_outs.len() == 0
     }
 
     /// Returns true if a shutdown need not wait for this route. No request is in flight, and the
@@ -180,11 +209,6 @@ impl Route {
 
     /// Returns about how much memory [`Self::replace_backlog_with_resync`] could free.
     pub(super) fn backlog_bytes(&self) -> usize {
-        self.backlog.change_bytes(&self.flow)
+        self.backlog.change_bytes()
     }
-}
-
-/// Returns a hash of the columns of those `tables` that `route` follows.
-pub(super) fn route_schema_fingerprint(route: &RouteConfig, tables: &[Arc<TableSchema>]) -> String {
-    schema_fingerprint(tables.iter().filter(|table| route.follows(&table.name)))
 }

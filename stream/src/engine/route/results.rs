@@ -5,7 +5,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use tokio::time::Instant;
 
-use super::{Route, throttle::InFlightRequest};
+use super::{Route, backlog::Deferral, throttle::InFlightRequest};
 use crate::{
     Error,
     engine::{
@@ -13,13 +13,15 @@ use crate::{
         scheduler::QueueItem,
     },
     error::Result,
-    model::{Key, Location, RowAction},
+    model::{Key, Location, LookupKey, RowAction},
     state::{DeadLetter, DeadLetterPayload, ResyncScope, dead_letter_id},
     targets::{KeyError, SyncPhase},
 };
 
 /// How long a key waits after a request with only this key has failed on a route with `fetch`.
 const ISOLATED_KEY_DELAY: Duration = Duration::from_secs(5);
+/// How long a change to a lookup table waits while the route has too many fan-outs.
+const FAN_OUT_WAIT: Duration = Duration::from_secs(5);
 
 /// How a request to the target ended.
 pub(in crate::engine) struct WriteResult {
@@ -84,7 +86,14 @@ impl Route {
                 self.retry_later(item, &error.cause, now);
                 continue;
             }
+            if batch.large_fan_outs.contains(&item.key) && !self.start_fan_out(&item) {
+                self.backlog.defer(item, Deferral::Retry, now + FAN_OUT_WAIT);
+                continue;
+            }
             self.backlog.complete(&item.key, &self.flow, now);
+            if item.operation.action == RowAction::FanOut {
+                continue;
+            }
 
             // This change replaces any dead letter of its key. That parked change may have left the
             // key in an old location, from which the key must still be removed.
@@ -108,7 +117,7 @@ impl Route {
                 && item.operation.action == RowAction::Delete
             {
                 item.operation.is_repeat = true;
-                self.backlog.defer(item, now + delay);
+                self.backlog.defer(item, Deferral::Repeat, now + delay);
             }
         }
         for item in batch.follow_ups {
@@ -120,12 +129,18 @@ impl Route {
         }
     }
 
+    /// Starts to page through the documents of a lookup table's row. Returns false if it must wait.
+    fn start_fan_out(&mut self, item: &QueueItem<AckGuard>) -> bool {
+        let changed = item.guard.time().unwrap_or_else(|| self.clock.now());
+        LookupKey::from_queue_key(&item.key).is_none_or(|row| self.fan_outs.add(row, changed))
+    }
+
     fn retry_later(&mut self, item: QueueItem<AckGuard>, cause: &str, now: Instant) {
         if self.retries.key_error().is_none() {
             tracing::warn!(route = %self.name, "some keys will be tried again: {cause}");
         }
         let due = self.retries.record_key_error(cause.to_owned(), now);
-        self.backlog.defer(item, due);
+        self.backlog.defer(item, Deferral::Retry, due);
     }
 
     /// Removes the dead letter of `key`, if there is one, and returns its old locations.
@@ -175,7 +190,7 @@ impl Route {
         // Each key goes to the front of its lane, so the reverse order restores the original one.
         for item in items.into_iter().rev() {
             if is_isolated {
-                self.backlog.defer(item, now + ISOLATED_KEY_DELAY);
+                self.backlog.defer(item, Deferral::Retry, now + ISOLATED_KEY_DELAY);
             } else {
                 self.backlog.requeue(item, &self.flow);
             }

@@ -8,8 +8,8 @@ use tokio::time::Instant;
 
 use super::{
     Route,
+    active_resync::{StepEffect, StepResult},
     resync_plan::ResyncPlan,
-    resync_state::{StepEffect, StepResult},
 };
 use crate::{
     engine::{
@@ -19,13 +19,18 @@ use crate::{
     state::ResyncScope,
 };
 
-/// A resync reads no more keys while this many of its keys wait in the queue.
-const MAX_QUEUED_KEYS: usize = 8000;
+/// A scan reads no more keys while this many of its keys wait in the queue.
+pub(super) const MAX_QUEUED_KEYS: usize = 8000;
 
 impl Route {
     /// Returns true if the route can restore changes that it drops.
     pub(in crate::engine) fn can_resync(&self) -> bool {
         self.writer.fetcher.origin.is_some() || !self.capabilities().stores_rows
+    }
+
+    /// Returns true if a resync can replace the backlog without the target missing anything.
+    pub(in crate::engine) fn can_drop_backlog(&self) -> bool {
+        self.can_resync() && !self.capabilities().needs_every_delete
     }
 
     pub(in crate::engine) fn request_backfill(&mut self) {
@@ -50,6 +55,7 @@ impl Route {
     fn add_pending_resync(&mut self, scope: ResyncScope) {
         if scope.all {
             self.backlog.drop_staged();
+            self.fan_outs.clear();
         }
         let is_covered = |lane: &Lane| {
             scope.all || matches!(lane, Lane::Tenant(tenant) if scope.tenants.contains(&**tenant))
@@ -69,7 +75,7 @@ impl Route {
         tracing::warn!(route = %self.name, "emptying the target, since its table was emptied");
         self.backlog.drop_waiting(|_| true, &self.flow);
         let guard = self.offsets.track(self.clock.now());
-        self.resync.start_truncation(guard, Instant::now());
+        self.resync.start_truncation(guard, self.clock.now(), Instant::now());
     }
 
     /// Returns the job that computes the resync's next step, if the previous step is done.
@@ -77,17 +83,20 @@ impl Route {
         &mut self,
         now: Instant,
     ) -> Option<BoxFuture<'static, StepResult>> {
-        if self.resync.can_start_pending() {
-            self.resync.start_pending(Instant::now());
+        // The rest of a tenant's huge transaction would only fill the backlog again.
+        let must_wait = self.offsets.is_in_transaction() && !self.resync.pending().all;
+        if self.resync.can_start_pending() && !must_wait {
+            self.resync.start_pending(self.clock.now(), Instant::now());
         }
         let has_room = self.backlog.queue().waiting_in(&Lane::Resync) < MAX_QUEUED_KEYS
             && !self.throttle.is_overflow_paused(self.protects_tenants(), now);
-        let new_plan = |scope: &ResyncScope| {
+        let new_plan = |scope: &ResyncScope, progress| {
             let plan = ResyncPlan {
                 route: self.name.clone(),
                 writer: self.writer.clone(),
                 tenants: scope.tenants.iter().cloned().collect(),
                 tenant_filter: self.flow.tenant_filter.clone(),
+                progress,
                 is_reading_changes: self.role == Role::Leader,
             };
             plan.into_steps()
@@ -111,10 +120,12 @@ impl Route {
                 self.offsets.skip_to(position);
                 self.backlog.drop_staged();
             }
-            StepEffect::Enqueue(keys) => {
+            StepEffect::Enqueue(keys, progress) => {
+                let is_first_fill = progress.as_ref().is_some_and(|scan| scan.is_first_fill);
                 let capabilities = self.writer.target.capabilities();
                 for key in keys {
-                    let Some(operation) = resync.operation_for(&key, capabilities) else {
+                    let Some(operation) = resync.operation_for(&key, is_first_fill, capabilities)
+                    else {
                         continue;
                     };
                     let guard = resync.key_guard();
@@ -122,9 +133,12 @@ impl Route {
                         QueueItem { key, operation, lane: Lane::Resync, guard, changed_at: now };
                     self.backlog.enqueue(item, &self.flow);
                 }
+                if let Some(progress) = progress {
+                    resync.pass(progress);
+                }
             }
             StepEffect::LogFailure(error) => {
-                tracing::warn!(route = %self.name, "the resync will start again: {error}");
+                tracing::warn!(route = %self.name, "the resync will try again: {error}");
             }
         }
     }

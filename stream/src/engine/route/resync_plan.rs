@@ -11,9 +11,13 @@ use crate::{
     engine::batch_writer::BatchWriter,
     error::Result,
     model::{Key, Position, Row},
-    origin::RowFilter,
-    targets::{TargetRow, keys_not_in_origin},
+    origin::{ReadFrom, RowFilter, ScannedRows},
+    state::ScanProgress,
 };
+
+/// A target with at most this many rows has them all delivered afresh. The rest of the resync is
+/// then a first fill, which need not look for each row in every shard.
+const MAX_ROWS_BEFORE_FIRST_FILL: u64 = 2000;
 
 /// The remaining steps of a resync. They do no work unless they are polled, and end at an error.
 pub(super) type ResyncSteps = BoxStream<'static, Result<ResyncStep>>;
@@ -25,7 +29,12 @@ pub(super) enum ResyncStep {
     SkipTo(Position),
     /// Wait until everything that was queued so far is delivered.
     Drain,
-    Enqueue(Vec<Key>),
+    /// Enqueue `keys`, which were found among this many entries of the target.
+    Sweep { keys: Vec<Key>, checked: u64 },
+    /// Note that the origin has about this many rows.
+    Estimate(u64),
+    /// Enqueue keys of the origin. With them, the scan has come this far.
+    Scan(Vec<Key>, ScanProgress),
     /// Wait until the changes up to this position have been read.
     WaitForPosition(Position),
 }
@@ -36,6 +45,8 @@ pub(super) struct ResyncPlan {
     /// The tenants to resync. An empty list stands for all rows.
     pub(super) tenants: Vec<String>,
     pub(super) tenant_filter: TenantFilter,
+    /// How far an earlier attempt has come.
+    pub(super) progress: Option<ScanProgress>,
     /// Whether the stream reads changes during the resync.
     pub(super) is_reading_changes: bool,
 }
@@ -43,26 +54,35 @@ pub(super) struct ResyncPlan {
 impl ResyncPlan {
     pub(super) fn into_steps(self) -> ResyncSteps {
         let steps = try_stream! {
-            let BatchWriter { target, fetcher } = &*self.writer;
-            fetcher.invalidate_cache();
-            let visible_position = self.wait_for_origin().await?;
-            if let Some(position) = visible_position && self.tenants.is_empty() {
-                yield ResyncStep::SkipTo(position);
-            }
-            // If an older write reached the target after the scan, nothing would remove its row.
-            yield ResyncStep::Drain;
-
+            self.writer.fetcher.invalidate_cache();
+            let mut progress = self.progress.clone();
             let mut surplus_keys = 0;
-            let mut target_chunks = target.resync_candidates(&self.tenants);
-            while let Some(existing) = target_chunks.try_next().await? {
-                let keys = self.keys_only_in_target(existing).await?;
-                surplus_keys += keys.len();
-                yield ResyncStep::Enqueue(keys);
+            if progress.is_none() {
+                let visible_position = self.wait_for_origin().await?;
+                if let Some(position) = visible_position && self.tenants.is_empty() {
+                    yield ResyncStep::SkipTo(position);
+                }
+                // If an older write reached the target after the sweep, nothing would remove its row.
+                yield ResyncStep::Drain;
+
+                let mut is_first_fill = self.can_be_first_fill();
+                let mut checked = 0;
+                let mut target_chunks = self.writer.target.resync_candidates(&self.tenants);
+                while let Some(existing) = target_chunks.try_next().await? {
+                    let all_keys: Vec<_> = existing.into_iter().map(|row| row.key).collect();
+                    checked += all_keys.len() as u64;
+                    is_first_fill &= checked <= MAX_ROWS_BEFORE_FIRST_FILL;
+                    let surplus = self.keys_only_in_target(all_keys.clone()).await?;
+                    surplus_keys += surplus.len();
+                    let keys = if is_first_fill { all_keys } else { surplus };
+                    yield ResyncStep::Sweep { keys, checked };
+                }
+                progress = Some(ScanProgress { is_first_fill, ..ScanProgress::default() });
             }
-            if self.scans_origin() {
-                let mut origin_chunks = fetcher.scan(self.scan_columns(), self.row_filter());
-                while let Some(rows) = origin_chunks.try_next().await? {
-                    yield ResyncStep::Enqueue(self.allowed_keys(&rows));
+            if let Some(progress) = progress && self.scans_origin() {
+                let mut scan_steps = self.scan_origin(progress);
+                while let Some(step) = scan_steps.try_next().await? {
+                    yield step;
                 }
             }
             yield ResyncStep::Drain;
@@ -85,12 +105,38 @@ impl ResyncPlan {
         steps.boxed()
     }
 
+    /// Returns the steps that enqueue the origin's rows after `progress`.
+    fn scan_origin(&self, mut progress: ScanProgress) -> BoxStream<'_, Result<ResyncStep>> {
+        let steps = try_stream! {
+            let fetcher = &self.writer.fetcher;
+            yield ResyncStep::Estimate(fetcher.estimate_rows(&self.row_filter()).await?);
+            let after = progress.after.clone();
+            let mut chunks = fetcher.scan_after(self.scan_columns(), self.row_filter(), after);
+            while let Some(ScannedRows { rows, cursor }) = chunks.try_next().await? {
+                progress.after = Some(cursor);
+                progress.rows += rows.len() as u64;
+                yield ResyncStep::Scan(self.allowed_keys(&rows), progress.clone());
+            }
+        };
+        steps.boxed()
+    }
+
     /// Waits until queries see all changes so far. Returns the position of the last of them.
     async fn wait_for_origin(&self) -> Result<Option<Position>> {
         let Some(origin) = &self.writer.fetcher.origin else { return Ok(None) };
         let end = origin.current_position().await?;
         origin.wait_until_visible(end.as_ref(), Instant::now()).await?;
+        if self.scans_origin() {
+            self.writer.fetcher.wait_for_replica().await?;
+        }
         Ok(end)
+    }
+
+    /// Returns true if the target gains from knowing that a row is in no other location.
+    fn can_be_first_fill(&self) -> bool {
+        let target = self.writer.target.capabilities();
+        let has_locations = target.locations_follow_row || !target.all_locations.is_empty();
+        has_locations && self.tenants.is_empty() && self.scans_origin()
     }
 
     /// Returns the end of the origin's log, if the stream is reading that log.
@@ -105,11 +151,10 @@ impl ResyncPlan {
         self.writer.fetcher.origin.is_some() && self.writer.target.capabilities().stores_rows
     }
 
-    /// Returns the keys of `existing`, without those that the scan of the origin will enqueue.
-    async fn keys_only_in_target(&self, existing: Vec<TargetRow>) -> Result<Vec<Key>> {
-        let keys = existing.into_iter().map(|row| row.key).collect();
+    /// Returns `keys` without those that the scan of the origin will enqueue.
+    async fn keys_only_in_target(&self, keys: Vec<Key>) -> Result<Vec<Key>> {
         if self.scans_origin() {
-            keys_not_in_origin(&self.writer.fetcher, keys).await
+            self.writer.fetcher.keys_without_rows(keys, ReadFrom::Replica).await
         } else {
             Ok(keys)
         }
@@ -152,7 +197,10 @@ impl ResyncPlan {
 #[cfg(test)]
 mod tests {
     use super::{ResyncStep::*, *};
-    use crate::engine::fixtures::{RouteSetup, TENANTS, name, position};
+    use crate::{
+        engine::fixtures::{RouteSetup, TENANTS, name, position},
+        model::TableCursor,
+    };
 
     fn plan(setup: RouteSetup) -> ResyncPlan {
         ResyncPlan {
@@ -160,6 +208,7 @@ mod tests {
             writer: setup.build().writer().clone(),
             tenants: Vec::new(),
             tenant_filter: TenantFilter::default(),
+            progress: None,
             is_reading_changes: true,
         }
     }
@@ -168,8 +217,21 @@ mod tests {
         plan.into_steps().try_collect().await.unwrap()
     }
 
-    fn enqueue(keys: &[&str]) -> ResyncStep {
-        Enqueue(keys.iter().map(|&key| key.into()).collect())
+    fn keys(keys: &[&str]) -> Vec<Key> {
+        keys.iter().map(|&key| key.into()).collect()
+    }
+
+    /// Returns the step for the one chunk of the stub origin, which has two rows.
+    fn scan(enqueued: &[&str], rows: u64) -> ResyncStep {
+        let after = Some(TableCursor { table: "shop.items".into(), row: "2".into() });
+        Scan(keys(enqueued), ScanProgress { after, rows, is_first_fill: false })
+    }
+
+    #[tokio::test]
+    async fn a_resumed_resync_skips_no_changes_and_does_not_sweep_the_target_again() {
+        let progress = Some(ScanProgress { rows: 5, ..ScanProgress::default() });
+        let plan = ResyncPlan { progress, ..plan(RouteSetup::default()) };
+        assert_eq!(steps(plan).await[..3], [Estimate(2), scan(&["1", "2"], 7), Drain]);
     }
 
     #[tokio::test]
@@ -177,8 +239,9 @@ mod tests {
         let expected = [
             SkipTo(position(100)),
             Drain,
-            enqueue(&["9"]),
-            enqueue(&["1", "2"]),
+            Sweep { keys: keys(&["9"]), checked: 2 },
+            Estimate(2),
+            scan(&["1", "2"], 2),
             Drain,
             WaitForPosition(position(100)),
             Drain,
@@ -198,12 +261,15 @@ mod tests {
         let mut plan = plan(RouteSetup { settings: TENANTS, ..RouteSetup::default() });
         plan.tenant_filter.deny.insert("a".into());
         plan.is_reading_changes = false;
-        assert_eq!(steps(plan).await[3..], [enqueue(&["2"]), Drain]);
+        assert_eq!(steps(plan).await[4..], [scan(&["2"], 2), Drain]);
     }
 
     #[tokio::test]
     async fn without_an_origin_a_resync_visits_all_keys_of_the_target() {
         let plan = plan(RouteSetup { has_origin: false, ..RouteSetup::default() });
-        assert_eq!(steps(plan).await, [Drain, enqueue(&["1", "9"]), Drain]);
+        assert_eq!(
+            steps(plan).await,
+            [Drain, Sweep { keys: keys(&["1", "9"]), checked: 2 }, Drain]
+        );
     }
 }

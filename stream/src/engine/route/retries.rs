@@ -20,6 +20,14 @@ pub(super) struct Failure {
     pub(super) since: Instant,
 }
 
+impl Failure {
+    /// Starts a failure in `slot`, or updates its cause. Returns true if it is new.
+    pub(super) fn record(slot: &mut Option<Self>, cause: String, now: Instant) -> bool {
+        let since = slot.as_ref().map_or(now, |failure| failure.since);
+        slot.replace(Self { cause, since }).is_none()
+    }
+}
+
 pub(super) struct RetryState {
     target_failure: Option<TargetFailure>,
     /// The most keys in one write. It halves with each failure, until a key that makes the whole

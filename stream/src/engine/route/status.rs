@@ -29,9 +29,29 @@ impl Route {
         self.offsets.oldest_time().map_or(Duration::ZERO, |time| self.clock.now().since(time))
     }
 
+    /// Returns the age of the oldest undelivered change in the overflow lanes, or in the others.
+    fn lane_lag(&self, is_overflow: bool) -> Duration {
+        let queue = self.backlog.queue();
+        let mut times = Vec::new();
+        for item in self.backlog.oldest_items() {
+            if queue.is_overflow(&item.lane, &self.flow) == is_overflow {
+                times.extend(item.guard.time());
+            }
+        }
+        for request in self.throttle.requests() {
+            times.extend(request.oldest_change.filter(|_| request.is_overflow == is_overflow));
+        }
+        if is_overflow {
+            times.extend(self.fan_outs.oldest_change());
+            let tenant_resync = self.resync.active().filter(|resync| !resync.scope.all);
+            times.extend(tenant_resync.map(|resync| resync.started));
+        }
+        times.into_iter().min().map_or(Duration::ZERO, |time| self.clock.now().since(time))
+    }
+
     /// Returns true if the target has all the changes that were read, except very recent ones.
     pub(in crate::engine) fn is_caught_up(&self) -> bool {
-        !self.resync.is_unfinished() && self.lag() < MAX_CURRENT_LAG
+        !self.resync.is_unfinished() && self.fan_outs.len() == 0 && self.lag() < MAX_CURRENT_LAG
     }
 
     /// Returns the end of the last change that the route has read.
@@ -39,10 +59,11 @@ impl Route {
         self.offsets.newest_position()
     }
 
-    /// Returns the cause, if writes or a resync have been failing for at least `duration`.
+    /// Returns the cause, if writes, a resync or a fan-out have been failing for at least `duration`.
     pub(in crate::engine) fn failing_for(&self, duration: Duration, now: Instant) -> Option<&str> {
-        let mut failures = self.retries.failure().into_iter().chain(self.resync.failure());
-        let failure = failures.find(|failure| now - failure.since >= duration)?;
+        let failures = [self.retries.failure(), self.resync.failure(), self.fan_outs.failure()];
+        let failure =
+            failures.into_iter().flatten().find(|failure| now - failure.since >= duration)?;
         Some(&failure.cause)
     }
 
@@ -55,9 +76,13 @@ impl Route {
         let error = self.failing_for(Duration::ZERO, now).or(self.retries.key_error());
         RouteStatus {
             lag_seconds: self.lag().as_secs_f64(),
+            normal_lag_seconds: Some(self.lane_lag(false).as_secs_f64()),
+            overflow_lag_seconds: self.lane_lag(true).as_secs_f64(),
             backlog: self.backlog.queue().len() + self.backlog.staged_len(),
             parked: 0,
             resyncing: self.resync.is_unfinished(),
+            progress: self.resync.active().map(|resync| resync.status(now)),
+            fan_outs: self.fan_outs.len(),
             error: error.map(String::from),
             counts: self.counts,
             tenants: self.busiest_tenants(),

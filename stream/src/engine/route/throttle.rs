@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use snapsync_common::Timestamp;
 use tokio::time::Instant;
 
 use crate::{
@@ -26,8 +27,10 @@ const BATCHES_PER_SECOND: f64 = 50.0;
 /// A request to the target that has not ended yet.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(in crate::engine) struct InFlightRequest {
-    started: Instant,
-    is_overflow: bool,
+    pub(super) started: Instant,
+    pub(super) is_overflow: bool,
+    /// When the oldest change in the request was made.
+    pub(super) oldest_change: Option<Timestamp>,
 }
 
 pub(super) struct Throttle {
@@ -52,6 +55,10 @@ impl Throttle {
     /// Returns how many requests are in flight.
     pub(super) fn in_flight(&self) -> usize {
         self.requests.len()
+    }
+
+    pub(super) fn requests(&self) -> &[InFlightRequest] {
+        &self.requests
     }
 
     /// Returns how many requests count against the stream's concurrency. Slow ones do not count,
@@ -135,18 +142,17 @@ impl Throttle {
     /// Records the start of a write of `key_count` keys.
     pub(super) fn start_write(
         &mut self,
+        request: InFlightRequest,
         key_count: usize,
-        is_overflow: bool,
         flow: &FlowControl,
-        now: Instant,
-    ) -> InFlightRequest {
-        if !is_overflow && key_count > 0 {
-            self.overflow.record_normal_request(now);
+    ) {
+        if !request.is_overflow && key_count > 0 {
+            self.overflow.record_normal_request(request.started);
         }
         if let Some(rate) = flow.rate {
-            self.rate_limiter.consume(key_count, rate, now);
+            self.rate_limiter.consume(key_count, rate, request.started);
         }
-        self.start_request(is_overflow, now)
+        self.requests.push(request);
     }
 
     pub(super) fn is_heartbeat_due(&self, now: Instant) -> bool {
@@ -155,11 +161,7 @@ impl Throttle {
 
     pub(super) fn start_heartbeat(&mut self, now: Instant) -> InFlightRequest {
         self.next_heartbeat = now + HEARTBEAT_INTERVAL;
-        self.start_request(false, now)
-    }
-
-    fn start_request(&mut self, is_overflow: bool, now: Instant) -> InFlightRequest {
-        let request = InFlightRequest { started: now, is_overflow };
+        let request = InFlightRequest { started: now, is_overflow: false, oldest_change: None };
         self.requests.push(request);
         request
     }
@@ -188,6 +190,18 @@ mod tests {
         FlowControl { concurrency: 3, batch_size: 1000, ..FlowControl::default() }
     }
 
+    fn start_write(
+        throttle: &mut Throttle,
+        key_count: usize,
+        is_overflow: bool,
+        flow: &FlowControl,
+        started: Instant,
+    ) -> InFlightRequest {
+        let request = InFlightRequest { started, is_overflow, oldest_change: None };
+        throttle.start_write(request, key_count, flow);
+        request
+    }
+
     fn millis(count: u64) -> Duration {
         Duration::from_millis(count)
     }
@@ -196,9 +210,9 @@ mod tests {
     fn the_overflow_lanes_leave_one_request_free() {
         let now = Instant::now();
         let mut throttle = Throttle::new(now);
-        throttle.start_write(1, true, &flow(), now);
+        start_write(&mut throttle, 1, true, &flow(), now);
         assert!(throttle.may_send_overflow_batch(&flow(), true, now));
-        let second = throttle.start_write(1, true, &flow(), now);
+        let second = start_write(&mut throttle, 1, true, &flow(), now);
         assert!(!throttle.may_send_overflow_batch(&flow(), true, now));
         throttle.finish_request(second, now);
         assert!(throttle.may_send_overflow_batch(&flow(), true, now));
@@ -208,11 +222,11 @@ mod tests {
     fn with_other_tenants_active_the_overflow_lanes_send_one_small_batch_and_then_pause() {
         let start = Instant::now();
         let mut throttle = Throttle::new(start);
-        throttle.start_write(1, false, &flow(), start);
+        start_write(&mut throttle, 1, false, &flow(), start);
         assert_eq!(throttle.max_batch_keys(&flow(), true, start), 100);
         assert_eq!(throttle.max_batch_keys(&flow(), false, start), 1000);
 
-        let request = throttle.start_write(100, true, &flow(), start);
+        let request = start_write(&mut throttle, 100, true, &flow(), start);
         assert!(!throttle.may_send_overflow_batch(&flow(), true, start));
         let end = start + millis(10);
         throttle.finish_request(request, end);
@@ -229,7 +243,7 @@ mod tests {
         let mut throttle = Throttle::new(start);
         assert_eq!(throttle.max_batch_keys(&flow, false, start), 10);
 
-        throttle.start_write(500, false, &flow, start);
+        start_write(&mut throttle, 500, false, &flow, start);
         let early = start + millis(950);
         assert!(!throttle.is_within_rate(start));
         assert_eq!(throttle.next_wake(false, false, start), None);
@@ -245,7 +259,7 @@ mod tests {
     fn a_slow_request_stops_counting_against_the_stream() {
         let now = Instant::now();
         let mut throttle = Throttle::new(now);
-        throttle.start_write(1, false, &flow(), now);
+        start_write(&mut throttle, 1, false, &flow(), now);
         assert_eq!(throttle.requests_counted_for_concurrency(now), 1);
         assert_eq!(throttle.requests_counted_for_concurrency(now + SLOW_REQUEST_AGE), 0);
         assert_eq!(throttle.in_flight(), 1);

@@ -1,9 +1,11 @@
 //! Turns a row change into operations on the keys of a route's target. It changes no state.
 
+use std::{borrow::Cow, collections::BTreeSet};
+
 use crate::{
     config::{RouteConfig, TableConfig, TenantFilter},
     engine::scheduler::Lane,
-    model::{Key, KeyOperation, Location, Row, RowAction, RowChange},
+    model::{Key, KeyOperation, Location, LookupKey, Row, RowAction, RowChange, lists_column},
     targets::{MissingColumn, Target},
 };
 
@@ -42,6 +44,10 @@ impl Transform<'_> {
         let old_key = self.key(before)?;
         let new_key = self.key(after)?;
 
+        if self.table.affects.is_some() {
+            let keys = BTreeSet::from_iter(old_key.into_iter().chain(new_key));
+            return Ok(keys.into_iter().map(|key| self.fan_out(key)).collect());
+        }
         if let Some(key) = old_key.clone().filter(|_| self.moves_to_excluded_tenant(change)) {
             // The new tenant gets nothing, but the old one must still lose the row.
             let operation = self.operation(change, RowAction::Delete, self.locations(before)?);
@@ -68,7 +74,8 @@ impl Transform<'_> {
         let mut key_changes = Vec::new();
         let keeps_key = old_key == new_key;
         if !keeps_key && let Some(key) = old_key {
-            let operation = self.operation(change, self.removal_action(), self.locations(before)?);
+            let operation =
+                self.operation(change, self.removal_action(before), self.locations(before)?);
             key_changes.push(KeyChange { key, operation, lane: self.lane(before) });
         }
         match (after, new_key) {
@@ -84,6 +91,29 @@ impl Transform<'_> {
             _ => {}
         }
         Ok(key_changes)
+    }
+
+    /// Returns true if the rows before and after `change` belong to some of `tenants`.
+    pub(super) fn has_only_tenants(&self, change: &RowChange, tenants: &BTreeSet<String>) -> bool {
+        let Some(column) = &self.route.tenant_column else { return false };
+        let is_listed = |row: &Row| {
+            row.text(column).is_ok_and(|tenant| tenant.is_some_and(|name| tenants.contains(&*name)))
+        };
+        !tenants.is_empty()
+            && self.table.affects.is_none()
+            && change.before.iter().chain(&change.after).all(is_listed)
+    }
+
+    /// Returns the operation that finds the documents of the lookup table's row `key`.
+    fn fan_out(&self, key: Key) -> KeyChange {
+        let mut entries = self.route.tables.iter();
+        let table = entries.position(|entry| std::ptr::eq(entry, self.table)).unwrap_or_default();
+        KeyChange {
+            key: LookupKey { table, key }.to_queue_key(),
+            operation: KeyOperation::new(RowAction::FanOut, Vec::new()),
+            // The documents may belong to any tenant.
+            lane: Lane::Common,
+        }
     }
 
     /// Returns true if `change` takes a key from an allowed tenant to one that is shut out.
@@ -133,14 +163,15 @@ impl Transform<'_> {
         old_locations: Vec<Location>,
     ) -> KeyOperation {
         let table = self.table.table.is_glob().then(|| change.table.clone());
-        KeyOperation { table, ..KeyOperation::new(action, old_locations) }
+        let knows_locations = self.has_origin && self.target.capabilities().locations_follow_row;
+        KeyOperation { table, knows_locations, ..KeyOperation::new(action, old_locations) }
     }
 
     /// Returns the action for a key that a row no longer has.
-    fn removal_action(&self) -> RowAction {
+    fn removal_action(&self, row: Option<&Row>) -> RowAction {
         // A row that leaves one table of a glob may still exist in another one.
         let may_have_moved = self.has_origin && self.table.table.is_glob();
-        if self.route.fetch.is_some() || may_have_moved {
+        if self.route.fetch.is_some() || may_have_moved || row.is_some_and(Row::is_provisional) {
             RowAction::Fetch
         } else {
             RowAction::Delete
@@ -153,14 +184,12 @@ impl Transform<'_> {
             return RowAction::Fetch;
         }
         if self.route.fetch.is_none() {
-            return RowAction::Put(self.route.document(row.json().into()).into());
+            return RowAction::Put(self.route.document(Cow::Borrowed(row)).into());
         }
-        let is_patchable = |(name, _): &Field<'_>| {
-            self.route.patch.iter().any(|column| column.eq_ignore_ascii_case(name))
-        };
+        let is_patchable = |(name, _): &Field<'_>| lists_column(&self.route.patch, name);
         match updated_fields {
             Some(fields) if self.is_first_table() && fields.iter().all(is_patchable) => {
-                RowAction::Patch(self.route.document(Row::from_fields(fields).into_json()).into())
+                RowAction::Patch(self.route.document(Cow::Owned(Row::from_fields(fields))).into())
             }
             _ => RowAction::Fetch,
         }
@@ -210,14 +239,17 @@ impl Transform<'_> {
     /// Returns true if a change to the column `name` must be delivered.
     fn is_relevant(&self, name: &str) -> bool {
         if self.table.columns.is_empty() {
-            return true;
+            // A cached value or a fetched document may depend on an omitted column.
+            let copies_row = self.route.fetch.is_none() && self.target.capabilities().stores_rows;
+            return !(copies_row && lists_column(&self.route.omit, name));
         }
-        let mut relevant = (self.table.columns.iter())
+        let relevant = (self.table.columns.iter())
             .chain(self.table.key.names())
             .chain(&self.route.patch)
             .chain(&self.route.tenant_column)
+            .chain(self.route.target.part().map(|part| &part.column))
             .chain(&self.target.capabilities().location_columns);
-        relevant.any(|column| column.eq_ignore_ascii_case(name))
+        lists_column(relevant, name)
     }
 }
 

@@ -4,23 +4,19 @@
 //! with the one that waits for the same key. If the key is in flight, the change waits until that
 //! request has ended, so a key is never in flight twice.
 //!
-//! Lanes take turns. The overflow lanes, which are those of hot tenants and of a resync, have a
+//! Lanes take turns. The overflow lanes, which are those of hot tenants and of scans, have a
 //! separate and slower rotation.
 
 use std::{
     collections::{VecDeque, hash_map::Entry},
-    sync::Arc,
     time::Duration,
 };
 
 use foldhash::{HashMap, HashMapExt};
 use tokio::time::Instant;
 
-use super::RateLimiter;
-use crate::{
-    config::FlowControl,
-    model::{Key, KeyOperation},
-};
+use super::{Lane, QueueItem, RateLimiter};
+use crate::{config::FlowControl, model::Key};
 
 /// How many keys a lane delivers in one turn.
 const KEYS_PER_TURN: usize = 16;
@@ -31,57 +27,12 @@ const MAX_TENANT_BURST: Duration = Duration::from_secs(1);
 /// A tenant counts as at most this far ahead of its rate, so that it does not stay hot for long
 /// after a burst of changes.
 const MAX_TENANT_WAIT: Duration = Duration::from_secs(5);
-/// The memory that a key needs in addition to its text and its operation. It includes the unused
-/// capacity of the hash tables.
-const KEY_OVERHEAD_BYTES: usize = 448;
 /// A batch ends at about this size.
 const MAX_BATCH_BYTES: usize = 4 << 20;
 /// The table of keys is shrunk once its capacity is this many times its length.
 const SHRINK_FACTOR: usize = 8;
 /// That shrinking leaves room for this many keys.
 const MIN_KEY_CAPACITY: usize = 1024;
-
-/// A group of keys that takes turns with the other groups.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Lane {
-    /// Changes that have no tenant.
-    Common,
-    Tenant(Arc<str>),
-    /// The keys of a resync. Changes go before them.
-    Resync,
-}
-
-/// A key, and the operation that delivers its changes.
-#[derive(Clone, Debug)]
-pub(crate) struct QueueItem<G> {
-    pub(crate) key: Key,
-    pub(crate) operation: KeyOperation,
-    pub(crate) lane: Lane,
-    /// The guard of the key's oldest undelivered change. A merge keeps the guard that sorts first.
-    pub(crate) guard: G,
-    /// When the key's newest change was read.
-    pub(crate) changed_at: Instant,
-}
-
-impl<G: Ord> QueueItem<G> {
-    /// Returns about how much memory the item takes.
-    pub(crate) fn bytes(&self) -> usize {
-        KEY_OVERHEAD_BYTES + self.key.len() + self.operation.heap_bytes()
-    }
-
-    /// Merges a newer item for the same key into this one.
-    fn merge(&mut self, newer: Self) {
-        self.operation.merge(newer.operation);
-        self.changed_at = newer.changed_at;
-        if newer.guard < self.guard {
-            self.guard = newer.guard;
-        }
-        // A resync must not move a waiting change into its own slow lane.
-        if newer.lane != Lane::Resync {
-            self.lane = newer.lane;
-        }
-    }
-}
 
 /// Keys that are now in flight. Each must return to [`KeyQueue::complete`] or
 /// [`KeyQueue::requeue`].
@@ -214,8 +165,8 @@ impl<G: Ord> KeyQueue<G> {
 
     /// Puts a key into the window, or directly into its lane if no window applies to it.
     fn schedule(&mut self, key: Key, flow: &FlowControl, now: Instant) {
-        let is_resync = || self.waiting(&key).is_some_and(|item| item.lane == Lane::Resync);
-        if flow.window.is_none() || is_resync() {
+        let is_scanned = || self.waiting(&key).is_some_and(|item| item.lane.is_scan());
+        if flow.window.is_none() || is_scanned() {
             self.add_to_lane(key, flow, VecDeque::push_back);
         } else {
             self.window.keys.push(key);
@@ -415,6 +366,23 @@ impl<G: Ord> KeyQueue<G> {
         })
     }
 
+    /// Returns the item that has waited longest in each lane, and in the window.
+    pub(crate) fn first_items(&self) -> impl Iterator<Item = &QueueItem<G>> {
+        let first_in_lanes = self.lanes.iter().filter_map(|(lane, lane_queue)| {
+            let mut items = lane_queue.keys.iter().filter_map(|key| self.waiting(key));
+            items.find(|item| item.lane == *lane)
+        });
+        first_in_lanes.chain(self.window.keys.iter().find_map(|key| self.waiting(key)))
+    }
+
+    pub(crate) fn is_overflow(&self, lane: &Lane, flow: &FlowControl) -> bool {
+        self.lanes.get(lane).is_some_and(|lane_queue| is_overflow_lane(lane, lane_queue, flow))
+    }
+
+    pub(crate) fn bytes_in(&self, lane: &Lane) -> usize {
+        self.lanes.get(lane).map_or(0, |lane_queue| lane_queue.bytes)
+    }
+
     pub(crate) fn waiting_in(&self, lane: &Lane) -> usize {
         self.lanes.get(lane).map_or(0, |lane_queue| lane_queue.waiting)
     }
@@ -433,6 +401,6 @@ fn is_overflow_lane(lane: &Lane, lane_queue: &LaneQueue, flow: &FlowControl) -> 
             let is_hot = lane_queue.is_hot && flow.tenant_rate.is_some();
             is_hot || flow.slow_tenants.contains(&**tenant)
         }
-        Lane::Resync => true,
+        Lane::Resync | Lane::FanOut => true,
     }
 }

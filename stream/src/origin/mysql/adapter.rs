@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures_util::stream::BoxStream;
+use snapsync_collector::sql::Server;
 use tokio::time::Instant;
 
 use super::MysqlDatabase;
@@ -11,19 +12,32 @@ use crate::{
     config::{RouteConfig, TablePattern},
     error::Result,
     model::{Finding, Key, Position, Row, TableSchema},
-    origin::{Origin, RowFilter},
+    origin::{AffectsQuery, Origin, RowChunk, RowFilter, Scan},
 };
 
 /// A MySQL or MariaDB server in the role of a stream's origin.
 pub(crate) struct MysqlOrigin {
-    database: Arc<MysqlDatabase>,
+    pub(crate) database: Arc<MysqlDatabase>,
     /// This is false if the changes come from a broker or a file. The binlog may then be off.
     reads_binlog: bool,
+    replica: Option<Box<Self>>,
+    /// The server that this one replicates, if it is the replica of another origin.
+    primary: Option<Arc<MysqlDatabase>>,
 }
 
 impl MysqlOrigin {
-    pub(crate) fn new(database: Arc<MysqlDatabase>, reads_binlog: bool) -> Self {
-        Self { database, reads_binlog }
+    pub(crate) fn new(
+        server: &Server,
+        replica: Option<&Server>,
+        reads_binlog: bool,
+    ) -> Result<Self> {
+        let database = Arc::new(MysqlDatabase::new(server)?);
+        let mut origin = Self { database, reads_binlog, replica: None, primary: None };
+        if let Some(replica) = replica {
+            let primary = Some(origin.database.clone());
+            origin.replica = Some(Box::new(Self { primary, ..Self::new(replica, None, false)? }));
+        }
+        Ok(origin)
     }
 }
 
@@ -37,14 +51,16 @@ impl Origin for MysqlOrigin {
         self.database.tables(patterns).await
     }
 
-    fn scan(
-        &self,
-        table: Arc<TableSchema>,
-        key_columns: &[String],
-        columns: &[String],
-        filter: &RowFilter,
-    ) -> BoxStream<'_, Result<Vec<Row>>> {
-        self.database.scan(table, key_columns, columns, filter)
+    fn scan(&self, table: Arc<TableSchema>, scan: Scan) -> BoxStream<'_, Result<RowChunk>> {
+        self.database.scan(table, scan)
+    }
+
+    async fn estimate_rows(&self, table: &TableSchema, filter: &RowFilter) -> Result<u64> {
+        self.database.estimate_rows(table, filter).await
+    }
+
+    async fn affected_keys(&self, query: AffectsQuery<'_>) -> Result<RowChunk> {
+        self.database.affected_keys(query).await
     }
 
     async fn get(
@@ -85,7 +101,14 @@ impl Origin for MysqlOrigin {
         position: Option<&Position>,
         read_at: Instant,
     ) -> Result<()> {
+        if let Some(primary) = &self.primary {
+            return self.database.wait_for_primary(primary).await;
+        }
         let position = position.map(|Position::Binlog(position)| position);
         self.database.wait_until_visible(position, read_at).await
+    }
+
+    fn replica(&self) -> Option<&dyn Origin> {
+        Some(self.replica.as_deref()?)
     }
 }

@@ -3,17 +3,22 @@
 //! - `adapter` implements [`Origin`](super::Origin) with the other files.
 //! - `schema` describes tables, and `types` handles the types of their columns.
 //! - `charset` and `labels` ask the server for the text that stored values stand for.
-//! - `rows` reads the rows of some keys, and `scan` reads a whole table.
+//! - `rows` reads the rows of some keys. `scan` reads a whole table, and `affects` the documents of
+//!   a lookup table's rows. Both use `paging`.
 //! - `expression` writes the SQL that stores a value exactly.
 //! - `position` asks where the binlog ends, and which commits are visible.
+//! - `replica` waits for a replica to catch up.
 //! - `server_checks` finds problems in settings and grants, and `table_checks` in tables.
 //! - `statement` tells what an SQL statement does, from the tokens that `tokenizer` finds in it.
 
 mod adapter;
+mod affects;
 mod charset;
 mod expression;
 mod labels;
+mod paging;
 mod position;
+mod replica;
 mod rows;
 mod scan;
 mod schema;

@@ -75,11 +75,7 @@ impl MysqlDatabase {
                     inferred.iter().collect()
                 }
             };
-            let Some((list, list_params)) = key_list(&columns, keys) else { return Ok(Vec::new()) };
-            let list_count = sql.matches(KEYS_PLACEHOLDER).count();
-            let params: Vec<Value> = repeat_n(list_params, list_count).flatten().collect();
-
-            let sql = sql.replace(KEYS_PLACEHOLDER, &list);
+            let Some((sql, params)) = bind_keys(sql, &columns, keys) else { return Ok(Vec::new()) };
             let statement = mysql_query::prepare(&mut connection, &sql).await?;
             check_result_columns(&statement.columns(), key_columns)?;
             let rows: Vec<mysql_async::Row> = connection.exec(statement, params).await?;
@@ -94,6 +90,20 @@ impl MysqlDatabase {
         let rows = self.with_timeout(select).await?;
         convert_rows(&rows, 0)
     }
+}
+
+/// Returns a user's query with a list of `keys` in the place of `{keys}`, and its parameters.
+///
+/// Returns `None` if no row can have any of these keys.
+pub(super) fn bind_keys(
+    sql: &str,
+    columns: &[&Column],
+    keys: &[Key],
+) -> Option<(String, Vec<Value>)> {
+    let (list, list_params) = key_list(columns, keys)?;
+    let list_count = sql.matches(KEYS_PLACEHOLDER).count();
+    let params = repeat_n(list_params, list_count).flatten().collect();
+    Some((sql.replace(KEYS_PLACEHOLDER, &list), params))
 }
 
 /// Describes the key columns of a `fetch` query from its result.

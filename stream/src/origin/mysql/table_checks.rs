@@ -66,6 +66,9 @@ impl MysqlDatabase {
         if !has_fatal_finding && !route.target.stores_rows() {
             findings.extend(check_location_columns(route, &all_tables));
         }
+        if !has_fatal_finding {
+            findings.extend(check_omitted_columns(route, &all_tables));
+        }
         Ok(findings)
     }
 
@@ -183,6 +186,17 @@ fn check_location_columns(route: &RouteConfig, tables: &[Arc<TableSchema>]) -> V
     findings
 }
 
+/// Finds the names in `omit` that none of `tables` has. A misspelled name would protect nothing.
+fn check_omitted_columns(route: &RouteConfig, tables: &[Arc<TableSchema>]) -> Vec<Finding> {
+    let is_unknown = |name: &&String| tables.iter().all(|table| table.column(name).is_err());
+    let to_finding = |name: &String| Finding {
+        // A fetched document may have fields of its own.
+        is_fatal: route.fetch.is_none(),
+        message: format!("`omit` names {name:?}, but none of the route's tables has that column"),
+    };
+    route.omit.iter().filter(is_unknown).map(to_finding).collect()
+}
+
 /// Finds the columns that `route` needs but `table` lacks, and columns of an unsuitable type.
 ///
 /// `is_first_pattern` is true if the route's first pattern matched `table`. Such a table has one
@@ -239,11 +253,17 @@ fn required_columns<'a>(
         columns.extend(&route.tenant_column);
         columns.extend(&route.verify.time_column);
         columns.extend(&route.patch);
+        if let TargetConfig::Search(search) = &route.target {
+            columns.extend(&search.routing);
+        }
     }
     // With several patterns or with `fetch`, the target's columns may come from somewhere else.
     if route.tables.len() == 1 && route.fetch.is_none() {
         columns.extend(route.target.location_columns());
+        columns.extend(route.target.part().map(|part| &part.column));
     }
+    columns.sort();
+    columns.dedup();
     columns
 }
 

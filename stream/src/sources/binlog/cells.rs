@@ -167,6 +167,7 @@ impl CellDecoder {
                 let groups = [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]];
                 write_json(&groups.join("-"), out);
             }
+            ColumnType::Unknown => write_binary(&bytes, out),
             ColumnType::Binary(padded_length) => {
                 bytes.resize(bytes.len().max(*padded_length), 0);
                 write_binary(&bytes, out);
@@ -182,6 +183,9 @@ impl CellDecoder {
 /// Returns true if `binlog_type` is a supported way to store the values of `column_type`.
 fn can_store(binlog_type: BinlogType, column_type: &ColumnType) -> bool {
     match binlog_type {
+        // The old temporal formats do not state the length of their values.
+        MYSQL_TYPE_TIME | MYSQL_TYPE_DATETIME | MYSQL_TYPE_TIMESTAMP => false,
+        _ if *column_type == ColumnType::Unknown => true,
         MYSQL_TYPE_TINY | MYSQL_TYPE_SHORT | MYSQL_TYPE_INT24 | MYSQL_TYPE_LONG
         | MYSQL_TYPE_LONGLONG => matches!(column_type, ColumnType::Integer { .. }),
         MYSQL_TYPE_NEWDECIMAL | MYSQL_TYPE_FLOAT | MYSQL_TYPE_DOUBLE | MYSQL_TYPE_YEAR => {

@@ -2,7 +2,8 @@
 //!
 //! - `reader` owns the connection, and does everything that needs the server.
 //! - `decoder` turns binlog events into batches. It does no I/O.
-//! - `schema_cache` knows the columns of the tables that are followed.
+//! - `schema_cache` knows the columns of the tables that are followed, and `interim` those that
+//!   they had between a schema change and the moment when the server described them.
 //! - `layout` decodes one row, and `cells` one value. `json`, `labels` and `address` give the text
 //!   of a JSON value, of an ENUM or SET, and of an INET6.
 //!
@@ -12,6 +13,7 @@
 mod address;
 mod cells;
 mod decoder;
+mod interim;
 mod json;
 mod labels;
 mod layout;
@@ -34,9 +36,9 @@ use crate::{
 /// Builds a binlog source, and an origin that shares its database.
 pub(super) fn build(config: &StreamConfig, server_id: Option<u32>) -> Result<StreamInputs> {
     let server = config.source.origin.as_ref().expect("the config of a binlog names its server");
-    let database = Arc::new(MysqlDatabase::new(server)?);
     let reads_binlog = true;
-    let origin = Arc::new(MysqlOrigin::new(database.clone(), reads_binlog));
+    let origin = Arc::new(MysqlOrigin::new(server, config.source.replica.as_ref(), reads_binlog)?);
+    let database = origin.database.clone();
     let patterns = config.table_patterns().cloned().collect();
     let changes = Box::new(BinlogSource { database, server_id, patterns });
     Ok(StreamInputs { changes, origin: Some(origin) })

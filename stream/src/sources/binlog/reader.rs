@@ -13,13 +13,13 @@ use tokio::time::{Instant, timeout};
 
 use super::{
     decoder::{DecodeIssue, Decoder},
-    schema_cache::SchemaCache,
+    interim::Interim,
+    schema_cache::{SchemaCache, SchemaOutcome},
 };
 use crate::{
     Error,
-    config::TablePattern,
     error::Result,
-    model::{BinlogPosition, Event, Position, ResyncRequired, TableSchema},
+    model::{BinlogPosition, Event, Position, ResyncRequired},
     origin::mysql::MysqlDatabase,
     sources::{SourceChannels, StartPoint, reconnect_backoff},
 };
@@ -58,14 +58,7 @@ impl BinlogReader {
         start: StartPoint,
         channels: SourceChannels,
     ) -> Self {
-        let StartPoint { position, tables, schema_valid_after, end } = start;
-        let Position::Binlog(position) = position;
-        let Position::Binlog(end) = end;
-        let patterns = schema_valid_after.iter().map(|(pattern, _)| pattern.clone()).collect();
-        let schema_cache = SchemaCache::new(patterns, tables, |table| {
-            earliest_valid_position(table, &schema_valid_after, &end).clone()
-        });
-        let decoder = Decoder::new(schema_cache, position);
+        let decoder = Decoder::new(initial_schema_cache(&start), binlog_position(&start.position));
         // The default id is random, because a server disconnects a replica when another one
         // connects with the same id. With the id 0, a server would not wait for new events.
         let server_id =
@@ -164,8 +157,42 @@ impl BinlogReader {
         if let Some(issue) = issue {
             self.handle_issue(issue).await?;
         }
-        for batch in self.decoder.finish_event() {
+        let has_ended_interim = self.end_interims().await?;
+        let mut batches = self.decoder.finish_event();
+        // A route that skips to the end of the interim can only skip whole batches.
+        if has_ended_interim {
+            batches.extend(self.decoder.flush());
+        }
+        for batch in batches {
             self.channels.send(batch).await;
+        }
+        Ok(())
+    }
+
+    /// Goes over to the described columns of the tables for which they have become valid. Returns
+    /// true if there was such a table.
+    async fn end_interims(&mut self) -> Result<bool> {
+        if !self.decoder.schema_cache.has_interim_tables()
+            || !self.decoder.is_between_transactions()
+        {
+            return Ok(false);
+        }
+        let position = self.decoder.event_position();
+        let unexplained = self.decoder.schema_cache.unexplained_tables(&position);
+        if !unexplained.is_empty() {
+            self.request_resync(Some(unexplained), "the table has changed".into()).await?;
+        }
+        Ok(self.decoder.schema_cache.end_interims(&position))
+    }
+
+    /// Tells the routes what has happened to `table`.
+    async fn report(&mut self, table: String, outcome: SchemaOutcome) -> Result<()> {
+        match outcome {
+            SchemaOutcome::Unchanged => {}
+            SchemaOutcome::Routine(event) => self.decoder.push_event(Event::ColumnsChanged(event)),
+            SchemaOutcome::NeedsResync => {
+                self.request_resync(Some(vec![table]), "the table has changed".into()).await?;
+            }
         }
         Ok(())
     }
@@ -199,6 +226,18 @@ impl BinlogReader {
                 let cause = "a statement has changed the table".into();
                 self.request_resync(Some(tables), cause).await?;
             }
+            DecodeIssue::TableCreated { table } => {
+                self.wait_until_event_is_visible().await?;
+                let outcome =
+                    self.decoder.schema_cache.handle_create(&self.database, &table).await?;
+                self.report(table, outcome).await?;
+            }
+            DecodeIssue::ColumnsAltered { table, changes } => {
+                self.wait_until_event_is_visible().await?;
+                let cache = &mut self.decoder.schema_cache;
+                let outcome = cache.handle_alter(&self.database, &table, &changes).await?;
+                self.report(table, outcome).await?;
+            }
             DecodeIssue::UnknownEffect => {
                 self.require_right_settings().await?;
                 self.wait_until_event_is_visible().await?;
@@ -209,13 +248,9 @@ impl BinlogReader {
             DecodeIssue::TableReopened { database, table } => {
                 let position = self.decoder.event_position();
                 let cache = &mut self.decoder.schema_cache;
-                if cache
-                    .have_columns_changed(&self.database, (&database, &table), &position)
-                    .await?
-                {
-                    let tables = vec![format!("{database}.{table}")];
-                    self.request_resync(Some(tables), "the table has changed".into()).await?;
-                }
+                let outcome =
+                    cache.handle_reopen(&self.database, (&database, &table), &position).await?;
+                self.report(format!("{database}.{table}"), outcome).await?;
             }
             DecodeIssue::UnknownLabel { table, member, .. } => {
                 let column = &table.columns[member.column].name;
@@ -280,21 +315,27 @@ impl BinlogReader {
     }
 }
 
-/// Returns the earliest position after which the current columns of `table` are known to be valid.
-///
-/// That is `end`, unless a pattern that matches the table has an earlier position.
-fn earliest_valid_position<'a>(
-    table: &TableSchema,
-    schema_valid_after: &'a [(TablePattern, Position)],
-    end: &'a BinlogPosition,
-) -> &'a BinlogPosition {
-    let mut earliest = end;
-    for (pattern, Position::Binlog(position)) in schema_valid_after {
-        if pattern.matches(&table.name) && earliest.includes(position) {
-            earliest = position;
-        }
+/// Returns a cache in which each table is known from where its first route resumes.
+fn initial_schema_cache(start: &StartPoint) -> SchemaCache {
+    let mut cache = SchemaCache::new(start.patterns());
+    for table in &start.tables {
+        let Some(route) = start.first_reader_of(&table.name) else { continue };
+        let earlier = route.earlier_columns.as_ref().map(|columns| columns.of_table(&table.name));
+        let (valid_after, interim) = match earlier {
+            Some(None) => (&start.end, Interim::NotCreated),
+            Some(Some(columns)) if columns != table.definitions() => {
+                (&start.end, Interim::from_definitions(columns, table))
+            }
+            _ => (&route.position, Interim::Skipped),
+        };
+        cache.insert(table.clone(), binlog_position(valid_after), interim);
     }
-    earliest
+    cache
+}
+
+fn binlog_position(position: &Position) -> BinlogPosition {
+    let Position::Binlog(position) = position;
+    position.clone()
 }
 
 /// Returns true if `error` says that the server cannot send the binlog from the position.

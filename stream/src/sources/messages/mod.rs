@@ -23,8 +23,8 @@ use snapsync_common::Timestamp;
 pub(crate) use self::decoder::MessageDecoder;
 use crate::{
     config::{DecodingOptions, MessageFormat},
-    model::{Event, EventBatch, JSON_NULL, ResyncRequired, Row, RowHeader},
-    origin::mysql::statement::{Statement, classify},
+    model::{ColumnsChanged, Event, EventBatch, JSON_NULL, ResyncRequired, Row, RowHeader},
+    origin::mysql::statement::{ColumnChange, Statement, classify},
 };
 
 pub(super) const MAX_MESSAGE_BYTES: usize = 64 << 20;
@@ -127,6 +127,13 @@ fn write_json_column(text: &str, out: &mut Vec<u8>) -> Result<(), String> {
 fn statement_events(sql: &str, database: &str) -> Vec<Event> {
     match classify(sql, database) {
         Statement::RemovesAllRows(tables) => vec![truncation_event(tables)],
+        Statement::CreatesEmptyTable(table) => {
+            vec![Event::ColumnsChanged(ColumnsChanged { table, columns: Vec::new(), schema: None })]
+        }
+        Statement::ChangesColumns { table, changes } => {
+            let columns = changes.iter().flat_map(ColumnChange::names).cloned().collect();
+            vec![Event::ColumnsChanged(ColumnsChanged { table, columns, schema: None })]
+        }
         Statement::ChangesSchema(tables) | Statement::WritesRows(tables) => {
             vec![Event::ResyncRequired(ResyncRequired {
                 tables: Some(tables),

@@ -71,7 +71,7 @@ impl OriginTypes {
                         }
                     }
                 }
-                Event::ResyncRequired(_) => self.tables.clear(),
+                Event::ResyncRequired(_) | Event::ColumnsChanged(_) => self.tables.clear(),
                 _ => {}
             }
         }

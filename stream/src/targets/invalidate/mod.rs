@@ -21,7 +21,7 @@ use crate::{
     config::{KeyTemplate, RouteConfig},
     context::StreamContext,
     error::Result,
-    model::{Key, Location, Row, split_key},
+    model::{Key, Location, Row},
     state::Checkpoint,
 };
 
@@ -68,30 +68,15 @@ impl InvalidateTarget {
     /// If the row no longer exists, only its key is known. A template that needs another column is
     /// then skipped.
     fn cache_keys(&self, mutation: &Mutation<'_>) -> Vec<Location> {
-        let rows: Vec<Row> = match &mutation.json {
-            Some(json) => Row::parse(json).into_iter().collect(),
-            None => {
-                let splits = split_key(mutation.key, self.route.key_columns().len());
-                splits.iter().map(|values| self.row_from_key_values(values)).collect()
-            }
+        let templates = self.templates.iter();
+        let Some(json) = &mutation.json else {
+            let key_columns = self.route.key_columns();
+            return templates
+                .flat_map(|template| template.render_key(mutation.key, key_columns))
+                .collect();
         };
-        let mut cache_keys = Vec::new();
-        for row in &rows {
-            for template in &self.templates {
-                if let Ok(Some(cache_key)) = template.render(row) {
-                    cache_keys.push(cache_key);
-                }
-            }
-        }
-        cache_keys
-    }
-
-    /// Builds a row that has only the key columns.
-    fn row_from_key_values(&self, values: &[&str]) -> Row {
-        let json_values: Vec<_> =
-            values.iter().map(|&value| serde_json::Value::from(value).to_string()).collect();
-        let columns = self.route.key_columns().iter().map(String::as_str);
-        Row::from_fields(columns.zip(json_values.iter().map(String::as_str)))
+        let Ok(row) = Row::parse(json) else { return Vec::new() };
+        templates.filter_map(|template| template.render(&row).ok()?).collect()
     }
 
     /// Returns the SCAN patterns for the cache keys of `tenants`, or of all rows if it is empty.

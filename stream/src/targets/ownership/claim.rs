@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use snapsync_common::Timestamp;
 
-use crate::config::RouteConfig;
+use crate::config::{Part, RouteConfig};
 
 /// The term that tells the owner that another route has written to its target. It is lower than
 /// every real term, so any leader of the owner replaces it.
@@ -25,6 +25,9 @@ pub(in crate::targets) struct Claim {
     identity: String,
     /// A number that is higher for each new leader.
     term: u64,
+    /// The entries that the route owns, if it shares the target.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    part: Option<Part>,
 }
 
 /// The reason why a leader may not write a target.
@@ -37,7 +40,21 @@ pub(super) enum Conflict {
 impl Claim {
     pub(super) fn new(namespace: String, route: &str, config: &RouteConfig) -> Self {
         let table = config.tables[0].table.to_string();
-        Self { namespace, route: route.into(), table, identity: config.identity(), term: 1 }
+        let part = config.target.part().cloned();
+        Self { namespace, route: route.into(), table, identity: config.identity(), term: 1, part }
+    }
+
+    /// Returns the end of the name under which a marker keeps this claim. Each route that has only
+    /// a part of its target has a slot of its own.
+    pub(super) fn slot(&self) -> String {
+        match self.part {
+            Some(_) => format!(":{}:{}", self.namespace, self.route),
+            None => String::new(),
+        }
+    }
+
+    pub(super) fn may_overlap(&self, other: &Self) -> bool {
+        Part::may_overlap(self.part.as_ref(), other.part.as_ref())
     }
 
     /// Parses a stored claim. A text that is no claim names no owner, and so counts as none.
@@ -101,7 +118,8 @@ impl Claim {
 impl fmt::Display for Claim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { namespace, route, table, .. } = self;
-        write!(f, "the route {route} (table {table}, namespace {namespace})")
+        let part = self.part.as_ref().map(|part| format!(", part {part}")).unwrap_or_default();
+        write!(f, "the route {route} (table {table}, namespace {namespace}{part})")
     }
 }
 

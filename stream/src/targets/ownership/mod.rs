@@ -2,17 +2,19 @@
 //!
 //! A target keeps a *marker* beside its rows. The marker has a claim, which names the route that
 //! owns the target and the term of that route's leader, and a count of the writes so far. A target
-//! that has no claim is adopted as it is.
+//! that has no claim is adopted as it is. Routes that share a target have a *slot* each in its marker.
 //!
 //! - `claim` decides whether a leader may replace the claim that it finds.
 //! - `write_count` notices that the count has gone back.
 //! - `lease` tells whether this process is still sure to be the leader.
+//! - `version_clock` numbers writes, for a target that cannot check a claim when it is written.
 
 mod claim;
 mod lease;
+mod version_clock;
 mod write_count;
 
-use std::{fmt, sync::OnceLock};
+use std::{collections::BTreeMap, fmt, sync::OnceLock};
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
@@ -22,6 +24,7 @@ use self::claim::Conflict;
 pub(crate) use self::lease::LeaseDeadline;
 pub(super) use self::{
     claim::Claim,
+    version_clock::VersionClock,
     write_count::{WriteCount, format_counts, restore_counts},
 };
 use crate::{Error, config::RouteConfig, context::StreamContext, error::Result};
@@ -31,11 +34,23 @@ use crate::{Error, config::RouteConfig, context::StreamContext, error::Result};
 pub(super) trait Marker: fmt::Display + Sync {
     async fn read(&self) -> Result<MarkerState>;
 
-    /// Stores the claim `new`, if the marker still has the claim `old`.
-    async fn replace_claim(&self, old: Option<&str>, new: &str) -> Result<ClaimResult>;
+    /// Stores the claim `new`, if the marker still has the claim `old`. It also removes the claims
+    /// in `obsolete_slots`.
+    async fn replace_claim(
+        &self,
+        old: Option<&str>,
+        new: &str,
+        obsolete_slots: &[String],
+    ) -> Result<ClaimResult>;
 
-    /// Tells an operator how to remove the claim.
-    fn how_to_release(&self) -> String;
+    /// Tells an operator how to remove the claim in `slot`.
+    fn how_to_release(&self, slot: &str) -> String;
+
+    /// Returns true if another route's claim can undo this one's by accident, so that a missing
+    /// claim is no sign of lost data.
+    fn can_lose_claim(&self) -> bool {
+        false
+    }
 }
 
 /// The contents of a marker. A marker that does not exist has the default.
@@ -44,6 +59,8 @@ pub(super) struct MarkerState {
     /// The claim, as JSON.
     pub(super) claim: Option<String>,
     pub(super) writes: u64,
+    /// The claims in the other slots, by slot.
+    pub(super) other_claims: BTreeMap<String, String>,
 }
 
 /// How an attempt to store a claim has ended.
@@ -89,6 +106,11 @@ impl Ownership {
         }
     }
 
+    /// Returns the slot of the marker that has this route's claim.
+    pub(super) fn slot(&self) -> String {
+        self.proposal.slot()
+    }
+
     pub(super) fn start_term(&self, lease: &LeaseDeadline) {
         self.lease.get_or_init(|| lease.clone());
     }
@@ -103,8 +125,9 @@ impl Ownership {
 
     /// Fails if the target belongs to another route. It writes nothing.
     pub(super) async fn check(&self, marker: &impl Marker) -> Result<()> {
-        let found = marker.read().await?.claim;
-        self.check_claim(Claim::decode(found.as_deref()).as_ref(), None, marker)
+        let state = marker.read().await?;
+        self.check_other_slots(&state, marker)?;
+        self.check_claim(Claim::decode(state.claim.as_deref()).as_ref(), None, marker)
     }
 
     /// Claims the target unless that is done. Returns the claim that each write must find in the
@@ -128,14 +151,16 @@ impl Ownership {
         let found = Claim::decode(state.claim.as_deref());
         let held = self.held_claim();
         self.check_claim(found.as_ref(), held.as_ref(), marker)?;
+        let obsolete_slots = self.check_other_slots(&state, marker)?;
 
         let is_forbidden = matches!(*self.status.lock(), ClaimStatus::Forbidden);
         let is_current = held.is_some() && held == found;
         if !is_current && !is_forbidden {
-            *has_lost_writes |= held.is_some() || found.as_ref().is_some_and(Claim::is_damaged);
+            *has_lost_writes |= held.is_some() && !marker.can_lose_claim();
+            *has_lost_writes |= found.as_ref().is_some_and(Claim::is_damaged);
             let claim =
                 held.unwrap_or_else(|| self.proposal.after(found.as_ref(), self.clock.now()));
-            self.store_claim(claim, state.claim.as_deref(), marker).await?;
+            self.store_claim(claim, state.claim.as_deref(), &obsolete_slots, marker).await?;
         }
         *has_lost_writes |= !self.writes.record_read(expected_writes, state.writes);
         if std::mem::take(&mut *has_lost_writes) {
@@ -183,10 +208,7 @@ impl Ownership {
         };
         match conflict {
             None => Ok(()),
-            Some(Conflict::OtherRoute) => Err(Error::Setup(format!(
-                "{marker} belongs to {found}: to hand it over, stop that route and {}",
-                marker.how_to_release()
-            ))),
+            Some(Conflict::OtherRoute) => Err(other_owner_error(marker, found, &self.slot())),
             Some(Conflict::LaterLeader) => Err(Error::Blocked(format!(
                 "another process has taken {marker} over for {found}: \
                  if this lasts, stop that process and restart this one"
@@ -194,15 +216,31 @@ impl Ownership {
         }
     }
 
+    /// Fails if a route in another slot may own some of the same entries. Returns the slots in which
+    /// this route has made claims with earlier settings.
+    fn check_other_slots(&self, state: &MarkerState, marker: &impl Marker) -> Result<Vec<String>> {
+        let mut obsolete_slots = Vec::new();
+        for (slot, json) in &state.other_claims {
+            let Some(other) = Claim::decode(Some(json)) else { continue };
+            if self.proposal.conflict_at_start(&other, self.writes.is_known()).is_none() {
+                obsolete_slots.push(slot.clone());
+            } else if self.proposal.may_overlap(&other) {
+                return Err(other_owner_error(marker, &other, slot));
+            }
+        }
+        Ok(obsolete_slots)
+    }
+
     async fn store_claim(
         &self,
         claim: Claim,
         old: Option<&str>,
+        obsolete_slots: &[String],
         marker: &impl Marker,
     ) -> Result<()> {
         // The lease is checked after the marker was read, so `old` is not a later leader's claim.
         self.check_lease()?;
-        let status = match marker.replace_claim(old, &claim.encode()).await? {
+        let status = match marker.replace_claim(old, &claim.encode(), obsolete_slots).await? {
             ClaimResult::Stored => ClaimStatus::Held(claim),
             ClaimResult::Outdated => return Err(changed_marker_error(marker)),
             ClaimResult::Forbidden(cause) => {
@@ -215,6 +253,13 @@ impl Ownership {
         *self.status.lock() = status;
         Ok(())
     }
+}
+
+fn other_owner_error(marker: &impl Marker, owner: &Claim, slot: &str) -> Error {
+    let release = marker.how_to_release(slot);
+    Error::Setup(format!(
+        "{marker} belongs to {owner}: to hand it over, stop that route and {release}"
+    ))
 }
 
 fn lost_writes_error(marker: &impl Marker) -> Error {

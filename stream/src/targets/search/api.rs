@@ -7,7 +7,11 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use snapsync_common::net::http::describe_error;
 
-use crate::{Error, config::Endpoint, error::Result};
+use crate::{
+    Error,
+    config::{Endpoint, SearchConfig},
+    error::Result,
+};
 
 pub(super) const INDEX_NOT_FOUND: &str = "index_not_found_exception";
 
@@ -16,7 +20,11 @@ pub(super) struct SearchApi {
     client: Client,
     endpoint: Endpoint,
     /// The name in the config, which may be an alias.
+    configured_name: String,
+    /// The name that requests use. It differs from the configured one only during a reindex.
     pub(super) index: String,
+    /// The field whose value decides a document's shard.
+    pub(super) routing: Option<String>,
 }
 
 /// A response whose status is no success.
@@ -45,8 +53,10 @@ impl fmt::Display for Rejection {
 }
 
 impl SearchApi {
-    pub(super) fn new(endpoint: Endpoint, index: String) -> Result<Self> {
-        Ok(Self { client: endpoint.client()?, endpoint, index })
+    pub(super) fn new(config: SearchConfig) -> Result<Self> {
+        let SearchConfig { endpoint, index: configured_name, routing, pinned_index, .. } = config;
+        let index = pinned_index.unwrap_or_else(|| configured_name.clone());
+        Ok(Self { client: endpoint.client()?, endpoint, configured_name, index, routing })
     }
 
     /// Starts a request to `path` below the endpoint's URL.
@@ -109,7 +119,7 @@ impl SearchApi {
 /// Names the index. State tokens contain the text, so it must not change.
 impl fmt::Display for SearchApi {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the index {} in {}", self.index, self.endpoint)
+        write!(f, "the index {} in {}", self.configured_name, self.endpoint)
     }
 }
 

@@ -6,11 +6,11 @@ use reqwest::{Method, StatusCode};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::api::{INDEX_NOT_FOUND, SearchApi, error_reason};
-use crate::{
-    error::Result,
-    targets::{KeyError, Mutation},
+use super::{
+    api::{INDEX_NOT_FOUND, SearchApi, error_reason},
+    routing::{DocumentWrite, Routing},
 };
+use crate::{error::Result, model::Key, targets::KeyError};
 
 /// Parts of the errors that the state of the index causes, whatever the document is.
 const INDEX_FAULTS: [&str; 7] = [
@@ -48,6 +48,24 @@ pub(super) enum BulkOutcome {
     TooLarge,
 }
 
+/// One item of a bulk request. Without a document, it is a delete.
+struct Action<'a> {
+    key: &'a Key,
+    routing: &'a Routing,
+    json: Option<&'a str>,
+}
+
+impl DocumentWrite<'_> {
+    /// The deletes go first, because two routing values may select the same shard.
+    fn actions(&self) -> impl Iterator<Item = Action<'_>> {
+        let key = self.key;
+        let deletes = self.deletes.iter().map(move |routing| Action { key, routing, json: None });
+        let write =
+            self.document.as_ref().map(|(routing, json)| Action { key, routing, json: Some(json) });
+        deletes.chain(write)
+    }
+}
+
 /// The response to `_bulk`. Each item maps the name of its action to the result.
 #[derive(Deserialize)]
 struct BulkResponse {
@@ -76,28 +94,29 @@ impl SearchApi {
     /// Sends one bulk request. It fails as a whole if the index takes no document at all.
     pub(super) async fn send_bulk(
         &self,
-        mutations: &[Mutation<'_>],
+        writes: &[DocumentWrite<'_>],
         version: u64,
     ) -> Result<BulkOutcome> {
+        let actions: Vec<_> = writes.iter().flat_map(DocumentWrite::actions).collect();
         let query = "filter_path=items.*._index,items.*.status,items.*.error";
         let request = self
             .request(Method::POST, &[&self.index, "_bulk"], Some(query))
             .header("content-type", "application/x-ndjson")
-            .body(bulk_body(mutations, version));
+            .body(bulk_body(&actions, version));
         let response =
             self.send(request, |rejection| rejection.status == StatusCode::PAYLOAD_TOO_LARGE);
         let Some(BulkResponse { items }) = response.await? else {
             return Ok(BulkOutcome::TooLarge);
         };
         let results: Vec<_> = items.into_iter().flat_map(HashMap::into_values).collect();
-        if results.len() != mutations.len() {
+        if results.len() != actions.len() {
             return Err(self.unavailable("the bulk call left items unanswered"));
         }
 
         let mut errors = Vec::new();
         let mut written_index = None;
-        for (mutation, BulkItemResult { index, status, error }) in mutations.iter().zip(results) {
-            let is_already_deleted = status == StatusCode::NOT_FOUND && mutation.json.is_none();
+        for (action, BulkItemResult { index, status, error }) in actions.iter().zip(results) {
+            let is_already_deleted = status == StatusCode::NOT_FOUND && action.json.is_none();
             if (200..300).contains(&status) || is_already_deleted {
                 written_index = index;
                 continue;
@@ -105,8 +124,8 @@ impl SearchApi {
             let cause =
                 format!("{status} {}", error.as_ref().map(error_reason).unwrap_or_default());
             match classify(status, &cause) {
-                Fault::Document => errors.push(KeyError::permanent(mutation.key, cause)),
-                Fault::Unknown => errors.push(KeyError::retryable(mutation.key, cause)),
+                Fault::Document => errors.push(KeyError::permanent(action.key, cause)),
+                Fault::Unknown => errors.push(KeyError::retryable(action.key, cause)),
                 Fault::Index => return Err(self.unavailable(cause)),
             }
         }
@@ -115,15 +134,17 @@ impl SearchApi {
 }
 
 /// Returns the body of a bulk request: a line for each action, followed by its document if any.
-fn bulk_body(mutations: &[Mutation<'_>], version: u64) -> String {
+fn bulk_body(actions: &[Action<'_>], version: u64) -> String {
     let mut body = String::new();
-    for &Mutation { key, ref json, .. } in mutations {
+    for &Action { key, routing, json } in actions {
         let action = if json.is_some() { "index" } else { "delete" };
         let id = Value::from(&**key);
+        let to_field = |routing: &str| format!(r#","routing":{}"#, Value::from(routing));
+        let routing = routing.as_deref().map(to_field).unwrap_or_default();
         // Writing to a `String` cannot fail.
         let _ = writeln!(
             body,
-            r#"{{"{action}":{{"_id":{id},"version":{version},"version_type":"external_gte"}}}}"#
+            r#"{{"{action}":{{"_id":{id}{routing},"version":{version},"version_type":"external_gte"}}}}"#
         );
         if let Some(json) = json {
             body.push_str(json);

@@ -3,7 +3,7 @@
 //! A user who may only read and write documents can still run a route. The index then has no
 //! marker, and only its name identifies it.
 
-use std::{fmt, sync::Arc};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use async_trait::async_trait;
 use reqwest::Method;
@@ -15,7 +15,7 @@ use crate::{
     targets::ownership::{Claim, ClaimResult, Marker, MarkerState},
 };
 
-/// The field of `_meta` that has the marker.
+/// The field of `_meta` that has the marker. A slot's name is added to it.
 const MARKER_FIELD: &str = "snapsync";
 
 /// What the name in the config stands for.
@@ -33,6 +33,8 @@ pub(super) struct Index {
     api: Arc<SearchApi>,
     pub(super) resolution: Resolution,
     name: String,
+    /// The route's slot in the marker.
+    slot: String,
     /// The mapping, or null if the user may not read it.
     mapping: Value,
     /// The settings below `index`, or null if the user may not read them.
@@ -41,7 +43,11 @@ pub(super) struct Index {
 
 impl Index {
     /// Reads the mapping and the settings. Returns `None` if the index is missing.
-    pub(super) async fn read(api: &Arc<SearchApi>, resolution: Resolution) -> Result<Option<Self>> {
+    pub(super) async fn read(
+        api: &Arc<SearchApi>,
+        resolution: Resolution,
+        slot: String,
+    ) -> Result<Option<Self>> {
         let name = match &resolution {
             Resolution::Missing => return Ok(None),
             Resolution::Index(name) => name.clone(),
@@ -54,7 +60,7 @@ impl Index {
         let (mappings, settings) = tokio::try_join!(get("_mapping"), get("_settings"))?;
         let mapping = mappings.unwrap_or_default()[&name]["mappings"].clone();
         let settings = settings.unwrap_or_default()[&name]["settings"]["index"].clone();
-        Ok(Some(Self { api: api.clone(), resolution, name, mapping, settings }))
+        Ok(Some(Self { api: api.clone(), resolution, name, slot, mapping, settings }))
     }
 
     /// Returns a text that changes when the index is created again or restored from a snapshot.
@@ -75,18 +81,25 @@ impl Index {
         if self.resolution == Resolution::Unknown || written_index == self.name {
             return Ok(());
         }
-        if let Some(other) = Self::read(&self.api, Resolution::Index(written_index)).await?
-            && let Some(claim) = Claim::decode(other.claim())
+        let resolution = Resolution::Index(written_index);
+        if let Some(other) = Self::read(&self.api, resolution, self.slot.clone()).await?
+            && let Some(claim) = Claim::decode(other.claims().get(&self.slot).map(String::as_str))
         {
-            other.replace_claim(other.claim(), &claim.into_damaged().encode()).await?;
+            other.replace_claim(None, &claim.into_damaged().encode(), &[]).await?;
         }
         Err(self.api.unavailable("the alias moved during a write"))
     }
 
+    /// Returns the claims by slot.
+    ///
     /// A mapping is often copied to a new index, so a claim counts only in the index that it names.
-    fn claim(&self) -> Option<&str> {
-        let marker = &self.mapping["_meta"][MARKER_FIELD];
-        marker["claim"].as_str().filter(|_| marker["index"] == self.settings["uuid"])
+    fn claims(&self) -> BTreeMap<String, String> {
+        let to_claim = |(field, marker): (&String, &Value)| {
+            let claim =
+                marker["claim"].as_str().filter(|_| marker["index"] == self.settings["uuid"])?;
+            Some((field.strip_prefix(MARKER_FIELD)?.into(), claim.into()))
+        };
+        self.mapping["_meta"].as_object().into_iter().flatten().filter_map(to_claim).collect()
     }
 }
 
@@ -110,18 +123,28 @@ fn stores_documents_unchanged(mapping: &Value, settings: &Value) -> bool {
 impl Marker for Index {
     /// The marker counts no writes, because each change to a mapping involves the whole cluster.
     async fn read(&self) -> Result<MarkerState> {
-        Ok(MarkerState { claim: self.claim().map(String::from), writes: 0 })
+        let mut other_claims = self.claims();
+        Ok(MarkerState { claim: other_claims.remove(&self.slot), writes: 0, other_claims })
     }
 
     /// A mapping has no conditional update. Of two claims at the same moment the later one stays,
     /// and the other route stops at its next heartbeat.
-    async fn replace_claim(&self, _: Option<&str>, new: &str) -> Result<ClaimResult> {
+    async fn replace_claim(
+        &self,
+        _: Option<&str>,
+        new: &str,
+        obsolete_slots: &[String],
+    ) -> Result<ClaimResult> {
         if self.mapping.is_null() {
             return Ok(ClaimResult::Forbidden("the user may not read the mapping".into()));
         }
         // The request replaces all of `_meta`, so it repeats the user's own fields.
         let mut meta = self.mapping["_meta"].as_object().cloned().unwrap_or_default();
-        meta.insert(MARKER_FIELD.into(), json!({ "index": self.settings["uuid"], "claim": new }));
+        for slot in obsolete_slots {
+            meta.remove(&format!("{MARKER_FIELD}{slot}"));
+        }
+        let marker = json!({ "index": self.settings["uuid"], "claim": new });
+        meta.insert(format!("{MARKER_FIELD}{}", self.slot), marker);
         let request = self.api.request(Method::PUT, &[&self.name, "_mapping"], None);
         match self.api.try_send::<Value>(request.json(&json!({ "_meta": meta }))).await? {
             Ok(_) => Ok(ClaimResult::Stored),
@@ -132,8 +155,13 @@ impl Marker for Index {
         }
     }
 
-    fn how_to_release(&self) -> String {
-        format!("send PUT /{}/_mapping with a `_meta` that lacks `{MARKER_FIELD}`", self.name)
+    fn how_to_release(&self, slot: &str) -> String {
+        format!("send PUT /{}/_mapping with a `_meta` that lacks `{MARKER_FIELD}{slot}`", self.name)
+    }
+
+    /// Each route that shares the index writes all of `_meta`, as it was a moment before.
+    fn can_lose_claim(&self) -> bool {
+        !self.slot.is_empty()
     }
 }
 

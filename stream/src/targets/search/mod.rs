@@ -2,54 +2,57 @@
 //!
 //! - `api` sends requests.
 //! - `bulk` writes documents, and `read` reads them.
+//! - `routing` decides in which shards a document is written and deleted.
+//! - `alias` moves an alias to another index.
 //! - `index` reads what the server says about the index, and keeps the marker in its mapping.
 //! - `history` decides what it means that the index is another one than before.
 
+mod alias;
 mod api;
 mod bulk;
 mod history;
 mod index;
 mod read;
+mod routing;
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
-};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures_util::stream::BoxStream;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use snapsync_common::Clock;
 
+pub(crate) use self::alias::Alias;
 use self::{
     api::SearchApi,
     bulk::BulkOutcome,
     history::{IndexChange, IndexHistory},
     index::Index,
     read::AbandonedScrolls,
+    routing::DocumentWrite,
 };
 use super::{
-    KeyError, LeaseDeadline, Mutation, ScanContent, StartMode, Target, TargetCapabilities,
+    KeyError, LeaseDeadline, MissingColumn, ScanContent, StartMode, Target, TargetCapabilities,
     TargetRow, WriteBatch,
-    ownership::{Ownership, format_counts, restore_counts},
+    ownership::{Ownership, VersionClock, format_counts, restore_counts},
     remove_invalid,
 };
 use crate::{
-    Error, config::Endpoint, context::StreamContext, error::Result, model::Key, state::Checkpoint,
+    Error,
+    config::SearchConfig,
+    context::StreamContext,
+    error::Result,
+    model::{Key, Location, Row},
+    state::Checkpoint,
 };
 
 /// The longest id that an index accepts. A longer one would fail its whole bulk request.
 const MAX_ID_BYTES: usize = 512;
-/// Document versions follow the clock in microseconds, and the clock counts milliseconds.
-const VERSIONS_PER_MILLISECOND: u64 = 1000;
 
 pub(super) struct SearchTarget {
     api: Arc<SearchApi>,
-    clock: Clock,
-    /// The lowest document version that the next write may use. Versions always rise, so that a
-    /// request that timed out and is applied late cannot overwrite a newer write.
-    next_version: AtomicU64,
+    capabilities: TargetCapabilities,
+    versions: VersionClock,
     ownership: Ownership,
     history: Mutex<IndexHistory>,
     /// The index that the last inspection has found fit for writing.
@@ -71,14 +74,18 @@ struct SavedState {
 impl SearchTarget {
     pub(super) fn new(
         context: &StreamContext,
-        endpoint: Endpoint,
-        index: String,
+        config: SearchConfig,
         ownership: Ownership,
     ) -> Result<Self> {
+        let capabilities = TargetCapabilities {
+            location_columns: config.routing.iter().cloned().collect(),
+            locations_follow_row: config.routing.is_some(),
+            ..TargetCapabilities::KEY_VALUE
+        };
         Ok(Self {
-            api: Arc::new(SearchApi::new(endpoint, index)?),
-            clock: context.clock.clone(),
-            next_version: AtomicU64::new(0),
+            api: Arc::new(SearchApi::new(config)?),
+            capabilities,
+            versions: VersionClock::new(context.clock.clone()),
             ownership,
             history: Mutex::new(IndexHistory::Absent),
             approved: Mutex::new(None),
@@ -90,8 +97,7 @@ impl SearchTarget {
     /// Returns a document version that is higher than all earlier ones, and lower than those of
     /// any later leader.
     fn take_version(&self) -> Result<u64> {
-        self.next_version.fetch_max(self.clock.now().0 * VERSIONS_PER_MILLISECOND, Relaxed);
-        let version = self.next_version.fetch_add(1, Relaxed);
+        let version = self.versions.next();
         self.ownership.check_lease()?;
         Ok(version)
     }
@@ -118,8 +124,12 @@ impl SearchTarget {
         result
     }
 
+    async fn read_index(&self) -> Result<Option<Index>> {
+        Index::read(&self.api, self.api.resolve().await?, self.ownership.slot()).await
+    }
+
     async fn read_and_claim_index(&self) -> Result<Option<Arc<Index>>> {
-        let index = Index::read(&self.api, self.api.resolve().await?).await?;
+        let index = self.read_index().await?;
         let instance = index.as_ref().map(Index::instance);
         let mut claim_result = Ok(());
         if let Some(index) = &index {
@@ -146,11 +156,11 @@ impl SearchTarget {
     /// Splits a request that is too large into halves, until the server accepts them.
     async fn write_chunks(
         &self,
-        mutations: &[Mutation<'_>],
+        writes: &[DocumentWrite<'_>],
         index: Option<&Index>,
     ) -> Result<Vec<KeyError>> {
         let mut key_errors = Vec::new();
-        let mut unsent = vec![mutations];
+        let mut unsent = vec![writes];
         while let Some(chunk) = unsent.pop() {
             match (self.api.send_bulk(chunk, self.take_version()?).await?, chunk) {
                 (BulkOutcome::Answered { errors, written_index }, _) => {
@@ -159,9 +169,9 @@ impl SearchTarget {
                     }
                     key_errors.extend(errors);
                 }
-                (BulkOutcome::TooLarge, [mutation]) => {
+                (BulkOutcome::TooLarge, [write]) => {
                     let cause = "the document is too large for the server";
-                    key_errors.push(KeyError::permanent(mutation.key, cause));
+                    key_errors.push(KeyError::permanent(write.key, cause));
                 }
                 (BulkOutcome::TooLarge, _) => {
                     let (first_half, second_half) = chunk.split_at(chunk.len() / 2);
@@ -176,8 +186,12 @@ impl SearchTarget {
 #[async_trait]
 impl Target for SearchTarget {
     fn capabilities(&self) -> &TargetCapabilities {
-        static CAPABILITIES: TargetCapabilities = TargetCapabilities::KEY_VALUE;
-        &CAPABILITIES
+        &self.capabilities
+    }
+
+    /// Returns no location for a row without a routing value, as it was never written.
+    fn locations(&self, row: &Row, _: MissingColumn) -> Result<Vec<Location>, String> {
+        Ok(Vec::from_iter(self.api.routing_of_row(row).unwrap_or_default()))
     }
 
     async fn open(&self, saved: Option<Checkpoint>) -> Result<StartMode> {
@@ -194,17 +208,20 @@ impl Target for SearchTarget {
     async fn write(&self, batch: WriteBatch<'_>) -> Result<Vec<KeyError>> {
         let mut mutations = batch.mutations;
         let mut key_errors = remove_invalid(&mut mutations, |mutation| match mutation.key.len() {
-            1..=MAX_ID_BYTES => Ok(()),
+            1..=MAX_ID_BYTES => {
+                mutation.json.iter().try_for_each(|json| self.api.routing_of(json).map(drop))
+            }
             _ => Err(format!("an id must have 1 to {MAX_ID_BYTES} bytes")),
         });
         let index = self.index_for_write().await?;
-        if mutations.is_empty() {
+        let writes = self.api.plan_writes(&mutations).await?;
+        if writes.is_empty() {
             return Ok(key_errors);
         }
         if index.is_none() {
             self.history.lock().record_creating_write();
         }
-        key_errors.extend(self.write_chunks(&mutations, index.as_deref()).await?);
+        key_errors.extend(self.write_chunks(&writes, index.as_deref()).await?);
         if index.is_none() {
             self.inspect().await?;
         }
@@ -212,13 +229,20 @@ impl Target for SearchTarget {
     }
 
     async fn get(&self, keys: &[Key]) -> Result<Vec<TargetRow>> {
-        self.api.get_all_copies(keys).await
+        if self.api.routing.is_none() {
+            return self.api.get_all_copies(keys).await;
+        }
+        let hits = self.api.search_by_id(keys, ScanContent::Rows).await?;
+        Ok(hits.into_iter().map(|hit| self.api.to_target_row(hit)).collect())
     }
 
-    /// Returns nothing unless the index is known to store each document as it was sent.
+    /// Returns nothing unless the index is known to store each document as it was sent, and
+    /// the id alone finds it.
     async fn get_for_patch(&self, keys: &[Key]) -> Result<Vec<TargetRow>> {
         let approved = self.approved.lock().clone();
-        if !approved.is_some_and(|index| index.stores_documents_unchanged()) {
+        if self.api.routing.is_some()
+            || !approved.is_some_and(|index| index.stores_documents_unchanged())
+        {
             return Ok(Vec::new());
         }
         self.api.get(keys).await
@@ -230,10 +254,11 @@ impl Target for SearchTarget {
 
     async fn check(&self) -> Result<()> {
         // Reading an arbitrary id tests the address and the credentials.
-        self.api.get(&["0".into()]).await?;
-        let Some(index) = Index::read(&self.api, self.api.resolve().await?).await? else {
-            return Ok(());
+        match self.api.routing {
+            Some(_) => self.get(&["0".into()]).await?,
+            None => self.api.get(&["0".into()]).await?,
         };
+        let Some(index) = self.read_index().await? else { return Ok(()) };
         self.ownership.check(&index).await?;
         self.api.check_routing().await
     }

@@ -25,6 +25,8 @@ use crate::{
 const SCROLL_TIMEOUT: &str = "5m";
 /// The most documents in the response to one search.
 const PAGE_DOCUMENTS: usize = 2000;
+/// The most ids in one search. An id may have several documents, which must all fit in the page.
+const MAX_IDS_PER_SEARCH: usize = 500;
 
 /// The response to `_search`.
 #[derive(Deserialize)]
@@ -45,13 +47,13 @@ struct HitList {
 
 /// One document of a response. Only `_mget` sets `found` and `error`.
 #[derive(Deserialize)]
-struct Hit {
+pub(super) struct Hit {
     #[serde(rename = "_index")]
     index: Option<String>,
     #[serde(rename = "_id")]
-    id: String,
+    pub(super) id: String,
     #[serde(rename = "_routing")]
-    routing: Option<String>,
+    pub(super) routing: Option<String>,
     #[serde(rename = "_source")]
     source: Option<Box<RawValue>>,
     found: Option<bool>,
@@ -90,7 +92,12 @@ impl SearchApi {
     /// Finds out which index the configured name stands for, by reading an arbitrary id.
     pub(super) async fn resolve(&self) -> Result<Resolution> {
         let request = self.request(Method::POST, &[&self.index, "_mget"], Some("_source=false"));
-        let hit = match self.try_send(request.json(&json!({ "ids": ["0"] }))).await? {
+        // A mapping may require routing, and an alias with a fixed one refuses any other.
+        let body = match self.routing {
+            Some(_) => json!({ "docs": [{ "_id": "0", "routing": "0" }] }),
+            None => json!({ "ids": ["0"] }),
+        };
+        let hit = match self.try_send(request.json(&body)).await? {
             Ok(HitList { mut hits }) => hits.pop(),
             Err(rejection) if is_not_found(&rejection) => return Ok(Resolution::Missing),
             Err(rejection) if rejection.is_unsupported() => None,
@@ -122,8 +129,52 @@ impl SearchApi {
         Ok(found.into_iter().map(|hit| hit.into_row(false)).chain(misplaced).collect())
     }
 
+    /// Returns all documents with these ids, whatever their routing. Only a search can find them,
+    /// so the index is refreshed first.
+    pub(super) async fn search_by_id(
+        &self,
+        keys: &[Key],
+        content: ScanContent,
+    ) -> Result<Vec<Hit>> {
+        let mut hits = Vec::new();
+        if !keys.is_empty() {
+            self.refresh(is_not_found).await?;
+        }
+        for ids in keys.chunks(MAX_IDS_PER_SEARCH) {
+            let query = json!({ "ids": { "values": ids } });
+            let with_source = content == ScanContent::Rows;
+            let body = json!({ "size": PAGE_DOCUMENTS, "query": query, "_source": with_source });
+            let request = self.request(Method::POST, &[&self.index, "_search"], None).json(&body);
+            if let Some(page) = self.send(request, is_not_found).await? {
+                hits.extend(self.complete_hits(page)?);
+            }
+        }
+        Ok(hits)
+    }
+
+    fn complete_hits(&self, page: SearchPage) -> Result<Vec<Hit>> {
+        if page.shards["successful"] != page.shards["total"] {
+            return Err(self.unavailable("some shards of the index do not answer"));
+        }
+        Ok(page.hits.hits)
+    }
+
+    /// Converts a document that a search has found.
+    ///
+    /// Without `routing`, only a read by id can tell whether a routed document is misplaced, so all
+    /// of them are suspect.
+    pub(super) fn to_target_row(&self, hit: Hit) -> TargetRow {
+        let source = hit.source.as_deref().map(RawValue::get);
+        let expected_routing = source.and_then(|json| self.routing_of(json).ok()?);
+        let is_misplaced = hit.routing.as_deref() != expected_routing.as_deref();
+        hit.into_row(is_misplaced)
+    }
+
     /// Fails if the index has documents that a write by id would duplicate instead of replace.
     pub(super) async fn check_routing(&self) -> Result<()> {
+        if self.routing.is_some() {
+            return Ok(());
+        }
         self.refresh(is_missing_or_unsupported).await?;
         let routed = self.find_routed(json!({ "match_all": {} })).await?;
         if routed.is_empty() {
@@ -136,7 +187,7 @@ impl SearchApi {
         };
         Err(Error::Setup(format!(
             "{self} has documents with custom routing, such as {id:?}, and a route would duplicate \
-             them: delete those that have `_routing`, or give the route a new index"
+             them: set `routing`, delete those that have `_routing`, or give the route a new index"
         )))
     }
 
@@ -177,7 +228,7 @@ impl SearchApi {
     }
 
     /// Makes recent writes visible to searches.
-    async fn refresh(&self, is_expected: fn(&Rejection) -> bool) -> Result<()> {
+    pub(super) async fn refresh(&self, is_expected: fn(&Rejection) -> bool) -> Result<()> {
         let request = self.request(Method::POST, &[&self.index, "_refresh"], None);
         self.send::<Value>(request, is_expected).await?;
         Ok(())
@@ -228,17 +279,9 @@ impl SearchApi {
                 self.send(request.json(&body), is_not_found).await?
             }
         };
-        let Some(page) = page else { return Ok(Vec::new()) };
-        *scroll_id = page.scroll_id;
-        if page.shards["successful"] != page.shards["total"] {
-            return Err(self.unavailable("some shards of the index do not answer"));
-        }
-        // Only a read by id can tell whether a routed document is misplaced, so all are suspect.
-        let to_row = |hit: Hit| {
-            let is_routed = hit.routing.is_some();
-            hit.into_row(is_routed)
-        };
-        Ok(page.hits.hits.into_iter().map(to_row).collect())
+        let Some(mut page) = page else { return Ok(Vec::new()) };
+        *scroll_id = page.scroll_id.take();
+        Ok(self.complete_hits(page)?.into_iter().map(|hit| self.to_target_row(hit)).collect())
     }
 
     pub(super) async fn clear_scrolls(&self, abandoned: &AbandonedScrolls) {

@@ -117,7 +117,8 @@ impl SqlMarker<'_> {
 
 fn to_state(rows: Vec<mysql_async::Row>) -> MarkerState {
     let row = rows.into_iter().next().and_then(|row| mysql_async::from_row_opt(row).ok());
-    row.map(|(claim, writes)| MarkerState { claim: Some(claim), writes }).unwrap_or_default()
+    row.map(|(claim, writes)| MarkerState { claim: Some(claim), writes, ..MarkerState::default() })
+        .unwrap_or_default()
 }
 
 #[async_trait]
@@ -127,7 +128,12 @@ impl Marker for SqlMarker<'_> {
         Ok(result.map(|(rows, _)| to_state(rows)).unwrap_or_default())
     }
 
-    async fn replace_claim(&self, old: Option<&str>, new: &str) -> Result<ClaimResult> {
+    async fn replace_claim(
+        &self,
+        old: Option<&str>,
+        new: &str,
+        _: &[String],
+    ) -> Result<ClaimResult> {
         if let Err(error) = self.prepare_table().await? {
             return Ok(ClaimResult::Forbidden(error.message));
         }
@@ -152,7 +158,7 @@ impl Marker for SqlMarker<'_> {
         })
     }
 
-    fn how_to_release(&self) -> String {
+    fn how_to_release(&self, _: &str) -> String {
         let name = mysql_async::Value::from(&self.first_table).as_sql(false);
         format!("run DELETE FROM {} WHERE first_table = {name};", self.table())
     }

@@ -32,7 +32,7 @@ use crate::{
     error::Result,
     model::{Key, Location, Row, TableSchema},
     origin::{
-        RowFilter,
+        Scan,
         mysql::{MysqlDatabase, quote_identifier},
     },
 };
@@ -246,8 +246,10 @@ impl Target for SqlTarget {
         let scan_shard = move |shard| async move {
             let table = self.table_schema(shard).await?;
             let database = self.database(shard);
-            let chunks = database.scan(table, &self.key_columns, columns, &RowFilter::All);
-            Ok::<_, Error>(chunks.map_ok(move |rows| self.to_target_rows(shard, rows)))
+            let key_columns = self.key_columns.clone();
+            let scan = Scan { key_columns, columns: columns.to_vec(), ..Scan::default() };
+            let chunks = database.scan(table, scan);
+            Ok::<_, Error>(chunks.map_ok(move |chunk| self.to_target_rows(shard, chunk.rows)))
         };
         stream::iter(0..self.shards.count).then(scan_shard).try_flatten().boxed()
     }

@@ -65,6 +65,14 @@ async fn check_names_the_missing_privileges(shop: &Shop) {
     assert_eq!(shop.items().await.len(), 20);
 }
 
+/// Steps back from the flip and forward again, and checks that no stream copies the table for that.
+async fn a_step_back_copies_nothing(shop: &Shop, runner: &Process) {
+    let backfills = runner.log_count("the target is in sync");
+    run_when_allowed("back", async || migrate(shop, "back dual").await).await;
+    advance(shop, "flipped").await;
+    assert_eq!(runner.log_count("the target is in sync"), backfills, "{}", runner.log());
+}
+
 async fn a_write_in_dual_blocks_the_flip(shop: &Shop) {
     advance(shop, "dual").await;
     shop.execute("INSERT INTO item (id, price) VALUES (50, 5)").await;
@@ -122,6 +130,7 @@ async fn no_write_to_the_old_table_alone_is_lost_or_goes_unnoticed() {
     let mut runner = shop.env.spawn(RUN);
     a_write_in_dual_blocks_the_flip(&shop).await;
     an_idle_table_flips_with_a_warning(&shop).await;
+    a_step_back_copies_nothing(&shop, &runner).await;
     writes_after_the_flip_are_kept_and_block_the_next_step(&shop, &runner).await;
     writes_to_the_new_tables_are_just_copied_back(&shop).await;
 

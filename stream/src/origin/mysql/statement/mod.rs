@@ -3,6 +3,9 @@
 //! This is not a full parser. When in doubt, it names too many tables, because an unneeded resync
 //! is safe and a missed one is not. A statement is harmless only if a rule here says so.
 
+mod alter;
+
+pub(crate) use self::alter::{ColumnChange, ColumnPlace};
 use super::tokenizer::{Dialect, can_be_identifier, tokenize, unquote};
 
 /// The effect of a statement. Tables are named as `DATABASE.TABLE`.
@@ -21,6 +24,13 @@ pub(crate) enum Statement {
     },
     /// Truncates or drops tables. `DATABASE.*` stands for all tables of a dropped database.
     RemovesAllRows(Vec<String>),
+    /// Creates a table that has no rows, unless it exists.
+    CreatesEmptyTable(String),
+    /// Adds, drops or redefines columns, and changes the values of no other column.
+    ChangesColumns {
+        table: String,
+        changes: Vec<ColumnChange>,
+    },
     /// Creates, renames or alters tables in a way that may change their rows.
     ChangesSchema(Vec<String>),
     /// May change rows of the tables that it names. Through triggers, views and stored functions,
@@ -30,28 +40,8 @@ pub(crate) enum Statement {
     Harmless,
 }
 
-/// The first words of those ALTER TABLE clauses that change no row.
-const HARMLESS_ALTER_CLAUSES: [&str; 19] = [
-    "ADD INDEX",
-    "ADD KEY",
-    "ADD UNIQUE",
-    "ADD FULLTEXT",
-    "ADD SPATIAL",
-    "ADD CONSTRAINT",
-    "ADD FOREIGN",
-    "DROP INDEX",
-    "DROP KEY",
-    "DROP FOREIGN",
-    "RENAME INDEX",
-    "ALGORITHM",
-    "LOCK",
-    "COMMENT",
-    "AUTO_INCREMENT",
-    "ENGINE",
-    "FORCE",
-    "DISABLE KEYS",
-    "ENABLE KEYS",
-];
+/// The table options with which a new table shows rows that are stored elsewhere.
+const FOREIGN_ROWS_OPTIONS: [&str; 4] = ["UNION", "CONNECTION", "CONNECT", "SPIDER"];
 
 /// The first words of the statements that change no row.
 const HARMLESS_STATEMENTS: [&str; 10] = [
@@ -111,8 +101,10 @@ impl Statement {
             names.dedup();
             names
         };
-        match (self, other) {
-            (first, second) if first == second => first,
+        if self == other {
+            return self;
+        }
+        match (self.without_details(), other.without_details()) {
             (Harmless, effect) | (effect, Harmless) => effect,
             (
                 ChangesSchema(first) | RemovesAllRows(first),
@@ -123,6 +115,16 @@ impl Statement {
                 ChangesSchema(second) | RemovesAllRows(second) | WritesRows(second),
             ) => WritesRows(union(first, second)),
             (first, _) => first,
+        }
+    }
+
+    /// Returns an effect that only names the table, for when the details are in doubt.
+    fn without_details(self) -> Self {
+        match self {
+            Self::CreatesEmptyTable(table) | Self::ChangesColumns { table, .. } => {
+                Self::ChangesSchema(vec![table])
+            }
+            other => other,
         }
     }
 }
@@ -190,6 +192,13 @@ impl Classifier<'_> {
                 Statement::WritesRows(self.all_names(start))
             }
             ([.., "TEMPORARY"], _) => Statement::Harmless,
+            (["CREATE"], _)
+                if !self.words.iter().any(|word| FOREIGN_ROWS_OPTIONS.contains(word)) =>
+            {
+                self.first_name(start)
+                    .pop()
+                    .map_or(Statement::Harmless, Statement::CreatesEmptyTable)
+            }
             (["CREATE", ..], _) => Statement::ChangesSchema(self.first_name(start)),
             (["DROP", ..], _) => Statement::RemovesAllRows(self.all_names(start)),
             (["ALTER", ..], _) => self.classify_alter_table(start),
@@ -216,11 +225,18 @@ impl Classifier<'_> {
         let name_start = self.skip_if_exists(start);
         let name_length = self.name_length(name_start);
         let clauses = self.words.get(name_start + name_length..).unwrap_or_default();
+        let tokens = self.tokens.get(name_start + name_length..).unwrap_or_default();
 
         // With IGNORE, a new unique index deletes the rows that violate it.
         let may_delete_rows = self.words[..start].contains(&"IGNORE");
-        if !may_delete_rows && are_all_harmless(clauses) {
-            return Statement::Harmless;
+        if !may_delete_rows
+            && let Some(changes) = alter::column_changes(tokens, clauses)
+            && let Some(table) = self.first_name(name_start).pop()
+        {
+            if changes.is_empty() {
+                return Statement::Harmless;
+            }
+            return Statement::ChangesColumns { table, changes };
         }
         let may_affect_other_table =
             clauses.iter().any(|word| ["RENAME", "EXCHANGE", "CONVERT"].contains(word));
@@ -270,37 +286,6 @@ impl Classifier<'_> {
         names.truncate(1);
         names
     }
-}
-
-/// Returns true if none of the comma-separated clauses of an ALTER TABLE changes a row.
-fn are_all_harmless(words: &[&str]) -> bool {
-    let mut clause_start = 0;
-    let mut parenthesis_depth = 0;
-    for (index, &word) in words.iter().enumerate() {
-        match word {
-            "(" => parenthesis_depth += 1,
-            ")" => parenthesis_depth -= 1,
-            "," if parenthesis_depth == 0 => {
-                if !is_harmless_clause(&words[clause_start..index]) {
-                    return false;
-                }
-                clause_start = index + 1;
-            }
-            _ => {}
-        }
-    }
-    is_harmless_clause(&words[clause_start..])
-}
-
-fn is_harmless_clause(clause: &[&str]) -> bool {
-    // A new primary key replaces NULL values, and the engine BLACKHOLE keeps no rows.
-    if clause.iter().any(|word| *word == "PRIMARY" || word.contains("BLACKHOLE")) {
-        return false;
-    }
-    HARMLESS_ALTER_CLAUSES.iter().any(|prefix| {
-        let prefix: Vec<_> = prefix.split(' ').collect();
-        clause.starts_with(&prefix)
-    })
 }
 
 #[cfg(test)]

@@ -11,9 +11,28 @@ fn finds_the_tables_whose_rows_a_statement_may_change() {
         ),
         ("DROP /*!40005 TEMPORARY */ TABLE IF EXISTS a", Harmless),
         ("drop database if exists `e`", RemovesAllRows(names(&["e.*"]))),
-        ("CREATE TABLE _a_new LIKE a", ChangesSchema(names(&["d._a_new"]))),
+        ("CREATE TABLE _a_new LIKE a", CreatesEmptyTable("d._a_new".into())),
+        ("CREATE OR REPLACE TABLE a LIKE b", ChangesSchema(names(&["d.a"]))),
+        ("CREATE TABLE a (x INT) ENGINE=MERGE UNION=(b)", ChangesSchema(names(&["d.a"]))),
+        ("ALTER TABLE a NOWAIT ADD PARTITION (PARTITION p VALUES LESS THAN (9))", Harmless),
+        (
+            "ALTER TABLE a REORGANIZE PARTITION p INTO (PARTITION q VALUES IN (1))",
+            ChangesSchema(names(&["d.a"])),
+        ),
         ("ALTER TABLE e.a ADD INDEX i (x, y), ALGORITHM=INPLACE, COMMENT 'a, b'", Harmless),
-        ("ALTER TABLE a ADD INDEX (x), ADD `key` INT", ChangesSchema(names(&["d.a"]))),
+        (
+            "ALTER TABLE a ADD x INT, CONVERT TO CHARSET latin1",
+            ChangesSchema(names(&[
+                "d.a",
+                "d.ADD",
+                "d.x",
+                "d.INT",
+                "d.CONVERT",
+                "d.TO",
+                "d.CHARSET",
+                "d.latin1",
+            ])),
+        ),
         ("SET STATEMENT x=1 FOR ALTER TABLE a DROP PARTITION p", ChangesSchema(names(&["d.a"]))),
         ("RENAME TABLE _a_new TO a", ChangesSchema(names(&["d._a_new", "d.TO", "d.a"]))),
         ("DELETE FROM a -- 'b", WritesRows(names(&["d.FROM", "d.a"]))),
@@ -59,6 +78,7 @@ fn a_table_counts_as_changed_if_any_server_or_mode_would_change_it() {
         "REPAIR TABLE t",
     ] {
         let effect = classify(sql, "d");
+        let effect = effect.without_details();
         assert!(matches!(&effect, ChangesSchema(names) if names.contains(&"d.t".into())), "{sql}");
     }
     let replace = "CREATE OR REPLACE DATABASE e CHARSET utf8";

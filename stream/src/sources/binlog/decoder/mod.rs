@@ -16,6 +16,7 @@ use std::{collections::HashMap, mem::take, sync::Arc};
 use super::{labels::MemberId, schema_cache::SchemaCache};
 use crate::{
     model::{BinlogPosition, Event, EventBatch, Position, Row, TableSchema},
+    origin::mysql::statement::ColumnChange,
     sources::{FULL_BATCH_BYTES, FULL_BATCH_EVENTS},
 };
 
@@ -24,6 +25,10 @@ use crate::{
 pub(super) enum DecodeIssue {
     /// A statement has changed these tables, and the binlog does not say which rows it affected.
     ChangedByStatement { tables: Vec<String> },
+    /// A statement has created this table without rows, unless it existed.
+    TableCreated { table: String },
+    /// A statement has made these changes to the columns of a table, and no others.
+    ColumnsAltered { table: String, changes: Vec<ColumnChange> },
     /// A statement may have changed any table.
     UnknownEffect,
     /// A followed table has a new id. The server gives it one when it opens the table again, which
@@ -168,6 +173,11 @@ impl Decoder {
             gtid.add_to(&mut position);
         }
         position
+    }
+
+    /// Returns true if the last event has ended a transaction, or lies between two.
+    pub(super) fn is_between_transactions(&self) -> bool {
+        self.has_format_description && self.state == TransactionState::Idle
     }
 
     /// Moves past the last decoded event. Returns the batches that must be sent now.

@@ -38,7 +38,7 @@ impl Decoder {
                 self.uncommitted.is_incomplete = true;
                 return None;
             }
-            TableMapping::Known { table, layout } => (&table.schema, layout),
+            TableMapping::Known { table, layout } => (table.row_schema(), layout),
         };
 
         if let RowsEventData::PartialUpdateRowsEvent(_) = event {
@@ -86,7 +86,9 @@ impl Decoder {
         let tables = match table_id.and_then(|id| self.schema_cache.mapping(id)) {
             Some(TableMapping::Ignored) => return None,
             Some(TableMapping::Known { table, .. }) if self.is_before_schema(table) => return None,
-            Some(TableMapping::Known { table, .. }) => Some(vec![table.schema.name.to_string()]),
+            Some(TableMapping::Known { table, .. }) => {
+                Some(vec![table.row_schema().name.to_string()])
+            }
             Some(TableMapping::Unknown { .. }) | None => None,
         };
         Some(DecodeIssue::WrongSetting { tables, setting })
@@ -95,8 +97,7 @@ impl Decoder {
     /// Returns true if the last event is too old for the cached columns of `table`.
     fn is_before_schema(&self, table: &CachedTable) -> bool {
         // The first test is usually false, and saves the allocations of `event_position`.
-        table.schema_valid_after.includes(&self.position)
-            && table.schema_valid_after.includes(&self.event_position())
+        table.skips(&self.position) && table.skips(&self.event_position())
     }
 }
 

@@ -29,7 +29,19 @@ impl Decoder {
         let statement =
             if sql == b"BEGIN" { Statement::Begin } else { classify_bytes(sql, database, status) };
         let issue = match statement {
-            Statement::RemovesAllRows(names) | Statement::ChangesSchema(names) => {
+            Statement::CreatesEmptyTable(table) => self
+                .tables_to_resync(vec![table.clone()])
+                .map(|_| DecodeIssue::TableCreated { table }),
+            Statement::ChangesColumns { table, changes } => {
+                let tables = self.tables_to_resync(vec![table.clone()]);
+                tables.map(|_| DecodeIssue::ColumnsAltered { table, changes })
+            }
+            Statement::RemovesAllRows(mut names) => {
+                names.retain(|name| !self.schema_cache.is_missing(name));
+                self.tables_to_resync(names)
+                    .map(|tables| DecodeIssue::ChangedByStatement { tables })
+            }
+            Statement::ChangesSchema(names) => {
                 let tables = self.tables_to_resync(names);
                 tables.map(|tables| DecodeIssue::ChangedByStatement { tables })
             }

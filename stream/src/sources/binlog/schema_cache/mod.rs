@@ -4,14 +4,24 @@
 //! columns. Those may not fit older rows. After a table has changed, its rows are therefore skipped
 //! up to the position at which the binlog ended when the columns were read. A resync then reads
 //! the table again, so the skipped changes are not lost.
+//!
+//! `routine` handles the changes that need no resync: a new table, and a change to some columns.
 
-use std::{collections::BTreeMap, mem::take, sync::Arc};
+mod routine;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    mem::take,
+    sync::Arc,
+};
 
 use foldhash::HashMap;
 use mysql_common::binlog::events::TableMapEvent;
 
+pub(super) use self::routine::SchemaOutcome;
 use super::{
     cells::Charsets,
+    interim::Interim,
     labels::{FoundLabels, MemberId},
     layout::RowLayout,
 };
@@ -32,19 +42,36 @@ pub(super) struct SchemaCache {
     charsets: Charsets,
     /// The end of the binlog at the time when all tables were last read again.
     all_reloaded_at: Option<BinlogPosition>,
+    /// The tables whose `interim` may be another than [`Interim::Skipped`].
+    interim_tables: BTreeSet<String>,
 }
 
 /// A table's columns, and the part of the binlog to which they apply.
 #[derive(Clone)]
 pub(super) struct CachedTable {
-    pub(super) schema: Arc<TableSchema>,
+    /// The columns as the server has described them.
+    schema: Arc<TableSchema>,
     /// Up to this position, the table's rows may have had other columns.
-    pub(super) schema_valid_after: BinlogPosition,
+    schema_valid_after: BinlogPosition,
+    /// What is known about those other columns.
+    interim: Interim,
     /// Up to this position, the columns are known not to have changed.
     confirmed_until: BinlogPosition,
     /// The id that the table last had on this connection.
     last_id: Option<u64>,
     found_labels: FoundLabels,
+}
+
+impl CachedTable {
+    /// Returns the columns by which the table's rows are decoded at present.
+    pub(super) fn row_schema(&self) -> &Arc<TableSchema> {
+        self.interim.schema().unwrap_or(&self.schema)
+    }
+
+    /// Returns true if no route needs the table's changes at `position`.
+    pub(super) fn skips(&self, position: &BinlogPosition) -> bool {
+        matches!(self.interim, Interim::Skipped) && self.schema_valid_after.includes(position)
+    }
 }
 
 /// The result of the last table map event for one table id.
@@ -66,33 +93,33 @@ pub(super) enum TableMapping {
 }
 
 impl SchemaCache {
-    /// Creates a cache of `tables`.
-    ///
-    /// `schema_valid_after` returns the position after which a table's rows have its given columns.
-    pub(super) fn new(
-        patterns: Vec<TablePattern>,
-        tables: Vec<Arc<TableSchema>>,
-        schema_valid_after: impl Fn(&TableSchema) -> BinlogPosition,
-    ) -> Self {
-        let mut cache = Self {
+    /// Creates an empty cache for the tables that match `patterns`.
+    pub(super) fn new(patterns: Vec<TablePattern>) -> Self {
+        Self {
             patterns,
             by_name: BTreeMap::new(),
             by_id: HashMap::default(),
             charsets: Charsets::default(),
             all_reloaded_at: None,
-        };
-        for schema in tables {
-            let position = schema_valid_after(&schema);
-            cache.insert(schema, position);
+            interim_tables: BTreeSet::new(),
         }
-        cache
     }
 
-    fn insert(&mut self, schema: Arc<TableSchema>, schema_valid_after: BinlogPosition) {
+    /// Adds a table whose rows have the columns of `schema` after the position `schema_valid_after`.
+    pub(super) fn insert(
+        &mut self,
+        schema: Arc<TableSchema>,
+        schema_valid_after: BinlogPosition,
+        interim: Interim,
+    ) {
+        if !matches!(interim, Interim::Skipped) {
+            self.interim_tables.insert(schema.name.to_string());
+        }
         let table = CachedTable {
             schema,
             confirmed_until: schema_valid_after.clone(),
             schema_valid_after,
+            interim,
             last_id: None,
             found_labels: FoundLabels::default(),
         };
@@ -133,29 +160,6 @@ impl SchemaCache {
         self.all_reloaded_at.as_ref().is_some_and(|reloaded_at| reloaded_at.includes(position))
     }
 
-    /// Returns true if the server now has other columns for a table than the cache has.
-    ///
-    /// The server is not asked if the columns were last compared after `position`.
-    pub(super) async fn have_columns_changed(
-        &mut self,
-        database: &MysqlDatabase,
-        (database_name, table_name): (&str, &str),
-        position: &BinlogPosition,
-    ) -> Result<bool> {
-        let cached = self.by_name.get_mut(&format!("{database_name}.{table_name}"));
-        let Some(cached) = cached.filter(|table| !table.confirmed_until.includes(position)) else {
-            return Ok(false);
-        };
-        let end = database.current_position().await?;
-        // If the table has been dropped since, its last rows are still worth delivering.
-        let current = database.table(database_name, table_name).await?;
-        if current.is_some_and(|current| current.columns != cached.schema.columns) {
-            return Ok(true);
-        }
-        cached.confirmed_until = end;
-        Ok(false)
-    }
-
     /// Returns those of `names` that need a resync because of a statement at `position`.
     ///
     /// A table needs none if it is not followed, or if its columns were read after the statement.
@@ -176,9 +180,7 @@ impl SchemaCache {
                 followed.push(name);
             }
         }
-        followed.retain(|name| {
-            self.by_name.get(name).is_none_or(|table| !table.schema_valid_after.includes(position))
-        });
+        followed.retain(|name| self.by_name.get(name).is_none_or(|table| !table.skips(position)));
         followed
     }
 
@@ -212,10 +214,10 @@ impl SchemaCache {
         let end = database.current_position().await?;
 
         let removed = self.by_name.extract_if(.., |name, _| is_selected(name));
-        let previous: Vec<_> = removed.map(|(_, table)| table.schema).collect();
+        let previous: Vec<_> = removed.map(|(_, table)| table.row_schema().clone()).collect();
         let has_changed = previous != current;
         for schema in current {
-            self.insert(schema, end.clone());
+            self.insert(schema, end.clone(), Interim::Skipped);
         }
         if names.is_none() {
             self.all_reloaded_at = Some(end);
@@ -256,16 +258,16 @@ impl SchemaCache {
     fn build_mapping(&self, event: &TableMapEvent<'_>) -> TableMapping {
         let name = table_name(event);
         match self.by_name.get(&name) {
-            Some(table) => {
+            Some(table) if !matches!(table.interim, Interim::NotCreated) => {
                 let layout =
-                    RowLayout::new(event, &table.schema, &self.charsets, &table.found_labels);
+                    RowLayout::new(event, table.row_schema(), &self.charsets, &table.found_labels);
                 TableMapping::Known { table: Box::new(table.clone()), layout }
             }
             // The server's own tables are never loaded, even if a pattern matches them.
-            None if self.is_followed(&name) && !is_system_database(&event.database_name()) => {
+            _ if self.is_followed(&name) && !is_system_database(&event.database_name()) => {
                 TableMapping::Unknown { name }
             }
-            None => TableMapping::Ignored,
+            _ => TableMapping::Ignored,
         }
     }
 
