@@ -19,6 +19,8 @@ pub(crate) struct FlowControl {
     pub(crate) high_water_mark: usize,
     /// The most batches that the route may have in flight.
     pub(crate) concurrency: usize,
+    /// The same during a first fill, whose rows may be written in any order.
+    pub(crate) fill_concurrency: usize,
     /// The most keys in one batch.
     pub(crate) batch_size: usize,
     /// The highest rate at which keys are delivered.

@@ -20,6 +20,7 @@ use super::{
     flow::{TenantSection, Window},
     kind::check_key,
     tables::{TableSection, with_keys_placeholder},
+    target::DEFAULT_CONCURRENCY,
 };
 use crate::model::{Row, lists_column, without_json_nulls};
 
@@ -151,6 +152,7 @@ impl TryFrom<RouteSection> for RouteConfig {
             priority: section.priority,
             high_water_mark: section.mark.unwrap_or(DEFAULT_HIGH_WATER_MARK),
             concurrency: target.concurrency(configured_concurrency),
+            fill_concurrency: configured_concurrency.unwrap_or(DEFAULT_CONCURRENCY),
             batch_size: section.batch.map_or(DEFAULT_BATCH_SIZE, |keys| keys.get().into()),
             rate: section.rate,
             ..FlowControl::default()

@@ -22,7 +22,7 @@ use super::{
 };
 
 /// How many batches a route may have in flight, unless its config or its target says otherwise.
-const DEFAULT_CONCURRENCY: usize = 4;
+pub(super) const DEFAULT_CONCURRENCY: usize = 4;
 
 /// The kind of a route's target, and its settings.
 #[derive(Clone, Debug, PartialEq, Deserialize)]

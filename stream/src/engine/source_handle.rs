@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// How many batches the source may read ahead of the leader.
-const MAX_BUFFERED_BATCHES: usize = 4;
+const MAX_BUFFERED_BATCHES: usize = 16;
 
 /// The leader's end of its connection with a source. Dropping it stops the source.
 pub(super) struct SourceHandle {

@@ -62,6 +62,9 @@ pub(crate) struct KeyOperation {
     /// True if a fetched row can be nowhere else than in `old_locations` and where it belongs now.
     #[serde(skip)]
     pub(crate) knows_locations: bool,
+    /// True if one of the merged changes has taken the key from a row of the route's first table.
+    #[serde(skip)]
+    pub(crate) removes_row: bool,
     /// The table that the row is in, or was deleted from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) table: Option<Arc<str>>,
@@ -80,6 +83,7 @@ impl KeyOperation {
             action,
             old_locations,
             knows_locations: false,
+            removes_row: false,
             table: None,
             is_repeat: false,
             ambiguous_inserts: 0,
@@ -94,6 +98,7 @@ impl KeyOperation {
     pub(crate) fn merge(&mut self, later: Self) {
         self.add_old_locations(later.old_locations);
         self.knows_locations &= later.knows_locations;
+        self.removes_row |= later.removes_row;
         self.is_repeat &= later.is_repeat;
         self.ambiguous_inserts = self.ambiguous_inserts.saturating_add(later.ambiguous_inserts);
         let is_other_table = match (&self.table, &later.table) {

@@ -1,8 +1,9 @@
 //! Rows and their keys. A row is a JSON object whose values can be read without parsing it again.
 
-use std::{borrow::Cow, iter, sync::Arc};
+use std::{borrow::Cow, sync::Arc};
 
 use indexmap::IndexMap;
+use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use snapsync_collector::sql::row_writer::field_prefix;
 
@@ -108,6 +109,27 @@ impl Row {
         Ok(Self::from_fields(fields))
     }
 
+    /// Does the same as [`Self::parse`], but much faster if the object has the columns of `similar`.
+    pub(crate) fn parse_like(json: &str, similar: Option<&Self>) -> Result<Self, String> {
+        match similar.and_then(|row| Self::parse_with_header(json, &row.header)) {
+            Some(row) => Ok(row),
+            None => Self::parse(json),
+        }
+    }
+
+    fn parse_with_header(json: &str, header: &Arc<RowHeader>) -> Option<Self> {
+        let mut value_ends = Vec::with_capacity(header.columns.len());
+        let mut rest = json;
+        for column in &header.columns {
+            rest = rest.strip_prefix(&column.prefix).filter(|value| !value.starts_with(' '))?;
+            let mut values = serde_json::Deserializer::from_str(rest).into_iter::<IgnoredAny>();
+            values.next()?.ok()?;
+            rest = &rest[values.byte_offset()..];
+            value_ends.push((json.len() - rest.len()) as u32);
+        }
+        (rest == "}").then(|| Self { header: header.clone(), json: json.into(), value_ends })
+    }
+
     /// Returns a row with the columns of both rows. Where both have a column, `other` wins.
     pub(crate) fn merged_with(&self, other: &Self) -> Self {
         Self::from_fields(self.fields().chain(other.fields()))
@@ -155,19 +177,27 @@ impl Row {
 
     /// Returns each column's name, and its value as JSON.
     pub(crate) fn fields(&self) -> impl Iterator<Item = (&str, &str)> {
-        // Each column's prefix starts where the value before it ends.
-        let prefix_starts = iter::once(0).chain(self.value_ends.iter().copied());
-        let spans = prefix_starts.zip(&self.value_ends);
-        self.header.columns.iter().zip(spans).map(|(column, (prefix_start, &value_end))| {
-            let value_start = prefix_start as usize + column.prefix.len();
-            (column.name.as_str(), &self.json[value_start..value_end as usize])
-        })
+        let columns = self.header.columns.iter().enumerate();
+        columns.map(|(index, column)| (column.name.as_str(), self.value_at(index)))
+    }
+
+    /// Returns the value of the column with this index, as JSON.
+    pub(crate) fn value_at(&self, index: usize) -> &str {
+        let prefix_start =
+            index.checked_sub(1).map_or(0, |before| self.value_ends[before] as usize);
+        let value_start = prefix_start + self.header.columns[index].prefix.len();
+        &self.json[value_start..self.value_ends[index] as usize]
+    }
+
+    /// Returns true if both rows have the same columns in the same order.
+    pub(crate) fn has_columns_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.header, &other.header) || self.header == other.header
     }
 
     /// Returns a column's value as JSON. Letter case in names is ignored, as it is in MySQL.
     pub(crate) fn get(&self, column: &str) -> Option<&str> {
-        let (_, value) = self.fields().find(|(name, _)| name.eq_ignore_ascii_case(column))?;
-        Some(value)
+        let mut columns = self.header.columns.iter();
+        Some(self.value_at(columns.position(|found| found.name.eq_ignore_ascii_case(column))?))
     }
 
     /// Returns a column's value as text, or `None` if it is NULL. Fails if the column is missing

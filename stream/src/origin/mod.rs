@@ -59,7 +59,7 @@ pub(crate) trait Origin: Send + Sync {
 
     /// Returns the rows of `table` that have `keys`. Empty `columns` select all columns.
     ///
-    /// The result may have extra rows, because a collation can treat different keys as equal.
+    /// The result may have extra rows, such as those whose keys a collation treats as equal.
     async fn get(
         &self,
         table: &TableSchema,

@@ -109,15 +109,18 @@ pub(crate) struct FanOutProgress {
 pub(crate) struct ResyncScope {
     pub(crate) all: bool,
     pub(crate) tenants: BTreeSet<String>,
+    /// True if none of the missed changes has removed a row, so that the target need not be read.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) skips_sweep: bool,
 }
 
 impl ResyncScope {
     pub(crate) fn all() -> Self {
-        Self { all: true, tenants: BTreeSet::new() }
+        Self { all: true, ..Self::default() }
     }
 
     pub(crate) fn for_tenants(tenants: impl IntoIterator<Item = String>) -> Self {
-        Self { all: false, tenants: tenants.into_iter().collect() }
+        Self { tenants: tenants.into_iter().collect(), ..Self::default() }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -126,6 +129,9 @@ impl ResyncScope {
 
     /// Extends this scope so that it also covers `other`.
     pub(crate) fn merge(&mut self, other: Self) {
+        if !other.is_empty() {
+            self.skips_sweep = other.skips_sweep && (self.skips_sweep || self.is_empty());
+        }
         self.all |= other.all;
         self.tenants.extend(other.tenants);
         if self.all {

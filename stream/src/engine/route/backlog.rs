@@ -177,7 +177,11 @@ impl Backlog {
             && !tenant.is_empty()
             && largest.bytes > self.bytes() / MIN_TENANT_SHARE_DIVISOR
         {
-            return ResyncScope::for_tenants([tenant.to_string()]);
+            let deferred = self.deferred.values().flatten().map(|(_, item)| item);
+            let mut items = self.queue.waiting_items().chain(deferred);
+            let skips_sweep =
+                !items.any(|item| item.operation.removes_row && item.lane == *largest.lane);
+            return ResyncScope { skips_sweep, ..ResyncScope::for_tenants([tenant.to_string()]) };
         }
         ResyncScope::all()
     }
@@ -271,7 +275,7 @@ mod tests {
             }
             backlog.scope_to_drop(&flow)
         };
-        let only_b = ResyncScope::for_tenants(["b".into()]);
+        let only_b = ResyncScope { skips_sweep: true, ..ResyncScope::for_tenants(["b".into()]) };
         assert_eq!(scope_of(vec![tenant("a"), tenant("b"), tenant("b")]), only_b);
         assert_eq!(scope_of(vec![Lane::Resync, Lane::Resync, tenant("b")]), only_b);
         assert_eq!(scope_of((0..9).map(tenant).collect()), ResyncScope::all());

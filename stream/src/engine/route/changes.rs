@@ -149,6 +149,9 @@ impl Route {
             tenant_filter: &self.flow.tenant_filter,
         };
         if transform.has_only_tenants(change, &pending_resync.tenants) {
+            if transform.removes_row(change) {
+                self.resync.require_sweep();
+            }
             return Vec::new();
         }
         let mut key_changes = match transform.apply(change) {
@@ -164,10 +167,11 @@ impl Route {
         });
         self.counts.dropped += u64::from(key_changes.is_empty());
         // A change that a pending resync covers is not queued, but does not count as dropped.
-        key_changes.retain(|change| match &change.lane {
-            Lane::Tenant(tenant) => !pending_resync.tenants.contains(&**tenant),
-            _ => true,
-        });
+        let is_covered = |change: &mut KeyChange| matches!(&change.lane, Lane::Tenant(tenant) if pending_resync.tenants.contains(&**tenant));
+        let covered = key_changes.extract_if(.., is_covered);
+        if covered.filter(|change| change.operation.removes_row).count() > 0 {
+            self.resync.require_sweep();
+        }
         let to_item = |KeyChange { key, operation, lane }| QueueItem {
             key,
             operation,

@@ -3,7 +3,7 @@
 use foldhash::HashSet;
 use tokio::time::Instant;
 
-use super::{Route, throttle::InFlightRequest};
+use super::{Route, active_resync::ActiveResync, throttle::InFlightRequest};
 use crate::{
     engine::{
         batch_writer::PendingBatch,
@@ -20,6 +20,8 @@ impl Route {
         now: Instant,
     ) -> Option<Instant> {
         self.advance_columns();
+        let scan = self.resync.active().and_then(ActiveResync::delivered_scan);
+        self.throttle.is_first_fill = scan.is_some_and(|scan| scan.is_first_fill);
         let backlog_due = self.backlog.advance(is_shutting_down, &self.flow, now);
         let has_keys = self.backlog.queue().len() > 0;
         let throttle_due = self.throttle.next_wake(has_keys, self.protects_tenants(), now);
@@ -34,7 +36,11 @@ impl Route {
     }
 
     fn can_start_request(&self, now: Instant) -> bool {
-        self.retries.allows_request(self.throttle.in_flight(), self.flow.concurrency, now)
+        self.retries.allows_request(
+            self.throttle.in_flight(),
+            self.throttle.concurrency(&self.flow),
+            now,
+        )
     }
 
     /// Returns how many of the route's requests count against the stream's concurrency.

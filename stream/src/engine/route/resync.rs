@@ -96,6 +96,7 @@ impl Route {
                 writer: self.writer.clone(),
                 tenants: scope.tenants.iter().cloned().collect(),
                 tenant_filter: self.flow.tenant_filter.clone(),
+                skips_sweep: scope.skips_sweep,
                 progress,
                 is_reading_changes: self.role == Role::Leader,
             };

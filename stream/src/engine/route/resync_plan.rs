@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use async_stream::try_stream;
-use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
+use futures_util::{StreamExt, TryStreamExt, stream, stream::BoxStream};
 use tokio::time::Instant;
 
 use crate::{
@@ -13,6 +13,7 @@ use crate::{
     model::{Key, Position, Row},
     origin::{ReadFrom, RowFilter, ScannedRows},
     state::ScanProgress,
+    targets::TargetRow,
 };
 
 /// A target with at most this many rows has them all delivered afresh. The rest of the resync is
@@ -44,6 +45,8 @@ pub(super) struct ResyncPlan {
     pub(super) writer: Arc<BatchWriter>,
     /// The tenants to resync. An empty list stands for all rows.
     pub(super) tenants: Vec<String>,
+    /// Whether the target is known to have no row that the origin lacks.
+    pub(super) skips_sweep: bool,
     pub(super) tenant_filter: TenantFilter,
     /// How far an earlier attempt has come.
     pub(super) progress: Option<ScanProgress>,
@@ -67,7 +70,7 @@ impl ResyncPlan {
 
                 let mut is_first_fill = self.can_be_first_fill();
                 let mut checked = 0;
-                let mut target_chunks = self.writer.target.resync_candidates(&self.tenants);
+                let mut target_chunks = self.keys_to_sweep();
                 while let Some(existing) = target_chunks.try_next().await? {
                     let all_keys: Vec<_> = existing.into_iter().map(|row| row.key).collect();
                     checked += all_keys.len() as u64;
@@ -130,6 +133,14 @@ impl ResyncPlan {
             self.writer.fetcher.wait_for_replica().await?;
         }
         Ok(end)
+    }
+
+    fn keys_to_sweep(&self) -> BoxStream<'_, Result<Vec<TargetRow>>> {
+        if self.skips_sweep && self.scans_origin() {
+            stream::empty().boxed()
+        } else {
+            self.writer.target.resync_candidates(&self.tenants)
+        }
     }
 
     /// Returns true if the target gains from knowing that a row is in no other location.
@@ -208,6 +219,7 @@ mod tests {
             writer: setup.build().writer().clone(),
             tenants: Vec::new(),
             tenant_filter: TenantFilter::default(),
+            skips_sweep: false,
             progress: None,
             is_reading_changes: true,
         }

@@ -144,6 +144,25 @@ fn a_tenant_that_becomes_allowed_is_resynced() {
 }
 
 #[test]
+fn a_tenants_resync_reads_the_target_only_if_a_dropped_change_has_removed_a_row() {
+    let update = |from, to| Event::Row(change(Some(row(from, "a")), Some(row(to, "a"))));
+    let delete = || Event::Row(change(Some(row(1, "a")), None));
+    for (before_drop, after_drop, skips_sweep) in [
+        (insert(1, "a"), update(2, 2), true),
+        (delete(), insert(2, "a"), false),
+        (insert(1, "a"), delete(), false),
+        (insert(1, "a"), update(2, 3), false),
+        (insert(1, "a"), Event::Row(change(Some(row(2, "a")), Some(row(3, "b")))), false),
+    ] {
+        let mut route = RouteSetup { settings: TENANTS, ..RouteSetup::default() }.build();
+        read_batch(&mut route, 20, [before_drop]);
+        route.replace_backlog_with_resync("a test");
+        read_batch(&mut route, 30, [after_drop]);
+        assert_eq!(route.checkpoint().pending_resync.skips_sweep, skips_sweep);
+    }
+}
+
+#[test]
 fn a_row_that_moves_to_an_excluded_tenant_is_removed_from_its_old_tenant() {
     let settings = "tenant = { column = 'tenant', deny = ['south', 'east'] }";
     for stores_rows in [false, true] {

@@ -39,6 +39,8 @@ pub(super) struct Throttle {
     overflow: OverflowThrottle,
     usage: RouteUsage,
     next_heartbeat: Instant,
+    /// True while the route fills a target for the first time.
+    pub(super) is_first_fill: bool,
 }
 
 impl Throttle {
@@ -49,7 +51,13 @@ impl Throttle {
             overflow: OverflowThrottle::default(),
             usage: RouteUsage::default(),
             next_heartbeat: now,
+            is_first_fill: false,
         }
+    }
+
+    /// Returns how many requests may be in flight.
+    pub(super) fn concurrency(&self, flow: &FlowControl) -> usize {
+        if self.is_first_fill { flow.fill_concurrency } else { flow.concurrency }
     }
 
     /// Returns how many requests are in flight.
@@ -88,7 +96,7 @@ impl Throttle {
             1
         } else {
             // One request stays free for the normal lanes.
-            flow.concurrency.saturating_sub(1).max(1)
+            self.concurrency(flow).saturating_sub(1).max(1)
         };
         in_flight < max_in_flight
             && !self.is_overflow_paused(protects_tenants, now)
@@ -223,17 +231,17 @@ mod tests {
         let start = Instant::now();
         let mut throttle = Throttle::new(start);
         start_write(&mut throttle, 1, false, &flow(), start);
-        assert_eq!(throttle.max_batch_keys(&flow(), true, start), 100);
+        assert_eq!(throttle.max_batch_keys(&flow(), true, start), 300);
         assert_eq!(throttle.max_batch_keys(&flow(), false, start), 1000);
 
-        let request = start_write(&mut throttle, 100, true, &flow(), start);
+        let request = start_write(&mut throttle, 300, true, &flow(), start);
         assert!(!throttle.may_send_overflow_batch(&flow(), true, start));
-        let end = start + millis(10);
+        let end = start + millis(30);
         throttle.finish_request(request, end);
         assert!(!throttle.may_send_overflow_batch(&flow(), true, end));
         assert!(throttle.may_send_overflow_batch(&flow(), false, end));
-        assert_eq!(throttle.next_wake(true, true, end), Some(start + millis(80)));
-        assert!(throttle.may_send_overflow_batch(&flow(), true, start + millis(80)));
+        assert_eq!(throttle.next_wake(true, true, end), Some(start + millis(40)));
+        assert!(throttle.may_send_overflow_batch(&flow(), true, start + millis(40)));
     }
 
     #[test]

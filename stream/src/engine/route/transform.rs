@@ -104,6 +104,17 @@ impl Transform<'_> {
             && change.before.iter().chain(&change.after).all(is_listed)
     }
 
+    /// Returns true if `change` deletes a row of the first table, or gives it another key.
+    pub(super) fn removes_row(&self, change: &RowChange) -> bool {
+        let has_changed = |before: &Row, column: &String| {
+            before.get(column) != change.after.as_ref().and_then(|after| after.get(column))
+        };
+        let Some(before) = change.before.as_ref().filter(|_| self.is_first_table()) else {
+            return false;
+        };
+        self.table.key.names().iter().any(|column| has_changed(before, column))
+    }
+
     /// Returns the operation that finds the documents of the lookup table's row `key`.
     fn fan_out(&self, key: Key) -> KeyChange {
         let mut entries = self.route.tables.iter();
@@ -164,7 +175,13 @@ impl Transform<'_> {
     ) -> KeyOperation {
         let table = self.table.table.is_glob().then(|| change.table.clone());
         let knows_locations = self.has_origin && self.target.capabilities().locations_follow_row;
-        KeyOperation { table, knows_locations, ..KeyOperation::new(action, old_locations) }
+        let removes_row = action == RowAction::Delete || self.removes_row(change);
+        KeyOperation {
+            table,
+            knows_locations,
+            removes_row,
+            ..KeyOperation::new(action, old_locations)
+        }
     }
 
     /// Returns the action for a key that a row no longer has.

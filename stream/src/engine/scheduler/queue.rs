@@ -366,6 +366,10 @@ impl<G: Ord> KeyQueue<G> {
         })
     }
 
+    pub(crate) fn waiting_items(&self) -> impl Iterator<Item = &QueueItem<G>> {
+        self.keys.values().filter_map(|state| state.waiting.as_ref())
+    }
+
     /// Returns the item that has waited longest in each lane, and in the window.
     pub(crate) fn first_items(&self) -> impl Iterator<Item = &QueueItem<G>> {
         let first_in_lanes = self.lanes.iter().filter_map(|(lane, lane_queue)| {

@@ -6,11 +6,11 @@ use tokio::time::Instant;
 
 /// How long the other tenants count as active after one of their requests.
 const ACTIVITY_TTL: Duration = Duration::from_secs(2);
-/// A pause lasts this many times as long as the work before it.
-const PAUSE_FACTOR: u32 = 7;
+/// The work before a pause lasts this many times as long as the pause.
+const WORK_PER_PAUSE: u32 = 3;
 const MAX_PAUSE: Duration = Duration::from_secs(2);
 
-/// Limits the overflow lanes to an eighth of a target's time while other tenants use the target.
+/// Limits the overflow lanes to three quarters of a target's time while other tenants use it.
 ///
 /// Fair turns alone are not enough, because a target that is kept busy is slow for everyone.
 #[derive(Debug, Default)]
@@ -21,7 +21,7 @@ pub(crate) struct OverflowThrottle {
 
 impl OverflowThrottle {
     /// The most keys in one request while the throttle is active.
-    pub(crate) const MAX_BATCH_KEYS: usize = 100;
+    pub(crate) const MAX_BATCH_KEYS: usize = 300;
 
     /// Records a request with keys from the normal lanes.
     pub(crate) fn record_normal_request(&mut self, now: Instant) {
@@ -35,7 +35,7 @@ impl OverflowThrottle {
 
     /// Starts the pause that follows overflow work, which ran from `started` until `now`.
     pub(crate) fn pause_after(&mut self, started: Instant, now: Instant) {
-        let pause = ((now - started) * PAUSE_FACTOR).min(MAX_PAUSE);
+        let pause = ((now - started) / WORK_PER_PAUSE).min(MAX_PAUSE);
         self.paused_until = self.paused_until.max(Some(now + pause));
     }
 
@@ -50,14 +50,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn pauses_seven_times_as_long_as_it_worked_and_only_while_others_are_active() {
+    fn pauses_a_third_as_long_as_it_worked_and_only_while_others_are_active() {
         let mut throttle = OverflowThrottle::default();
         let start = Instant::now();
         let at = |millis| start + Duration::from_millis(millis);
         assert!(!throttle.is_active(start));
         throttle.record_normal_request(start);
-        throttle.pause_after(start, at(10));
-        assert_eq!(throttle.paused_until(), Some(at(80)));
+        throttle.pause_after(start, at(30));
+        assert_eq!(throttle.paused_until(), Some(at(40)));
         assert!(throttle.is_active(at(1999)) && !throttle.is_active(at(2000)));
     }
 

@@ -48,7 +48,7 @@ pub(crate) use self::{
     adapter::MysqlOrigin,
     charset::Charset,
     expression::value_expression,
-    rows::{convert_rows, key_condition},
+    rows::{convert_rows, key_condition, range_condition},
     schema::is_system_database,
     types::member_labels,
 };

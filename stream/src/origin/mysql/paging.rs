@@ -55,7 +55,11 @@ impl PagedQuery {
         after: Option<&str>,
     ) -> Result<RowChunk> {
         let (sql, params) = self.page_sql(after.and_then(|cursor| self.decode_cursor(cursor)));
-        let result: Vec<mysql_async::Row> = connection.exec(sql, params).await?;
+        // Each page gets a new statement. When MariaDB runs `tenant IN (?) AND id > ?` a second time,
+        // it may read the index from the tenant's first row, so the scan takes quadratic time.
+        let statement = connection.prep(sql).await?;
+        let result: Vec<mysql_async::Row> = connection.exec(&statement, params).await?;
+        connection.close(statement).await?;
         let rows = convert_rows(&result, self.order_columns.len())?;
         Ok(RowChunk { rows, cursor: result.last().map(|row| self.encode_cursor(row)) })
     }

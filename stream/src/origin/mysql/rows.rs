@@ -15,6 +15,10 @@ use crate::{
 
 /// The text in a route's `fetch` query that is replaced with the list of keys.
 const KEYS_PLACEHOLDER: &str = "{keys}";
+/// Fewer keys than this are always listed, and never selected by their range.
+const MIN_KEYS_FOR_RANGE: usize = 32;
+/// A range of keys is read instead of a list if it can have at most this many rows for each key.
+const MAX_ROWS_PER_WANTED_ROW: u64 = 2;
 
 impl TableSchema {
     /// Returns the column list for a SELECT.
@@ -33,7 +37,7 @@ impl TableSchema {
 impl MysqlDatabase {
     /// Returns the rows of `table` that have `keys`. Empty `columns` select all columns.
     ///
-    /// The result may have extra rows, because a collation can treat different keys as equal.
+    /// The result may have extra rows, such as those whose keys a collation treats as equal.
     pub(crate) async fn get_rows(
         &self,
         table: &TableSchema,
@@ -44,7 +48,9 @@ impl MysqlDatabase {
         let select = async {
             let mut connection = self.get_connection().await?;
             let key_columns = table.key_columns(key_columns)?;
-            let Some((condition, params)) = key_condition(&key_columns, keys) else {
+            let range = range_condition(&key_columns, keys, MAX_ROWS_PER_WANTED_ROW);
+            let Some((condition, params)) = range.or_else(|| key_condition(&key_columns, keys))
+            else {
                 return Ok(Vec::new());
             };
             let select_list = table.select_list(columns);
@@ -155,6 +161,28 @@ pub(crate) fn key_condition(columns: &[&Column], keys: &[Key]) -> Option<(String
     let (list, params) = key_list(columns, keys)?;
     let names: Vec<_> = columns.iter().map(|column| quote_identifier(&column.name)).collect();
     Some((format!("({}) IN ({list})", names.join(", ")), params))
+}
+
+/// Returns a condition for the range from the lowest of `keys` to the highest, which a server reads
+/// much faster than a list. Returns `None` unless the keys are integers with an average distance of
+/// at most `max_distance`.
+pub(crate) fn range_condition(
+    columns: &[&Column],
+    keys: &[Key],
+    max_distance: u64,
+) -> Option<(String, Vec<Value>)> {
+    let [Column { name, column_type: ColumnType::Integer { .. }, .. }] = columns else {
+        return None;
+    };
+    if keys.len() < MIN_KEYS_FOR_RANGE {
+        return None;
+    }
+    let numbers: Vec<i64> = keys.iter().map(|key| key.parse().ok()).collect::<Option<_>>()?;
+    let lowest = *numbers.iter().min()?;
+    let highest = *numbers.iter().max()?;
+    let condition = format!("{} BETWEEN ? AND ?", quote_identifier(name));
+    (highest.abs_diff(lowest) <= max_distance * keys.len() as u64)
+        .then(|| (condition, vec![lowest.into(), highest.into()]))
 }
 
 /// Returns the placeholders for an `IN (…)` list of `keys`, and their parameters.

@@ -2,7 +2,7 @@
 //!
 //! The driver decodes most values. It is wrong for extreme values of MEDIUMINT, YEAR, TIME and
 //! TIMESTAMP, and it does not know ENUM labels, SET labels or character sets. This file handles
-//! those cases itself.
+//! those cases itself, and for speed also integers and VARCHAR.
 
 use std::{
     io,
@@ -117,7 +117,18 @@ impl CellDecoder {
         // For a time type, the metadata is the number of digits after the point.
         let precision = self.metadata.first().map_or(0, |&digits| digits.min(MAX_TIME_PRECISION));
         let (value, json_encoding) = match self.binlog_type {
-            MYSQL_TYPE_INT24 => (read_mediumint(data, is_unsigned)?, JsonEncoding::Number),
+            MYSQL_TYPE_TINY => return write_integer(read_bytes(data, 1)?, is_unsigned, out),
+            MYSQL_TYPE_SHORT => return write_integer(read_bytes(data, 2)?, is_unsigned, out),
+            MYSQL_TYPE_INT24 => return write_integer(read_bytes(data, 3)?, is_unsigned, out),
+            MYSQL_TYPE_LONG => return write_integer(read_bytes(data, 4)?, is_unsigned, out),
+            MYSQL_TYPE_LONGLONG => return write_integer(read_bytes(data, 8)?, is_unsigned, out),
+            MYSQL_TYPE_VARCHAR => {
+                // The metadata is the longest length, which decides how many bytes a length has.
+                let is_long = little_endian(&self.metadata) > u8::MAX.into();
+                let length = little_endian(read_bytes(data, 1 + usize::from(is_long))?);
+                self.write_bytes(read_bytes(data, length as usize)?, &column.column_type, out);
+                return Ok(());
+            }
             MYSQL_TYPE_YEAR => (read_year(data, column)?, JsonEncoding::Number),
             MYSQL_TYPE_TIME2 => (read_time(data, precision)?, JsonEncoding::Time(precision)),
             MYSQL_TYPE_TIMESTAMP2 => {
@@ -127,7 +138,7 @@ impl CellDecoder {
                 let is_partial = false;
                 match data.parse((binlog_type, &self.metadata[..], is_unsigned, is_partial))? {
                     BinlogValue::Value(Value::Bytes(bytes)) => {
-                        self.write_bytes(bytes, &column.column_type, out);
+                        self.write_bytes(&bytes, &column.column_type, out);
                         return Ok(());
                     }
                     BinlogValue::Value(value) if column.column_type == ColumnType::Date => {
@@ -145,36 +156,34 @@ impl CellDecoder {
         json_encoding.write(&value, out).map_err(io::Error::other)
     }
 
-    /// Appends a value that the driver has returned as bytes.
+    /// Appends a value that is stored as bytes.
     ///
     /// The binlog omits the trailing zero bytes of a fixed-length value, so they are added again.
-    fn write_bytes(&self, mut bytes: Vec<u8>, column_type: &ColumnType, out: &mut Vec<u8>) {
+    fn write_bytes(&self, bytes: &[u8], column_type: &ColumnType, out: &mut Vec<u8>) {
         match column_type {
             ColumnType::Number => {
-                let decimal = normalize_decimal(&String::from_utf8_lossy(&bytes));
+                let decimal = normalize_decimal(&String::from_utf8_lossy(bytes));
                 out.extend_from_slice(decimal.as_bytes());
             }
-            ColumnType::Bits => write_json(&big_endian(&bytes), out),
+            ColumnType::Bits => write_json(&big_endian(bytes), out),
             ColumnType::Inet4 => {
-                let first_four_bytes = (pad_to_u128(&bytes) >> 96) as u32;
+                let first_four_bytes = (pad_to_u128(bytes) >> 96) as u32;
                 write_json(&Ipv4Addr::from(first_four_bytes), out);
             }
-            ColumnType::Inet6 => {
-                write_json(&format_inet6(Ipv6Addr::from(pad_to_u128(&bytes))), out)
-            }
+            ColumnType::Inet6 => write_json(&format_inet6(Ipv6Addr::from(pad_to_u128(bytes))), out),
             ColumnType::Uuid => {
-                let hex = format!("{:032x}", pad_to_u128(&bytes));
+                let hex = format!("{:032x}", pad_to_u128(bytes));
                 let groups = [&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]];
                 write_json(&groups.join("-"), out);
             }
-            ColumnType::Unknown => write_binary(&bytes, out),
+            ColumnType::Unknown => write_binary(bytes, out),
             ColumnType::Binary(padded_length) => {
-                bytes.resize(bytes.len().max(*padded_length), 0);
-                write_binary(&bytes, out);
+                let padding = vec![0; padded_length.saturating_sub(bytes.len())];
+                write_binary(&[bytes, &padding].concat(), out);
             }
             _ => match &self.charset {
-                Some(charset) => write_json(&charset.decode(&bytes), out),
-                None => write_json(&String::from_utf8_lossy(&bytes), out),
+                Some(charset) => write_json(&charset.decode(bytes), out),
+                None => write_json(&String::from_utf8_lossy(bytes), out),
             },
         }
     }
@@ -224,12 +233,16 @@ pub(super) fn normalize_decimal(text: &str) -> String {
     format!("{sign}{zero}{digits}")
 }
 
-/// Reads a MEDIUMINT, which has three bytes.
-fn read_mediumint(data: &mut ParseBuf<'_>, is_unsigned: bool) -> io::Result<Value> {
-    const UNUSED_BITS: u32 = i64::BITS - 24;
-    let number = little_endian(read_bytes(data, 3)?) as i64;
-    let sign_extended = number << UNUSED_BITS >> UNUSED_BITS;
-    Ok(Value::Int(if is_unsigned { number } else { sign_extended }))
+/// Appends an integer of up to eight bytes. It never fails.
+fn write_integer(bytes: &[u8], is_unsigned: bool, out: &mut Vec<u8>) -> io::Result<()> {
+    let number = little_endian(bytes);
+    if is_unsigned {
+        write_json(&number, out);
+    } else {
+        let unused_bits = u64::BITS - 8 * bytes.len() as u32;
+        write_json(&((number << unused_bits) as i64 >> unused_bits), out);
+    }
+    Ok(())
 }
 
 /// Reads a YEAR. Its one byte counts the years since 1900, except that 0 is the year 0000.

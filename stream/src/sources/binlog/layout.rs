@@ -1,6 +1,6 @@
 //! Decodes a row image from the binlog into the same JSON that a query of that row returns.
 
-use std::sync::Arc;
+use std::{io, sync::Arc};
 
 use mysql_common::{binlog::events::TableMapEvent, io::ParseBuf};
 
@@ -19,6 +19,14 @@ pub(super) enum RowError {
     Mismatch(String),
     /// The label of `member` must be found first. `row` has all values but such labels.
     UnknownLabel { member: MemberId, row: Row },
+}
+
+/// The row before an update. Most of its values are the same afterwards, and are then copied.
+#[derive(Default)]
+pub(super) struct BeforeImage<'a> {
+    pub(super) row: Option<Row>,
+    /// The bytes of each value in the binlog. They are empty for NULL.
+    cells: Vec<&'a [u8]>,
 }
 
 /// How the rows of one table are stored in the binlog.
@@ -51,10 +59,53 @@ impl RowLayout {
         Ok(Self { table: table.clone(), cells })
     }
 
-    /// Reads one full row image from the front of `data`.
+    /// Reads the row before a change into `before`.
+    pub(super) fn read_before<'a>(
+        &'a self,
+        data: &mut ParseBuf<'a>,
+        before: &mut BeforeImage<'a>,
+    ) -> Result<(), RowError> {
+        before.cells.clear();
+        before.cells.resize(self.cells.len(), &[]);
+        let read_cell = |index: usize, data: &mut ParseBuf<'a>, out: &mut Vec<u8>| {
+            let start = data.0;
+            let result = self.cells[index].decode(&self.table.columns[index], data, out);
+            before.cells[index] = &start[..start.len() - data.len()];
+            result
+        };
+        before.row = Some(self.read_row(data, read_cell)?);
+        Ok(())
+    }
+
+    /// Reads the row after a change.
+    pub(super) fn read_after<'a>(
+        &'a self,
+        data: &mut ParseBuf<'a>,
+        before: &BeforeImage<'a>,
+    ) -> Result<Row, RowError> {
+        self.read_row(data, |index, data, out| {
+            // A value's first bytes decide its length, so these bytes can only be the same value.
+            if let Some(row) = &before.row
+                && !before.cells[index].is_empty()
+                && let Some(rest) = data.0.strip_prefix(before.cells[index])
+            {
+                data.0 = rest;
+                out.extend_from_slice(row.value_at(index).as_bytes());
+                return Ok(None);
+            }
+            self.cells[index].decode(&self.table.columns[index], data, out)
+        })
+    }
+
+    /// Reads one full row image from the front of `data`. `read_cell` does what
+    /// [`CellDecoder::decode`] does, for the column with the given index.
     ///
     /// An image is a bitmap of the columns that are NULL, followed by the values of the others.
-    pub(super) fn read_row<'a>(&'a self, data: &mut ParseBuf<'a>) -> Result<Row, RowError> {
+    fn read_row<'a>(
+        &self,
+        data: &mut ParseBuf<'a>,
+        mut read_cell: impl FnMut(usize, &mut ParseBuf<'a>, &mut Vec<u8>) -> io::Result<Option<usize>>,
+    ) -> Result<Row, RowError> {
         let truncated = || RowError::Mismatch("a row is cut short".into());
         let null_bitmap = data.checked_eat(self.cells.len().div_ceil(8)).ok_or_else(truncated)?;
         let is_null = |index: usize| null_bitmap[index / 8] >> (index % 8) & 1 == 1;
@@ -64,9 +115,7 @@ impl RowLayout {
                 out.extend_from_slice(b"null");
                 return Ok(());
             }
-            let column = &self.table.columns[index];
-            let decoded = self.cells[index].decode(column, data, out);
-            if let Some(member) = decoded.map_err(|error| error.to_string())? {
+            if let Some(member) = read_cell(index, data, out).map_err(|error| error.to_string())? {
                 unknown_label = Some(MemberId { column: index, member });
             }
             Ok(())

@@ -79,6 +79,9 @@ impl SqlWriter<'_> {
         let mut invalid = Vec::new();
         let mut conflicts = Vec::new();
         for _ in 0..UPSERT_ATTEMPTS {
+            if rows.is_empty() {
+                break;
+            }
             let new_errors = self.upsert_once(shard, &rows).await?;
             let all_errors = new_errors.into_iter().chain(invalid);
             (invalid, conflicts) = all_errors.partition(|error| error.is_permanent);
@@ -150,7 +153,7 @@ impl SqlWriter<'_> {
         let mut key_errors = Vec::new();
         let mut unsent = vec![rows];
         while let Some(chunk) = unsent.pop() {
-            let params = chunk.iter().flat_map(|row| row.values.clone()).collect();
+            let params = chunk.iter().flat_map(|row| &row.values).cloned().collect();
             let statement = template.statement(table, chunk.len());
             let Err(error) = self.try_execute(shard, &statement, params).await? else { continue };
             let is_invalid_value = INVALID_VALUE_ERRORS.contains(&error.code);
@@ -212,42 +215,45 @@ fn group_by_template<'a>(
     key_errors: &mut Vec<KeyError>,
 ) -> Result<HashMap<InsertTemplate<'a>, Vec<RowParams<'a>>>> {
     let mut groups = HashMap::<_, Vec<_>>::default();
-    for &KeyedRow { key, ref row } in rows {
-        let fields = writable_fields(table, row)?;
-        let mut values = Vec::with_capacity(fields.len());
-        let expressions =
-            fields.iter().map(|(column, json)| value_expression(column, json, &mut values));
-        match expressions.collect() {
-            Ok(expressions) => {
-                let template = InsertTemplate {
-                    columns: fields.iter().map(|(column, _)| column.name.as_str()).collect(),
-                    expressions,
-                    is_update: existing_keys.contains(key),
-                };
-                groups.entry(template).or_default().push(RowParams { key, values });
+    for similar_rows in rows.chunk_by(|first, second| first.row.has_columns_of(&second.row)) {
+        let columns = writable_columns(table, &similar_rows[0].row)?;
+        let mut variants = HashMap::<_, Vec<_>>::default();
+        for &KeyedRow { key, ref row } in similar_rows {
+            let mut values = Vec::with_capacity(columns.len());
+            let to_expression =
+                |&(index, column): &_| value_expression(column, row.value_at(index), &mut values);
+            match columns.iter().map(to_expression).collect::<Result<Vec<_>, _>>() {
+                Ok(expressions) => {
+                    let variant = (expressions, existing_keys.contains(key));
+                    variants.entry(variant).or_default().push(RowParams { key, values });
+                }
+                Err(cause) => key_errors.push(KeyError::permanent(key, cause)),
             }
-            Err(cause) => key_errors.push(KeyError::permanent(key, cause)),
+        }
+        for ((expressions, is_update), rows) in variants {
+            let columns = columns.iter().map(|(_, column)| column.name.as_str()).collect();
+            groups
+                .entry(InsertTemplate { columns, expressions, is_update })
+                .or_default()
+                .extend(rows);
         }
     }
     Ok(groups)
 }
 
-/// Returns the table's column and the JSON value for each field of `row`.
+/// Returns the index and the table's column for each field of `row`.
 ///
 /// Generated columns are left out, because they cannot be written.
-fn writable_fields<'t, 'r>(
-    table: &'t TableSchema,
-    row: &'r Row,
-) -> Result<Vec<(&'t Column, &'r str)>> {
-    let mut fields = Vec::new();
-    for (name, json) in row.fields() {
+fn writable_columns<'t>(table: &'t TableSchema, row: &Row) -> Result<Vec<(usize, &'t Column)>> {
+    let mut columns = Vec::new();
+    for (index, (name, _)) in row.fields().enumerate() {
         let column =
             table.column(name).map_err(|error| error.context("add the column to the target"))?;
         if !column.is_generated {
-            fields.push((column, json));
+            columns.push((index, column));
         }
     }
-    Ok(fields)
+    Ok(columns)
 }
 
 fn keys_of(rows: &[KeyedRow<'_>]) -> Vec<Key> {

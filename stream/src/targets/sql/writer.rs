@@ -11,7 +11,7 @@ use crate::{
     config::Shards,
     error::Result,
     model::{Key, Row},
-    origin::mysql::{convert_rows, key_condition},
+    origin::mysql::{convert_rows, key_condition, range_condition},
     targets::{KeyError, Mutation, TargetRow},
 };
 
@@ -20,6 +20,8 @@ use crate::{
 const SQL_MODE: &str = "STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,ALLOW_INVALID_DATES";
 /// The most keys in one SELECT or DELETE.
 const MAX_KEYS_PER_STATEMENT: usize = 1024;
+/// Keys that are at most this far apart on average are looked up as one range.
+const MAX_KEY_DISTANCE: u64 = 32;
 
 /// Runs statements on the shards of a target. It begins a transaction on each server that it uses.
 ///
@@ -121,7 +123,10 @@ impl<'a> SqlWriter<'a> {
     ) -> Result<Vec<TargetRow>> {
         let table = self.target.table_schema(shard).await?;
         let key_columns = table.key_columns(&self.target.key_columns)?;
-        let Some((condition, params)) = key_condition(&key_columns, keys) else {
+        // A range must not lock the other rows in it.
+        let range = range_condition(&key_columns, keys, MAX_KEY_DISTANCE)
+            .filter(|_| lock_clause.is_empty());
+        let Some((condition, params)) = range.or_else(|| key_condition(&key_columns, keys)) else {
             return Ok(Vec::new());
         };
         let query = format!(
@@ -222,7 +227,8 @@ impl<'a> WritePlan<'a> {
             }
             return Ok(());
         };
-        let row = Row::parse(json)?;
+        let similar = self.upserts.values().next().and_then(|rows| rows.first());
+        let row = Row::parse_like(json, similar.map(|keyed| &keyed.row))?;
         let new_shard = shards.shard_of(&row)?;
         self.upserts.entry(new_shard).or_default().push(KeyedRow { key, row });
         for old_shard in old_shards(shards, mutation) {

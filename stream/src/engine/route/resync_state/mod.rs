@@ -47,6 +47,11 @@ impl ResyncState {
         self.pending.merge(scope);
     }
 
+    /// Records that a change which the next resync covers has removed a row.
+    pub(super) fn require_sweep(&mut self) {
+        self.pending.skips_sweep = false;
+    }
+
     pub(super) fn can_start_pending(&self) -> bool {
         self.active.is_none() && !self.pending.is_empty()
     }

@@ -4,9 +4,9 @@ use mysql_common::{binlog::events::RowsEventData, io::ParseBuf};
 
 use super::{DecodeIssue, Decoder};
 use crate::{
-    model::{Event, Row, RowChange},
+    model::{Event, RowChange},
     sources::binlog::{
-        layout::{RowError, RowLayout},
+        layout::{BeforeImage, RowError},
         schema_cache::{CachedTable, TableMapping},
     },
 };
@@ -55,10 +55,14 @@ impl Decoder {
 
         let mut data = ParseBuf(event.rows_data());
         self.uncommitted.bytes += data.len();
-        let read_change = |data: &mut _| -> Result<RowChange, RowError> {
-            let before = read_image(before_columns.is_some(), layout, data)?;
-            let after = read_image(after_columns.is_some(), layout, data)?;
-            Ok(RowChange { table: table.name.clone(), before, after })
+        let mut before = BeforeImage::default();
+        let mut read_change = |data: &mut _| -> Result<RowChange, RowError> {
+            let layout = layout.as_ref().map_err(|cause| RowError::Mismatch(cause.clone()))?;
+            if before_columns.is_some() {
+                layout.read_before(data, &mut before)?;
+            }
+            let after = after_columns.map(|_| layout.read_after(data, &before)).transpose()?;
+            Ok(RowChange { table: table.name.clone(), before: before.row.take(), after })
         };
         while !data.is_empty() {
             match read_change(&mut data) {
@@ -98,20 +102,5 @@ impl Decoder {
     fn is_before_schema(&self, table: &CachedTable) -> bool {
         // The first test is usually false, and saves the allocations of `event_position`.
         table.skips(&self.position) && table.skips(&self.event_position())
-    }
-}
-
-/// Reads the next row image from `data`, if the event has this kind of image.
-fn read_image<'a>(
-    is_present: bool,
-    layout: &'a Result<RowLayout, String>,
-    data: &mut ParseBuf<'a>,
-) -> Result<Option<Row>, RowError> {
-    if !is_present {
-        return Ok(None);
-    }
-    match layout {
-        Ok(layout) => layout.read_row(data).map(Some),
-        Err(cause) => Err(RowError::Mismatch(cause.clone())),
     }
 }
