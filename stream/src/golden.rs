@@ -73,6 +73,8 @@ fn format_1_checkpoints_still_match_their_routes_and_tables() {
         columns: columns.into(),
         header: RowHeader::new([""]),
         indexes: [].into(),
+        storage_ids: Vec::new(),
+        columns_without_old_values: Vec::new(),
     });
     let fingerprint = Some(schema_fingerprint([table].iter()));
     let checkpoints = decode_golden_file::<Checkpoint>("checkpoints");

@@ -1,8 +1,8 @@
-//! Carries MySQL row changes into datasets, caches, search indexes and sharded tables.
+//! Carries database row changes into datasets, caches, search indexes and sharded tables.
 //!
 //! # The path of a change
 //!
-//! 1. One of the `sources` reads the change from a binlog, a broker or a file.
+//! 1. One of the `sources` reads the change from a database's log, a broker or a file.
 //! 2. Each route of the `engine` turns the change into an operation on a key, or drops it.
 //! 3. The engine's scheduler merges that operation with the earlier ones on the same key, and
 //!    decides when to deliver it.
@@ -19,13 +19,16 @@
 //! 1. `run` starts and stops streams, `migrate` moves a live table to new tables, and `reindex`
 //!    moves an alias to a new search index.
 //! 2. `verify` finds and repairs the differences between a target and its source.
-//! 3. `admin` submits an operator's requests, and `check` looks for problems in the setup.
+//! 3. `admin` submits an operator's requests, `check` looks for problems in the setup, and `retire`
+//!    removes what a stream has left behind.
 //! 4. `engine` runs one stream.
 //! 5. `sources` read changes, and `targets` write them.
 //! 6. `origin` queries the database that the changes come from.
 //! 7. `state` defines what is stored: checkpoints, dead letters, requests and statuses.
 //! 8. `config` parses the settings.
 //! 9. `model` defines rows, events, positions, schemas and operations.
+//!
+//! `postgres` has a source and an origin. `sources` and `origin` import it only to build those.
 //!
 //! Any module may import `context` and `error`. `metrics` turns the statuses into Prometheus
 //! output, and `golden` tests that state from earlier releases can still be read.
@@ -48,7 +51,9 @@ mod metrics;
 mod migrate;
 mod model;
 mod origin;
+mod postgres;
 mod reindex;
+mod retire;
 mod run;
 #[cfg(test)]
 mod simulation;
@@ -66,6 +71,7 @@ pub use migrate::{
 };
 pub use model::Finding;
 pub use reindex::{Reindex, ReindexOutcome};
+pub use retire::retire;
 pub use run::run;
 pub use state::{
     AdminRequest, DeadLetter, ProgressStatus, RefreshScope, RouteCounts, RouteStatus, StreamState,

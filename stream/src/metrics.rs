@@ -131,6 +131,10 @@ impl StatusProvider for StreamStatuses {
                 .map(|(stream, status)| ([("stream", stream.to_string())], value(status)));
             scrape.gauges(name, help, values);
         }
+        let retained = streams.iter().filter_map(|(stream, status)| {
+            Some(([("stream", stream.to_string())], status.retained_log_bytes? as f64))
+        });
+        scrape.gauges("retained_log_bytes", "The log that the replication slot keeps", retained);
         let mut routes = Vec::new();
         for (stream, stream_status) in streams.iter() {
             for (route, status) in &stream_status.routes {

@@ -177,6 +177,7 @@ impl<'a> Reindex<'a> {
             self.alias.move_to(&state.into).await?;
         }
         self.write_state(Some(ReindexState { has_moved: true, ..state.clone() })).await?;
+        // The leader removes the state when the route has taken over the new index.
         while self.read_state().await?.is_some() {
             sleep(POLL_INTERVAL).await;
         }

@@ -234,6 +234,13 @@ pub(crate) enum Command {
     #[command(after_help = "Example:\n  snapsync reindex -c snapsync.toml goods --into goods_v2")]
     Reindex(ReindexArgs),
 
+    /// Drop the PostgreSQL slot and publication of a stopped stream, and forget its position
+    #[command(after_help = "Example:\n  snapsync retire -c snapsync.toml shop")]
+    Retire {
+        /// The stream's name
+        stream: DatasetName,
+    },
+
     /// Move a table that is in use to new tables, one phase at a time
     #[command(after_help = "Example:\n  snapsync migrate -c snapsync.toml points status")]
     Migrate(MigrateArgs),

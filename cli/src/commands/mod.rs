@@ -29,6 +29,7 @@ mod problem_status;
 mod publish;
 mod refresh;
 mod reindex;
+mod retire;
 mod status;
 mod stream;
 mod stream_progress;
@@ -95,6 +96,7 @@ pub(crate) async fn run(
         Command::Verify(args) => app.interruptible(verify::run(&app, args)).await,
         Command::Refresh(args) => app.interruptible(refresh::run(&app, args)).await,
         Command::Reindex(args) => app.interruptible(reindex::run(&app, args)).await,
+        Command::Retire { stream } => app.interruptible(retire::run(&app, &stream)).await,
         Command::Migrate(args) => migrate::run(&app, args).await,
         Command::Completions { shell } => print_completions(shell),
     }

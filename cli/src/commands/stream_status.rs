@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use bytesize::ByteSize;
 use snapsync_stream::{RouteStatus, StreamState, StreamStatus};
 
 use super::stream_progress;
@@ -31,6 +32,14 @@ pub(super) fn describe(streams: &StatusByStream) -> String {
     if !tenant_rows.is_empty() {
         text += "\n\n";
         text += &format_table(["ROUTE", "HOTTEST TENANT", "BACKLOG", "LANE"], tenant_rows);
+    }
+    for (name, stream) in streams {
+        if let Some(bytes) = stream.retained_log_bytes {
+            text += &format!(
+                "\n{name}: its replication slot keeps {} of the log",
+                ByteSize(bytes).display().si()
+            );
+        }
     }
     for note in dead_letter_notes(streams) {
         text += "\n";

@@ -5,12 +5,14 @@
 //! - `server`: the address and credentials of a database server.
 //! - [`mysql`]: connection options for MySQL and MariaDB, and the JSON form of their values.
 //! - [`mysql_query`]: makes sure that the result of a user's query is exact and complete.
-//! - `postgres`: connection settings for PostgreSQL.
+//! - [`postgres`]: connection settings for PostgreSQL.
+//! - `postgres_syntax`: finds where a PostgreSQL statement ends.
 //! - [`row_writer`]: writes a row as a JSON object.
 
 pub mod mysql;
 pub mod mysql_query;
-pub(crate) mod postgres;
+pub mod postgres;
+mod postgres_syntax;
 pub mod row_writer;
 mod server;
 

@@ -8,12 +8,20 @@ use snapsync_common::net::http::init_tls;
 use tokio_postgres::{Config, config::SslMode};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
+pub use super::postgres_syntax::without_terminator;
 use super::{Server, root_cause};
+
+/// Starts a read-only transaction, in which values do not depend on the server's configuration.
+///
+/// A pooler such as PgBouncer gives the connection to another client afterwards. Therefore, no
+/// setting outlasts the transaction, and no statement is prepared under a name.
+pub const BEGIN_SQL: &str = "BEGIN READ ONLY; SET LOCAL TimeZone = 'UTC'; \
+                             SET LOCAL extra_float_digits = 1; SET LOCAL bytea_output = 'hex'";
 
 /// Returns the driver's settings and the TLS connector for `server`.
 ///
 /// TLS is used only if `ca` or the URL asks for it. The certificate is then always verified.
-pub(crate) fn connection_settings(server: &Server) -> Result<(Config, MakeRustlsConnect), String> {
+pub fn connection_settings(server: &Server) -> Result<(Config, MakeRustlsConnect), String> {
     // The driver does not know the `verify-*` modes. Here, `require` verifies the certificate too.
     let url = server
         .url

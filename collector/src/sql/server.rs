@@ -29,6 +29,19 @@ impl Server {
         )
     }
 
+    /// Parses the URL of a PostgreSQL server. The error never repeats the URL.
+    pub fn postgres(url: &str, ca: Option<PathBuf>) -> Result<Self, &'static str> {
+        Self::parse(url, ca).filter(Self::is_postgres).ok_or(
+            "this must be a URL like postgres://USER:PASSWORD@HOST/DATABASE; \
+             percent-encode any / ? # @ in the password",
+        )
+    }
+
+    /// Returns true if the URL names a PostgreSQL server.
+    pub fn is_postgres(&self) -> bool {
+        matches!(self.url.scheme(), "postgres" | "postgresql")
+    }
+
     /// Parses a URL with any scheme. Returns `None` if it is not valid.
     pub(crate) fn parse(url: &str, ca: Option<PathBuf>) -> Option<Self> {
         let url = Url::parse(url).ok()?;

@@ -19,6 +19,7 @@ use crate::Error;
 const HTTP_CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const HTTP_REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 const DEFAULT_MYSQL_PORT: u16 = 3306;
+const DEFAULT_POSTGRES_PORT: u16 = 5432;
 
 /// A setting that may contain a password. Its `Debug` output hides the value.
 #[derive(Clone, PartialEq)]
@@ -75,10 +76,21 @@ impl fmt::Display for Endpoint {
     }
 }
 
+/// Parses the URL of a database that rows are read from, which may be of any kind.
+pub(super) fn parse_origin(url: &str, ca: Option<PathBuf>) -> Result<Server, &'static str> {
+    if is_postgres_url(url) { Server::postgres(url, ca) } else { Server::mysql(url, ca) }
+}
+
+pub(super) fn is_postgres_url(url: &str) -> bool {
+    url.starts_with("postgres")
+}
+
 /// Returns `HOST:PORT`. The text is part of a route's identity, so it must not change.
 pub(super) fn server_address(server: &Server) -> String {
     let host = server.url.host_str().unwrap_or("");
-    let port = server.url.port().unwrap_or(DEFAULT_MYSQL_PORT);
+    let default_port =
+        if server.is_postgres() { DEFAULT_POSTGRES_PORT } else { DEFAULT_MYSQL_PORT };
+    let port = server.url.port().unwrap_or(default_port);
     format!("{host}:{port}")
 }
 

@@ -36,7 +36,10 @@ pub(crate) use self::{
     part::Part,
     route::{FetchConfig, RouteConfig},
     shards::{ShardHash, Shards},
-    source::{DecodingOptions, MessageFormat, SourceConfig, Transport},
+    source::{
+        DecodingOptions, MAX_SLOT_NAME_BYTES, MessageFormat, SourceConfig, Transport, WalOptions,
+        is_slot_character,
+    },
     tables::{MARKERS_TABLE, MIGRATIONS_TABLE, ONE_SIDED_TABLE, TableConfig, TablePattern},
     target::{MirrorLayout, SearchConfig, TargetConfig},
     template::KeyTemplate,

@@ -16,7 +16,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::{
     Endpoint, FlowControl, MirrorLayout, Priority, Rate, TableConfig, TablePattern, TargetConfig,
     TenantFilter,
-    connection::resolve_ca_path,
+    connection::{parse_origin, resolve_ca_path},
     flow::{TenantSection, Window},
     kind::check_key,
     tables::{TableSection, with_keys_placeholder},
@@ -196,7 +196,7 @@ impl FetchSection {
         check_key("query", "headers", &self.headers, &["http"])?;
         let query = self.query.ok_or("`fetch` needs `http`, or a `query`")?;
         let query = with_keys_placeholder(query, "the `query` of `fetch`")?;
-        let server = self.sql.map(|url| Server::mysql(&url, self.ca)).transpose()?;
+        let server = self.sql.map(|url| parse_origin(&url, self.ca)).transpose()?;
         Ok(FetchConfig::Sql { server, query, batch })
     }
 }

@@ -9,7 +9,7 @@ use url::Url;
 
 use super::{
     Secret,
-    connection::server_address,
+    connection::{parse_origin, server_address},
     kind::{check_key, select_kind},
 };
 
@@ -18,6 +18,8 @@ const MESSAGE_KINDS: &[&str] = &["amqp", "kafka", "file"];
 const DEFAULT_PREFETCH: u16 = 10_000;
 /// The longest queue name that AMQP can carry.
 const MAX_QUEUE_NAME_BYTES: usize = 255;
+/// The longest name of a slot or a publication in PostgreSQL.
+pub(crate) const MAX_SLOT_NAME_BYTES: usize = 63;
 
 /// Says where a stream's changes come from.
 #[derive(Clone, Debug, PartialEq)]
@@ -34,15 +36,23 @@ pub(crate) struct SourceConfig {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Transport {
     Binlog { server_id: Option<u32> },
+    Wal(WalOptions),
     Amqp { url: Secret<Url>, queue: String, prefetch: u16 },
     Kafka { topic: String, properties: Secret<BTreeMap<String, String>>, prefetch: u16 },
     File(PathBuf),
 }
 
+/// The names of a stream's objects in PostgreSQL, if the config sets them.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct WalOptions {
+    pub(crate) slot: Option<String>,
+    pub(crate) publication: Option<String>,
+}
+
 impl SourceConfig {
     /// Returns true if the changes come from the origin's own log, and so have positions.
     pub(crate) fn reads_log(&self) -> bool {
-        matches!(self.transport, Transport::Binlog { .. })
+        matches!(self.transport, Transport::Binlog { .. } | Transport::Wal(_))
     }
 
     /// Returns true if the changes come from a broker, which must be told what was delivered.
@@ -64,6 +74,8 @@ pub(crate) struct DecodingOptions {
     pub(crate) is_typed: bool,
     /// The time zone in which Canal writes a TIMESTAMP.
     pub(crate) time_zone: TimeZone,
+    /// If true, a table's name starts with its schema, and not with its database.
+    pub(crate) names_schemas: bool,
 }
 
 /// The change data capture tool that wrote the messages.
@@ -80,12 +92,15 @@ pub(crate) enum MessageFormat {
 #[serde(deny_unknown_fields)]
 pub(super) struct SourceSection {
     mysql: Option<String>,
+    postgres: Option<String>,
     amqp: Option<String>,
     kafka: Option<String>,
     file: Option<String>,
     origin: Option<String>,
     ca: Option<PathBuf>,
     server_id: Option<u32>,
+    slot: Option<String>,
+    publication: Option<String>,
     queue: Option<String>,
     topic: Option<String>,
     properties: Option<BTreeMap<String, String>>,
@@ -104,12 +119,15 @@ impl SourceSection {
     ) -> Result<SourceConfig, String> {
         let (kind, address) = select_kind([
             ("mysql", self.mysql),
+            ("postgres", self.postgres),
             ("amqp", self.amqp),
             ("kafka", self.kafka),
             ("file", self.file),
         ])?;
         let origin_url = self.origin.or(stream_origin);
         check_key(kind, "server_id", &self.server_id, &["mysql"])?;
+        check_key(kind, "slot", &self.slot, &["postgres"])?;
+        check_key(kind, "publication", &self.publication, &["postgres"])?;
         check_key(kind, "queue", &self.queue, &["amqp"])?;
         check_key(kind, "topic", &self.topic, &["kafka"])?;
         check_key(kind, "properties", &self.properties, &["kafka"])?;
@@ -118,7 +136,11 @@ impl SourceSection {
         check_key(kind, "typed", &self.typed, MESSAGE_KINDS)?;
         check_key(kind, "timezone", &self.timezone, MESSAGE_KINDS)?;
 
-        let to_server = |url: &String| Server::mysql(url, self.ca.clone());
+        let to_server = |url: &String| match kind {
+            "mysql" => Server::mysql(url, self.ca.clone()),
+            "postgres" => Server::postgres(url, self.ca.clone()),
+            _ => parse_origin(url, self.ca.clone()),
+        };
         let mut origin = origin_url.as_ref().map(to_server).transpose()?;
         let mut replica = None;
         // The server whose log is read is the origin, and the key `origin` names a replica of it.
@@ -130,17 +152,45 @@ impl SourceSection {
         let prefetch = self.prefetch.map_or(DEFAULT_PREFETCH, NonZeroU16::get);
         let transport = match kind {
             "mysql" => Transport::Binlog { server_id: self.server_id },
+            "postgres" => wal_transport(self.slot, self.publication)?,
             "amqp" => amqp_transport(&address, self.queue, prefetch)?,
             "kafka" => kafka_transport(address, self.topic, self.properties, prefetch)?,
             _ => Transport::File(address.into()),
         };
+        let format = self.format.unwrap_or_default();
+        let names_schemas = origin.as_ref().is_some_and(Server::is_postgres);
+        if names_schemas && MESSAGE_KINDS.contains(&kind) && format != MessageFormat::Debezium {
+            return Err("a PostgreSQL `origin` needs `format = \"debezium\"`".into());
+        }
         let decoding = DecodingOptions {
-            format: self.format.unwrap_or_default(),
+            format,
+            names_schemas,
             is_typed: self.typed.unwrap_or(has_sql_target || origin.is_some()),
             time_zone: find_time_zone(self.timezone.as_deref().unwrap_or("UTC"))?,
         };
         Ok(SourceConfig { transport, decoding, origin, replica })
     }
+}
+
+fn wal_transport(slot: Option<String>, publication: Option<String>) -> Result<Transport, String> {
+    let has_valid_length = |name: &str| (1..=MAX_SLOT_NAME_BYTES).contains(&name.len());
+    if slot
+        .as_ref()
+        .is_some_and(|name| !has_valid_length(name) || !name.chars().all(is_slot_character))
+    {
+        return Err("`slot` must be 1 to 63 lowercase letters, digits and underscores".into());
+    }
+    if publication
+        .as_ref()
+        .is_some_and(|name| !has_valid_length(name) || name.contains(['\\', '\0']))
+    {
+        return Err("`publication` must have 1 to 63 bytes, and no backslash".into());
+    }
+    Ok(Transport::Wal(WalOptions { slot, publication }))
+}
+
+pub(crate) fn is_slot_character(character: char) -> bool {
+    matches!(character, 'a'..='z' | '0'..='9' | '_')
 }
 
 fn amqp_transport(url: &str, queue: Option<String>, prefetch: u16) -> Result<Transport, String> {

@@ -17,7 +17,7 @@ use snapsync_common::{
 
 use super::{
     Endpoint, KeyTemplate, Part, ShardHash, Shards,
-    connection::{resolve_ca_path, server_address},
+    connection::{is_postgres_url, resolve_ca_path, server_address},
     kind::{check_key, select_kind},
 };
 
@@ -210,6 +210,9 @@ impl TargetSection {
     fn into_sql(self) -> Result<TargetConfig, String> {
         let mut servers = Vec::new();
         for url in &self.sql {
+            if is_postgres_url(url) {
+                return Err("the `sql` target writes only to MySQL and MariaDB".into());
+            }
             servers.push(Server::mysql(url, self.ca.clone())?);
         }
         let table = require_key("sql", "table", self.table)?;

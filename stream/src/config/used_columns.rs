@@ -6,9 +6,15 @@ use crate::model::lists_column;
 impl RouteConfig {
     /// Returns the columns, other than keys, by which the route decides what to do with a row.
     pub(crate) fn control_columns(&self) -> impl Iterator<Item = &String> {
+        self.placement_columns().chain(&self.patch)
+    }
+
+    /// Returns the columns, other than keys, that decide where a row belongs. The route needs their
+    /// values from before a change too.
+    pub(crate) fn placement_columns(&self) -> impl Iterator<Item = &String> {
         let part_column = self.target.part().map(|part| &part.column);
         let target_columns = self.target.location_columns().into_iter().chain(part_column);
-        self.tenant_column.iter().chain(&self.patch).chain(target_columns)
+        self.tenant_column.iter().chain(target_columns)
     }
 
     /// Returns true if the target may be wrong after one of these columns of `table` was added,
@@ -24,7 +30,7 @@ impl RouteConfig {
         if lists_column(named, column) || affects_queries.any(|query| mentions(query, column)) {
             return true;
         }
-        if !self.target.can_be_read() {
+        if !self.target.stores_rows() {
             return false;
         }
         let (_, table_name) = table.split_once('.').unwrap_or_default();
@@ -35,6 +41,14 @@ impl RouteConfig {
             // A service or a view builds the documents, so only `columns` can say what it reads.
             Some(_) => entry.columns.is_empty(),
         }
+    }
+}
+
+impl TableConfig {
+    /// Returns true if the `affects` query reads the lookup table `name` itself.
+    pub(crate) fn affects_reads(&self, name: &str) -> bool {
+        let (_, table_name) = name.split_once('.').unwrap_or_default();
+        self.affects.as_ref().is_some_and(|query| mentions(query, table_name))
     }
 }
 

@@ -195,6 +195,8 @@ impl Origin for StubOrigin {
             columns: Vec::new(),
             header: RowHeader::new(["id", "tenant"]),
             indexes: Default::default(),
+            storage_ids: Vec::new(),
+            columns_without_old_values: Vec::new(),
         })])
     }
 

@@ -370,6 +370,7 @@ impl LeaderLoop {
             is_lease_unconfirmed: !self.checkpointer.may_deliver(now),
             source_error: self.source.error(),
         };
+        self.reporter.retained_log_bytes = self.source.retained_bytes();
         self.reporter.report(state, problems, &mut self.routes, &self.dead_letters, now)
     }
 

@@ -65,12 +65,7 @@ pub(super) async fn choose_checkpoint(
     if let (Some(position), Some((origin, _))) = (&saved.position, log)
         && !origin.can_resume(position).await?
     {
-        let log_name = position.log_name();
-        let cause = format!(
-            "the {log_name} no longer goes on from {position}: it was purged, or the primary has \
-             changed"
-        );
-        return Ok((fresh, ResumeAction::Resync { cause }));
+        return Ok((fresh, ResumeAction::Resync { cause: position.describe_gap() }));
     }
     Ok((saved, ResumeAction::None))
 }

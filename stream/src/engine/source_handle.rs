@@ -20,6 +20,7 @@ pub(super) struct SourceHandle {
     batches: mpsc::Receiver<EventBatch>,
     committed: watch::Sender<Offset>,
     error: watch::Receiver<Option<String>>,
+    retained_bytes: watch::Receiver<Option<u64>>,
     task: AbortOnDropHandle<Result<()>>,
 }
 
@@ -45,13 +46,15 @@ impl SourceHandle {
         let (batch_sender, batches) = mpsc::channel(MAX_BUFFERED_BATCHES);
         let (committed, committed_receiver) = watch::channel(Offset::default());
         let (error_sender, error) = watch::channel(None);
+        let (retained_sender, retained_bytes) = watch::channel(None);
         let channels = SourceChannels {
             batches: batch_sender,
             committed: committed_receiver,
             error: error_sender,
+            retained_bytes: retained_sender,
         };
         let task = AbortOnDropHandle::new(tokio::spawn(read(channels).in_current_span()));
-        Self { batches, committed, error, task }
+        Self { batches, committed, error, retained_bytes, task }
     }
 
     /// Returns the next batch, or `None` if the source has ended. It is safe to cancel.
@@ -76,6 +79,11 @@ impl SourceHandle {
     /// Returns why the source cannot be read at the moment.
     pub(super) fn error(&self) -> Option<String> {
         self.error.borrow().clone()
+    }
+
+    /// Returns how much log the database keeps for this source, if it keeps any for it.
+    pub(super) fn retained_bytes(&self) -> Option<u64> {
+        *self.retained_bytes.borrow()
     }
 
     pub(super) fn is_healthy(&self) -> bool {

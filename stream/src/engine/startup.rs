@@ -43,7 +43,7 @@ pub(super) async fn start(
     for (route, reindex) in &reindexes {
         reindex.apply_to(&mut config, route);
     }
-    let StreamInputs { changes, origin } =
+    let StreamInputs { mut changes, origin } =
         task.connectors.source(&task.context, &task.name, &config)?;
     let mut excluded_routes = BTreeMap::new();
     let mut log = None;
@@ -51,6 +51,9 @@ pub(super) async fn start(
         && let Some(origin) = origin.as_deref()
     {
         excluded_routes = exclude_invalid_routes(&*changes, origin, &mut config).await?;
+        if task.role == Role::Leader {
+            changes.prepare(&config).await?;
+        }
         log = read_log_state(origin, &config).await?;
     }
 
@@ -120,7 +123,7 @@ async fn open_route(
 
     let fetcher = Fetcher::new(config.clone(), origin.cloned())?;
     if let Some(log) = log {
-        fetcher.selection.update(&config, &log.tables);
+        fetcher.update_tables(&log.tables);
     }
     let writer = BatchWriter { target, fetcher };
     let clock = task.context.clock.clone();

@@ -18,6 +18,7 @@ pub(super) struct StatusReporter {
     excluded_routes: BTreeMap<Name, String>,
     /// How many differences the last scheduled verification of each route left.
     differences: BTreeMap<Name, u64>,
+    pub(super) retained_log_bytes: Option<u64>,
 }
 
 /// What is wrong with a stream as a whole. The status shows the first problem that applies.
@@ -31,7 +32,7 @@ pub(super) struct StreamProblems<'a> {
 
 impl StatusReporter {
     pub(super) fn new(task: StreamTask, excluded_routes: BTreeMap<Name, String>) -> Self {
-        Self { task, excluded_routes, differences: BTreeMap::new() }
+        Self { task, excluded_routes, differences: BTreeMap::new(), retained_log_bytes: None }
     }
 
     pub(super) fn record_differences(&mut self, route: Name, differences: u64) {
@@ -52,6 +53,7 @@ impl StatusReporter {
             state,
             error: problems.into_message(),
             position: routes.iter().find_map(Route::newest_position).map(ToString::to_string),
+            retained_log_bytes: self.retained_log_bytes,
             parked: dead_letters.entries().len(),
             time: self.task.context.clock.now(),
             routes: route_statuses,

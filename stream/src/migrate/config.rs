@@ -70,7 +70,8 @@ impl MigrationConfig {
         let (Transport::Binlog { .. }, Some(origin), TargetConfig::Sql(new)) =
             (&stream.source.transport, &stream.source.origin, &route.target)
         else {
-            let message = "its route needs a `mysql` source and an `sql` target";
+            let message = "its route needs a `mysql` source and an `sql` target, because a migration \
+                           writes to both databases, and only to MySQL and MariaDB";
             return Err(Error::Setup(message.into()));
         };
         let old_table = whole_table_of(route)?;

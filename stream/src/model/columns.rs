@@ -1,6 +1,9 @@
 //! The columns that tables had at some point in the log, and how they differ from the present ones.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +17,9 @@ pub(crate) struct ColumnsSnapshot {
     /// The hash by which a checkpoint refers to these columns.
     pub(crate) fingerprint: String,
     groups: Vec<TableGroup>,
+    /// The `storage_ids` of each table that has some.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    storage_ids: BTreeMap<Arc<str>, Vec<String>>,
 }
 
 /// Tables that have the same columns, as the shards of one table do.
@@ -30,6 +36,8 @@ pub(crate) struct ColumnDefinition {
     #[serde(rename = "type")]
     pub(crate) declared_type: String,
     pub(crate) charset: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) revision: Option<String>,
 }
 
 impl Column {
@@ -38,6 +46,7 @@ impl Column {
             name: self.name.clone(),
             declared_type: self.declared_type.clone(),
             charset: self.charset.clone(),
+            revision: self.revision.clone(),
         }
     }
 }
@@ -51,11 +60,19 @@ impl TableSchema {
 impl ColumnsSnapshot {
     pub(crate) fn new<'a>(tables: impl Iterator<Item = &'a Arc<TableSchema>> + Clone) -> Self {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
+        let mut storage_ids = BTreeMap::new();
         for table in tables.clone() {
+            if !table.storage_ids.is_empty() {
+                storage_ids.insert(table.name.clone(), table.storage_ids.clone());
+            }
             groups.entry(table.definitions()).or_default().push(table.name.clone());
         }
         let groups = groups.into_iter().map(|(columns, tables)| TableGroup { tables, columns });
-        Self { fingerprint: schema_fingerprint(tables), groups: groups.collect() }
+        Self { fingerprint: schema_fingerprint(tables), groups: groups.collect(), storage_ids }
+    }
+
+    pub(crate) fn storage_ids_of(&self, table: &str) -> &[String] {
+        self.storage_ids.get(table).map_or(&[], Vec::as_slice)
     }
 
     pub(crate) fn of_table(&self, name: &str) -> Option<&[ColumnDefinition]> {
@@ -77,5 +94,6 @@ impl ColumnsSnapshot {
 pub(crate) fn changed_columns(old: &[ColumnDefinition], new: &[ColumnDefinition]) -> Vec<String> {
     let only_old = old.iter().filter(|column| !new.contains(column));
     let only_new = new.iter().filter(|column| !old.contains(column));
-    only_old.chain(only_new).map(|column| column.name.clone()).collect()
+    let names: BTreeSet<_> = only_old.chain(only_new).map(|column| column.name.clone()).collect();
+    names.into_iter().collect()
 }

@@ -21,7 +21,7 @@ pub(crate) use self::{
     columns::{ColumnDefinition, ColumnsSnapshot, changed_columns},
     event::{ColumnsChanged, CurrentSchema, Event, EventBatch, ResyncRequired, RowChange},
     operation::{KeyOperation, Location, LookupKey, RowAction},
-    position::{BinlogPosition, GtidSet, Offset, Position, TableCursor},
+    position::{BinlogPosition, GtidSet, Offset, Position, TableCursor, WalPosition, format_lsn},
     row::{
         JSON_NULL, Key, Row, RowHeader, json_to_text, lists_column, split_key, without_json_nulls,
     },

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 #[serde(untagged)]
 pub(crate) enum Position {
     Binlog(BinlogPosition),
+    Wal(WalPosition),
 }
 
 impl Position {
@@ -21,13 +22,31 @@ impl Position {
     pub(crate) fn includes(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Binlog(ours), Self::Binlog(theirs)) => ours.includes(theirs),
+            (Self::Wal(ours), Self::Wal(theirs)) => ours.includes(theirs),
+            _ => false,
         }
     }
 
-    /// Returns the word for this kind of log, for use in messages.
-    pub(crate) fn log_name(&self) -> &'static str {
+    /// Says that the changes after this position can no longer be read, and why that may be.
+    pub(crate) fn describe_gap(&self) -> String {
+        let (log, cause) = match self {
+            Self::Binlog(_) => ("binlog", "it was purged"),
+            Self::Wal(_) => ("replication slot", "it was dropped, invalidated or moved"),
+        };
+        format!("the {log} no longer goes on from {self}: {cause}, or the primary has changed")
+    }
+
+    pub(crate) fn as_binlog(&self) -> Option<&BinlogPosition> {
         match self {
-            Self::Binlog(_) => "binlog",
+            Self::Binlog(position) => Some(position),
+            Self::Wal(_) => None,
+        }
+    }
+
+    pub(crate) fn as_wal(&self) -> Option<&WalPosition> {
+        match self {
+            Self::Wal(position) => Some(position),
+            Self::Binlog(_) => None,
         }
     }
 }
@@ -36,6 +55,7 @@ impl fmt::Display for Position {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Binlog(position) => position.fmt(f),
+            Self::Wal(position) => f.write_str(&format_lsn(position.lsn)),
         }
     }
 }
@@ -71,6 +91,26 @@ impl Offset {
         };
         Self { position, sequence: self.sequence.min(other.sequence) }
     }
+}
+
+/// A position in the write-ahead log of PostgreSQL. It includes the commits that start before it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct WalPosition {
+    /// The id of the database cluster, and its timeline. A failover starts a new timeline.
+    pub(crate) history: String,
+    /// The log sequence number, which counts bytes.
+    pub(crate) lsn: u64,
+}
+
+impl WalPosition {
+    pub(crate) fn includes(&self, other: &Self) -> bool {
+        self.history == other.history && self.lsn >= other.lsn
+    }
+}
+
+/// Writes a log sequence number as PostgreSQL does.
+pub(crate) fn format_lsn(lsn: u64) -> String {
+    format!("{:X}/{:X}", lsn >> 32, lsn as u32)
 }
 
 /// The end of a transaction, or of an event, in a MySQL or MariaDB binlog.

@@ -49,6 +49,11 @@ impl RowHeader {
         Arc::new(Self { columns, inexact_columns: Vec::new(), is_provisional: false })
     }
 
+    /// Returns a header for rows whose source does not determine the values of some columns.
+    pub(crate) fn with_inexact_columns(&self, inexact_columns: Vec<String>) -> Arc<Self> {
+        Arc::new(Self { inexact_columns, ..self.clone() })
+    }
+
     /// Returns a header for rows that only tell which keys have changed, and must be fetched.
     pub(crate) fn provisional(&self, inexact_columns: Vec<String>) -> Arc<Self> {
         Arc::new(Self { inexact_columns, is_provisional: true, ..self.clone() })
@@ -138,7 +143,7 @@ impl Row {
     /// Marks the columns whose values a message did not determine. Such a row must be fetched.
     pub(crate) fn with_inexact_columns(mut self, inexact_columns: Vec<String>) -> Self {
         if !inexact_columns.is_empty() {
-            Arc::make_mut(&mut self.header).inexact_columns = inexact_columns;
+            Arc::make_mut(&mut self.header).inexact_columns.extend(inexact_columns);
         }
         self
     }
@@ -161,7 +166,8 @@ impl Row {
         if lists_column(&self.header.inexact_columns, column) {
             return Err(format!(
                 "the value of {column:?} cannot be read exactly: if the message is Debezium's and \
-                 lacks a schema, set `value.converter.schemas.enable = true`"
+                 lacks a schema, set `value.converter.schemas.enable = true`; on PostgreSQL, \
+                 run `snapsync check`"
             ));
         }
         Ok(())

@@ -19,6 +19,11 @@ pub(crate) struct TableSchema {
     pub(crate) header: Arc<RowHeader>,
     /// The indexes, by name.
     pub(crate) indexes: BTreeMap<String, IndexSchema>,
+    /// Names the stored parts of the table, for a log that does not show when one is added, removed
+    /// or replaced. Only the origin can read these texts.
+    pub(crate) storage_ids: Vec<String>,
+    /// The log does not say what these columns were before an update or a delete.
+    pub(crate) columns_without_old_values: Vec<String>,
 }
 
 /// An index of a table.
@@ -39,6 +44,8 @@ pub(crate) struct Column {
     /// The type as CREATE TABLE writes it, such as `decimal(10,2) unsigned`.
     pub(crate) declared_type: String,
     pub(crate) charset: Option<String>,
+    /// It changes whenever the column is altered, for a log that does not show such statements.
+    pub(crate) revision: Option<String>,
     pub(crate) is_generated: bool,
     pub(crate) is_nullable: bool,
 }
@@ -66,7 +73,8 @@ pub(crate) enum ColumnType {
     Uuid,
     Inet4,
     Inet6,
-    /// A statement has added or changed the column, and the server can no longer say how.
+    /// Only the server can convert the values. In a binlog, that means that a statement has added
+    /// or changed the column, and that the server can no longer say how.
     Unknown,
 }
 
@@ -78,6 +86,7 @@ impl Column {
             column_type: ColumnType::Text,
             declared_type: "text".into(),
             charset: None,
+            revision: None,
             is_generated: false,
             is_nullable: true,
         }
@@ -113,7 +122,7 @@ impl TableSchema {
     }
 }
 
-/// Returns a hash of all that is needed to decode the rows of `tables` from a binlog.
+/// Returns a hash of all that is needed to decode the rows of `tables` from a log.
 ///
 /// Checkpoints store this hash, so the text that is hashed must never change.
 pub(crate) fn schema_fingerprint<'a>(tables: impl Iterator<Item = &'a Arc<TableSchema>>) -> String {
@@ -123,6 +132,10 @@ pub(crate) fn schema_fingerprint<'a>(tables: impl Iterator<Item = &'a Arc<TableS
             let charset = charset.as_deref().unwrap_or("");
             let line = format!("{} {name} {declared_type} {charset}\n", table.name);
             hash.update(line.as_bytes());
+        }
+        let revisions = table.columns.iter().flat_map(|column| &column.revision);
+        for text in revisions.chain(&table.storage_ids) {
+            hash.update(format!("{text}\n").as_bytes());
         }
     }
     format!("{:016x}", hash.digest())

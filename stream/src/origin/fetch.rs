@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use super::{
     Origin,
     http::fetch_by_http,
+    omitted::{OmittedColumnGuard, has_unknown_column},
     selection::{TableSelection, skipped_tables},
     shared_keys::SharedKeyLog,
 };
@@ -75,6 +76,7 @@ pub(crate) struct Fetcher {
     /// The cached results of [`tables_of`](Self::tables_of).
     cached_tables: Mutex<HashMap<usize, Vec<Arc<TableSchema>>>>,
     shared_keys: SharedKeyLog,
+    omitted_columns: OmittedColumnGuard,
 }
 
 /// Where the document of a key comes from.
@@ -109,6 +111,7 @@ impl Fetcher {
             method,
             cached_tables: Mutex::default(),
             shared_keys: SharedKeyLog::default(),
+            omitted_columns: OmittedColumnGuard::default(),
         })
     }
 
@@ -162,8 +165,27 @@ impl Fetcher {
             };
             return Err(Error::Setup(cause));
         }
+        self.omitted_columns.check(&self.route, &tables)?;
         self.cached_tables.lock().insert(entry, tables.clone());
         Ok(tables)
+    }
+
+    /// Takes note of `tables`, which are all that the source knows.
+    pub(crate) fn update_tables(&self, tables: &[Arc<TableSchema>]) {
+        self.selection.update(&self.route, tables);
+        // The next read fails for the same reason, and shows it in the route's status.
+        let _ = self.omitted_columns.check(&self.route, tables);
+    }
+
+    /// Fails if `rows` show that `table` has changed in a way that may reveal an omitted column.
+    pub(super) fn require_known_columns(&self, table: &TableSchema, rows: &[Row]) -> Result<()> {
+        if !self.route.omit.is_empty()
+            && rows.first().is_some_and(|row| has_unknown_column(row, table))
+        {
+            self.invalidate_cache();
+            return Err(Error::Unavailable(format!("{} has just changed", table.name)));
+        }
+        Ok(())
     }
 
     /// Makes the next call look up the tables again. Call it when they may have changed.
@@ -189,6 +211,7 @@ impl Fetcher {
                     self.invalidate_cache();
                 }
                 let rows = rows?;
+                self.require_known_columns(&table, &rows)?;
                 key_owners.add(&table.name, &rows);
                 self.add_rows(&mut documents, rows)?;
             }

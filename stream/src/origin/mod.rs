@@ -2,16 +2,20 @@
 //!
 //! The [`Origin`] trait hides the kind of database.
 //!
-//! - `mysql` implements it for MySQL and MariaDB.
+//! - `mysql` implements it for MySQL and MariaDB. The crate's `postgres` module does for PostgreSQL.
+//! - `route_checks` finds the problems of a route's columns that every kind of database can have.
 //! - `fetch` reads a route's current rows and documents, from an origin or through `http`.
 //! - `scan` reads all of a route's rows, and `affects` finds the documents of a lookup table's row.
 //! - `selection` decides which of the tables that match a pattern are not followed.
+//! - `omitted` stops a route whose omitted column may have been renamed.
 //! - `shared_keys` logs the keys that several rows have.
 
 mod affects;
 mod fetch;
 mod http;
 pub(crate) mod mysql;
+mod omitted;
+pub(crate) mod route_checks;
 mod scan;
 mod selection;
 mod shared_keys;
@@ -28,12 +32,20 @@ pub(crate) use self::{
     affects::KeyPage,
     fetch::{Documents, Fetched, Fetcher, ReadFrom},
     scan::ScannedRows,
+    selection::skipped_tables,
 };
 use crate::{
+    Error,
     config::{RouteConfig, SourceConfig, TablePattern},
     error::Result,
     model::{Column, Finding, Key, Position, Row, TableSchema},
+    postgres::PostgresOrigin,
 };
+
+/// Stands for a list of keys in a user's query.
+pub(crate) const KEYS_PLACEHOLDER: &str = "{keys}";
+/// How many rows one query of a scan reads.
+pub(crate) const CHUNK_ROWS: usize = 2000;
 
 /// The database that the changes come from. Resyncs, fetches and `verify` read rows from it.
 #[async_trait]
@@ -139,6 +151,19 @@ pub(crate) struct AffectsQuery<'a> {
     pub(crate) limit: usize,
 }
 
+impl AffectsQuery<'_> {
+    /// Fails unless a result with `column_count` columns can be the documents' keys.
+    pub(crate) fn check_result_width(&self, column_count: usize) -> Result<()> {
+        if column_count == self.key_columns.len() {
+            return Ok(());
+        }
+        Err(Error::Setup(format!(
+            "the query must return only the documents' key, which has {} column(s)",
+            self.key_columns.len()
+        )))
+    }
+}
+
 /// Selects the rows that a scan reads.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) enum RowFilter {
@@ -163,5 +188,8 @@ fn for_server(
     replica: Option<&Server>,
     reads_log: bool,
 ) -> Result<Arc<dyn Origin>> {
+    if server.is_postgres() {
+        return Ok(Arc::new(PostgresOrigin::new(server, replica, reads_log)?));
+    }
     Ok(Arc::new(MysqlOrigin::new(server, replica, reads_log)?))
 }

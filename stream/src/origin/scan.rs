@@ -46,6 +46,7 @@ impl Fetcher {
                 };
                 let mut chunks = database.scan(table.clone(), Scan { after, ..scan.clone() });
                 while let Some(RowChunk { rows, cursor }) = chunks.try_next().await? {
+                    self.require_known_columns(&table, &rows)?;
                     if let Some(row) = cursor {
                         let cursor = TableCursor { table: table.name.clone(), row };
                         yield ScannedRows { rows, cursor };

@@ -12,8 +12,8 @@ use crate::{
 
 /// A table that matches a pattern, but is not followed.
 #[derive(Debug, PartialEq)]
-pub(super) struct SkippedTable {
-    pub(super) name: Arc<str>,
+pub(crate) struct SkippedTable {
+    pub(crate) name: Arc<str>,
     pub(super) reason: SkipReason,
 }
 
@@ -50,7 +50,7 @@ impl fmt::Display for SkippedTable {
 }
 
 /// Returns those of `tables` that match the pattern of `config`, but must not be followed.
-pub(super) fn skipped_tables(
+pub(crate) fn skipped_tables(
     config: &TableConfig,
     tables: &[Arc<TableSchema>],
 ) -> Vec<SkippedTable> {
@@ -137,6 +137,8 @@ mod tests {
                 columns: vec![Column::untyped(column)],
                 header: RowHeader::new([column]),
                 indexes: Default::default(),
+                storage_ids: Vec::new(),
+                columns_without_old_values: Vec::new(),
             })
         };
         let tables: Vec<_> = tables.iter().map(to_schema).collect();

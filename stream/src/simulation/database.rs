@@ -158,6 +158,6 @@ pub(super) fn position_at(offset: usize) -> Position {
 }
 
 pub(super) fn offset_of(position: &Position) -> usize {
-    let Position::Binlog(position) = position;
+    let position = position.as_binlog().expect("the simulation has only a binlog");
     position.offset as usize
 }

@@ -77,6 +77,8 @@ pub(super) fn tables_at(database: &Database, offset: usize) -> Vec<Arc<TableSche
             header: RowHeader::new(columns.iter().map(|column| &column.name)),
             columns,
             indexes: BTreeMap::new(),
+            storage_ids: Vec::new(),
+            columns_without_old_values: Vec::new(),
         })
     };
     vec![

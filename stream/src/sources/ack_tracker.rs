@@ -5,7 +5,7 @@ use std::{collections::VecDeque, convert::Infallible, time::Duration};
 use futures_util::{FutureExt, Stream, StreamExt};
 use tokio::time::sleep;
 
-use super::{FULL_BATCH_BYTES, FULL_BATCH_EVENTS, SourceChannels, messages::MessageDecoder};
+use super::{SourceChannels, is_full_batch, messages::MessageDecoder};
 use crate::{
     Error,
     error::Result,
@@ -123,7 +123,7 @@ impl AckTracker {
                     batch.events.push(Event::ResyncRequired(event));
                 }
             }
-            if batch.events.len() >= FULL_BATCH_EVENTS || bytes >= FULL_BATCH_BYTES {
+            if is_full_batch(&batch.events, bytes) {
                 return Ok(batch);
             }
             match incoming.next().now_or_never() {
@@ -158,7 +158,13 @@ mod tests {
         let (sender, mut batches) = mpsc::channel(1);
         let committed = watch::Sender::new(Offset::default());
         let error = watch::Sender::new(None);
-        let channels = SourceChannels { batches: sender, committed: committed.subscribe(), error };
+        let retained_bytes = watch::Sender::new(None);
+        let channels = SourceChannels {
+            batches: sender,
+            committed: committed.subscribe(),
+            error,
+            retained_bytes,
+        };
         let bodies = ["", r#"{"type":"QUERY","sql":"DELETE FROM d.t"}"#];
         let messages =
             (0..).zip(bodies).map(|(tag, body)| Ok(BrokerItem::Message { body: body.into(), tag }));

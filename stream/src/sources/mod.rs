@@ -3,6 +3,7 @@
 //! Every [`ChangeSource`] sends [`EventBatch`]es in order, and reconnects by itself.
 //!
 //! - `binlog` reads the binlog of a MySQL or MariaDB server.
+//! - The module `postgres` of this crate reads the write-ahead log of PostgreSQL.
 //! - `amqp`, `kafka` and `file` read JSON messages from RabbitMQ, Kafka and a file.
 //! - `messages` decodes those messages.
 //! - `ack_tracker` batches a broker's messages, and acknowledges them after delivery.
@@ -30,8 +31,9 @@ use crate::{
     config::{Name, StreamConfig, TablePattern, Transport},
     context::StreamContext,
     error::Result,
-    model::{ColumnsSnapshot, EventBatch, Finding, Offset, Position, TableSchema},
+    model::{ColumnsSnapshot, Event, EventBatch, Finding, Offset, Position, TableSchema},
     origin::{self, Origin},
+    postgres,
 };
 
 /// A source ends a batch once it has at least this many events.
@@ -46,6 +48,18 @@ const MAX_RECONNECT_DELAY: Duration = Duration::from_secs(2);
 pub(crate) trait ChangeSource: Send + Sync {
     /// Returns the problems that would prevent reading the source. It consumes no change.
     async fn check(&self) -> Result<Vec<Finding>>;
+
+    /// Creates what the database needs to log changes for the routes of `config`.
+    ///
+    /// A leader calls it before it reads the end of the log.
+    async fn prepare(&mut self, _config: &StreamConfig) -> Result<()> {
+        Ok(())
+    }
+
+    /// Removes what `prepare` has created. Returns a sentence for each step.
+    async fn retire(&self) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
 
     /// Sends batches in order, and reconnects by itself.
     ///
@@ -108,6 +122,8 @@ pub(crate) struct SourceChannels {
     pub(crate) committed: watch::Receiver<Offset>,
     /// The reason why the source cannot be read, or `None` while it works.
     pub(crate) error: watch::Sender<Option<String>>,
+    /// How much log the database keeps only for this source.
+    pub(crate) retained_bytes: watch::Sender<Option<u64>>,
 }
 
 impl SourceChannels {
@@ -122,7 +138,7 @@ impl SourceChannels {
         self.clear_error();
     }
 
-    fn clear_error(&self) {
+    pub(crate) fn clear_error(&self) {
         let previous_error = self.error.send_replace(None);
         if previous_error.is_some() {
             tracing::info!("the source is back");
@@ -130,7 +146,7 @@ impl SourceChannels {
     }
 
     /// Shows `error` in the stream's status. Only the first error of an outage is logged.
-    fn report_error(&self, error: &Error) {
+    pub(crate) fn report_error(&self, error: &Error) {
         let previous_error = self.error.send_replace(Some(error.to_string()));
         if previous_error.is_none() {
             tracing::warn!("{error}");
@@ -140,7 +156,11 @@ impl SourceChannels {
     /// Reports `error` and waits until the next attempt is due.
     ///
     /// Returns `error` instead if a person must fix it, because a retry would not help.
-    async fn wait_before_retry(&self, error: Error, backoff: &mut Backoff) -> Result<()> {
+    pub(crate) async fn wait_before_retry(
+        &self,
+        error: Error,
+        backoff: &mut Backoff,
+    ) -> Result<()> {
         if let Error::Setup(_) = error {
             return Err(error);
         }
@@ -150,7 +170,12 @@ impl SourceChannels {
     }
 }
 
-fn reconnect_backoff() -> Backoff {
+/// Returns true if a batch with these events, for which `bytes` were read, must end.
+pub(crate) fn is_full_batch(events: &[Event], bytes: usize) -> bool {
+    events.len() >= FULL_BATCH_EVENTS || bytes >= FULL_BATCH_BYTES
+}
+
+pub(crate) fn reconnect_backoff() -> Backoff {
     Backoff::up_to(MAX_RECONNECT_DELAY)
 }
 
@@ -164,6 +189,10 @@ pub(crate) fn build(
     let decoder = MessageDecoder::new(config, origin.clone());
     let changes: Box<dyn ChangeSource> = match config.source.transport.clone() {
         Transport::Binlog { server_id } => return binlog::build(config, server_id),
+        Transport::Wal(options) => {
+            let stream_id = format!("{}_{stream}", context.store.namespace());
+            return postgres::build(config, options, &stream_id);
+        }
         Transport::Amqp { url, queue, prefetch } => {
             Box::new(amqp::AmqpSource { url: url.0, queue, prefetch, decoder })
         }
@@ -177,8 +206,6 @@ pub(crate) fn build(
         }
         #[cfg(not(feature = "kafka"))]
         Transport::Kafka { .. } => {
-            // Only the Kafka source needs the context, for the name of its consumer group.
-            let _ = context;
             let error = Error::Setup("this snapsync was built without Kafka".into());
             return Err(error.context(stream));
         }

@@ -21,8 +21,11 @@ pub struct StreamStatus {
     pub state: StreamState,
     /// Why the stream cannot read its source, or why it stopped.
     pub error: Option<String>,
-    /// The position up to which the stream has read the binlog.
+    /// The position up to which the stream has read the database's log.
     pub position: Option<String>,
+    /// How much log PostgreSQL keeps for the stream's replication slot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retained_log_bytes: Option<u64>,
     /// The number of dead letters, including messages that could not be parsed.
     pub parked: usize,
     /// When the leader made this report.

@@ -5,15 +5,14 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use fastrand::Rng;
-use mysql_async::prelude::Queryable;
 use serde_json::{Value, json};
-use snapsync_tests::harness::{Process, RabbitMq, Redis, TestEnv, wait_until};
+use snapsync_tests::harness::{DatabaseKind, Process, RabbitMq, Redis, TestEnv, wait_until};
 use tokio::time::sleep;
 
 use super::support::{Rows, STREAM, Shop, canal_message, env_number, wait_for_dataset};
 use crate::support::expire_lease;
 
-/// `shop` reads the binlog, and `relayed` reads the same changes from RabbitMQ.
+/// `shop` reads the database's log, and `relayed` reads the same changes from RabbitMQ.
 const STREAMS: [&str; 2] = ["shop", "relayed"];
 const ID_COUNT: u32 = 300;
 
@@ -77,6 +76,20 @@ impl Change {
         self.before.iter().chain(&self.after).map(|row| row["id"].to_string())
     }
 
+    /// Returns the message for a table with PostgreSQL's default replica identity. It has no old
+    /// row, except the key of a deleted one, so a changed key takes two messages.
+    fn to_debezium_messages(&self) -> Vec<String> {
+        let message = |op: &str, before: Value, after: &Value| {
+            let source = json!({ "db": "db", "schema": "shop", "table": "item" });
+            json!({ "op": op, "before": before, "after": after, "source": source }).to_string()
+        };
+        let new_id = self.after.as_ref().map(|row| &row["id"]);
+        let removed = self.before.iter().filter(|row| Some(&row["id"]) != new_id);
+        let deletes =
+            removed.map(|row| message("d", json!({ "id": row["id"], "shop": 0 }), &Value::Null));
+        deletes.chain(self.after.iter().map(|row| message("u", Value::Null, row))).collect()
+    }
+
     fn to_canal_message(&self) -> String {
         match (&self.before, &self.after) {
             (Some(before), Some(after)) => canal_message("UPDATE", after, Some(before)),
@@ -107,11 +120,23 @@ async fn restart_streams(env: &TestEnv, process: &mut Process) {
 }
 
 #[tokio::test]
-async fn targets_converge_to_the_table_despite_random_crashes() {
+async fn targets_converge_to_a_mariadb_table_despite_random_crashes() {
+    targets_converge(DatabaseKind::Mariadb).await;
+}
+
+#[tokio::test]
+async fn targets_converge_to_a_postgres_table_despite_random_crashes() {
+    targets_converge(DatabaseKind::Postgres).await;
+}
+
+async fn targets_converge(kind: DatabaseKind) {
+    let is_postgres = kind == DatabaseKind::Postgres;
+    let format = if is_postgres { "debezium" } else { "canal" };
     let (mut shop, mut rabbitmq, cache) =
-        tokio::join!(Shop::start(), RabbitMq::start(), Redis::start(""));
+        tokio::join!(Shop::start_with(kind, ""), RabbitMq::start(), Redis::start(""));
     let relayed_stream = format!(
-        "[streams.relayed]\nsource = {{ amqp = '{}', queue = 'canal' }}\norigin = '{}'\n",
+        "[streams.relayed]\nsource = {{ amqp = '{}', queue = 'canal', format = '{format}' }}\n\
+         origin = '{}'\n",
         rabbitmq.url(),
         shop.database.url()
     );
@@ -132,7 +157,6 @@ async fn targets_converge_to_the_table_despite_random_crashes() {
     let mut rows = Rows::new();
     let mut changed_ids = BTreeSet::new();
     for fault in faults {
-        let mut connection = shop.database.connect().await.unwrap();
         let mut messages = Vec::new();
         for _ in 0..random.u32(10..60) {
             let change = Change::apply_random(&mut random, &mut rows);
@@ -141,8 +165,12 @@ async fn targets_converge_to_the_table_despite_random_crashes() {
                 cache.execute(&format!("MSET shop:{id} stale relayed:{id} stale")).await;
                 changed_ids.insert(id);
             }
-            connection.query_drop(&change.sql).await.unwrap();
-            messages.push(change.to_canal_message());
+            shop.execute(&change.sql).await;
+            if is_postgres {
+                messages.extend(change.to_debezium_messages());
+            } else {
+                messages.push(change.to_canal_message());
+            }
         }
         rabbitmq.publish(messages).await;
 

@@ -62,7 +62,7 @@ async fn a_backfill_goes_on_after_a_kill_a_database_restart_and_a_new_route() {
 async fn a_scan_reads_from_the_replica_once_that_has_caught_up() {
     let (shop, replica, mirror) = tokio::join!(
         Shop::start(),
-        Database::with_binlog(DatabaseKind::Mariadb, ""),
+        Database::with_change_log(DatabaseKind::Mariadb, ""),
         Redis::start("")
     );
     let env = &shop.env;

@@ -1,6 +1,6 @@
 //! Streams, with real databases, brokers and targets.
 //!
-//! - Sources: `binlog`, `messages`.
+//! - Sources: `binlog`, `postgres`, `messages`.
 //! - Targets: `targets` (what all that store rows must do), `datasets`, `invalidation`, `search`,
 //!   `row_keys`, `webhook`.
 //! - What else happens to a target: `ownership`, `lost_writes`, `search_index`, `foreign_keys`,
@@ -25,6 +25,7 @@ mod messages;
 mod migration;
 mod omit;
 mod ownership;
+mod postgres;
 mod reindex;
 mod routine_ddl;
 mod row_keys;

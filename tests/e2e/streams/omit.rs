@@ -1,6 +1,6 @@
 //! Columns that must not leave the stream.
 
-use serde_json::json;
+use serde_json::{Value, json};
 use snapsync_tests::harness::{Redis, TestEnv};
 
 use super::support::{
@@ -33,6 +33,11 @@ async fn an_omitted_column_leaves_the_target_and_never_shows_in_verify() {
     wait_for_rows(&expected, async || mirrored_items(&mirror).await).await;
     wait_for_route(env, "items", |route| route["dropped"] == 2).await;
     env.run("verify -c s.toml items").await.succeeds();
+
+    shop.execute("ALTER TABLE item RENAME COLUMN name TO title; UPDATE item SET price = 3").await;
+    let is_stopped = |route: &Value| route["error"].to_string().contains("correct `omit`");
+    wait_for_route(env, "items", is_stopped).await;
+    assert_eq!(mirrored_items(&mirror).await, expected);
 }
 
 #[tokio::test]

@@ -108,6 +108,8 @@ async fn an_index_is_rebuilt_behind_its_alias_and_can_be_shared() {
 
     // An index that refuses a document does not get the alias.
     env.run(&format!("{REINDEX} --into goods_v2")).await.fails(2, "there is no index goods_v2");
+    search.request("PUT /other/_doc/1", json!({ "name": "precious" })).await;
+    env.run(&format!("{REINDEX} --into other")).await.fails(2, "a reindex would delete them");
     scenario.create_index("narrow", "byte").await;
     shop.execute("UPDATE item SET price = 1000 WHERE id = 1").await;
     env.run(&format!("{REINDEX} --into narrow")).await.fails(3, "so the alias stays");

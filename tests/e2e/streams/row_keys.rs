@@ -34,7 +34,7 @@ async fn each_row_has_a_key_that_follows_it_and_other_keys_are_left_alone() {
     shop.configure(&route(&url, "'id'", "key = 'item:{name}'"));
     env.run(CHECK).await.fails(2, "each column of the route's `key`");
 
-    redis.execute("MSET item:99 {} item:1:views many").await;
+    redis.execute(r#"MSET item:99 {"id":99} item:1:views many"#).await;
     redis.execute("SADD item:all 1").await;
     shop.configure(&route(&url, "'id'", "key = 'item:{id}'"));
     let stream = shop.start_stream().await;

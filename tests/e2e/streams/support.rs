@@ -25,7 +25,7 @@ pub(super) const ITEM_COLUMNS: &str = "(id INT PRIMARY KEY, shop INT, name VARCH
 pub(super) const ITEMS_ROUTE: &str =
     "[streams.shop.routes.items]\ntable = 'shop.item'\nkey = 'id'\ntarget.dataset = 'items'\n";
 
-/// A test environment, and a database with a binlog and the table `item`.
+/// A test environment, and a database with a change log and the table `item`.
 pub(super) struct Shop {
     pub(super) env: TestEnv,
     pub(super) database: Database,
@@ -39,7 +39,7 @@ impl Shop {
 
     pub(super) async fn start_with(engine: DatabaseKind, server_args: &str) -> Self {
         let (env, database) =
-            tokio::join!(TestEnv::start(LAB), Database::with_binlog(engine, server_args));
+            tokio::join!(TestEnv::start(LAB), Database::with_change_log(engine, server_args));
         database.execute(&format!("CREATE TABLE item {ITEM_COLUMNS}")).await;
         Self { env, database }
     }
@@ -60,14 +60,17 @@ impl Shop {
         self.execute(&format!("SET sql_log_bin = 0; {sql}")).await;
     }
 
-    /// Writes the config file: the stream `shop`, which reads the binlog, followed by `rest`.
+    /// Writes the config file: the stream `shop`, which reads the log, followed by `rest`.
     pub(super) fn configure(&self, rest: &str) {
         self.configure_with_url(&self.database.url(), rest);
     }
 
-    /// Writes the config file, with a stream that reads the binlog at `url`.
+    /// Writes the config file, with a stream that reads the log at `url`.
     pub(super) fn configure_with_url(&self, url: &str, rest: &str) {
-        self.env.write("s.toml", format!("[streams.shop]\nsource.mysql = '{url}'\n{rest}"));
+        self.env.write(
+            "s.toml",
+            format!("[streams.shop]\nsource.{} = '{url}'\n{rest}", self.database.source_key()),
+        );
     }
 
     /// Changes the config file, and waits until `stream` has reloaded it.
@@ -82,7 +85,20 @@ impl Shop {
     }
 
     /// Returns the rows of a query by their first column. Cells are integers, text or null.
+    ///
+    /// On PostgreSQL they are the server's own JSON.
     pub(super) async fn query(&self, sql: &str) -> Rows {
+        if self.database.kind() == DatabaseKind::Postgres {
+            let sql = format!(
+                "SELECT (SELECT value FROM json_each_text(json) LIMIT 1), json::text \
+                 FROM ({sql}) result, row_to_json(result.*) json"
+            );
+            let rows = self.database.connect_to_postgres().await.query(&sql, &[]).await.unwrap();
+            return rows
+                .iter()
+                .map(|row| (row.get(0), row.get::<_, &str>(1).parse().unwrap()))
+                .collect();
+        }
         let mut connection = self.database.connect().await.unwrap();
         let rows: Vec<mysql_async::Row> = connection.exec(sql, ()).await.unwrap();
         rows.iter().map(|row| (to_text(&cell_to_json(&row[0])), row_to_json(row))).collect()

@@ -78,11 +78,7 @@ async fn a_service_gets_every_change_despite_outages_and_learns_which_rows_a_res
 
     // The backlog outgrows `memory`, and the deletes must still arrive one by one.
     consumer.lock().is_down = true;
-    shop.execute(
-        "DELETE FROM item WHERE id >= 100; ALTER TABLE item ADD note INT; \
-                  UPDATE item SET note = 1",
-    )
-    .await;
+    shop.execute("DELETE FROM item WHERE id >= 100; UPDATE item SET price = 7").await;
     wait_for_route(env, "items", |route| route["error"].is_string()).await;
     kill_stream(env, stream).await;
     let stream = shop.start_stream().await;

@@ -5,7 +5,7 @@
 //! - `lifecycle`: the parts `catalog` and `shapes`.
 //! - `growth`: the parts `memory` and `scale`.
 //! - `clients`, with `feed` and `typed`: the part `clients`.
-//! - `forms`, `guards`, `indexes`, `reads`, `fleet`, `relays`, `sql`, `streams`, `jobs`, `tenants` and `verify`: the part of the same name.
+//! - `forms`, `guards`, `indexes`, `reads`, `fleet`, `relays`, `sql`, `streams`, `postgres`, `jobs`, `tenants` and `verify`: the part of the same name.
 //!
 //! The other files support them:
 //!
@@ -29,6 +29,7 @@ mod indexes;
 mod jobs;
 mod lifecycle;
 mod plain;
+mod postgres;
 mod reads;
 mod relays;
 mod report;
@@ -111,6 +112,8 @@ enum Part {
     Sql,
     /// Draining a binlog, and the delay from a commit to a node
     Streams,
+    /// The same as `streams`, from PostgreSQL
+    Postgres,
     /// A backfill that is killed, the copy of a migration, and routine schema changes
     Jobs,
     /// A small tenant's delay behind a large tenant's backlog
@@ -171,6 +174,7 @@ pub async fn run(program: &Path, options: &Options) {
             Part::Shapes => measure_shapes(&bench, options).await,
             Part::Sql => sql::measure(&bench).await,
             Part::Streams => streams::measure(&bench).await,
+            Part::Postgres => postgres::measure(&bench).await,
             Part::Jobs => jobs::measure(&bench).await,
             Part::Tenants => tenants::measure(&bench).await,
             Part::Verify => verify::measure(&bench).await,

@@ -33,7 +33,7 @@ pub(super) struct BinlogPosition {
 /// The first 100 rows belong to tenant 1, and the others to tenant 0.
 pub(super) async fn start_database(rows: usize) -> Database {
     let settings = "--innodb-buffer-pool-size=2G --innodb-log-file-size=1G";
-    let database = Database::with_binlog(DatabaseKind::Mariadb, settings).await;
+    let database = Database::with_change_log(DatabaseKind::Mariadb, settings).await;
     let row = "seq, 0, seq <= 100, CONCAT('Product ', MD5(seq)), LPAD(seq, 13, '69'), \
         'groceries', seq % 500, '2026-01-01' + INTERVAL seq SECOND";
     let statements = format!(
@@ -49,8 +49,9 @@ pub(super) async fn start_database(rows: usize) -> Database {
 /// The route is named `r`, and `route_config` holds the rest of its settings.
 pub(super) fn write_config(bench: &Bench, database: &Database, table: &str, route_config: &str) {
     let config = format!(
-        "[streams.shop]\nsource.mysql = '{}'\n\
+        "[streams.shop]\nsource.{} = '{}'\n\
          [streams.shop.routes.r]\ntable = '{table}'\nkey = 'id'\n{route_config}",
+        database.source_key(),
         database.url()
     );
     bench.env.write("s.toml", config);

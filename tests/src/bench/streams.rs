@@ -9,6 +9,10 @@ use std::{
 use mysql_async::prelude::Queryable;
 use serde_json::Value;
 use snapsync_node::Node;
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::Child,
+};
 
 use super::{
     Bench,
@@ -19,16 +23,49 @@ use super::{
     },
     timing::percentile,
 };
-use crate::harness::{Database, Redis, Signal, wait_until};
+use crate::harness::{Database, DatabaseKind, Redis, Signal, wait_until};
 
 /// The Redis hash that has the checkpoint of each route.
 const CHECKPOINTS_KEY: &str = "snapsync:{.stream.shop}:checkpoints";
 const COMMIT_INTERVAL: Duration = Duration::from_millis(1);
 
+/// The simplest way to see each change in a database's log.
+pub(super) enum BareReader {
+    /// The driver reads the binlog from this position.
+    Binlog(BinlogPosition),
+    /// A running `pg_recvlogical` writes the log to its standard output.
+    Postgres(Child),
+}
+
+impl BareReader {
+    /// Calls `on_update` for each updated row, until that returns false.
+    async fn read(self, database: &Database, mut on_update: impl FnMut() -> bool) {
+        match self {
+            Self::Binlog(start) => read_binlog(database, &start, async |_| on_update()).await,
+            Self::Postgres(mut child) => {
+                let mut lines = BufReader::new(child.stdout.take().unwrap()).split(b'\n');
+                loop {
+                    let line = lines.next_segment().await.unwrap().unwrap();
+                    // The messages are binary, but each row has this text once.
+                    if String::from_utf8_lossy(&line).contains("groceries") && !on_update() {
+                        return child.kill().await.unwrap();
+                    }
+                }
+            }
+        }
+    }
+}
+
 pub(super) async fn measure(bench: &Bench) {
     let database = start_database(bench.records).await;
     measure_cache_invalidation(bench, &database).await;
-    measure_commit_to_served(bench, &database).await;
+
+    let mut writer = database.connect().await.unwrap();
+    let update = async |id: usize, price: usize| {
+        writer.exec_drop("UPDATE product SET price = ? WHERE id = ?", (price, id)).await.unwrap();
+    };
+    let start_reader = async || BareReader::Binlog(binlog_end(&database).await);
+    measure_commit_to_served(bench, &database, update, start_reader).await;
 }
 
 /// Changes every row, and measures how long a stream takes to delete the rows' keys from a cache.
@@ -36,7 +73,7 @@ async fn measure_cache_invalidation(bench: &Bench, database: &Database) {
     let Bench { env, report, .. } = bench;
     let rows = bench.records;
     let cache = Redis::start("enable-debug-command local").await;
-    let route = format!("target = {{ invalidate = '{}', keys = ['product:{{id}}'] }}", cache.url());
+    let route = cache_route(&cache);
 
     // Run the stream once, to get a checkpoint from before the changes. Each measurement restores
     // that checkpoint, so that the stream reads the same changes again.
@@ -79,24 +116,41 @@ async fn measure_cache_invalidation(bench: &Bench, database: &Database) {
         );
     }
 
-    fill_cache(&cache, rows).await;
-    let stream = start_stream(bench, database, &route).await;
+    measure_peak_memory(bench, database, &cache).await;
+}
+
+/// Returns the settings of a route that deletes the keys of the rows from `cache`.
+pub(super) fn cache_route(cache: &Redis) -> String {
+    format!("target = {{ invalidate = '{}', keys = ['product:{{id}}'] }}", cache.url())
+}
+
+/// Changes every row in one transaction, and reports the most memory that the stream needs for it.
+pub(super) async fn measure_peak_memory(bench: &Bench, database: &Database, cache: &Redis) {
+    fill_cache(cache, bench.records).await;
+    let stream = start_stream(bench, database, &cache_route(cache)).await;
     database.execute("UPDATE product SET price = 2").await;
-    wait_until_invalidated(&cache).await;
-    report.add_pair(
-        "`memory`, and a stream's peak with all rows in one transaction",
+    wait_until_invalidated(cache).await;
+    bench.report.add_pair(
+        &format!(
+            "{}`memory`, and a stream's peak with all rows in one transaction",
+            label_prefix(database)
+        ),
         Bytes(STREAM_MEMORY_LIMIT),
         Bytes(stream.peak_memory()),
     );
 }
 
+fn label_prefix(database: &Database) -> &'static str {
+    if database.kind() == DatabaseKind::Postgres { "PostgreSQL: " } else { "" }
+}
+
 /// Creates the keys from `product:0` to `product:{rows}`.
-async fn fill_cache(cache: &Redis, rows: usize) {
+pub(super) async fn fill_cache(cache: &Redis, rows: usize) {
     cache.execute(&format!("DEBUG POPULATE {} product", rows + 1)).await;
 }
 
 /// Waits until the key of every row is deleted.
-async fn wait_until_invalidated(cache: &Redis) {
+pub(super) async fn wait_until_invalidated(cache: &Redis) {
     // Two keys remain: the route's marker, and `product:0`, because no row has the id 0.
     wait_until("the cache is empty", async || cache.query::<usize>("DBSIZE").await == Ok(2)).await;
 }
@@ -120,23 +174,29 @@ async fn time_deleting_one_by_one(
 }
 
 /// Commits 1,000 changes a second, and measures how soon a node serves each one. The baseline is
-/// how soon a bare binlog reader sees it. Both delays start when the statement is sent.
-async fn measure_commit_to_served(bench: &Bench, database: &Database) {
+/// how soon a bare reader of the log sees it. Both delays start when the statement is sent.
+///
+/// `update` gives the row with an id a price. `start_reader` opens the log at its end.
+pub(super) async fn measure_commit_to_served(
+    bench: &Bench,
+    database: &Database,
+    mut update: impl AsyncFnMut(usize, usize),
+    start_reader: impl AsyncFn() -> BareReader,
+) {
     bench.empty_redis().await;
     let _stream = start_stream(bench, database, "target.dataset = 'product'").await;
     let node = Node::connect(&bench.env.url).unwrap();
     let commits = bench.scaled(10_000).max(100);
-    let mut writer = database.connect().await.unwrap();
     node.ready().await;
 
     // The commits change different rows, which are spread evenly over the table.
     let row_id = |commit: usize| commit * (bench.records / commits) + 1;
     for run in 0..bench.runs {
-        let start = binlog_end(database).await;
+        let reader = start_reader().await;
         // No row has this price yet, so the price shows whether a change has arrived.
         let price = run + 10;
         let sent_at = RefCell::new(Vec::<Instant>::new());
-        let mut binlog_delays = Vec::new();
+        let mut log_delays = Vec::new();
         let mut node_delays = Vec::new();
 
         let write = async {
@@ -144,14 +204,13 @@ async fn measure_commit_to_served(bench: &Bench, database: &Database) {
             for commit in 0..commits {
                 interval.tick().await;
                 sent_at.borrow_mut().push(Instant::now());
-                let update = "UPDATE product SET price = ? WHERE id = ?";
-                writer.exec_drop(update, (price, row_id(commit))).await.unwrap();
+                update(row_id(commit), price).await;
             }
         };
-        let watch_binlog = read_binlog(database, &start, async |_| {
-            let commit = binlog_delays.len();
-            binlog_delays.push(sent_at.borrow()[commit].elapsed());
-            binlog_delays.len() < commits
+        let watch_log = reader.read(database, || {
+            let commit = log_delays.len();
+            log_delays.push(sent_at.borrow()[commit].elapsed());
+            log_delays.len() < commits
         });
         let watch_node = async {
             let mut snapshot = node.snapshot("product").unwrap();
@@ -166,16 +225,17 @@ async fn measure_commit_to_served(bench: &Bench, database: &Database) {
                 }
             }
         };
-        tokio::join!(write, watch_binlog, watch_node);
+        tokio::join!(write, watch_log, watch_node);
 
         for percent in [50, 99] {
             let label = format!(
-                "1,000 commits a second, p{percent}: \
-                 seen by a bare binlog reader, and served by a node"
+                "{}1,000 commits a second, p{percent}: \
+                 seen by a bare reader of the log, and served by a node",
+                label_prefix(database)
             );
             bench.report.add_pair(
                 &label,
-                Time(percentile(&mut binlog_delays, percent)),
+                Time(percentile(&mut log_delays, percent)),
                 Time(percentile(&mut node_delays, percent)),
             );
         }

@@ -24,7 +24,7 @@ pub enum DatabaseKind {
     Mariadb,
     /// MySQL 8.4. `MYSQLD` names the program, if it is not where `scripts/install` puts it.
     Mysql,
-    /// PostgreSQL.
+    /// PostgreSQL. `POSTGRES_BIN` names the folder of its programs, if it is not Debian's.
     Postgres,
 }
 
@@ -48,10 +48,7 @@ impl Database {
         let folder = world_readable_folder();
         let port = free_port();
         let certificates = Certificates::new().await;
-        if is_root() {
-            chown(folder.path(), Some(NOBODY), None).unwrap();
-            chown(&certificates.key, Some(NOBODY), None).unwrap();
-        }
+        give_to_server(folder.path(), &certificates);
         CommandOutput::capture(engine.init_command(folder.path())).await.succeeds();
 
         let default_args = engine.server_args(folder.path(), port, &certificates);
@@ -62,8 +59,16 @@ impl Database {
         database
     }
 
-    /// Starts MySQL or MariaDB with a row-based binlog. Killing the server loses no commit.
-    pub async fn with_binlog(engine: DatabaseKind, extra_args: &str) -> Self {
+    /// Starts a server whose log has every row change. Killing the server loses no commit.
+    ///
+    /// On PostgreSQL, tables are created in the schema `shop`, so that they have the same names.
+    pub async fn with_change_log(engine: DatabaseKind, extra_args: &str) -> Self {
+        if engine == DatabaseKind::Postgres {
+            let args = format!("-c wal_level=logical -c search_path=shop,public {extra_args}");
+            let database = Self::start(engine, &args).await;
+            database.execute("CREATE SCHEMA shop").await;
+            return database;
+        }
         // A replica needs another id than its primary, and no port is handed out twice.
         let server_id = free_port();
         let args = format!(
@@ -75,9 +80,44 @@ impl Database {
 
     /// Kills the server and starts it again.
     pub async fn restart(&mut self) {
-        self.process.kill();
+        match self.engine {
+            // This also skips the shutdown's checkpoint, but leaves no child process behind.
+            DatabaseKind::Postgres => self.process.stop_with(Signal::QUIT),
+            DatabaseKind::Mariadb | DatabaseKind::Mysql => self.process.kill(),
+        }
         self.process = self.engine.spawn_server(&self.server_args);
         self.execute_when_started("SELECT 1").await;
+    }
+
+    /// Starts a standby of this PostgreSQL server, whose `application_name` is `standby`.
+    pub async fn start_standby(&self) -> Self {
+        let engine = self.engine;
+        let folder = world_readable_folder();
+        let port = free_port();
+        let certificates = Certificates::new().await;
+        give_to_server(folder.path(), &certificates);
+        let source = format!("{}?application_name=standby", self.url());
+        let copy =
+            format!("-d {source} {} -R -c fast --no-sync", engine.storage_args(folder.path()));
+        let command = engine.command(&postgres_program("pg_basebackup"), &copy);
+        CommandOutput::capture(command).await.succeeds();
+
+        let default_args = engine.server_args(folder.path(), port, &certificates);
+        let server_args = format!("{default_args} -c wal_level=logical -c search_path=shop,public");
+        let process = engine.spawn_server(&server_args);
+        let standby = Self { process, port, certificates, engine, server_args, folder };
+        standby.execute_when_started("SELECT 1").await;
+        standby
+    }
+
+    /// Returns the kind of server.
+    pub fn kind(&self) -> DatabaseKind {
+        self.engine
+    }
+
+    /// Returns the key for this kind of server in a stream's `source`.
+    pub fn source_key(&self) -> &'static str {
+        if self.engine == DatabaseKind::Postgres { "postgres" } else { "mysql" }
     }
 
     /// Returns the URL of the database `shop`.
@@ -87,8 +127,7 @@ impl Database {
 
     /// Returns the URL of the database `shop` through another port, such as a proxy's.
     pub fn url_at(&self, port: u16) -> String {
-        let scheme = if self.engine == DatabaseKind::Postgres { "postgres" } else { "mysql" };
-        format!("{scheme}://root@127.0.0.1:{port}/shop")
+        format!("{}://root@127.0.0.1:{port}/shop", self.source_key())
     }
 
     /// Runs statements, which must succeed.
@@ -99,6 +138,14 @@ impl Database {
     /// Connects to MySQL or MariaDB.
     pub async fn connect(&self) -> mysql_async::Result<mysql_async::Conn> {
         connect_to_mysql(&self.url()).await
+    }
+
+    /// Connects to PostgreSQL.
+    pub async fn connect_to_postgres(&self) -> tokio_postgres::Client {
+        let (client, connection) =
+            tokio_postgres::connect(&self.url(), tokio_postgres::NoTls).await.unwrap();
+        tokio::spawn(connection);
+        client
     }
 
     /// Returns a folder that the server can write to.
@@ -149,7 +196,7 @@ impl DatabaseKind {
             ),
             Self::Mysql => (mysqld_path(), "--initialize-insecure"),
             Self::Postgres => {
-                (postgres_bin().join("initdb"), "-U root -A trust -E UTF8 --no-locale --no-sync")
+                (postgres_program("initdb"), "-U root -A trust -E UTF8 --no-locale --no-sync")
             }
         };
         self.command(&program, &format!("{storage} {args}"))
@@ -159,7 +206,7 @@ impl DatabaseKind {
         let program = match self {
             Self::Mariadb => PathBuf::from("/usr/sbin/mariadbd"),
             Self::Mysql => mysqld_path(),
-            Self::Postgres => postgres_bin().join("postgres"),
+            Self::Postgres => postgres_program("postgres"),
         };
         Process::spawn(self.command(&program, args))
     }
@@ -206,6 +253,14 @@ impl DatabaseKind {
     }
 }
 
+/// Lets a server that does not run as root use its folder and its key.
+fn give_to_server(folder: &Path, certificates: &Certificates) {
+    if is_root() {
+        chown(folder, Some(NOBODY), None).unwrap();
+        chown(&certificates.key, Some(NOBODY), None).unwrap();
+    }
+}
+
 async fn connect_to_mysql(url: &str) -> mysql_async::Result<mysql_async::Conn> {
     mysql_async::Conn::from_url(format!("{url}?prefer_socket=false")).await
 }
@@ -213,6 +268,11 @@ async fn connect_to_mysql(url: &str) -> mysql_async::Result<mysql_async::Conn> {
 fn mysqld_path() -> PathBuf {
     let installed = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/servers/mysql/bin/mysqld");
     env::var_os("MYSQLD").unwrap_or(installed.into()).into()
+}
+
+/// Returns the path of one of PostgreSQL's programs.
+pub fn postgres_program(name: &str) -> PathBuf {
+    env::var_os("POSTGRES_BIN").map_or_else(postgres_bin, PathBuf::from).join(name)
 }
 
 /// Returns the `bin` folder of the newest installed PostgreSQL. Without one, the path is empty, so

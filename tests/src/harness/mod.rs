@@ -32,7 +32,7 @@ use tempfile::TempDir;
 pub use self::{
     certificates::Certificates,
     client::{ClientDriver, Language},
-    database::{Database, DatabaseKind},
+    database::{Database, DatabaseKind, postgres_program},
     env::{CommandOutput, TestEnv},
     interceptor::{InterceptedStore, Interceptor, StoreCall},
     node::{HttpResponse, Node},

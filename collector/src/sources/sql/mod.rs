@@ -3,13 +3,12 @@
 //! A single statement is a consistent read on every supported database, and the queries of several
 //! tables share a [`Session`]. Each driver writes the rows as JSON Lines, and other threads parse those lines as they arrive.
 //!
-//! `mysql`, `postgres` and `sqlite` each run the query on one kind of database, and
-//! `postgres_syntax` finds where a statement ends. The connection settings and the conversion of
+//! `mysql`, `postgres` and `sqlite` each run the query on one kind of database.
+//! The connection settings and the conversion of
 //! values are in [`crate::sql`].
 
 mod mysql;
 mod postgres;
-mod postgres_syntax;
 mod sqlite;
 
 use std::{

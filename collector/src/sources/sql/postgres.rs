@@ -7,17 +7,13 @@ use std::{collections::BTreeMap, pin::pin};
 use futures_util::{FutureExt, TryStreamExt, future::BoxFuture};
 use tokio_postgres::{Client, SimpleQueryMessage, types::Type};
 
-use super::{
-    OpenConnection, QueryError, ReadContext, RowSink, Session, postgres_syntax::without_terminator,
+use super::{OpenConnection, QueryError, ReadContext, RowSink, Session};
+use crate::sql::{
+    Server,
+    postgres::{BEGIN_SQL, connection_settings, without_terminator},
+    row_writer::RowWriter,
 };
-use crate::sql::{Server, postgres::connection_settings, row_writer::RowWriter};
 
-/// Starts a read-only transaction, in which values do not depend on the server's configuration.
-///
-/// A pooler such as PgBouncer gives the connection to another client afterwards. Therefore, no
-/// setting outlasts the transaction, and no statement is prepared under a name.
-const BEGIN_SQL: &str = "BEGIN READ ONLY; SET LOCAL TimeZone = 'UTC'; \
-                         SET LOCAL extra_float_digits = 1; SET LOCAL bytea_output = 'hex'";
 /// Makes all queries of the transaction see the database at the same moment.
 const SAME_SNAPSHOT_SQL: &str = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ;";
 

@@ -75,7 +75,7 @@ impl Route {
         }
         self.writer.fetcher.invalidate_cache();
         if let Some(schema) = schema {
-            self.writer.fetcher.selection.update(self.config(), &schema.tables);
+            self.writer.fetcher.update_tables(&schema.tables);
             self.expect_columns(schema);
         }
         if is_covered || !self.config().uses_any_column(table, columns) {
@@ -84,9 +84,10 @@ impl Route {
         if let Some(schema) = schema {
             // Until this position, the source cannot read the values of the changed columns.
             self.offsets.skip_to(schema.valid_after.clone());
+            // The route reads nothing older now, so its checkpoint can name the columns at once.
             self.set_columns(route_columns(self.config(), &schema.tables));
         }
-        self.resync_or_warn(&format!("{table}: the table has changed"));
+        self.resync_or_warn(&format!("{table}: the table has changed, in {}", columns.join(", ")));
     }
 
     /// Chooses among tables whose names differ only in letter case.
@@ -116,7 +117,7 @@ impl Route {
         };
         self.writer.fetcher.invalidate_cache();
         if let Some(tables) = &event.schema {
-            self.writer.fetcher.selection.update(&config, tables);
+            self.writer.fetcher.update_tables(tables);
             self.set_columns(route_columns(&config, tables));
         }
         let has_one_table = matches!(&config.tables[..], [only] if !only.table.is_glob());

@@ -92,7 +92,7 @@ impl Origin for MysqlOrigin {
     }
 
     async fn can_resume(&self, from: &Position) -> Result<bool> {
-        let Position::Binlog(from) = from;
+        let Some(from) = from.as_binlog() else { return Ok(false) };
         self.database.can_resume(from).await
     }
 
@@ -104,7 +104,7 @@ impl Origin for MysqlOrigin {
         if let Some(primary) = &self.primary {
             return self.database.wait_for_primary(primary).await;
         }
-        let position = position.map(|Position::Binlog(position)| position);
+        let position = position.and_then(Position::as_binlog);
         self.database.wait_until_visible(position, read_at).await
     }
 

@@ -4,7 +4,6 @@ use mysql_async::prelude::Queryable;
 
 use super::{MysqlDatabase, paging::PagedQuery, quote_identifier, rows::bind_keys};
 use crate::{
-    Error,
     error::Result,
     model::Column,
     origin::{AffectsQuery, RowChunk},
@@ -20,12 +19,7 @@ impl MysqlDatabase {
         self.with_timeout(async {
             let mut connection = self.get_connection().await?;
             let result_columns = connection.prep(&sql).await?.columns();
-            if result_columns.len() != query.key_columns.len() {
-                return Err(Error::Setup(format!(
-                    "the query must return only the documents' key, which has {} column(s)",
-                    query.key_columns.len()
-                )));
-            }
+            query.check_result_width(result_columns.len())?;
             let mut select_list = Vec::new();
             let mut conditions = Vec::new();
             let mut order_columns = Vec::new();

@@ -2,7 +2,6 @@
 
 use std::iter::repeat_n;
 
-use foldhash::HashSet;
 use mysql_async::{Conn, Value, consts::ColumnType::MYSQL_TYPE_NEWDECIMAL, prelude::Queryable};
 use snapsync_collector::sql::{mysql::JsonEncoding, mysql_query};
 
@@ -11,10 +10,9 @@ use crate::{
     Error,
     error::Result,
     model::{Column, ColumnType, JSON_NULL, Key, Row, RowHeader, TableSchema, split_key},
+    origin::{KEYS_PLACEHOLDER, route_checks::check_result_columns},
 };
 
-/// The text in a route's `fetch` query that is replaced with the list of keys.
-const KEYS_PLACEHOLDER: &str = "{keys}";
 /// Fewer keys than this are always listed, and never selected by their range.
 const MIN_KEYS_FOR_RANGE: usize = 32;
 /// A range of keys is read instead of a list if it can have at most this many rows for each key.
@@ -83,7 +81,11 @@ impl MysqlDatabase {
             };
             let Some((sql, params)) = bind_keys(sql, &columns, keys) else { return Ok(Vec::new()) };
             let statement = mysql_query::prepare(&mut connection, &sql).await?;
-            check_result_columns(&statement.columns(), key_columns)?;
+            let result_columns = statement.columns();
+            check_result_columns(
+                result_columns.iter().map(|column| column.name_str()),
+                key_columns,
+            )?;
             let rows: Vec<mysql_async::Row> = connection.exec(statement, params).await?;
             if let Some(row) = rows.first() {
                 mysql_query::check_columns(row.columns_ref()).map_err(Error::Setup)?;
@@ -135,23 +137,6 @@ async fn infer_key_columns(
         }
     };
     Ok(key_columns.iter().map(describe).collect())
-}
-
-/// Fails if the result of a `fetch` query has two columns with one name, or lacks a key column.
-fn check_result_columns(columns: &[mysql_async::Column], key_columns: &[String]) -> Result<()> {
-    let mut names = HashSet::default();
-    for column in columns {
-        let name = column.name_str();
-        let is_new = names.insert(name.to_lowercase());
-        if !is_new {
-            let cause = format!("`fetch` returns two columns named {name:?}: rename one with AS");
-            return Err(Error::Setup(cause));
-        }
-    }
-    match key_columns.iter().find(|name| !names.contains(&name.to_lowercase())) {
-        Some(name) => Err(Error::Setup(format!("`fetch` must return the key column {name:?}"))),
-        None => Ok(()),
-    }
 }
 
 /// Returns an SQL condition that selects the rows with `keys`, and its parameters.

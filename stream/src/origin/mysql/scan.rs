@@ -13,11 +13,8 @@ use crate::{
     Error,
     error::Result,
     model::{ColumnType, Key, TableSchema},
-    origin::{RowChunk, RowFilter, Scan},
+    origin::{CHUNK_ROWS, RowChunk, RowFilter, Scan},
 };
-
-/// How many rows one query reads.
-const CHUNK_ROWS: usize = 2000;
 
 impl MysqlDatabase {
     /// Reads some or all rows of `table`, in chunks.

@@ -74,6 +74,8 @@ impl MysqlDatabase {
                 header: RowHeader::new(columns.iter().map(|column| &column.name)),
                 columns,
                 indexes,
+                storage_ids: Vec::new(),
+                columns_without_old_values: Vec::new(),
             })))
         })
         .await
@@ -88,6 +90,7 @@ async fn read_columns(connection: &mut Conn, database: &str, table: &str) -> Res
         column_type: ColumnType::parse(&declared_type),
         declared_type,
         charset,
+        revision: None,
         is_generated: extra.contains("VIRTUAL") || extra.contains("STORED"),
         is_nullable: nullable == "YES",
     });

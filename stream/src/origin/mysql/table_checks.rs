@@ -1,16 +1,19 @@
 //! Finds problems in the tables that a route follows. Each finding says how to fix it.
 
-use std::{slice, sync::Arc};
+use std::slice;
 
 use mysql_async::prelude::Queryable;
 
 use super::{MysqlDatabase, quote_identifier};
 use crate::{
     Error,
-    config::{RouteConfig, TableConfig, TablePattern, TargetConfig},
+    config::{RouteConfig, TablePattern},
     error::Result,
     model::{Column, ColumnType, Finding, TableSchema},
-    origin::selection::{SkipReason, SkippedTable, skipped_tables},
+    origin::{
+        route_checks::{check_across_tables, check_columns, skipped_table_finding},
+        skipped_tables,
+    },
 };
 
 /// The name that MySQL gives to the column of a primary key that it generates.
@@ -57,18 +60,18 @@ impl MysqlDatabase {
                     let message = format!("the user cannot read {}: run {grant}", table.name);
                     findings.push(Finding::fatal(message));
                 }
-                findings.extend(check_columns(route, table_config, &table, is_first_pattern));
+                findings.extend(check_columns(
+                    route,
+                    table_config,
+                    &table,
+                    is_first_pattern,
+                    quote_identifier,
+                ));
                 findings.extend(self.check_cascades(&table).await?);
                 all_tables.push(table);
             }
         }
-        let has_fatal_finding = findings.iter().any(|finding| finding.is_fatal);
-        if !has_fatal_finding && !route.target.stores_rows() {
-            findings.extend(check_location_columns(route, &all_tables));
-        }
-        if !has_fatal_finding {
-            findings.extend(check_omitted_columns(route, &all_tables));
-        }
+        check_across_tables(route, &all_tables, &mut findings);
         Ok(findings)
     }
 
@@ -164,118 +167,4 @@ fn grant_select_statement(pattern: &TablePattern, account: &str) -> String {
     let has_wildcard = database.contains(['*', '?']);
     let database = if has_wildcard { "*".into() } else { quote_identifier(&database) };
     format!("GRANT SELECT ON {database}.* TO {account};")
-}
-
-/// Reports a table that matches a pattern, but is not followed.
-fn skipped_table_finding(table: &SkippedTable) -> Finding {
-    match table.reason {
-        SkipReason::AmbiguousCase => Finding::fatal(table.to_string()),
-        _ => Finding::warning(table.to_string()),
-    }
-}
-
-/// Finds the columns that the target needs for its cache keys, but that none of `tables` has.
-fn check_location_columns(route: &RouteConfig, tables: &[Arc<TableSchema>]) -> Vec<Finding> {
-    let mut findings = Vec::new();
-    for name in route.target.location_columns() {
-        if tables.iter().all(|table| table.column(name).is_err()) {
-            let message = format!("none of the route's tables has the column {name:?}");
-            findings.push(Finding::fatal(message));
-        }
-    }
-    findings
-}
-
-/// Finds the names in `omit` that none of `tables` has. A misspelled name would protect nothing.
-fn check_omitted_columns(route: &RouteConfig, tables: &[Arc<TableSchema>]) -> Vec<Finding> {
-    let is_unknown = |name: &&String| tables.iter().all(|table| table.column(name).is_err());
-    let to_finding = |name: &String| Finding {
-        // A fetched document may have fields of its own.
-        is_fatal: route.fetch.is_none(),
-        message: format!("`omit` names {name:?}, but none of the route's tables has that column"),
-    };
-    route.omit.iter().filter(is_unknown).map(to_finding).collect()
-}
-
-/// Finds the columns that `route` needs but `table` lacks, and columns of an unsuitable type.
-///
-/// `is_first_pattern` is true if the route's first pattern matched `table`. Such a table has one
-/// row for each key. The other tables only tell the route which keys have changed.
-fn check_columns(
-    route: &RouteConfig,
-    table_config: &TableConfig,
-    table: &TableSchema,
-    is_first_pattern: bool,
-) -> Vec<Finding> {
-    let mut findings = Vec::new();
-    for name in required_columns(route, table_config, is_first_pattern) {
-        if let Err(error) = table.column(name) {
-            findings.push(Finding::fatal(error.to_string()));
-        }
-    }
-
-    let key_columns = table_config.key.names();
-    let stores_rows = route.target.stores_rows();
-    let is_float = |name: &String| {
-        table.column(name).is_ok_and(|column| column.declared_type.starts_with("float"))
-    };
-    if stores_rows && key_columns.iter().any(is_float) {
-        findings.push(Finding::fatal(format!(
-            "the key of {} is a FLOAT, by which rows cannot be found exactly",
-            table.name
-        )));
-    }
-    if !is_first_pattern {
-        return findings;
-    }
-
-    findings.extend(check_shard_column(route, table));
-    if findings.is_empty() && stores_rows && !table.is_unique(key_columns) {
-        let columns = table.select_list(key_columns);
-        findings.push(Finding::warning(format!(
-            "rows of {} that share a key overwrite each other: \
-             run ALTER TABLE {} ADD UNIQUE ({columns});",
-            table.name, table.quoted_name
-        )));
-    }
-    findings
-}
-
-/// Returns the columns that every table of `table_config` must have.
-fn required_columns<'a>(
-    route: &'a RouteConfig,
-    table_config: &'a TableConfig,
-    is_first_pattern: bool,
-) -> Vec<&'a String> {
-    let mut columns = Vec::from_iter(table_config.key.names());
-    columns.extend(&table_config.columns);
-    if is_first_pattern {
-        columns.extend(&route.tenant_column);
-        columns.extend(&route.verify.time_column);
-        columns.extend(&route.patch);
-        if let TargetConfig::Search(search) = &route.target {
-            columns.extend(&search.routing);
-        }
-    }
-    // With several patterns or with `fetch`, the target's columns may come from somewhere else.
-    if route.tables.len() == 1 && route.fetch.is_none() {
-        columns.extend(route.target.location_columns());
-        columns.extend(route.target.part().map(|part| &part.column));
-    }
-    columns.sort();
-    columns.dedup();
-    columns
-}
-
-/// Warns if the target chooses shards by an integer, but the column is not numeric.
-fn check_shard_column(route: &RouteConfig, table: &TableSchema) -> Option<Finding> {
-    let TargetConfig::Sql(shards) = &route.target else { return None };
-    let column = table.column(shards.integer_column()?).ok()?;
-    if matches!(column.column_type, ColumnType::Integer { .. } | ColumnType::Number) {
-        return None;
-    }
-    Some(Finding::warning(format!(
-        "a row whose {:?} is no integer will be parked: for text, set `shard_hash = \"java\"`",
-        column.name
-    )))
 }

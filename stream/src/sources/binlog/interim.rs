@@ -71,6 +71,8 @@ pub(super) fn provisional_schema(
             .provisional(inexact_columns),
         columns,
         indexes: described.indexes.clone(),
+        storage_ids: Vec::new(),
+        columns_without_old_values: Vec::new(),
     })
 }
 

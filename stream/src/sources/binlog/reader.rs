@@ -300,10 +300,7 @@ impl BinlogReader {
     /// Moves to the end of the binlog, and requests a resync in place of the skipped changes.
     async fn skip_to_end(&mut self) -> Result<()> {
         let end = self.database.current_position().await?;
-        let cause = format!(
-            "the binlog no longer goes on from {}: it was purged, or the primary has changed",
-            self.decoder.position
-        );
+        let cause = Position::Binlog(self.decoder.position.clone()).describe_gap();
         self.request_resync(None, cause).await?;
         self.decoder.seek(end);
         self.refusals = 0;
@@ -334,8 +331,10 @@ fn initial_schema_cache(start: &StartPoint) -> SchemaCache {
 }
 
 fn binlog_position(position: &Position) -> BinlogPosition {
-    let Position::Binlog(position) = position;
-    position.clone()
+    position
+        .as_binlog()
+        .expect("routes resume only from positions that the origin has accepted")
+        .clone()
 }
 
 /// Returns true if `error` says that the server cannot send the binlog from the position.

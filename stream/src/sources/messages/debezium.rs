@@ -14,7 +14,10 @@ use super::{
     ParsedMessage, RawRow, build_row, format_fraction, parse_json, statement_events,
     truncation_event, write_json_column, write_unconverted,
 };
-use crate::model::{Event, Row, RowChange, json_to_text};
+use crate::{
+    config::DecodingOptions,
+    model::{Event, Row, RowChange, json_to_text},
+};
 
 const MICROS_PER_MILLI: i64 = 1000;
 const MICROS_PER_SECOND: u64 = 1_000_000;
@@ -63,6 +66,8 @@ struct Parameters {
 #[derive(Deserialize)]
 struct Source {
     db: String,
+    /// Only a database such as PostgreSQL has schemas.
+    schema: Option<String>,
     table: Option<String>,
     ts_ms: Option<u64>,
 }
@@ -73,7 +78,7 @@ fn deserialize_present<'de, D: Deserializer<'de>>(
     Deserialize::deserialize(deserializer).map(Some)
 }
 
-pub(super) fn parse(message: &[u8]) -> Result<ParsedMessage, String> {
+pub(super) fn parse(message: &[u8], decoding: &DecodingOptions) -> Result<ParsedMessage, String> {
     let mut envelope: Envelope<'_> = parse_json(message)?;
     let schema = envelope.schema.take().unwrap_or_default();
     if let Some(payload) = envelope.payload {
@@ -83,13 +88,14 @@ pub(super) fn parse(message: &[u8]) -> Result<ParsedMessage, String> {
         envelope = parse_json(payload.get().as_bytes())?;
     }
     let Envelope { op, before, after, source, ddl, .. } = envelope;
-    let Source { db, table, ts_ms } = source.ok_or("it has no `source`")?;
+    let Source { db, schema: table_schema, table, ts_ms } = source.ok_or("it has no `source`")?;
     if let Some(sql) = ddl {
         return Ok(ParsedMessage::with_events(statement_events(&sql, &db), None));
     }
 
     let table = table.ok_or("it names no table")?;
-    let table = format!("{db}.{table}");
+    let prefix = table_schema.filter(|_| decoding.names_schemas).unwrap_or(db);
+    let table = format!("{prefix}.{table}");
     let columns = match find_field(&schema.fields, "after") {
         Some(row_schema) => row_schema.fields.as_slice(),
         None => &[],

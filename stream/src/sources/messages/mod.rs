@@ -79,7 +79,7 @@ fn parse(message: &[u8], decoding: &DecodingOptions) -> Result<ParsedMessage, St
     }
     match decoding.format {
         MessageFormat::Canal => canal::parse(message, decoding),
-        MessageFormat::Debezium => debezium::parse(message),
+        MessageFormat::Debezium => debezium::parse(message, decoding),
         MessageFormat::Maxwell => maxwell::parse(message),
     }
 }

@@ -22,6 +22,8 @@ use crate::{
 const SCHEMA_LIFETIME: Duration = Duration::from_secs(10);
 /// A double keeps every decimal number that has at most this many digits.
 const DOUBLE_DIGITS: usize = 15;
+/// Debezium sends this for a large value that an update in PostgreSQL has left unchanged.
+const UNAVAILABLE_VALUE: &str = r#""__debezium_unavailable_value""#;
 
 /// Converts the rows of the tables that a stream follows.
 pub(super) struct OriginTypes {
@@ -65,10 +67,16 @@ impl OriginTypes {
                 Event::Row(change)
                     if self.followed.iter().any(|table| table.matches(&change.table)) =>
                 {
-                    for row in change.before.iter_mut().chain(&mut change.after) {
-                        if let Some(schema) = self.schema(&change.table, row).await? {
-                            *row = convert_row(row, &schema, encoding);
-                        }
+                    if let Some(row) = &mut change.before
+                        && let Some(schema) = self.schema(&change.table, row).await?
+                    {
+                        *row = convert_old_row(row, &schema, encoding);
+                    }
+                    if let Some(row) = &mut change.after
+                        && let Some(schema) = self.schema(&change.table, row).await?
+                    {
+                        *row =
+                            convert_row(&with_generated_columns(row, &schema), &schema, encoding);
                     }
                 }
                 Event::ResyncRequired(_) | Event::ColumnsChanged(_) => self.tables.clear(),
@@ -99,6 +107,21 @@ impl OriginTypes {
     }
 }
 
+/// Does the same as [`convert_row`], without the values that Debezium has made up because the log
+/// lacked them.
+fn convert_old_row(row: &Row, schema: &TableSchema, encoding: Encoding) -> Row {
+    let unknown = &schema.columns_without_old_values;
+    let known = row.without_columns(unknown);
+    convert_row(&known, schema, encoding).with_inexact_columns(unknown.clone())
+}
+
+/// Adds a placeholder for each generated column that the message lacks, as PostgreSQL's do.
+fn with_generated_columns(row: &Row, schema: &TableSchema) -> Row {
+    let generated = schema.columns.iter().filter(|column| column.is_generated);
+    let missing = generated.filter(|column| row.get(&column.name).is_none());
+    Row::from_fields(row.fields().chain(missing.map(|column| (&*column.name, UNAVAILABLE_VALUE))))
+}
+
 fn convert_row(row: &Row, schema: &TableSchema, encoding: Encoding) -> Row {
     let mut inexact_columns = Vec::new();
     let mut fields = Vec::new();
@@ -127,6 +150,8 @@ fn convert_value(json: &str, column: &Column, encoding: Encoding) -> Option<Stri
     let is_string = json.starts_with('"');
     let declared_type = column.declared_type.as_str();
     let value = match &column.column_type {
+        _ if json == UNAVAILABLE_VALUE => return None,
+        ColumnType::Unknown => return None,
         // Each tool writes the numbers in a document, and orders its fields, in its own way.
         ColumnType::Json => return None,
         // By default, Debezium sends a BIGINT UNSIGNED from 2^63 upwards as a negative number.

@@ -8,7 +8,7 @@ use crate::model::RowChange;
 
 fn options(format: MessageFormat) -> DecodingOptions {
     let time_zone = TimeZone::get("Asia/Shanghai").unwrap();
-    DecodingOptions { format, is_typed: false, time_zone }
+    DecodingOptions { format, is_typed: false, time_zone, names_schemas: false }
 }
 
 fn decode_events(options: &DecodingOptions, message: impl ToString) -> Vec<Event> {

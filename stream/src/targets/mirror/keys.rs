@@ -95,10 +95,12 @@ impl RowKeys {
         Some((self.template.parse_key(&name, &self.key_columns)?, name.into()))
     }
 
-    /// Returns false for a key like `user:7:sessions`, which only seems to fit `user:{id}`.
+    /// Returns false for a key like `user:7:sessions`, which only seems to fit `user:{id}`, and for
+    /// an object that belongs under another name, such as a row of the route `user:s{id}`.
     fn is_own(&self, row: &TargetRow, name: &Location) -> bool {
         let has_colon_in_value = row.key.matches(':').count() >= self.key_columns.len();
-        !has_colon_in_value || self.name_of(&row.json).as_ref() == Some(name)
+        let may_be_foreign = has_colon_in_value || row.json.starts_with('{');
+        !may_be_foreign || self.name_of(&row.json).as_ref() == Some(name)
     }
 
     fn name_of(&self, json: &str) -> Option<Location> {

@@ -1,6 +1,6 @@
 //! Reads which index an alias points to, and moves it to another one.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use reqwest::Method;
 use serde::Deserialize;
@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::{
     api::{SearchApi, is_not_found},
-    index::Resolution,
+    index::{Index, Resolution},
 };
 use crate::{Error, config::SearchConfig, error::Result};
 
@@ -56,14 +56,29 @@ impl Alias {
         Ok((index, settings))
     }
 
-    /// Fails unless `index` exists, and is no alias.
+    /// Fails unless `index` exists and is no alias, and a fill would delete nobody's documents.
     pub(crate) async fn require_index(&self, index: &str) -> Result<()> {
-        match self.api_for(index)?.resolve().await? {
-            Resolution::Index(found) if found == index => Ok(()),
-            _ => {
-                Err(Error::Setup(format!("there is no index {index}: create it with its mapping")))
-            }
+        let api = Arc::new(self.api_for(index)?);
+        let resolution = api.resolve().await?;
+        if resolution != Resolution::Index(index.into()) {
+            return Err(Error::Setup(format!(
+                "there is no index {index}: create it with its mapping"
+            )));
         }
+        let found = Index::read(&api, resolution, String::new()).await?;
+        if found.is_some_and(|found| found.has_marker()) {
+            return Ok(());
+        }
+        api.refresh(|_| false).await?;
+        let request = api.request(Method::GET, &[index, "_count"], None);
+        let reply: Option<Value> = api.send(request, |_| false).await?;
+        if reply.is_some_and(|reply| reply["count"] == 0) {
+            return Ok(());
+        }
+        Err(Error::Setup(format!(
+            "{index} has documents that no route has written, and a reindex would delete them: \
+             name an empty index"
+        )))
     }
 
     /// Points the alias to `index` in one step, and keeps its settings.

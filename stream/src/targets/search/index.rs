@@ -90,6 +90,11 @@ impl Index {
         Err(self.api.unavailable("the alias moved during a write"))
     }
 
+    /// Returns true if some route has written to the index.
+    pub(super) fn has_marker(&self) -> bool {
+        !self.claims().is_empty()
+    }
+
     /// Returns the claims by slot.
     ///
     /// A mapping is often copied to a new index, so a claim counts only in the index that it names.

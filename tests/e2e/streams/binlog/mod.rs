@@ -205,7 +205,7 @@ async fn a_stream_continues_on_a_new_primary_by_gtid_without_a_resync() {
     let server_args = "--gtid-mode=ON --enforce-gtid-consistency=ON";
     let (mut shop, replica) = tokio::join!(
         Shop::start_with(DatabaseKind::Mysql, server_args),
-        Database::with_binlog(DatabaseKind::Mysql, server_args)
+        Database::with_change_log(DatabaseKind::Mysql, server_args)
     );
     let primary_port = shop.database.port;
     let replicate = format!(

@@ -17,7 +17,7 @@ use super::{labels::MemberId, schema_cache::SchemaCache};
 use crate::{
     model::{BinlogPosition, Event, EventBatch, Position, Row, TableSchema},
     origin::mysql::statement::ColumnChange,
-    sources::{FULL_BATCH_BYTES, FULL_BATCH_EVENTS},
+    sources::is_full_batch,
 };
 
 /// Something in the binlog that cannot be expressed as row changes.
@@ -186,7 +186,8 @@ impl Decoder {
             return Vec::from_iter(self.finish_transaction());
         }
         // An XA transaction is never sent in parts, because it may still be rolled back.
-        if self.xa_id.is_some() || !is_full(&self.uncommitted.events, self.uncommitted.bytes) {
+        if self.xa_id.is_some() || !is_full_batch(&self.uncommitted.events, self.uncommitted.bytes)
+        {
             return Vec::new();
         }
         self.flush_partial_transaction()
@@ -203,7 +204,7 @@ impl Decoder {
         }
         // The last part of a large transaction is sent at once.
         let is_last_part = take(&mut self.has_sent_partial_batch);
-        if is_last_part || is_full(&self.next_batch.events, self.next_batch_bytes) {
+        if is_last_part || is_full_batch(&self.next_batch.events, self.next_batch_bytes) {
             self.flush()
         } else {
             None
@@ -237,8 +238,4 @@ impl Decoder {
         let position = Some(Arc::new(Position::Binlog(self.position.clone())));
         Some(EventBatch { position, ..take(&mut self.next_batch) })
     }
-}
-
-fn is_full(events: &[Event], bytes: usize) -> bool {
-    events.len() >= FULL_BATCH_EVENTS || bytes >= FULL_BATCH_BYTES
 }

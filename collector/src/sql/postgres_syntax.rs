@@ -1,7 +1,7 @@
 //! Finds where a PostgreSQL statement ends, so that it can become a subquery.
 
 /// Returns `query` without its final semicolons, and without the comments around them.
-pub(super) fn without_terminator(query: &str) -> &str {
+pub fn without_terminator(query: &str) -> &str {
     let mut statement_end = 0;
     let mut position = 0;
     while position < query.len() {
