@@ -47,17 +47,21 @@ pub(super) async fn start(
         task.connectors.source(&task.context, &task.name, &config)?;
     let mut excluded_routes = BTreeMap::new();
     let mut log = None;
+    let mut has_run_before = false;
     if config.source.reads_log()
         && let Some(origin) = origin.as_deref()
     {
         excluded_routes = exclude_invalid_routes(&*changes, origin, &mut config).await?;
         if task.role == Role::Leader {
-            changes.prepare(&config).await?;
+            has_run_before = changes.prepare(&config).await?;
         }
         log = read_log_state(origin, &config).await?;
     }
 
     let mut checkpoints = stream_store.read::<Checkpoint>().await?;
+    if has_run_before && checkpoints.is_empty() {
+        tracing::warn!("the stream has run before, but Redis has lost its checkpoints");
+    }
     let mut columns = stream_store.read::<ColumnsSnapshot>().await?;
     let mut routes = Vec::new();
     for (name, route) in &config.routes {

@@ -55,7 +55,8 @@ impl RowHeader {
     }
 
     /// Returns a header for rows that only tell which keys have changed, and must be fetched.
-    pub(crate) fn provisional(&self, inexact_columns: Vec<String>) -> Arc<Self> {
+    pub(crate) fn provisional(&self, mut inexact_columns: Vec<String>) -> Arc<Self> {
+        inexact_columns.extend_from_slice(&self.inexact_columns);
         Arc::new(Self { inexact_columns, is_provisional: true, ..self.clone() })
     }
 }

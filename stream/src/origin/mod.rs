@@ -105,6 +105,11 @@ pub(crate) trait Origin: Send + Sync {
     async fn wait_until_visible(&self, position: Option<&Position>, read_at: Instant)
     -> Result<()>;
 
+    /// Waits for the open transactions whose changes to the tables of `route` the log may lack.
+    async fn wait_for_unlogged_writes(&self, _route: &RouteConfig) -> Result<()> {
+        Ok(())
+    }
+
     /// Returns the replica that takes the load of scans, if the config names one.
     ///
     /// Its `wait_until_visible` waits until it has everything that this database has committed.

@@ -33,10 +33,15 @@ const TABLES_SQL: &str = "
         relkind = 'r' AND EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid) AS has_children,
         has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT') AS may_read,
         pg_has_role(relowner, 'USAGE') AS is_owner,
+        (
+            SELECT coalesce(bool_or(NOT indimmediate), true) FROM pg_index
+            WHERE indrelid = c.oid AND indisunique
+        ) AS may_share_keys,
         row_security_active(c.oid) AS has_row_security,
         (
             SELECT json_build_object(
-                'id', concat_ws('.', p.xmin, r.oid), 'has_row_filter', to_jsonb(r) ->> 'prqual' > ''
+                'id', concat_ws('.', p.xmin, r.oid),
+                'is_filtered', concat(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') > ''
             )
             FROM pg_publication p
             LEFT JOIN pg_publication_rel r ON prpubid = p.oid AND prrelid = c.oid
@@ -117,6 +122,8 @@ pub(super) struct TableDetails {
     pub(super) has_children: bool,
     pub(super) may_read: bool,
     pub(super) is_owner: bool,
+    /// True if two rows can have one key for a while, because a unique index is missing or deferrable.
+    pub(super) may_share_keys: bool,
     /// True if policies decide which rows the stream's user can read.
     pub(super) has_row_security: bool,
     /// It is `None` if the publication lacks the table.
@@ -130,7 +137,8 @@ pub(super) struct TableDetails {
 pub(super) struct Membership {
     /// It changes whenever the publication may have left out some of the table's changes.
     id: String,
-    pub(super) has_row_filter: Option<bool>,
+    /// True if the publication has only some of the rows, or lists some of the columns.
+    pub(super) is_filtered: bool,
 }
 
 #[derive(Debug, PartialEq, Deserialize)]

@@ -5,10 +5,12 @@
 //! - `server_checks` and `table_checks` find problems, each with the statement that fixes it.
 //! - `catalog` describes tables, and `types` turns their values into JSON.
 //! - `log` reads positions in the WAL, and `visibility` waits until queries see a commit.
+//! - `early_writers` waits for the transactions that began before a table was published.
 //! - `database` runs statements.
 
 mod catalog;
 mod database;
+mod early_writers;
 mod log;
 mod origin;
 mod publication;

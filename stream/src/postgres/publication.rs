@@ -3,21 +3,17 @@
 //! Tables are always listed one by one. `FOR ALL TABLES` would make the application's UPDATEs fail
 //! on every table that has no replica identity.
 
-use std::time::Duration;
-
 use postgres_protocol::escape::{escape_identifier, escape_literal};
 use serde::Deserialize;
-use tokio::time::sleep;
 
 use super::{
     catalog::{Catalog, Generated, Table},
-    database::{Database, oid_array},
+    database::Database,
 };
 use crate::{config::RouteConfig, error::Result, origin::skipped_tables};
 
 /// From this version on, UPDATEs fail if the replica identity has a column that is not published.
 const GENERATED_COLUMNS_VERSION: u32 = 180_000;
-const WRITER_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 const PUBLICATION_SQL: &str = "
     SELECT $1::text AS name, p.oid IS NOT NULL AS exists, quote_ident(current_user) AS quoted_user,
@@ -36,14 +32,8 @@ const PUBLICATION_SQL: &str = "
         ) AS tables
     FROM (SELECT) AS one LEFT JOIN pg_publication p ON pubname = $1::text";
 
-/// Lists the open transactions that have written to the relations `$1`.
-const WRITERS_SQL: &str = "
-    SELECT virtualtransaction FROM pg_locks
-    WHERE mode = 'RowExclusiveLock' AND granted AND relation = ANY ($1::oid[])
-        AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
-
 /// A publication as it is, or as the stream would create it.
-#[derive(Debug, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 pub(super) struct Publication {
     name: String,
     pub(super) exists: bool,
@@ -190,42 +180,15 @@ impl Publication {
         }
         let is_addable =
             |table: &&&Table| table.details.membership.is_none() && table.details.is_owner;
-        let added: Vec<_> = wanted.iter().filter(is_addable).collect();
-        statements.extend(added.iter().map(|table| self.add_statement(table)));
+        statements.extend(wanted.iter().filter(is_addable).map(|table| self.add_statement(table)));
         for statement in &statements {
             tracing::info!("running {statement}");
             database.execute(statement, &[]).await?;
         }
-        let leaves = added.iter().flat_map(|table| &table.details.leaves);
-        wait_for_writers(database, leaves.map(|leaf| leaf.oid).collect()).await?;
         Ok(!statements.is_empty())
     }
 }
 
 fn ownership_comment(slot: &str) -> String {
     format!("snapsync manages this publication for the slot {slot}")
-}
-
-/// Waits until the transactions that are now writing to the relations `oids` have ended.
-///
-/// The server never sends what they wrote before the table was published, so a scan must see it.
-pub(super) async fn wait_for_writers(database: &Database, oids: Vec<u32>) -> Result<()> {
-    if oids.is_empty() {
-        return Ok(());
-    }
-    let oids = oid_array(oids);
-    let read_writers = || async {
-        let rows = database.query(WRITERS_SQL, &[&oids]).await?;
-        Result::<Vec<String>>::Ok(rows.iter().map(|row| row.get(0)).collect())
-    };
-    let mut writers = read_writers().await?;
-    if !writers.is_empty() {
-        tracing::info!("waiting for the open transactions on a newly published table");
-    }
-    while !writers.is_empty() {
-        sleep(WRITER_POLL_INTERVAL).await;
-        let current = read_writers().await?;
-        writers.retain(|writer| current.contains(writer));
-    }
-    Ok(())
 }

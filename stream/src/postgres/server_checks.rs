@@ -17,6 +17,7 @@ const SETTINGS_SQL: &str = "
         (SELECT count(*) FROM pg_replication_slots) AS used_slots,
         current_setting('max_slot_wal_keep_size', true) = '-1' AS has_no_size_limit,
         current_setting('synchronous_standby_names') LIKE '%*%' AS has_any_standby_synchronous,
+        current_setting('server_encoding') AS encoding,
         quote_ident(current_user) AS quoted_user,
         EXISTS (
             SELECT FROM pg_roles
@@ -34,6 +35,7 @@ struct Settings {
     used_slots: u32,
     has_no_size_limit: Option<bool>,
     has_any_standby_synchronous: bool,
+    encoding: String,
     quoted_user: String,
     may_replicate: bool,
 }
@@ -63,7 +65,7 @@ pub(super) async fn check_server(database: &Database, slot: &str) -> Result<Vec<
         let fix = set(format!("max_replication_slots = {}", settings.max_slots + 1));
         causes.push(format!("no replication slot is free: {fix}"));
     }
-    if slot_state.is_some_and(|state| !state.is_ours) {
+    if slot_state.is_some_and(|state| !state.is_compatible) {
         causes.push(format!(
             "the slot {slot} belongs to another database or plugin: set `slot` to another name"
         ));
@@ -81,6 +83,13 @@ pub(super) async fn check_server(database: &Database, slot: &str) -> Result<Vec<
         );
     }
     let mut findings: Vec<_> = causes.into_iter().map(Finding::fatal).collect();
+    if settings.encoding == "SQL_ASCII" {
+        findings.push(Finding::warning(
+            "the database's encoding is SQL_ASCII, so a value that is not UTF-8 makes its route \
+             fail until you correct it"
+                .into(),
+        ));
+    }
     if settings.has_no_size_limit == Some(true) {
         findings.push(Finding::warning(
             "the slot of a stopped stream keeps the log until the disk is full: \

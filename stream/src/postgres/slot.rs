@@ -1,12 +1,20 @@
 //! The replication slot, which makes the server keep its log until the stream has delivered it.
 
+use std::time::Duration;
+
 use serde::Deserialize;
+use tokio::time::{Instant, sleep};
 
 use super::database::Database;
 use crate::{error::Result, model::WalPosition};
 
+/// A slot stays in use for a moment after its reader has left.
+const MAX_RELEASE_WAIT: Duration = Duration::from_secs(2);
+const RELEASE_POLL_INTERVAL: Duration = Duration::from_millis(20);
+
 const SLOT_SQL: &str = "
-    SELECT plugin IS NOT DISTINCT FROM 'pgoutput' AND database = current_database() AS is_ours,
+    SELECT plugin IS NOT DISTINCT FROM 'pgoutput' AND database = current_database() AS is_compatible,
+        active_pid,
         wal_status IS NOT DISTINCT FROM 'lost' OR restart_lsn IS NULL
             OR to_jsonb(slot) ->> 'invalidation_reason' IS NOT NULL AS is_lost,
         confirmed_flush_lsn - '0/0' AS confirmed_lsn,
@@ -16,7 +24,9 @@ const SLOT_SQL: &str = "
 #[derive(Deserialize)]
 pub(super) struct SlotState {
     /// False if the slot belongs to another database, or to another kind of replication.
-    pub(super) is_ours: bool,
+    pub(super) is_compatible: bool,
+    /// The server's process that is sending from the slot.
+    active_pid: Option<u32>,
     /// True if the server has given up the log that the slot needs.
     is_lost: bool,
     /// The server no longer sends the commits before this position.
@@ -27,6 +37,21 @@ pub(super) struct SlotState {
 impl Database {
     pub(super) async fn slot_state(&self, slot: &str) -> Result<Option<SlotState>> {
         Ok(self.query_as(SLOT_SQL, &[slot]).await?.pop())
+    }
+
+    /// Fails if another process keeps reading from `slot`. Returns true if the slot exists.
+    pub(super) async fn require_unused_slot(&self, slot: &str) -> Result<bool> {
+        let deadline = Instant::now() + MAX_RELEASE_WAIT;
+        loop {
+            let Some(state) = self.slot_state(slot).await? else { return Ok(false) };
+            let Some(pid) = state.active_pid else { return Ok(true) };
+            if Instant::now() > deadline {
+                return Err(self.unavailable(format!(
+                    "the process {pid} is using the slot {slot}: each stream needs a `slot` of its own"
+                )));
+            }
+            sleep(RELEASE_POLL_INTERVAL).await;
+        }
     }
 
     /// Returns true if `slot` can send every commit after `from`.
@@ -55,10 +80,10 @@ impl Database {
     ///
     /// It fails while a process reads from the slot.
     pub(super) async fn drop_slot(&self, slot: &str) -> Result<bool> {
-        let is_ours = self.slot_state(slot).await?.is_some_and(|state| state.is_ours);
-        if is_ours {
+        let exists = self.slot_state(slot).await?.is_some_and(|state| state.is_compatible);
+        if exists {
             self.execute("SELECT FROM pg_drop_replication_slot($1)", &[slot]).await?;
         }
-        Ok(is_ours)
+        Ok(exists)
     }
 }

@@ -32,7 +32,7 @@ pub(super) fn check_tables(
         if tables.is_empty() {
             findings.push(Finding::fatal(format!(
                 "no table matches {pattern} (views and partitions do not count): \
-                 write SCHEMA.TABLE, like \"public.product\""
+                 create it, or correct the name, which is SCHEMA.TABLE"
             )));
         }
         let skipped = skipped_tables(entry, &schemas);
@@ -40,18 +40,21 @@ pub(super) fn check_tables(
         tables.retain(|table| skipped.iter().all(|skipped| skipped.name != table.schema.name));
         for table in tables {
             let mut causes = Vec::from_iter(why_unreadable(table, &publication.quoted_user));
-            let harm = publication.why_unpublishable(table).filter(|_| reads_log);
-            if harm.is_none() {
-                causes.extend(why_unpublished(table, publication).filter(|_| reads_log));
-                causes.extend(check_logged_columns(
+            let obstacle = publication
+                .why_unpublishable(table)
+                .or_else(|| why_unpublished(table, publication));
+            match obstacle.filter(|_| reads_log) {
+                Some(cause) => causes.push(cause),
+                // The advice on old values could harm a table that has one of those obstacles.
+                None => causes.extend(check_logged_columns(
                     route,
                     entry,
                     table,
                     &catalog.types,
                     publication,
-                ));
+                )),
             }
-            findings.extend(causes.into_iter().chain(harm).map(Finding::fatal));
+            findings.extend(causes.into_iter().map(Finding::fatal));
             let schema = &table.schema;
             let is_first = index == 0;
             let quote = escape_identifier;
@@ -85,11 +88,11 @@ fn why_unpublished(table: &Table, publication: &Publication) -> Option<String> {
     let may_add = publication.may_change && table.details.is_owner;
     match &table.details.membership {
         None if publication.exists && !may_add => Some(format!(
-            "the publication lacks {name}, and the user may not add it: \
+            "the publication does not list {name}, and the user may not add it: \
              as an administrator, run {add};"
         )),
-        Some(membership) if membership.has_row_filter == Some(true) => Some(format!(
-            "the publication has only some rows of {name}: \
+        Some(membership) if membership.is_filtered => Some(format!(
+            "the publication has only some rows or columns of {name}: \
              run ALTER PUBLICATION {publication_name} DROP TABLE {name}; {add};"
         )),
         _ if publication.hides_partitions && table.details.is_partitioned => Some(format!(

@@ -26,7 +26,7 @@ const TYPES_SQL: &str = "
             SELECT FROM pg_cast WHERE castsource = t.oid AND casttarget = 'json'::regtype
         ) AS has_cast_to_json,
         ARRAY(
-            SELECT enumlabel FROM pg_enum WHERE enumtypid = t.oid ORDER BY pg_enum.oid
+            SELECT enumlabel || xmin FROM pg_enum WHERE enumtypid = t.oid ORDER BY pg_enum.oid
         ) AS labels,
         ARRAY(
             SELECT json_build_array(attname, atttypid::bigint) FROM pg_attribute
@@ -51,6 +51,7 @@ struct TypeDescription {
     /// The type of an array's elements.
     element: Option<u32>,
     has_cast_to_json: bool,
+    /// Each label of an enum, followed by the transaction that has last written it.
     labels: Vec<String>,
     /// The names and types of a composite type's fields.
     fields: Vec<(String, u32)>,

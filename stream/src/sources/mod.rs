@@ -51,9 +51,10 @@ pub(crate) trait ChangeSource: Send + Sync {
 
     /// Creates what the database needs to log changes for the routes of `config`.
     ///
-    /// A leader calls it before it reads the end of the log.
-    async fn prepare(&mut self, _config: &StreamConfig) -> Result<()> {
-        Ok(())
+    /// A leader calls it before it reads the end of the log. Returns true if the database shows
+    /// that the stream has run before.
+    async fn prepare(&mut self, _config: &StreamConfig) -> Result<bool> {
+        Ok(false)
     }
 
     /// Removes what `prepare` has created. Returns a sentence for each step.

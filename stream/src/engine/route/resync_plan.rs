@@ -127,6 +127,7 @@ impl ResyncPlan {
     /// Waits until queries see all changes so far. Returns the position of the last of them.
     async fn wait_for_origin(&self) -> Result<Option<Position>> {
         let Some(origin) = &self.writer.fetcher.origin else { return Ok(None) };
+        origin.wait_for_unlogged_writes(&self.writer.fetcher.route).await?;
         let end = origin.current_position().await?;
         origin.wait_until_visible(end.as_ref(), Instant::now()).await?;
         if self.scans_origin() {

@@ -14,8 +14,8 @@ use snapsync_collector::sql::Server;
 use tokio::time::Instant;
 
 use super::{
-    catalog::Catalog, database::Database, publication::Publication, table_checks::check_tables,
-    visibility::RecentCommits,
+    catalog::Catalog, database::Database, early_writers::EarlyWriters, publication::Publication,
+    table_checks::check_tables, visibility::RecentCommits,
 };
 use crate::{
     config::{RouteConfig, TablePattern},
@@ -32,6 +32,7 @@ pub(crate) struct PostgresOrigin {
     /// The stream's objects in the database. Only the origin of a change source knows them.
     pub(super) names: Option<ReplicationNames>,
     pub(super) recent_commits: Arc<RecentCommits>,
+    early_writers: EarlyWriters,
     replica: Option<Box<Self>>,
     /// The server that this one replicates, if it is the replica of another origin.
     primary: Option<Arc<Database>>,
@@ -50,6 +51,7 @@ impl PostgresOrigin {
             reads_log,
             names: None,
             recent_commits: Arc::default(),
+            early_writers: EarlyWriters::default(),
             replica: None,
             primary: None,
         };
@@ -58,6 +60,11 @@ impl PostgresOrigin {
             origin.replica = Some(Box::new(Self { primary, ..Self::new(replica, None, false)? }));
         }
         Ok(origin)
+    }
+
+    async fn catalog_of(&self, route: &RouteConfig) -> Result<Catalog> {
+        let patterns: Vec<_> = route.tables.iter().map(|entry| entry.table.clone()).collect();
+        Catalog::read(&self.database, &patterns, self.publication_name()).await
     }
 
     fn publication_name(&self) -> Option<&str> {
@@ -69,8 +76,7 @@ impl PostgresOrigin {
 impl Origin for PostgresOrigin {
     async fn check(&self, route: &RouteConfig) -> Result<Vec<Finding>> {
         let name = self.publication_name();
-        let patterns: Vec<_> = route.tables.iter().map(|entry| entry.table.clone()).collect();
-        let catalog = Catalog::read(&self.database, &patterns, name).await?;
+        let catalog = self.catalog_of(route).await?;
         let publication = Publication::read(&self.database, name.unwrap_or_default()).await?;
         Ok(check_tables(route, &catalog, &publication, self.reads_log))
     }
@@ -135,6 +141,15 @@ impl Origin for PostgresOrigin {
         }
         let lsn = position.and_then(Position::as_wal).map(|position| position.lsn);
         self.recent_commits.wait_until_visible(&self.database, lsn, read_at).await
+    }
+
+    async fn wait_for_unlogged_writes(&self, route: &RouteConfig) -> Result<()> {
+        if self.names.is_some() {
+            for table in &self.catalog_of(route).await?.tables {
+                self.early_writers.wait(&self.database, table).await?;
+            }
+        }
+        Ok(())
     }
 
     fn replica(&self) -> Option<&dyn Origin> {

@@ -22,7 +22,7 @@ pub(super) struct Decoder {
     /// The batches that are ready to be sent. They outlast a connection.
     pub(super) ready: VecDeque<EventBatch>,
     recent_commits: Arc<RecentCommits>,
-    catalog: Catalog,
+    catalog: Arc<Catalog>,
     /// The columns of each relation, as the server has last sent them.
     relations: HashMap<u32, Vec<RelationColumn>>,
     /// The layout of each relation, or `None` if it belongs to no followed table.
@@ -57,7 +57,7 @@ impl Decoder {
             position,
             ready: VecDeque::new(),
             recent_commits,
-            catalog: Catalog::default(),
+            catalog: Arc::default(),
             relations: HashMap::default(),
             layouts: HashMap::default(),
             scheduled: VecDeque::new(),
@@ -67,7 +67,7 @@ impl Decoder {
         }
     }
 
-    pub(super) fn set_catalog(&mut self, catalog: Catalog) {
+    pub(super) fn set_catalog(&mut self, catalog: Arc<Catalog>) {
         self.catalog = catalog;
         self.layouts.clear();
     }
@@ -133,7 +133,7 @@ impl Decoder {
         let build = || {
             let mut tables = self.catalog.tables.iter();
             let table = tables.find(|it| it.details.leaves.iter().any(|leaf| leaf.oid == oid))?;
-            Some(Layout::new(&table.schema, self.relations.get(&oid)?, &self.catalog.types))
+            Some(Layout::new(table, self.relations.get(&oid)?, &self.catalog.types))
         };
         self.layouts.entry(oid).or_insert_with(build).as_ref()
     }

@@ -7,8 +7,11 @@ use std::sync::Arc;
 
 use super::pgoutput::{RelationColumn, Tuple, Value};
 use crate::{
-    model::{Row, RowChange, RowHeader, TableSchema},
-    postgres::types::{JsonForm, Types},
+    model::{Row, RowChange, RowHeader},
+    postgres::{
+        catalog::Table,
+        types::{JsonForm, Types},
+    },
 };
 
 /// How the tuples of a table, or of one of its partitions, are read.
@@ -35,9 +38,9 @@ struct Field {
 
 impl Layout {
     /// `sent` are the relation's columns at the time of the change, and `table` has today's.
-    pub(super) fn new(table: &TableSchema, sent: &[RelationColumn], types: &Types) -> Self {
+    pub(super) fn new(table: &Table, sent: &[RelationColumn], types: &Types) -> Self {
         // A partition may have its columns in another order than its table.
-        let mut names: Vec<_> = table.columns.iter().map(|column| &column.name).collect();
+        let mut names: Vec<_> = table.schema.columns.iter().map(|column| &column.name).collect();
         let others: Vec<_> =
             sent.iter().map(|it| &it.name).filter(|it| !names.contains(it)).collect();
         names.extend(others);
@@ -50,10 +53,15 @@ impl Layout {
         let all: Vec<_> = names.into_iter().map(to_field).collect();
         let has_old_value = |field: &&Field| field.index.is_some_and(|it| sent[it].has_old_value);
         let old = all.iter().filter(has_old_value).cloned().collect();
+        let mut before = RowLayout::new(old, &all);
+        if table.details.may_share_keys {
+            // Another row may have the key that this one gives up, so the key is fetched.
+            before.header = before.header.provisional(Vec::new());
+        }
         Self {
-            table: table.name.clone(),
+            table: table.schema.name.clone(),
             tuple_length: sent.len(),
-            before: RowLayout::new(old, &all),
+            before,
             after: RowLayout::new(all.clone(), &all),
         }
     }

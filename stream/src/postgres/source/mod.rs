@@ -81,10 +81,10 @@ struct WalSource {
 }
 
 /// The publication and the followed tables, read one after the other.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 struct ServerState {
     publication: Publication,
-    catalog: Catalog,
+    catalog: Arc<Catalog>,
 }
 
 impl WalSource {
@@ -94,7 +94,7 @@ impl WalSource {
         let patterns: Vec<_> = entries.map(|entry| entry.table.clone()).collect();
         let publication = Publication::read(&self.database, name).await?;
         let catalog = Catalog::read(&self.database, &patterns, Some(name)).await?;
-        Ok(ServerState { publication, catalog })
+        Ok(ServerState { publication, catalog: catalog.into() })
     }
 
     /// Makes the publication list the followed tables, and returns the state after that.
@@ -132,9 +132,12 @@ impl ChangeSource for WalSource {
         Ok(findings)
     }
 
-    async fn prepare(&mut self, config: &StreamConfig) -> Result<()> {
+    async fn prepare(&mut self, config: &StreamConfig) -> Result<bool> {
         self.routes = config.routes.values().cloned().collect();
-        self.create_publication_and_slot().await
+        // If another stream has the slot, the publication is its own too, and must stay as it is.
+        let had_slot = self.database.require_unused_slot(&self.names.slot).await?;
+        self.create_publication_and_slot().await?;
+        Ok(had_slot)
     }
 
     async fn run(
@@ -149,6 +152,7 @@ impl ChangeSource for WalSource {
     async fn retire(&self) -> Result<Vec<String>> {
         let ReplicationNames { slot, publication: name } = &self.names;
         let mut steps = Vec::new();
+        self.database.require_unused_slot(slot).await?;
         if self.database.drop_slot(slot).await? {
             steps.push(format!("dropped the replication slot {slot}"));
         }

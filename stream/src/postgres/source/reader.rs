@@ -7,6 +7,7 @@
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
+use parking_lot::Mutex;
 use snapsync_common::runtime::Backoff;
 use tokio::{
     sync::Notify,
@@ -34,7 +35,7 @@ const MIN_WATCH_INTERVAL: Duration = Duration::from_secs(1);
 /// The pause after reading a large catalog lasts this many times as long as the reading.
 const WATCH_PAUSE_FACTOR: u32 = 20;
 /// After this many refusals at one position, the reader replaces the slot and starts a resync.
-const MAX_REFUSALS: u32 = 3;
+const MAX_REFUSALS: u32 = 6;
 
 /// The parts of a running source that all three loops use.
 pub(super) struct WalReader {
@@ -42,6 +43,8 @@ pub(super) struct WalReader {
     channels: SourceChannels,
     /// Tells the reading loop that the catalog or the publication has changed.
     state_changed: Notify,
+    /// The state that the reading loop has last acted on.
+    handled_state: Mutex<Option<ServerState>>,
 }
 
 /// How far the reading loop has come. It outlasts a connection.
@@ -56,7 +59,7 @@ struct Progress {
 
 impl WalReader {
     pub(super) fn new(source: WalSource, channels: SourceChannels) -> Self {
-        Self { source, channels, state_changed: Notify::new() }
+        Self { source, channels, state_changed: Notify::new(), handled_state: Mutex::default() }
     }
 
     /// Reads the log, and reconnects after failures. Returns only an error that a person must fix.
@@ -106,6 +109,10 @@ impl WalReader {
         let WalSource { database, names, .. } = &self.source;
         database.close_idle_connections();
         if progress.refusals >= MAX_REFUSALS {
+            tracing::warn!(
+                "replacing the slot {}, since the server cannot send from it",
+                names.slot
+            );
             database.drop_slot(&names.slot).await?;
             progress.refusals = 0;
         }
@@ -120,7 +127,9 @@ impl WalReader {
         if !database.can_resume(&names.slot, &start).await? {
             return Err(Failure::lost("another process has moved the replication slot"));
         }
-        backoff.reset();
+        if start.lsn != progress.refused_lsn {
+            backoff.reset();
+        }
 
         let Connection { receiver, sender } = connection;
         tokio::select! {
@@ -208,7 +217,8 @@ impl WalReader {
             Some(cause) => self.channels.report_error(&Error::Setup(cause)),
             None => self.channels.clear_error(),
         }
-        progress.decoder.set_catalog(state.catalog);
+        progress.decoder.set_catalog(state.catalog.clone());
+        *self.handled_state.lock() = Some(state);
         Ok(())
     }
 
@@ -248,15 +258,13 @@ impl WalReader {
     /// Reports the size of the retained log, and looks for changes in the catalog.
     async fn watch_server(&self) -> Result<Infallible> {
         let WalSource { database, names, recent_commits, .. } = &self.source;
-        let mut last_state = None;
         loop {
             let started = Instant::now();
             let slot = database.slot_state(&names.slot).await?;
             self.channels.retained_bytes.send_replace(slot.map(|state| state.retained_bytes));
             recent_commits.remove_visible(database).await?;
             let state = Some(self.source.read_state().await?);
-            if state != last_state {
-                last_state = state;
+            if state != *self.handled_state.lock() {
                 self.state_changed.notify_one();
             }
             let pause = (started.elapsed() * WATCH_PAUSE_FACTOR).min(IDLE_TIMEOUT);

@@ -11,7 +11,6 @@ use crate::{
     postgres::{
         catalog::leaf_oid,
         database::{Database, oid_array},
-        publication::wait_for_writers,
     },
 };
 
@@ -46,13 +45,12 @@ pub(super) async fn find_changes(
         let old_ids = old.storage_ids_of(&table.name);
         if old_ids.iter().any(|id| !table.storage_ids.contains(id)) {
             let cause = "a partition is gone, or the table or its publication was replaced";
-            wait_for_writers(database, leaf_oids(table.storage_ids.iter())).await?;
             events.push(resync(&table.name, cause));
             continue;
         }
-        let new_leaves = leaf_oids(table.storage_ids.iter().filter(|id| !old_ids.contains(id)));
+        let new_ids = table.storage_ids.iter().filter(|id| !old_ids.contains(id));
+        let new_leaves: Vec<_> = new_ids.filter_map(|id| leaf_oid(id)).collect();
         if has_rows(database, &new_leaves).await? {
-            wait_for_writers(database, new_leaves).await?;
             events.push(resync(&table.name, "a new table or partition has rows already"));
             continue;
         }
@@ -67,10 +65,6 @@ pub(super) async fn find_changes(
         }
     }
     Ok(events)
-}
-
-fn leaf_oids<'a>(storage_ids: impl Iterator<Item = &'a String>) -> Vec<u32> {
-    storage_ids.filter_map(|id| leaf_oid(id)).collect()
 }
 
 async fn has_rows(database: &Database, leaves: &[u32]) -> Result<bool> {

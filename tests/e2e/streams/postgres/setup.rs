@@ -46,7 +46,9 @@ async fn check_names_each_missing_setting_and_grant_with_a_statement_that_works(
     shop.execute("ALTER PUBLICATION snapsync_shop SET (publish = 'insert')").await;
     follow_advice(&shop, "leaves out some kinds").await;
     shop.execute("ALTER PUBLICATION snapsync_shop DROP TABLE item").await;
-    follow_advice(&shop, "the publication lacks").await;
+    follow_advice(&shop, "the publication does not list").await;
+    shop.execute("ALTER PUBLICATION snapsync_shop SET TABLE item (id)").await;
+    follow_advice(&shop, "only some rows or columns").await;
     shop.env.run(CHECK).await.succeeds();
     assert_eq!(value_of(&shop, "SELECT count(*) FROM pg_replication_slots").await, 0);
 

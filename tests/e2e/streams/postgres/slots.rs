@@ -121,6 +121,25 @@ async fn a_slot_that_is_dropped_moved_or_invalidated_leads_to_a_resync() {
     let stream = shop.start_stream().await;
     stream.wait_for_log(GAP_WARNING).await;
     shop.wait_until_synced().await;
+
+    kill_stream(env, stream).await;
+    env.redis.execute("FLUSHALL").await;
+    let stream = shop.start_stream().await;
+    stream.wait_for_log("Redis has lost its checkpoints").await;
+    shop.wait_until_synced().await;
+
+    // A second stream with the same slot leaves the publication alone.
+    wait_until_true(&shop, "SELECT active FROM pg_replication_slots").await;
+    shop.execute("CREATE TABLE other (id int PRIMARY KEY)").await;
+    let source =
+        format!("source = {{ postgres = '{}', slot = 'snapsync_shop' }}", shop.database.url());
+    env.write(
+        "o.toml",
+        format!("[streams.shop]\n{source}\n{}", ITEMS_ROUTE.replace(".item'", ".other'")),
+    );
+    let second = env.spawn("stream -c o.toml --namespace second");
+    second.wait_for_log("needs a `slot` of its own").await;
+    assert_eq!(second.log_count("ALTER PUBLICATION"), 0);
 }
 
 #[tokio::test]

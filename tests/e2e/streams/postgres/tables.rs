@@ -1,10 +1,12 @@
 //! Statements that change a table without sending its rows.
 
-use snapsync_tests::harness::{Redis, Signal, wait_until};
+use serde_json::Value;
+use snapsync_tests::harness::{Redis, wait_until};
 
 use super::{start_shop, wait_for_mirror, wait_until_true};
 use crate::streams::support::{
-    kill_stream, mirror_route, route_config, wait_for_backfill, wait_until_route_is_idle,
+    ITEMS_ROUTE, kill_stream, mirror_route, route_config, wait_for_backfill, wait_for_dataset,
+    wait_for_route, wait_until_route_is_idle,
 };
 
 const PARTITIONED_ITEMS: &str = "DROP TABLE item; CREATE TYPE mood AS ENUM ('good'); \
@@ -15,7 +17,7 @@ const PARTITIONED_ITEMS: &str = "DROP TABLE item; CREATE TYPE mood AS ENUM ('goo
     INSERT INTO item VALUES (1, 1), (2, 1), (3, 1); INSERT INTO high VALUES ('good', 1, 101)";
 
 /// Each of these changes the rows of `item`.
-const CHANGES: [&str; 13] = [
+const CHANGES: [&str; 14] = [
     "ALTER TABLE item ATTACH PARTITION high FOR VALUES FROM (100) TO (200)",
     "UPDATE item SET id = 102 WHERE id = 2; UPDATE item SET price = 2 WHERE id = 101",
     "UPDATE item SET price = 3; ALTER TABLE item DETACH PARTITION high",
@@ -25,6 +27,8 @@ const CHANGES: [&str; 13] = [
     "TRUNCATE high",
     "UPDATE item SET price = 4; ALTER TABLE item ALTER price TYPE int USING price * 10",
     "ALTER TYPE mood RENAME VALUE 'good' TO 'fine'",
+    "ALTER TYPE mood RENAME VALUE 'fine' TO 'odd'; INSERT INTO item VALUES (9, 1); \
+     ALTER TYPE mood RENAME VALUE 'odd' TO 'fine'",
     "ALTER TABLE item ADD note text DEFAULT 'a'",
     "ALTER TABLE item DROP note, ADD note text DEFAULT 'b'",
     "ALTER PUBLICATION snapsync_shop DROP TABLE item; UPDATE item SET price = 5; \
@@ -48,7 +52,7 @@ async fn the_target_follows_every_change(is_stopped: bool) {
         } else {
             shop.execute(change).await;
         }
-        println!("{change}");
+        println!("waiting for the effect of: {change}");
         wait_for_mirror(&shop, &mirror, "SELECT * FROM item").await;
     }
 }
@@ -112,16 +116,36 @@ async fn routine_ddl_deletes_no_cache_key() {
 #[tokio::test]
 async fn a_transaction_that_wrote_before_its_table_was_published_is_not_lost() {
     let (shop, mirror) = tokio::join!(start_shop(""), Redis::start(""));
-    shop.configure(&mirror_route(&mirror, "").replace("shop.item'", "shop.item*'"));
+    let env = &shop.env;
+    shop.execute("CREATE TABLE other (id int PRIMARY KEY)").await;
+    let other_route = ITEMS_ROUTE.replace("shop.item'", "shop.other'").replace("items", "other");
+    shop.configure(&other_route);
     let stream = shop.start_stream().await;
-    wait_for_backfill(&shop.env, "items").await;
 
-    stream.signal(Signal::STOP);
-    shop.execute("CREATE TABLE item_2 (LIKE item INCLUDING ALL)").await;
     let client = shop.database.connect_to_postgres().await;
-    client.batch_execute("BEGIN; INSERT INTO item_2 VALUES (1)").await.unwrap();
-    stream.signal(Signal::CONT);
-    stream.wait_for_log("waiting for the open transactions").await;
+    client.batch_execute("BEGIN; INSERT INTO item VALUES (1)").await.unwrap();
+    shop.execute("ALTER PUBLICATION snapsync_shop ADD TABLE item").await;
+    shop.reconfigure(&stream, &(other_route + &mirror_route(&mirror, ""))).await;
+    let is_waiting = |route: &Value| route["error"].to_string().contains("the open transaction");
+    wait_for_route(env, "items", is_waiting).await;
+    shop.execute("INSERT INTO other VALUES (1)").await;
+    wait_for_dataset(env, "other", &shop.query("SELECT * FROM other").await).await;
     client.batch_execute("COMMIT").await.unwrap();
-    wait_for_mirror(&shop, &mirror, "SELECT * FROM item_2").await;
+    wait_for_mirror(&shop, &mirror, "SELECT * FROM item").await;
+}
+
+#[tokio::test]
+async fn rows_can_take_each_others_keys_if_the_key_is_deferrable() {
+    let (shop, mirror) = tokio::join!(start_shop(""), Redis::start(""));
+    shop.execute(
+        "ALTER TABLE item DROP CONSTRAINT item_pkey, ADD PRIMARY KEY (id) DEFERRABLE, \
+         REPLICA IDENTITY FULL",
+    )
+    .await;
+    shop.insert_items(1..4).await;
+    shop.configure(&mirror_route(&mirror, ""));
+    let _stream = shop.start_stream().await;
+    wait_for_backfill(&shop.env, "items").await;
+    shop.execute("UPDATE item SET id = id + 1").await;
+    wait_for_mirror(&shop, &mirror, "SELECT * FROM item").await;
 }
