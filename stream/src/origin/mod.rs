@@ -2,7 +2,7 @@
 //!
 //! The [`Origin`] trait hides the kind of database.
 //!
-//! - `mysql` implements it for MySQL and MariaDB. The crate's `postgres` module does for PostgreSQL.
+//! - `mysql` implements it for MySQL and MariaDB, and the crate's `postgres` for PostgreSQL.
 //! - `route_checks` finds the problems of a route's columns that every kind of database can have.
 //! - `fetch` reads a route's current rows and documents, from an origin or through `http`.
 //! - `scan` reads all of a route's rows, and `affects` finds the documents of a lookup table's row.

@@ -70,7 +70,7 @@ impl EarlyWriters {
             // A transaction may get another id when it is prepared.
             writers.retain(|writer| {
                 writer.pid.is_none()
-                    || earlier.iter().any(|it| it.transaction == writer.transaction)
+                    || earlier.iter().any(|early| early.transaction == writer.transaction)
             });
         }
         let description = writers.first().map(|writer| match writer.pid {

@@ -122,8 +122,10 @@ impl Publication {
                      or ALTER TABLE {name} REPLICA IDENTITY FULL;"
                 ));
             }
-            let mut identity = details.columns.iter().filter(|it| leaf.has_in_identity(&it.name));
-            if let Some(column) = identity.find(|it| self.rejects_in_identity(it.generated)) {
+            let mut identity =
+                details.columns.iter().filter(|column| leaf.has_in_identity(&column.name));
+            if let Some(column) = identity.find(|column| self.rejects_in_identity(column.generated))
+            {
                 return Some(format!(
                     "the replica identity of {name} has the unpublished generated column {:?}, \
                      {HARM}: run ALTER TABLE {name} REPLICA IDENTITY DEFAULT;",
@@ -142,7 +144,8 @@ impl Publication {
     ) -> Vec<&'a Table> {
         let schemas = catalog.schemas();
         let entries = routes.iter().flat_map(|route| &route.tables);
-        let entries: Vec<_> = entries.map(|it| (&it.table, skipped_tables(it, &schemas))).collect();
+        let entries: Vec<_> =
+            entries.map(|entry| (&entry.table, skipped_tables(entry, &schemas))).collect();
         let is_followed = |table: &&Table| {
             let name = &table.schema.name;
             entries.iter().any(|(pattern, skipped)| {

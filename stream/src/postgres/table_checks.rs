@@ -116,7 +116,8 @@ fn check_logged_columns(
     if entry.affects.is_none() {
         needed.extend(route.placement_columns());
     }
-    let columns = details.columns.iter().filter(|it| lists_column(needed.clone(), &it.name));
+    let columns =
+        details.columns.iter().filter(|column| lists_column(needed.clone(), &column.name));
 
     let mut causes = Vec::new();
     for column in columns {
@@ -138,7 +139,8 @@ fn check_logged_columns(
 
 /// Says how to make the log have all old values of `table`.
 fn full_identity_fix(table: &Table, publication: &Publication) -> String {
-    if table.details.columns.iter().any(|it| publication.rejects_in_identity(it.generated)) {
+    if table.details.columns.iter().any(|column| publication.rejects_in_identity(column.generated))
+    {
         return "REPLICA IDENTITY FULL would make UPDATEs fail, because of a generated column. Add \
                 the column to a unique index, and use REPLICA IDENTITY USING INDEX"
             .into();

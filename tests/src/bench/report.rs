@@ -124,7 +124,9 @@ impl Summary {
 
 /// Describes the ratio of snapsync to the baseline. The text is empty if there is no baseline.
 fn format_ratio(ratio: f64) -> String {
-    if ratio < 0.5 {
+    if ratio == 0.0 {
+        "none".into()
+    } else if ratio < 0.5 {
         format!("{}× less", format_number(1.0 / ratio))
     } else if ratio.is_finite() {
         format!("{}× as much", format_number(ratio))

@@ -1,7 +1,8 @@
 //! Reads a dataset from the result of one SQL query.
 //!
 //! A single statement is a consistent read on every supported database, and the queries of several
-//! tables share a [`Session`]. Each driver writes the rows as JSON Lines, and other threads parse those lines as they arrive.
+//! tables share a [`Session`]. Each driver writes the rows as JSON Lines, and other threads
+//! parse those lines as they arrive.
 //!
 //! `mysql`, `postgres` and `sqlite` each run the query on one kind of database.
 //! The connection settings and the conversion of

@@ -167,7 +167,10 @@ impl Route {
         });
         self.counts.dropped += u64::from(key_changes.is_empty());
         // A change that a pending resync covers is not queued, but does not count as dropped.
-        let is_covered = |change: &mut KeyChange| matches!(&change.lane, Lane::Tenant(tenant) if pending_resync.tenants.contains(&**tenant));
+        let is_covered = |change: &mut KeyChange| match &change.lane {
+            Lane::Tenant(tenant) => pending_resync.tenants.contains(&**tenant),
+            _ => false,
+        };
         let covered = key_changes.extract_if(.., is_covered);
         if covered.filter(|change| change.operation.removes_row).count() > 0 {
             self.resync.require_sweep();

@@ -231,10 +231,10 @@ mod tests {
         let start = Instant::now();
         let mut throttle = Throttle::new(start);
         start_write(&mut throttle, 1, false, &flow(), start);
-        assert_eq!(throttle.max_batch_keys(&flow(), true, start), 300);
+        assert_eq!(throttle.max_batch_keys(&flow(), true, start), 200);
         assert_eq!(throttle.max_batch_keys(&flow(), false, start), 1000);
 
-        let request = start_write(&mut throttle, 300, true, &flow(), start);
+        let request = start_write(&mut throttle, 200, true, &flow(), start);
         assert!(!throttle.may_send_overflow_batch(&flow(), true, start));
         let end = start + millis(30);
         throttle.finish_request(request, end);

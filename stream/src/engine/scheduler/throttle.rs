@@ -21,7 +21,7 @@ pub(crate) struct OverflowThrottle {
 
 impl OverflowThrottle {
     /// The most keys in one request while the throttle is active.
-    pub(crate) const MAX_BATCH_KEYS: usize = 300;
+    pub(crate) const MAX_BATCH_KEYS: usize = 200;
 
     /// Records a request with keys from the normal lanes.
     pub(crate) fn record_normal_request(&mut self, now: Instant) {

@@ -47,8 +47,9 @@ impl ColumnType {
             Self::Number if text == "0" => Some(Value::Int(0)),
             Self::Binary(_) => STANDARD.decode(text).ok().map(Value::Bytes),
             Self::DateTime | Self::Timestamp => {
-                let sql_time = text.trim_end_matches('Z').replacen('T', " ", 1);
-                Some(sql_time.into())
+                // PostgreSQL writes UTC as an offset.
+                let utc_time = text.trim_end_matches('Z').trim_end_matches("+00:00");
+                Some(utc_time.replacen('T', " ", 1).into())
             }
             _ => Some(text.into()),
         }

@@ -117,14 +117,16 @@ impl Database {
         let columns: Vec<_> = order_columns.iter().map(|column| column.definition()).collect();
         let cursor = after.and_then(|text| serde_json::from_str::<Cursor>(text).ok());
         let cursor = cursor.filter(|cursor| cursor.columns == columns);
-        let params: Vec<_> = cursor.iter().flat_map(|it| &it.values).map(String::as_str).collect();
+        let params: Vec<_> =
+            cursor.iter().flat_map(|cursor| &cursor.values).map(String::as_str).collect();
 
         let order = column_list(order_columns.iter().copied());
         let start = match cursor {
             Some(_) => format!("AND ({order}) > {}", placeholder_list(1, 1, columns.len())),
             None => String::new(),
         };
-        let texts: Vec<_> = order_columns.iter().map(|it| qualified_name(it) + "::text").collect();
+        let texts: Vec<_> =
+            order_columns.iter().map(|column| qualified_name(column) + "::text").collect();
         // A row without a key cannot be delivered, and cannot be a cursor.
         let sql = format!(
             "SELECT {json_expression}, ARRAY[{}] FROM {from} \

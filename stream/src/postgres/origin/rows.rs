@@ -129,7 +129,8 @@ pub(super) fn placeholder_list(first: usize, count: usize, width: usize) -> Stri
 
 /// Splits each key into the values of `columns`, in every way that may fit their types.
 pub(super) fn key_values<'a>(columns: &[&Column], keys: &'a [Key]) -> KeyValues<'a> {
-    let fits = |values: &Vec<&str>| columns.iter().zip(values).all(|(it, text)| may_fit(it, text));
+    let fits =
+        |values: &Vec<&str>| columns.iter().zip(values).all(|(column, text)| may_fit(column, text));
     let mut seen = HashSet::default();
     let splits = keys.iter().flat_map(|key| split_key(key, columns.len()));
     splits.filter(fits).filter(|values| seen.insert(values.clone())).collect()

@@ -132,7 +132,8 @@ impl Decoder {
     fn layout(&mut self, oid: u32) -> Option<&Layout> {
         let build = || {
             let mut tables = self.catalog.tables.iter();
-            let table = tables.find(|it| it.details.leaves.iter().any(|leaf| leaf.oid == oid))?;
+            let table =
+                tables.find(|table| table.details.leaves.iter().any(|leaf| leaf.oid == oid))?;
             Some(Layout::new(table, self.relations.get(&oid)?, &self.catalog.types))
         };
         self.layouts.entry(oid).or_insert_with(build).as_ref()

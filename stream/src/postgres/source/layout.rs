@@ -42,7 +42,7 @@ impl Layout {
         // A partition may have its columns in another order than its table.
         let mut names: Vec<_> = table.schema.columns.iter().map(|column| &column.name).collect();
         let others: Vec<_> =
-            sent.iter().map(|it| &it.name).filter(|it| !names.contains(it)).collect();
+            sent.iter().map(|column| &column.name).filter(|name| !names.contains(name)).collect();
         names.extend(others);
 
         let to_field = |name: &String| {
@@ -51,7 +51,8 @@ impl Layout {
             Field { name: name.clone(), index, form }
         };
         let all: Vec<_> = names.into_iter().map(to_field).collect();
-        let has_old_value = |field: &&Field| field.index.is_some_and(|it| sent[it].has_old_value);
+        let has_old_value =
+            |field: &&Field| field.index.is_some_and(|index| sent[index].has_old_value);
         let old = all.iter().filter(has_old_value).cloned().collect();
         let mut before = RowLayout::new(old, &all);
         if table.details.may_share_keys {

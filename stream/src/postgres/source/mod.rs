@@ -67,7 +67,7 @@ fn default_slot_name(stream_id: &str) -> String {
         return stream_id.into();
     }
     let suffix = format!("_{:08x}", xxh3_64(stream_id.as_bytes()) as u32);
-    let mut name = stream_id.to_lowercase().replace(|it| !is_slot_character(it), "_");
+    let mut name = stream_id.to_lowercase().replace(|character| !is_slot_character(character), "_");
     name.truncate(MAX_SLOT_NAME_BYTES - suffix.len());
     name + &suffix
 }

@@ -88,8 +88,9 @@ impl WalReader {
         let mut events = Vec::new();
         for route in &start.routes {
             let Some(earlier) = &route.earlier_columns else { continue };
-            let is_followed =
-                |table: &&Arc<TableSchema>| route.patterns.iter().any(|it| it.matches(&table.name));
+            let is_followed = |table: &&Arc<TableSchema>| {
+                route.patterns.iter().any(|pattern| pattern.matches(&table.name))
+            };
             let tables: Vec<_> = start.tables.iter().filter(is_followed).cloned().collect();
             events.extend(find_changes(&self.source.database, earlier, &tables, &current).await?);
         }

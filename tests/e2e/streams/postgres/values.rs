@@ -1,6 +1,6 @@
 //! A streamed row is the JSON that a query source gives for it.
 
-use snapsync_tests::harness::wait_until;
+use snapsync_tests::harness::{Database, DatabaseKind, wait_until};
 
 use super::{start_shop, value_of, wait_for_mirror};
 use crate::streams::support::{
@@ -237,4 +237,27 @@ async fn an_old_value_that_the_log_lacks_is_asked_for_and_never_taken_for_null()
     wait_for_route(env, "cache", |route| route["parked"] == 2).await;
     let shows_fix = async || env.run("status --max-age 1h").await.stderr.contains(fix);
     wait_until("the status has the statement", shows_fix).await;
+}
+
+#[tokio::test]
+async fn rows_reach_a_mariadb_table() {
+    let (shop, target) = tokio::join!(start_shop(""), Database::start(DatabaseKind::Mariadb, ""));
+    let env = &shop.env;
+    shop.execute(
+        "CREATE TABLE t (id int PRIMARY KEY, b bool, n numeric(6,2), at timestamptz, j jsonb)",
+    )
+    .await;
+    target
+        .execute(
+            "CREATE TABLE t (id INT PRIMARY KEY, b BOOL, n DECIMAL(6,2), at DATETIME(3), j JSON)",
+        )
+        .await;
+    let target = format!("target = {{ sql = '{}', table = 't' }}", target.url());
+    shop.configure(&route_config("t", &format!("table = 'shop.t'\nkey = 'id'\n{target}")));
+    let _stream = shop.start_stream().await;
+    wait_for_backfill(env, "t").await;
+    shop.execute("INSERT INTO t VALUES (1, true, 1.5, '2026-03-04 05:06:07.5+08', '{\"a\": [1]}')")
+        .await;
+    wait_for_route(env, "t", |route| route["delivered"] == 1).await;
+    assert_eq!(env.json("verify -c s.toml t").await["checked"], 1);
 }
