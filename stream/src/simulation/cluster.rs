@@ -190,8 +190,10 @@ impl Cluster {
         let Some(cursor) = scan.and_then(|scan| scan.after.as_ref()) else { return };
         let offset = checkpoint.position.as_ref().map(offset_of).unwrap();
         let mirror = self.servers.mirror.rows.lock();
-        let mut keys = self.servers.database.lock().undelivered_keys(&mirror, offset);
-        keys.retain(|key| **key <= *cursor.row);
+        let database = self.servers.database.lock();
+        let mut keys = database.undelivered_keys(&mirror, offset);
+        // The scan cannot see a row that was removed meanwhile. The log delivers that removal.
+        keys.retain(|key| **key <= *cursor.row && !database.is_removed_after(key, offset));
         assert!(keys.is_empty(), "the resync's cursor {cursor:?} passes the undelivered {keys:?}");
     }
 

@@ -119,6 +119,12 @@ impl Database {
         self.oldest_offset = self.log.len();
     }
 
+    /// Returns true if a change after `offset` has deleted the row `key`, or given it another key.
+    pub(super) fn is_removed_after(&self, key: &Key, offset: usize) -> bool {
+        let has_key = |row: &Option<StoredRow>| row.as_ref().is_some_and(|row| row.key == *key);
+        self.log[offset..].iter().any(|entry| has_key(&entry.before) && !has_key(&entry.after))
+    }
+
     /// Returns the keys for which `target` lacks a change that lies before `offset`.
     ///
     /// A target may be ahead of `offset`, so each key may be as it was then or at any later time.
