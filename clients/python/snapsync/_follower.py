@@ -167,7 +167,10 @@ class Follower:
 
         with connection.ask("GET", route, query, wait + SILENCE_SECONDS) as response:
             if response.status == HTTPStatus.OK:
-                self._apply(Answer.read(connection.lines(response), time.monotonic()))
+                answer = Answer.read(connection.lines(response), time.monotonic())
+                if not answer.header.full and "since" not in query:
+                    raise AnswerError("the node sent changes instead of all records")
+                self._apply(answer)
             elif response.status == HTTPStatus.NO_CONTENT:
                 replica.confirm(response.getheader("Snapsync-Cursor", ""), _confirmed_at(response))
             else:

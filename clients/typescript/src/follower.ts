@@ -242,8 +242,10 @@ export class Follower<T> {
     if (this.#stop.signal.aborted) {
       return CLOSED;
     }
-    const rejection =
-      this.#rejected && `version ${this.#rejected.version} was rejected: ${this.#rejected.reason}`;
+    // The listeners of a newer version run before the rejection is forgotten.
+    const rejected = this.#rejected;
+    const isCurrent = rejected && rejected.version >= this.#copy.snapshot.version;
+    const rejection = isCurrent && `version ${rejected.version} was rejected: ${rejected.reason}`;
     return [rejection, this.#lastFailure].filter(Boolean).join("; ") || undefined;
   }
 

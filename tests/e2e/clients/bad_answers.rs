@@ -93,6 +93,18 @@ async fn changes_that_lead_to_the_wrong_size_make_a_client_ask_for_all_records()
 }
 
 #[tokio::test]
+async fn changes_are_not_used_if_all_records_were_asked_for() {
+    let as_changes = Fault::Rewrite(|answer| answer.replacen("\"full\":true", "\"full\":false", 1));
+    let relay = assert_clients_recover(as_changes, &[]).await;
+
+    for language in languages() {
+        let requests = relay.requests(language);
+        let full_requests = requests.iter().filter(|request| !request.contains_key("since"));
+        assert_eq!(full_requests.count(), 2, "{language}: {requests:?}");
+    }
+}
+
+#[tokio::test]
 async fn a_client_gives_up_on_a_connection_that_is_silent_before_the_headers_or_within_the_body() {
     assert_clients_recover(Fault::SilenceInBody, &[Fault::SilenceBeforeHeaders]).await;
 }
