@@ -15,6 +15,9 @@ use crate::{
     postgres::{database::Database, types::on_one_line},
 };
 
+/// The most keys of several columns in one run of a user's query. The server's time to plan a list
+/// of such keys grows much faster than the list.
+const MAX_COMPOSITE_KEYS: usize = 100;
 const UUID_LENGTH: usize = 36;
 /// The error codes for a value that does not fit its type start with this.
 const DATA_EXCEPTION_CLASS: &str = "22";
@@ -35,10 +38,10 @@ impl Database {
     ) -> Result<Vec<Row>> {
         let key_columns = table.key_columns(key_columns)?;
         let sql = format!(
-            "SELECT {} FROM {} t WHERE ({}) IN ({KEYS_PLACEHOLDER})",
+            "SELECT {} FROM {} t WHERE {}",
             json_expression(table, columns)?,
             table.quoted_name,
-            column_list(key_columns.iter().copied()),
+            key_condition(table, &key_columns),
         );
         parse_rows(&self.query_keys(&sql, &[], key_values(&key_columns, keys)).await?)
     }
@@ -59,7 +62,12 @@ impl Database {
         let subquery = to_subquery(sql);
         check_result_columns(self.result_names(&subquery, columns.len()).await?, key_columns)?;
         let sql = format!("SELECT row_to_json(result.*)::text FROM {subquery} result");
-        parse_rows(&self.query_keys(&sql, &[], key_values(&columns, keys)).await?)
+        let keys_per_query = if columns.len() > 1 { MAX_COMPOSITE_KEYS } else { usize::MAX };
+        let mut rows = Vec::new();
+        for chunk in key_values(&columns, keys).chunks(keys_per_query) {
+            rows.extend(parse_rows(&self.query_keys(&sql, &[], chunk.to_vec()).await?)?);
+        }
+        Ok(rows)
     }
 
     /// Returns the names of the columns of a user's query, without running it.
@@ -106,6 +114,22 @@ impl Database {
         }
         Ok(Vec::new())
     }
+}
+
+/// Returns the condition that a row of `table` has one of `{keys}`.
+///
+/// Keys of several columns go into a VALUES list, which the server plans as one join. The first row
+/// of that list matches nothing, and gives the parameters their types.
+fn key_condition(table: &TableSchema, key_columns: &[&Column]) -> String {
+    let names = column_list(key_columns.iter().copied());
+    if key_columns.len() == 1 {
+        return format!("{names} IN ({KEYS_PLACEHOLDER})");
+    }
+    let typed_null = |column: &&Column| {
+        format!("(NULL::{}).{}", table.quoted_name, escape_identifier(&column.name))
+    };
+    let nulls: Vec<_> = key_columns.iter().map(typed_null).collect();
+    format!("({names}) IN (VALUES ({}), {KEYS_PLACEHOLDER})", nulls.join(", "))
 }
 
 /// Returns the number of the parameter that the server could not read, if that is the error.
