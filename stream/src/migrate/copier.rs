@@ -28,7 +28,7 @@ use super::{
 use crate::{
     Error,
     error::Result,
-    model::{Key, Row},
+    model::{Column, ColumnType, Key, Row},
     targets::{KeyError, Mutation, SqlTarget, SqlWriter},
     verify::Difference,
 };
@@ -220,13 +220,25 @@ impl Copier {
                 pairs.entry(row.key.clone()).or_default().new.push(row);
             }
         }
+        let json_columns = self.json_columns().await?;
         let mut differing = Vec::new();
         for (key, rows) in pairs {
-            if let Some(difference) = rows.difference(&key) {
+            if let Some(difference) = rows.difference(&key, &json_columns) {
                 differing.push(DifferingKey { key, rows, difference });
             }
         }
         Ok(differing)
+    }
+
+    /// Returns the names of the columns that have the type JSON on both sides.
+    pub(super) async fn json_columns(&self) -> Result<Vec<String>> {
+        let old_table = self.sides.old.table_schema(OLD_TABLE_SHARD).await?;
+        let new_table = self.sides.new.table_schema(0).await?;
+        let is_json = |column: &Column| column.column_type == ColumnType::Json;
+        let is_json_on_both_sides =
+            |column: &&Column| is_json(column) && new_table.column(&column.name).is_ok_and(is_json);
+        let columns = old_table.columns.iter().filter(is_json_on_both_sides);
+        Ok(columns.map(|column| column.name.clone()).collect())
     }
 
     /// Decides what to do with each key that differs. The keys must be locked.

@@ -12,7 +12,7 @@ use super::phases::MigrationState;
 use crate::{
     model::{Key, Location},
     targets::TargetRow,
-    verify::{Difference, compare},
+    verify::{Difference, Storage, compare},
 };
 
 /// The rows that the two sides have for one key.
@@ -59,8 +59,9 @@ pub(super) enum Decision {
 }
 
 impl RowPair {
-    pub(super) fn difference(&self, key: &Key) -> Option<Difference> {
-        compare_rows(key, self.old.as_deref(), &self.new)
+    /// Compares the rows. In `json_columns`, which are JSON on both sides, `"1"` differs from `1`.
+    pub(super) fn difference(&self, key: &Key, json_columns: &[String]) -> Option<Difference> {
+        compare(key, self.old.as_deref(), &self.new, Storage::Table { exact_columns: json_columns })
     }
 
     pub(super) fn hashes(&self) -> RowHashes {
@@ -119,8 +120,7 @@ pub(super) fn new_row(key: &Key, json: &str) -> TargetRow {
 }
 
 fn compare_rows(key: &Key, row: Option<&str>, new_rows: &[TargetRow]) -> Option<Difference> {
-    let converts_types = true;
-    compare(key, row, new_rows, converts_types)
+    compare(key, row, new_rows, Storage::Table { exact_columns: &[] })
 }
 
 #[cfg(test)]
@@ -148,6 +148,13 @@ mod tests {
 
     fn decide_in(phase: Phase, rows: RowPair, evidence: Evidence<'_>) -> Decision {
         decide(&verified_state(phase), &"1".into(), &rows, evidence)
+    }
+
+    #[test]
+    fn a_string_differs_from_a_number_only_in_a_column_that_is_json_on_both_sides() {
+        let rows = rows(Some(r#"{"n":"1"}"#), Some(ONE));
+        assert!(rows.difference(&"1".into(), &[]).is_none());
+        assert!(rows.difference(&"1".into(), &["n".into()]).is_some());
     }
 
     #[test]

@@ -90,8 +90,9 @@ impl Copier {
         for row in self.sides.new.get(keys).await? {
             pairs.entry(row.key.clone()).or_default().new.push(row);
         }
+        let json_columns = self.json_columns().await?;
         for (key, rows) in pairs {
-            if rows.difference(&key).is_some() {
+            if rows.difference(&key, &json_columns).is_some() {
                 self.postponed.insert(&key, rows.hashes());
             }
         }

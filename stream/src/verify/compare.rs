@@ -88,23 +88,36 @@ impl fmt::Display for Difference {
     }
 }
 
+/// How closely a target keeps the documents that are written to it.
+#[derive(Clone, Copy)]
+pub(crate) enum Storage<'a> {
+    /// A document keeps its fields and their types.
+    Exact,
+    /// The target is an SQL table. It may have additional columns, and may store a value in another
+    /// type, unless the value's column is one of `exact_columns`.
+    Table { exact_columns: &'a [String] },
+}
+
+impl Storage<'_> {
+    fn converts_type_of(self, column: &str) -> bool {
+        matches!(self, Self::Table { exact_columns } if !lists_column(exact_columns, column))
+    }
+}
+
 /// Compares the origin's `document` for `key` with the rows that the target has for it. Returns
 /// `None` if they agree.
-///
-/// `converts_types` is true for a target that is an SQL table. Such a target may have additional
-/// columns, and may store a value in another type.
 pub(crate) fn compare(
     key: &str,
     document: Option<&str>,
     existing: &[TargetRow],
-    converts_types: bool,
+    storage: Storage<'_>,
 ) -> Option<Difference> {
     let mut fields = BTreeMap::new();
     let kind = match (document, existing) {
         (None, []) => return None,
         (Some(_), []) => DifferenceKind::Missing,
         (Some(document), [row]) => {
-            fields = differing_fields(document, &row.json, converts_types);
+            fields = differing_fields(document, &row.json, storage);
             if !fields.is_empty() {
                 DifferenceKind::Different
             } else if row.is_misplaced {
@@ -123,7 +136,7 @@ pub(crate) fn compare(
 fn differing_fields(
     source: &str,
     target: &str,
-    converts_types: bool,
+    storage: Storage<'_>,
 ) -> BTreeMap<String, FieldValues> {
     let mut differing = BTreeMap::new();
     if source == target {
@@ -132,11 +145,13 @@ fn differing_fields(
     let parse_or_empty = |json| Row::parse(json).unwrap_or_else(|_| Row::from_fields([]));
     let source = parse_or_empty(source);
     let target = parse_or_empty(target);
+    let is_table = matches!(storage, Storage::Table { .. });
     // An SQL table may have additional columns, so only the origin's fields are compared with it.
-    let target_fields = target.fields().filter(|_| !converts_types);
+    let target_fields = target.fields().filter(|_| !is_table);
     for (name, _) in source.fields().chain(target_fields) {
-        let source_value = field_value(&source, name, converts_types);
-        let target_value = field_value(&target, name, converts_types);
+        let source_value = field_value(&source, name, is_table);
+        let target_value = field_value(&target, name, is_table);
+        let converts_types = storage.converts_type_of(name);
         let is_equal = match (source_value, target_value) {
             (Some(source), Some(target)) => values_equal(source, target, converts_types, 0),
             _ => false,
@@ -175,7 +190,7 @@ fn values_equal(source: &str, target: &str, converts_types: bool, depth: usize) 
     }
     if source == JSON_NULL || target == JSON_NULL {
         // A text column stores the JSON value null as a word.
-        return source == r#""null""# || target == r#""null""#;
+        return converts_types && (source == r#""null""# || target == r#""null""#);
     }
     // The first byte of a JSON value shows its type.
     match (source.as_bytes()[0], target.as_bytes()[0]) {
@@ -283,8 +298,10 @@ impl NormalizedNumber {
 mod tests {
     use super::*;
 
-    fn differing_names(source: &str, target: &str, converts_types: bool) -> Vec<String> {
-        differing_fields(source, target, converts_types).into_keys().collect()
+    const TABLE: Storage<'_> = Storage::Table { exact_columns: &[] };
+
+    fn differing_names(source: &str, target: &str, storage: Storage<'_>) -> Vec<String> {
+        differing_fields(source, target, storage).into_keys().collect()
     }
 
     #[test]
@@ -292,9 +309,9 @@ mod tests {
         let source = r#"{"a":1.50,"b":{"x":[1,"é"],"y":0},"c":12345678901234567890.1,"d":"1"}"#;
         let same =
             r#"{"d":"1","c":123456789012345678901e-1,"b":{"y":-0.0,"x":[1.0,"\u00e9"]},"a":1.5}"#;
-        assert_eq!(differing_names(source, same, false), [""; 0]);
+        assert_eq!(differing_names(source, same, Storage::Exact), [""; 0]);
         let other = r#"{"a":15,"b":{"x":["é",1],"y":0},"c":12345678901234567890.2,"d":1,"e":null}"#;
-        assert_eq!(differing_names(source, other, false), ["a", "b", "c", "d", "e"]);
+        assert_eq!(differing_names(source, other, Storage::Exact), ["a", "b", "c", "d", "e"]);
     }
 
     #[test]
@@ -302,13 +319,13 @@ mod tests {
         let source = r#"{"a":true,"b":{"x":1},"c":"2026-01-01T10:00:00","d":"007","e":"x"}"#;
         let target =
             r#"{"A":1,"b":"{\"x\": 1}","c":"2026-01-01T10:00:00.000Z","d":7,"e":"X","f":1}"#;
-        assert_eq!(differing_names(source, target, true), ["d", "e"]);
+        assert_eq!(differing_names(source, target, TABLE), ["d", "e"]);
     }
 
     #[test]
     fn times_with_different_offsets_differ() {
         let source = r#"{"a":"2026-01-01T10:00:00+02:00","b":"2026-01-01T10:00:00+00:00"}"#;
         let target = r#"{"a":"2026-01-01T10:00:00+08:00","b":"2026-01-01T10:00:00"}"#;
-        assert_eq!(differing_names(source, target, true), ["a"]);
+        assert_eq!(differing_names(source, target, TABLE), ["a"]);
     }
 }

@@ -26,7 +26,10 @@ use futures_util::{StreamExt, TryStreamExt};
 use serde::Serialize;
 
 pub use self::compare::{Difference, DifferenceKind, FieldValues};
-pub(crate) use self::{compare::compare, schedule::run_schedules};
+pub(crate) use self::{
+    compare::{Storage, compare},
+    schedule::run_schedules,
+};
 use crate::{
     Error,
     config::{Name, StreamConfig},

@@ -8,7 +8,10 @@ use std::time::Duration;
 use foldhash::HashMap;
 use tokio::time::{Instant, sleep};
 
-use super::{Difference, Verifier, compare::compare};
+use super::{
+    Difference, Verifier,
+    compare::{Storage, compare},
+};
 use crate::{
     Error,
     error::Result,
@@ -97,7 +100,11 @@ impl Verifier {
         for row in self.target.get(keys).await? {
             target_rows.entry(row.key.clone()).or_default().push(row);
         }
-        let converts_types = self.target.capabilities().converts_types;
+        let storage = if self.target.capabilities().converts_types {
+            Storage::Table { exact_columns: &[] }
+        } else {
+            Storage::Exact
+        };
         let mut mismatches = Vec::new();
         for key in keys {
             let Some(document) = documents.remove(key) else {
@@ -108,8 +115,7 @@ impl Verifier {
             if existing.is_empty() && self.target.capabilities().rows_expire {
                 continue;
             }
-            let Some(mut difference) = compare(key, document.as_deref(), &existing, converts_types)
-            else {
+            let Some(mut difference) = compare(key, document.as_deref(), &existing, storage) else {
                 continue;
             };
             difference.hide_values(&self.fetcher.route.omit);

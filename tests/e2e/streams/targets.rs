@@ -258,6 +258,12 @@ async fn check_unique_values(engine: DatabaseKind) {
     let stream = shop.start_stream().await;
     wait_for_backfill(env, "copy").await;
     shop.execute("UPDATE copy SET own = id").await;
+    shop.execute(
+        "CREATE TABLE note (kept INT, cascaded INT, FOREIGN KEY (kept) REFERENCES copy (id), \
+         FOREIGN KEY (cascaded) REFERENCES copy (id) ON DELETE CASCADE); \
+         INSERT INTO note VALUES (2, NULL), (NULL, 3)",
+    )
+    .await;
     let wait_until_copied = async || {
         let query = "SELECT id, mail, IF(id < 4, id, NULL) AS own FROM user WHERE id < 6";
         let expected = shop.query(query).await;
@@ -275,6 +281,7 @@ async fn check_unique_values(engine: DatabaseKind) {
     )
     .await;
     wait_until_copied().await;
+    assert_eq!(shop.query("SELECT IFNULL(kept, cascaded) AS id FROM note").await.len(), 2);
 
     shop.execute("INSERT INTO user VALUES (6, 'B')").await;
     wait_for_route(env, "copy", |route| route["error"].to_string().contains("Duplicate entry"))

@@ -113,7 +113,10 @@ impl SqlWriter<'_> {
             rows = rows.into_iter().filter_map(merge_into_existing).collect();
 
             self.execute_unprepared(shard, "SAVEPOINT before_swap").await?;
+            // The rows come back at once, so this delete must not trigger an `ON DELETE` rule.
+            self.execute_unprepared(shard, "SET foreign_key_checks = 0").await?;
             self.delete(shard, &keys_of(&rows)).await?;
+            self.execute_unprepared(shard, "SET foreign_key_checks = DEFAULT").await?;
             let key_errors = self.upsert_once(shard, &rows).await?;
             if key_errors.is_empty() {
                 return Ok(keys_of(&rows));

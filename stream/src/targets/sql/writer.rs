@@ -69,7 +69,11 @@ impl<'a> SqlWriter<'a> {
                 let transaction = entry.insert(transaction);
                 // The transaction waits only one second for a lock, because applications may be
                 // waiting for the locks that it already holds.
-                let settings = format!("SET sql_mode = '{SQL_MODE}', innodb_lock_wait_timeout = 1");
+                // A swap that was interrupted may have left the connection without foreign keys.
+                let settings = format!(
+                    "SET sql_mode = '{SQL_MODE}', innodb_lock_wait_timeout = 1, \
+                     foreign_key_checks = DEFAULT"
+                );
                 transaction.query_drop(settings).await?;
                 Ok(transaction)
             }
