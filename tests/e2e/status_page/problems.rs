@@ -151,7 +151,7 @@ async fn a_thousand_datasets_on_a_thousand_nodes_stay_readable() {
     browser.fill("#dataset-filter", "COPY-998").await;
     assert_eq!(browser.text("#datasets tbody th").await, "copy-998");
     browser.fill("#node-filter", "edge-3-33").await;
-    assert_eq!(browser.text("#nodes tbody th").await, "edge-3-33");
+    assert_eq!(browser.wait_for_text("#nodes tbody th", "edge-3-33").await, "edge-3-33");
 
     browser.activate("#problems a").await;
     browser.activate("#readers summary").await;

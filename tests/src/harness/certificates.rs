@@ -90,7 +90,9 @@ impl Certificates {
 
 async fn create_certificate(folder: &Path, args: &str) {
     let mut openssl = Command::new("openssl");
-    openssl.args("req -x509 -newkey rsa:2048 -nodes -days 2".split_whitespace());
+    // An RSA key would take far longer to make, and most tests start a server that needs two.
+    let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
+    openssl.args(request.split_whitespace());
     openssl.args(args.split_whitespace()).current_dir(folder);
     CommandOutput::capture(openssl).await.succeeds();
 }

@@ -75,7 +75,9 @@ fn spawn_server(folder: &Path, port: u16) -> Process {
     let install_dir = Path::new(INSTALL_DIR);
     let home = install_dir.join("libexec/opensearch");
     fs::write(folder.join("opensearch.yml"), server_config(folder, port)).unwrap();
-    fs::write(folder.join("jvm.options"), JVM_OPTIONS).unwrap();
+    // A test ends before the JVM's optimising compiler pays off. The benchmark is a release build.
+    let compiler = if cfg!(debug_assertions) { "-XX:TieredStopAtLevel=1\n" } else { "" };
+    fs::write(folder.join("jvm.options"), format!("{JVM_OPTIONS}{compiler}")).unwrap();
     fs::copy(home.join("config/log4j2.properties"), folder.join("log4j2.properties")).unwrap();
 
     let mut command = Command::new(home.join("bin/opensearch"));

@@ -7,17 +7,20 @@ use tokio::time::{Instant, sleep};
 /// How long a wait lasts before the test fails. It is long, because the machine may be busy.
 const WAIT_TIMEOUT: Duration = Duration::from_secs(240);
 
-const POLL_INTERVAL: Duration = Duration::from_millis(10);
+const MIN_POLL_PAUSE: Duration = Duration::from_millis(10);
+const MAX_POLL_PAUSE: Duration = Duration::from_millis(300);
 
 /// Polls until `poll` returns a value, and returns that value. `what` describes the condition.
 pub async fn wait_for<T>(what: &str, mut poll: impl AsyncFnMut() -> Option<T>) -> T {
     let deadline = Instant::now() + WAIT_TIMEOUT;
     loop {
+        let started = Instant::now();
         if let Some(value) = poll().await {
             return value;
         }
         assert!(Instant::now() < deadline, "gave up waiting for this: {what}");
-        sleep(POLL_INTERVAL).await;
+        // A poll that starts a process is expensive, and must leave the CPU to what it waits for.
+        sleep(started.elapsed().clamp(MIN_POLL_PAUSE, MAX_POLL_PAUSE)).await;
     }
 }
 
