@@ -5,8 +5,12 @@ groups:
       # A dataset without its own `max_age` may be ten minutes old.
       - alert: SnapsyncDataIsOld
         expr: >-
-          snapsync_node_age_seconds > snapsync_node_max_age_seconds
-          or (snapsync_node_age_seconds > 600 unless snapsync_node_max_age_seconds)
+          max by (dataset) (
+            snapsync_node_age_seconds > snapsync_node_max_age_seconds
+            or (snapsync_node_age_seconds > 600 unless snapsync_node_max_age_seconds)
+          )
+        # A node learns of each check of the source a few seconds late.
+        for: 1m
         annotations:
           summary: "{{ $labels.dataset }} has not been checked against its source for too long"
       - alert: SnapsyncDataIsHeld
@@ -14,7 +18,8 @@ groups:
         annotations:
           summary: "A collection of {{ $labels.dataset }} is held, and waits for a person"
       - alert: SnapsyncCollectionsFail
-        expr: increase(snapsync_collector_collections_total{result=~"bad_input|.*_failed"}[15m]) > 2
+        expr: max by (dataset) (snapsync_collector_failing) == 1
+        for: 5m
         annotations:
           summary: "The collections of {{ $labels.dataset }} fail"
 
@@ -26,6 +31,11 @@ groups:
         for: 2m
         annotations:
           summary: "{{ $labels.instance }} does not answer"
+      - alert: SnapsyncNodeIsNotReady
+        expr: snapsync_node_ready == 0
+        for: 5m
+        annotations:
+          summary: "{{ $labels.instance }} runs, but lacks the data that it is meant to serve"
       - alert: SnapsyncNodeLags
         expr: snapsync_node_lag_seconds > 60
         annotations:

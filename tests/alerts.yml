@@ -4,17 +4,37 @@ tests:
   - name: a dataset's own max_age takes the place of the default
     interval: 1m
     input_series:
-      - { series: 'snapsync_node_age_seconds{dataset="daily"}', values: 7200 }
-      - { series: 'snapsync_node_max_age_seconds{dataset="daily"}', values: 90000 }
-      - { series: 'snapsync_node_age_seconds{dataset="rates"}', values: 70 }
-      - { series: 'snapsync_node_max_age_seconds{dataset="rates"}', values: 60 }
-      - { series: 'snapsync_node_age_seconds{dataset="old"}', values: 700 }
-      - { series: 'snapsync_node_age_seconds{dataset="young"}', values: 70 }
+      - { series: 'snapsync_node_age_seconds{dataset="daily"}', values: 7200x2 }
+      - { series: 'snapsync_node_max_age_seconds{dataset="daily"}', values: 90000x2 }
+      - { series: 'snapsync_node_age_seconds{dataset="rates"}', values: 70x2 }
+      - { series: 'snapsync_node_max_age_seconds{dataset="rates"}', values: 60x2 }
+      - { series: 'snapsync_node_age_seconds{dataset="old"}', values: 700x2 }
+      - { series: 'snapsync_node_age_seconds{dataset="young"}', values: 70x2 }
+      - { series: 'snapsync_node_age_seconds{dataset="briefly"}', values: 1 1 601 }
     promql_expr_test:
       - expr: count by (alertname, dataset) (ALERTS{alertstate="firing"})
+        eval_time: 2m
         exp_samples:
           - { labels: '{alertname="SnapsyncDataIsOld", dataset="old"}', value: 1 }
           - { labels: '{alertname="SnapsyncDataIsOld", dataset="rates"}', value: 1 }
+
+  - name: a hold, failures and a node without data fire for as long as they last
+    interval: 1m
+    input_series:
+      - { series: 'snapsync_collector_held{dataset="held"}', values: 1x60 }
+      - { series: 'snapsync_collector_failing{dataset="failing"}', values: 1x60 }
+      - { series: 'snapsync_collector_failing{dataset="retried"}', values: 0x58 1 1 }
+      - { series: 'snapsync_node_lag_seconds{dataset="behind"}', values: 0+60x60 }
+      - { series: 'snapsync_node_ready{instance="misspelled"}', values: 0x60 }
+      - { series: 'snapsync_node_ready{instance="starting"}', values: 1x58 0 0 }
+    promql_expr_test:
+      - expr: count by (alertname, dataset, instance) (ALERTS{alertstate="firing"})
+        eval_time: 60m
+        exp_samples:
+          - { labels: '{alertname="SnapsyncDataIsHeld", dataset="held"}', value: 1 }
+          - { labels: '{alertname="SnapsyncCollectionsFail", dataset="failing"}', value: 1 }
+          - { labels: '{alertname="SnapsyncNodeLags", dataset="behind"}', value: 1 }
+          - { labels: '{alertname="SnapsyncNodeIsNotReady", instance="misspelled"}', value: 1 }
 
   - name: rollouts and clients fire only where something lasts
     interval: 1m

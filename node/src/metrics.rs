@@ -77,18 +77,20 @@ impl Node {
                 datasets.iter().filter_map(|(name, dataset)| Some((name, value_of(dataset)?)));
             scrape.by_dataset(name, help, values);
         };
-        // A dataset that is not loaded, or is deleted, has only the lag gauge.
-        let served = |dataset: &Dataset| self.served(dataset.name.as_str()).ok();
+        // The gauges that call this leave out a dataset that is not loaded, or is deleted.
+        let served = |dataset: &Dataset| self.uncounted_snapshot(dataset.name.as_str()).ok();
 
         add_gauge("version", "The version that is served", &|dataset| {
             Some(served(dataset)?.version().0 as f64)
         });
-        add_gauge("records", "Its records", &|dataset| Some(served(dataset)?.records() as f64));
-        add_gauge("age_seconds", "Since the source was last seen to have them", &|dataset| {
+        add_gauge("records", "The records of the served version", &|dataset| {
+            Some(served(dataset)?.records() as f64)
+        });
+        add_gauge("age_seconds", "Since the last good check of the source", &|dataset| {
             served(dataset)?;
             Some(self.age(dataset.name.as_str())?.as_secs_f64())
         });
-        add_gauge("max_age_seconds", "The dataset's own limit on that age", &|dataset| {
+        add_gauge("max_age_seconds", "The dataset's max_age", &|dataset| {
             Some(served(dataset)?.into_stable().manifest().settings.max_age_seconds? as f64)
         });
         add_gauge("lag_seconds", "For how long a newer version has been known", &|dataset| {
@@ -101,7 +103,7 @@ impl Node {
             Some(served(dataset)?.stable.is_some().into())
         });
         let now = self.state.store_clock.now();
-        add_gauge("rollout_delay_seconds", "For how long a rollout has been due", &|dataset| {
+        add_gauge("rollout_delay_seconds", "How far a rollout is past its bakes", &|dataset| {
             served(dataset)?;
             let status = dataset.status.lock();
             let delay = status.rollout.as_ref().map(|(_, rollout)| rollout.delay(now));
@@ -115,7 +117,7 @@ impl Node {
         add_gauge("clients", "Live, named clients of the change feed", &|dataset| {
             Some(live_clients(dataset)?.count() as f64)
         });
-        add_gauge("rejecting_clients", "Those that have rejected a version", &|dataset| {
+        add_gauge("rejecting_clients", "Live clients that rejected a version", &|dataset| {
             Some(live_clients(dataset)?.filter(|client| client.rejected.is_some()).count() as f64)
         });
         add_gauge("silent_clients", "Named clients that have just stopped asking", &|dataset| {
@@ -127,7 +129,7 @@ impl Node {
     fn add_reads(&self, scrape: &mut Scrape) {
         let reads = Counters::default();
         for (name, dataset) in self.state.datasets.load().iter() {
-            if self.served(name.as_str()).is_ok() {
+            if self.uncounted_snapshot(name.as_str()).is_ok() {
                 let labels = [("dataset", name.to_string())];
                 reads.get_or_create(&labels).inc_by(dataset.reads.load(Relaxed));
             }
@@ -181,7 +183,7 @@ impl Node {
         let memory_bytes = self.state.page_pool.total_bytes();
         scrape.gauge("memory_bytes", "What pages and indexes take", memory_bytes as f64);
         if let Some(limit) = self.state.config.max_memory {
-            scrape.gauge("memory_limit_bytes", "The most that they may take", limit.0 as f64);
+            scrape.gauge("memory_limit_bytes", "The value of --max-memory", limit.0 as f64);
         }
     }
 }

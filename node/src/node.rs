@@ -160,16 +160,16 @@ impl Node {
     pub fn snapshot(&self, dataset: &str) -> Result<Arc<Snapshot>, Unserved> {
         let datasets = self.state.datasets.load();
         let found = datasets.get(dataset).inspect(|found| found.count_read());
-        self.current_of(dataset, found)
+        self.snapshot_of(dataset, found)
     }
 
     /// Does the same as [`snapshot`](Self::snapshot), but counts no read.
     #[inline]
-    pub(crate) fn served(&self, dataset: &str) -> Result<Arc<Snapshot>, Unserved> {
-        self.current_of(dataset, self.state.datasets.load().get(dataset))
+    pub(crate) fn uncounted_snapshot(&self, dataset: &str) -> Result<Arc<Snapshot>, Unserved> {
+        self.snapshot_of(dataset, self.state.datasets.load().get(dataset))
     }
 
-    /// Counts an HTTP request that reads `dataset`, unless the node does not know that.
+    /// Counts an HTTP request that reads `dataset`. A name that the node does not know is ignored.
     #[cfg(feature = "http")]
     #[inline]
     pub(crate) fn count_read(&self, dataset: &str) {
@@ -179,7 +179,7 @@ impl Node {
     }
 
     #[inline]
-    fn current_of(
+    fn snapshot_of(
         &self,
         name: &str,
         dataset: Option<&Arc<Dataset>>,

@@ -18,6 +18,8 @@ async fn up_serves_the_example_without_redis_and_follows_an_edit() {
 
     let suggested_url = node.process.wait_for_url("curl ").await;
     assert_eq!(HttpResponse::fetch(node.client.get(suggested_url)).await.unwrap().status, 200);
+    let metrics = node.get("/metrics").await.text;
+    assert!(metrics.contains("reads_total{dataset=\"plans\"} 1\n"), "{metrics}");
 
     env.write("plans.csv", example("plans.csv").replace("39.00", "42.50"));
     wait_until("the edit is served", async || {

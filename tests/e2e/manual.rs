@@ -55,7 +55,7 @@ impl Checkout {
         blocks.filter_map(split).collect()
     }
 
-    async fn succeeds(&mut self, commands: &str) -> String {
+    async fn run_successfully(&mut self, commands: &str) -> String {
         let (status, output) =
             self.shell.run(&format!("trap 'exit' ERR\n{commands}\ntrap - ERR")).await;
         assert_eq!(status, 0, "{commands}\n{output}");
@@ -68,7 +68,7 @@ impl Checkout {
             let deadline = Instant::now() + OUTPUT_TIMEOUT;
             loop {
                 let (_, output) = self.shell.run(command).await;
-                if matches(expected.trim(), &output) {
+                if fits_pattern(expected.trim(), &output) {
                     break;
                 }
                 assert!(Instant::now() < deadline, "$ {command}\n{output}\n--- is not\n{expected}");
@@ -78,11 +78,11 @@ impl Checkout {
     }
 }
 
-fn matches(pattern: &str, output: &str) -> bool {
+fn fits_pattern(pattern: &str, output: &str) -> bool {
     let Some((start, rest)) = pattern.split_once('…') else { return pattern == output };
     let Some(output) = output.strip_prefix(start) else { return false };
     let mut ends = (0..=output.len()).filter_map(|skipped| output.get(skipped..));
-    ends.any(|end| matches(rest, end))
+    ends.any(|end| fits_pattern(rest, end))
 }
 
 #[tokio::test]
@@ -92,7 +92,7 @@ async fn the_tutorial_runs_as_it_is_written() {
     assert!(blocks.len() > 10);
     for (kind, code) in blocks {
         match kind.as_str() {
-            "sh" => drop(checkout.succeeds(&code).await),
+            "sh" => drop(checkout.run_successfully(&code).await),
             "console" => checkout.run_console_block(&code).await,
             // The page shows a part of one of the example's files.
             _ => {
@@ -102,7 +102,7 @@ async fn the_tutorial_runs_as_it_is_written() {
             }
         }
     }
-    assert_eq!(checkout.succeeds("wait; jobs -r").await, "");
+    assert_eq!(checkout.run_successfully("wait; jobs -r").await, "");
 }
 
 #[tokio::test]
@@ -123,7 +123,7 @@ async fn the_readme_runs_as_it_is_written() {
             "python" => {
                 fs::write(checkout.folder.path().join("read.py"), code).unwrap();
                 assert_eq!(
-                    checkout.succeeds("PYTHONPATH=clients/python python3 read.py").await,
+                    checkout.run_successfully("PYTHONPATH=clients/python python3 read.py").await,
                     "10"
                 );
             }
@@ -138,7 +138,9 @@ async fn the_readme_runs_as_it_is_written() {
 async fn start_server(checkout: &mut Checkout, line: &str, port: &str) {
     let arguments = line.strip_prefix("cargo run -- ").unwrap().split('#').next().unwrap();
     checkout
-        .succeeds(&format!("snapsync {arguments} --listen 127.0.0.1:{port} &> {port}.log &"))
+        .run_successfully(&format!(
+            "snapsync {arguments} --listen 127.0.0.1:{port} &> {port}.log &"
+        ))
         .await;
     checkout
         .run_console_block(&format!("$ grep curl {port}.log | sed 's/curl/curl -s/' | sh\n{{…}}"))
@@ -155,7 +157,7 @@ async fn run_java(checkout: &mut Checkout, statements: &str) -> String {
     let jackson = ["core", "databind", "annotations"]
         .map(|part| format!("/usr/share/java/jackson-{part}.jar"));
     let client = format!("{ROOT}/target/clients/java/maven/snapsync-client.jar");
-    checkout.succeeds(&format!("java -cp '{client}:{}' Read.java", jackson.join(":"))).await
+    checkout.run_successfully(&format!("java -cp '{client}:{}' Read.java", jackson.join(":"))).await
 }
 
 #[test]

@@ -1,7 +1,8 @@
 //! The metrics and the logs that monitoring systems read.
 
 use serde_json::Value;
-use snapsync_tests::harness::{HttpResponse, Process, TestEnv};
+use snapsync_common::net::http::init_tls;
+use snapsync_tests::harness::{HttpResponse, Process, TestEnv, wait_until};
 
 use crate::support::{COLLECTOR, LAB, items, items_config, ready_node, wait_for_current_report};
 
@@ -44,6 +45,31 @@ async fn metrics_count_what_happens_and_logs_can_be_json() {
     }
     // The paths that clients send must not become labels.
     assert!(!metrics.contains("where") && !metrics.contains("a%22b"));
+}
+
+#[tokio::test]
+async fn a_hold_shows_while_the_source_fails_and_ends_when_it_is_approved() {
+    let env = TestEnv::start(LAB).await;
+    let guard = "guard.min_records = 1000";
+    env.write("c.toml", format!("collector.listen = '127.0.0.1:0'\n{}{guard}", items_config("1s")));
+    items(1).write(&env);
+    let collector = env.spawn(COLLECTOR);
+    let url = collector.wait_for_url("probes are at").await + "/metrics";
+    init_tls();
+    let client = reqwest::Client::new();
+    let wait_for_gauges = async |held: u8, failing: u8| {
+        wait_until(&format!("held is {held}, and failing is {failing}"), async || {
+            let metrics = HttpResponse::fetch(client.get(&url)).await.unwrap().text;
+            metrics.contains(&format!("collector_held{{dataset=\"items\"}} {held}"))
+                && metrics.contains(&format!("collector_failing{{dataset=\"items\"}} {failing}"))
+        })
+        .await;
+    };
+    wait_for_gauges(1, 0).await;
+    std::fs::remove_file(env.path("items.jsonl")).unwrap();
+    wait_for_gauges(1, 1).await;
+    env.run("approve items").await.succeeds();
+    wait_for_gauges(0, 1).await;
 }
 
 #[tokio::test]

@@ -7,6 +7,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 use snapsync_collector::CollectorStatus;
 use snapsync_common::{
+    Version,
     net::metrics::StatusProvider,
     store::{EmbeddedStore, Store},
 };
@@ -158,7 +159,8 @@ async fn print_example(
 fn example_url(config: &Config, node: &Node, base_url: &str) -> Option<String> {
     let mut datasets = config.datasets.keys().chain(config.streamed_datasets());
     datasets.find_map(|name| {
-        let snapshot = node.snapshot(name.as_str()).ok()?;
+        // Unlike `snapshot`, `next` does not count as a read in the metrics.
+        let snapshot = node.next(name.as_str(), Version(0)).now_or_never()?.ok()?;
         let key = snapshot.iter().next()?.key();
         let escaped_key = utf8_percent_encode(&key, ESCAPED_IN_KEYS);
         Some(format!("{base_url}/v1/datasets/{name}/records/{escaped_key}"))

@@ -6,8 +6,8 @@ use snapsync_common::{
     net::metrics::{Scrape, StatusProvider},
 };
 
-use super::CollectorStatus;
-use crate::{Outcome, PublishSummary};
+use super::{CollectorStatus, status::DatasetStatus};
+use crate::Outcome;
 
 impl StatusProvider for CollectorStatus {
     fn describe(&self) -> (&'static str, Value) {
@@ -30,24 +30,26 @@ impl StatusProvider for CollectorStatus {
         let now = Clock::system().now();
         let datasets = self.datasets.lock();
 
-        // These gauges leave out a dataset whose last collection failed, or was by another
-        // collector.
-        let mut add_gauge = |metric, help, value_of: fn(&PublishSummary) -> f64| {
-            let values = datasets.iter().filter_map(|(name, status)| {
-                let summary = status.last_result.as_ref().ok().filter(|_| !status.is_standby)?;
-                Some((name, value_of(summary)))
-            });
+        // These gauges leave out a dataset whose last collection was by another collector.
+        let mut add_gauge = |metric, help, value_of: fn(&DatasetStatus) -> Option<f64>| {
+            let own = datasets.iter().filter(|(_, status)| !status.is_standby);
+            let values = own.filter_map(|(name, status)| Some((name, value_of(status)?)));
             scrape.by_dataset(metric, help, values);
         };
-        add_gauge("version", "The head after the last collection", |summary| {
-            summary.version.0 as f64
+        add_gauge("version", "The head after the last collection", |status| {
+            Some(status.last_result.as_ref().ok()?.version.0 as f64)
         });
-        add_gauge("records", "The records of that head", |summary| summary.records as f64);
-        add_gauge("held", "1 if the last collection was held", |summary| {
-            matches!(summary.outcome, Outcome::Held { .. }).into()
+        add_gauge("records", "The records of the head after the last collection", |status| {
+            Some(status.last_result.as_ref().ok()?.records as f64)
         });
-        add_gauge("paused", "1 if the dataset is paused", |summary| {
-            (summary.outcome == Outcome::Paused).into()
+        add_gauge("paused", "1 if the dataset is paused", |status| {
+            Some((status.last_result.as_ref().ok()?.outcome == Outcome::Paused).into())
+        });
+        add_gauge("held", "1 if a held collection waits for a person", |status| {
+            Some(status.is_held.into())
+        });
+        add_gauge("failing", "1 if the last collection failed", |status| {
+            Some(status.last_result.is_err().into())
         });
 
         let ages = datasets.iter().filter_map(|(name, status)| {

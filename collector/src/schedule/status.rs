@@ -28,6 +28,8 @@ pub(super) struct DatasetStatus {
     pub(super) last_result: CycleResult,
     /// The start of the last collection that was published or that matched the head.
     pub(super) last_success: Option<Timestamp>,
+    /// Whether a collection that this collector has held still waits for a person.
+    pub(super) is_held: bool,
     /// Whether another collector has collected since, so that `last_result` is out of date.
     pub(super) is_standby: bool,
 }
@@ -61,16 +63,30 @@ impl CollectorStatus {
             Ok(Outcome::Published | Outcome::Unchanged | Outcome::Staged { .. }) => Some(started),
             _ => previous.and_then(|status| status.last_success),
         };
+        let is_held = match outcome_of(&result) {
+            Ok(Outcome::Paused) | Err(_) => previous.is_some_and(|status| status.is_held),
+            Ok(outcome) => matches!(outcome, Outcome::Held { .. }),
+        };
         log_result(dataset, &result, previous.map(|status| &status.last_result));
         datasets.insert(
             dataset.clone(),
-            DatasetStatus { last_result: result, last_success, is_standby: false },
+            DatasetStatus { last_result: result, last_success, is_held, is_standby: false },
         );
     }
 
     pub(super) fn mark_standby(&self, dataset: &DatasetName) {
         if let Some(status) = self.datasets.lock().get_mut(dataset) {
             status.is_standby = true;
+        }
+    }
+
+    pub(super) fn is_held(&self, dataset: &DatasetName) -> bool {
+        self.datasets.lock().get(dataset).is_some_and(|status| status.is_held)
+    }
+
+    pub(super) fn mark_not_held(&self, dataset: &DatasetName) {
+        if let Some(status) = self.datasets.lock().get_mut(dataset) {
+            status.is_held = false;
         }
     }
 

@@ -7,7 +7,7 @@ use snapsync_common::{
     Result, Timestamp,
     format::CatalogEntry,
     runtime::{Backoff, propagate_panic},
-    store::Catalog,
+    store::{Catalog, held},
 };
 use tokio::{
     sync::OwnedSemaphorePermit,
@@ -194,7 +194,18 @@ impl DatasetWorker {
     async fn poll_store(&mut self) -> Result<StoreHealth> {
         let catalog = self.read_catalog().await?;
         self.defer_to_another_collector(catalog.get(&self.job.dataset));
+        self.notice_end_of_hold().await;
         self.store_check.run(&mut self.job.publisher, &self.job.dataset, &catalog).await
+    }
+
+    /// Updates the status if an operator has ended a hold, as the next collection may be far off.
+    async fn notice_end_of_hold(&self) {
+        let dataset = &self.job.dataset;
+        if self.status.is_held(dataset)
+            && let Ok(None) = held::manifest(&*self.job.context.store, dataset).await
+        {
+            self.status.mark_not_held(dataset);
+        }
     }
 
     /// Reads the catalog, and also the store's clock, which is needed to interpret its times.

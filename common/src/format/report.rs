@@ -107,7 +107,7 @@ impl Report {
     ///
     /// A report with a staged version stays longer. It may show that its node died in a rollout,
     /// and a collector under cron reads it only on its next run.
-    pub fn max_age(&self) -> Duration {
+    pub fn retention(&self) -> Duration {
         let has_staged =
             self.stage.is_some() && self.datasets.values().any(|dataset| dataset.staged.is_some());
         if has_staged { Duration::from_hours(25) } else { Duration::from_mins(10) }

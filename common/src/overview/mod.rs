@@ -168,7 +168,7 @@ impl Overview {
         self.unpublished = failures;
 
         // Only a publisher deletes old reports, and there may be none.
-        reports.retain(|received| received.age <= received.report.max_age());
+        reports.retain(|received| received.age <= received.report.retention());
         ReceivedReport::retain_newest_processes(&mut reports);
         self.clients = ClientView::all(&reports, &histories, now);
         self.nodes = NodeView::all(&reports, &histories, now);

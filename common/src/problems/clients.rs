@@ -39,14 +39,14 @@ fn live_problem(
                     "A client never goes backwards, so it waits for a newer version. Publish one.",
                 )
                 .suggest(context.commands.general("collector -c FILE --once"));
-        return Some(problem.alert_if(context.has_max_age()));
+        return Some(problem.alert_if(context.has_max_age_flag()));
     }
     context.is_lagging(progress.lag_seconds).then(|| {
         let lag = format_seconds(progress.lag_seconds);
         let title = format!("The client {client} lags on {dataset} by {lag}");
         Problem::new(Kind::ClientLagging, title, format!("It still serves version {version}."))
             .advise("Check that its node is current, and read the client's log.")
-            .alert_if(context.exceeds_max_age(progress.lag_seconds))
+            .alert_if(context.exceeds_max_age_flag(progress.lag_seconds))
     })
 }
 
@@ -59,7 +59,8 @@ fn rejected(
     error: &str,
 ) -> Problem {
     let title = format!("The client {client} refuses the newest version of {dataset}");
-    let problem = Problem::new(Kind::ClientRejected, title, error).alert_if(context.has_max_age());
+    let problem =
+        Problem::new(Kind::ClientRejected, title, error).alert_if(context.has_max_age_flag());
     let (Some(served), Some(head)) = (served, context.overview.datasets.get(dataset)) else {
         return problem.advise("It has no data. Correct the source, or the client's checks.");
     };

@@ -59,7 +59,7 @@ fn lost(context: &Context<'_>, name: &DatasetName, loss: &Loss) -> Problem {
         ),
         (None, None) => "The catalog lists it, but no live node serves it.".into(),
     };
-    let problem = Problem::new(Kind::Lost, title, cause).alert_if(context.has_max_age());
+    let problem = Problem::new(Kind::Lost, title, cause).alert_if(context.has_max_age_flag());
     if matches!(loss.error, Some(Error::UnsupportedFormat(_))) {
         return problem.advise("Upgrade this program.");
     }
@@ -100,7 +100,7 @@ fn missing(context: &Context<'_>, name: &DatasetName) -> Problem {
     Problem::new(Kind::Missing, title, cause)
         .advise(PUBLISH_ADVICE)
         .suggest(collect_once(context))
-        .alert_if(context.has_max_age())
+        .alert_if(context.has_max_age_flag())
 }
 
 fn empty(context: &Context<'_>) -> Problem {
@@ -110,7 +110,7 @@ fn empty(context: &Context<'_>) -> Problem {
     Problem::new(Kind::Empty, format!("{store} has no datasets"), cause)
         .advise("Check the namespace. Then start a collector, or publish a file.")
         .suggest(context.commands.general("publish NAME FILE --key FIELD"))
-        .alert_if(context.has_max_age())
+        .alert_if(context.has_max_age_flag())
 }
 
 fn collection_failing(context: &Context<'_>, title: String, error: &str) -> Problem {
@@ -142,12 +142,20 @@ fn too_old(context: &Context<'_>, name: &DatasetName, head: &HeadView) -> Option
         "Its source has not been read and found good within the limit of {}.",
         format_seconds(max_age)
     );
-    let problem = Problem::new(Kind::TooOld, title, cause).alert_if(true);
-    if head.paused || head.held.is_some() || head.collection_error.is_some() {
-        return Some(problem.advise("It is paused, held or failing. Deal with that problem."));
-    }
-    let advice = "See that its collector or its stream runs, or collect it now.";
-    Some(problem.advise(advice).suggest(collect_once(context)))
+    let problem = Problem { is_alert: true, ..Problem::new(Kind::TooOld, title, cause) };
+    let advice = if head.paused {
+        "It is paused. Resume it once its source is good."
+    } else if head.collection_error.is_some() {
+        "Its collections fail, so remove the cause of that."
+    } else if head.held.is_some() {
+        "Its newest collection is held. Correct the source, or approve the change."
+    } else if head.rollout.is_some() {
+        "It gets older until its rollout ends. Choose a limit that is longer than a rollout."
+    } else {
+        let advice = "See that its collector or its stream runs, or collect it now.";
+        return Some(problem.advise(advice).suggest(collect_once(context)));
+    };
+    Some(problem.advise(advice))
 }
 
 fn held(context: &Context<'_>, name: &DatasetName, head: &HeadView) -> Option<Problem> {
@@ -164,12 +172,12 @@ fn held(context: &Context<'_>, name: &DatasetName, head: &HeadView) -> Option<Pr
         .advise(advice)
         .suggest(context.commands.diff_held(name))
         .suggest(context.commands.approve(name, digest));
-    Some(problem.alert_if(context.has_max_age() && !has_version))
+    Some(problem.alert_if(context.has_max_age_flag() && !has_version))
 }
 
 fn paused(context: &Context<'_>, name: &DatasetName, head: &HeadView) -> Option<Problem> {
     head.paused.then(|| {
-        let cause = "Its collections are not published, so it gets older.";
+        let cause = "Changes to its source are not published.";
         Problem::new(Kind::Paused, format!("{name} is paused"), cause)
             .advise("See who paused it and why. Resume it once its source is good.")
             .suggest(context.commands.on_dataset("history", name))
@@ -205,5 +213,5 @@ fn rollout_aborted(context: &Context<'_>, name: &DatasetName, head: &HeadView) -
     let problem = Problem::new(Kind::RolloutAborted, title, &abort.objection.message)
         .advise("The nodes serve the records from before. Correct the source, and publish again.")
         .suggest(context.commands.on_dataset("history", name));
-    Some(problem.alert_if(context.has_max_age()))
+    Some(problem.alert_if(context.has_max_age_flag()))
 }

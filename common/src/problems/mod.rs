@@ -173,14 +173,14 @@ fn refused_configs<'a>(context: &'a Context<'_>) -> impl Iterator<Item = Problem
 impl Context<'_> {
     /// Returns true if so long a lag is a problem.
     fn is_lagging(&self, seconds: u64) -> bool {
-        seconds > MAX_LAG.as_secs() || self.exceeds_max_age(seconds)
+        seconds > MAX_LAG.as_secs() || self.exceeds_max_age_flag(seconds)
     }
 
-    fn exceeds_max_age(&self, seconds: u64) -> bool {
+    fn exceeds_max_age_flag(&self, seconds: u64) -> bool {
         self.max_age.is_some_and(|max_age| seconds > max_age.as_secs())
     }
 
-    fn has_max_age(&self) -> bool {
+    fn has_max_age_flag(&self) -> bool {
         self.max_age.is_some()
     }
 }

@@ -96,7 +96,7 @@ fn describe(
     let count = affected.nodes.iter().map(|group| group.len()).sum();
     let names = list_names(nodes().map(|node| node.name.as_str()), count);
     let subject = format!("The {} {names}", if count == 1 { "node" } else { "nodes" });
-    let is_alert = context.exceeds_max_age(affected.max_lag_seconds);
+    let is_alert = context.exceeds_max_age_flag(affected.max_lag_seconds);
     match kind {
         Kind::NodeFailing => {
             let problem =

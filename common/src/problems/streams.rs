@@ -11,7 +11,7 @@ pub(super) fn find(context: &Context<'_>) -> Vec<Problem> {
     for (name, stream) in &context.overview.streams {
         problems.extend(parked(context, name, stream));
         if let Some(problem) = stream_failure(context, name, stream) {
-            problems.push(problem.alert_if(context.has_max_age()));
+            problems.push(problem.alert_if(context.has_max_age_flag()));
             continue;
         }
         for (route_name, route) in &stream.routes {
@@ -38,7 +38,7 @@ fn stream_failure(context: &Context<'_>, name: &str, stream: &StreamStatus) -> O
 fn route_problem(context: &Context<'_>, name: &str, route: &RouteStatus) -> Option<Problem> {
     if let Some(error) = &route.error {
         let problem = failing(context, format!("The route {name} is failing"), error);
-        return Some(problem.alert_if(context.has_max_age()));
+        return Some(problem.alert_if(context.has_max_age_flag()));
     }
     if let Some(count @ 1..) = route.differences {
         let title = format!("The target of {name} differs from its source");
@@ -46,7 +46,7 @@ fn route_problem(context: &Context<'_>, name: &str, route: &RouteStatus) -> Opti
         let problem = Problem::new(Kind::TargetDiffers, title, cause)
             .advise("Compare them again, and repair the target.")
             .suggest(context.commands.with_flags("verify", name, " -c FILE --repair"));
-        return Some(problem.alert_if(context.has_max_age()));
+        return Some(problem.alert_if(context.has_max_age_flag()));
     }
 
     // The lag is rounded up, so that any part of a second beyond the limit counts.
@@ -55,7 +55,7 @@ fn route_problem(context: &Context<'_>, name: &str, route: &RouteStatus) -> Opti
         let title = format!("The route {name} lags by {}", format_seconds(lag_seconds));
         Problem::new(Kind::RouteLagging, title, format!("Its backlog is {}.", route.backlog))
             .advise("If this lasts, see whether its target is slow, or its `rate` is too low.")
-            .alert_if(context.exceeds_max_age(lag_seconds))
+            .alert_if(context.exceeds_max_age_flag(lag_seconds))
     })
 }
 
@@ -71,6 +71,6 @@ fn parked(context: &Context<'_>, name: &str, stream: &StreamStatus) -> Option<Pr
         Problem::new(Kind::Parked, title, "Some changes could not be read or delivered.")
             .advise("See why, and then retry or drop them.")
             .suggest(context.commands.general("parked -c FILE list"))
-            .alert_if(context.has_max_age())
+            .alert_if(context.has_max_age_flag())
     })
 }

@@ -88,7 +88,7 @@ impl ApiError {
         let served: Vec<_> = datasets
             .keys()
             .map(|name| name.as_str())
-            .filter(|name| node.served(name).is_ok())
+            .filter(|name| node.uncounted_snapshot(name).is_ok())
             .take(MAX_LISTED_DATASETS)
             .collect();
 

@@ -51,7 +51,7 @@ impl Freshness {
         node: &Node,
         dataset: &str,
     ) -> Result<Arc<Snapshot>, ApiError> {
-        let current = node.served(dataset);
+        let current = node.uncounted_snapshot(dataset);
         let current_version = current.as_ref().map_or(0, |current| current.version().0);
         match self.min_version {
             Some(min_version) if min_version > current_version => {

@@ -223,7 +223,7 @@ impl Server {
         {
             return None;
         }
-        let snapshot = self.node.served(dataset).ok()?;
+        let snapshot = self.node.uncounted_snapshot(dataset).ok()?;
         let response = response::record(
             snapshot.version(),
             snapshot.get(&key)?,

@@ -51,8 +51,10 @@ impl Registration {
         since: Option<Version>,
     ) -> Result<(Switch, Version), NoSwitch> {
         let dataset = Switch::dataset(&self.migration)?;
-        let served_version =
-            self.node.served(dataset.as_str()).map_or(Version(0), |snapshot| snapshot.version());
+        let served_version = self
+            .node
+            .uncounted_snapshot(dataset.as_str())
+            .map_or(Version(0), |snapshot| snapshot.version());
         let min_version = served_version.max(since.unwrap_or_default());
         let has_seen_switch = since.is_some() || served_version > Version(0);
         if let Some(upstreams) = &self.node.state.services.upstreams {

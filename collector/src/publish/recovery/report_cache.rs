@@ -177,7 +177,7 @@ impl ReportCache {
         reports: impl Iterator<Item = ReceivedReport>,
     ) -> Result<Reports> {
         let (expired, kept): (Vec<_>, _) =
-            reports.partition(|received| received.age > received.report.max_age());
+            reports.partition(|received| received.age > received.report.retention());
         for received in expired.iter().filter(|received| received.report.via.is_none()) {
             self.store.delete_report(&received.report.key()).await?;
         }

@@ -101,7 +101,7 @@ impl FollowerRegistry {
 
     pub(super) fn remove_expired(&self) {
         for list in self.lists.lock().values_mut() {
-            list.by_key.retain(|_, stored| stored.received.elapsed() <= stored.report.max_age());
+            list.by_key.retain(|_, stored| stored.received.elapsed() <= stored.report.retention());
             list.bytes = list.by_key.values().map(|stored| stored.bytes).sum();
         }
     }
@@ -117,7 +117,7 @@ impl FollowerRegistry {
         }
         let mut all = ReceivedReport::flatten(direct);
         all.retain(|received| {
-            received.report.name != own_name && received.age <= received.report.max_age()
+            received.report.name != own_name && received.age <= received.report.retention()
         });
         all
     }

@@ -64,7 +64,7 @@ pub(in crate::http) struct Health {
 pub(super) fn served_datasets(node: &Node) -> BTreeMap<String, Served> {
     let mut datasets = BTreeMap::new();
     for (name, report) in Arc::unwrap_or_clone(node.report().datasets) {
-        let Ok(snapshot) = node.served(name.as_str()) else { continue };
+        let Ok(snapshot) = node.uncounted_snapshot(name.as_str()) else { continue };
         let id = snapshot.stamp();
         let Some(age) = node.age(name.as_str()) else { continue };
         let served = Served {

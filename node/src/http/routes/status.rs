@@ -78,7 +78,7 @@ pub(in crate::http) async fn status(
     let overview = fleet::overview(&node, dataset.iter().cloned().collect()).await;
     let mut served = probes::served_datasets(&node);
     served.retain(|name, _| dataset.as_ref().is_none_or(|dataset| dataset.as_str() == name));
-    let snapshot = dataset.and_then(|dataset| node.served(dataset.as_str()).ok());
+    let snapshot = dataset.and_then(|dataset| node.uncounted_snapshot(dataset.as_str()).ok());
     let body = json!({
         "name": node.state.name,
         "ready": node.is_ready(),
