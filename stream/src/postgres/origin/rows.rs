@@ -15,9 +15,6 @@ use crate::{
     postgres::{database::Database, types::on_one_line},
 };
 
-/// The most keys of several columns in one run of a user's query. The server's time to plan a list
-/// of such keys grows much faster than the list.
-const MAX_COMPOSITE_KEYS: usize = 100;
 const UUID_LENGTH: usize = 36;
 /// The error codes for a value that does not fit its type start with this.
 const DATA_EXCEPTION_CLASS: &str = "22";
@@ -62,12 +59,7 @@ impl Database {
         let subquery = to_subquery(sql);
         check_result_columns(self.result_names(&subquery, columns.len()).await?, key_columns)?;
         let sql = format!("SELECT row_to_json(result.*)::text FROM {subquery} result");
-        let keys_per_query = if columns.len() > 1 { MAX_COMPOSITE_KEYS } else { usize::MAX };
-        let mut rows = Vec::new();
-        for chunk in key_values(&columns, keys).chunks(keys_per_query) {
-            rows.extend(parse_rows(&self.query_keys(&sql, &[], chunk.to_vec()).await?)?);
-        }
-        Ok(rows)
+        parse_rows(&self.query_keys(&sql, &[], key_values(&columns, keys)).await?)
     }
 
     /// Returns the names of the columns of a user's query, without running it.
@@ -160,16 +152,23 @@ pub(super) fn key_values<'a>(columns: &[&Column], keys: &'a [Key]) -> KeyValues<
     splits.filter(fits).filter(|values| seen.insert(values.clone())).collect()
 }
 
-/// Returns false if `text` is plainly no value of `column`. That saves a query that would fail.
+/// Returns false if `text` is plainly no value of `column`. Each such value would make a query
+/// fail, and the whole query would be sent again without it.
 fn may_fit(column: &Column, text: &str) -> bool {
+    let is_timestamp = column.declared_type.starts_with("timestamp");
+    let is_date = column.declared_type == "date";
     match column.column_type {
         ColumnType::Integer { .. } => text.parse::<i64>().is_ok(),
         ColumnType::Uuid => text.len() == UUID_LENGTH,
-        _ if column.declared_type.starts_with("timestamp") => {
-            text.ends_with("infinity") || (text.contains('T') && text.matches(':').count() >= 2)
-        }
+        _ if (is_timestamp || is_date) && matches!(text, "infinity" | "-infinity") => true,
+        _ if is_timestamp => starts_with_year(text) && text.matches(':').count() >= 2,
+        _ if is_date => starts_with_year(text) && !text.contains(':'),
         _ => !text.contains('\0'),
     }
+}
+
+fn starts_with_year(text: &str) -> bool {
+    text.split_once('-').is_some_and(|(year, _)| year.len() >= 4 && year.parse::<u32>().is_ok())
 }
 
 /// Puts a user's query in parentheses. The line break ends any comment at its end.
@@ -207,4 +206,23 @@ pub(super) fn parse_rows(result: &[tokio_postgres::Row]) -> Result<Vec<Row>> {
         rows.push(Row::parse_like(&json, rows.last()).map_err(Error::Setup)?);
     }
     Ok(rows)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_colon_in_a_text_is_not_taken_for_the_start_of_a_time_or_a_date() {
+        let page = Column::untyped("page");
+        for (declared_type, value) in [
+            ("timestamp with time zone", "2026-01-01T10:00:00+00:00"),
+            ("timestamp without time zone", "-infinity"),
+            ("date", "2026-01-01"),
+        ] {
+            let at = Column { declared_type: declared_type.into(), ..Column::untyped("at") };
+            let keys = [format!("http://shop:80/a:{value}").into()];
+            assert_eq!(key_values(&[&page, &at], &keys), [["http://shop:80/a", value]]);
+        }
+    }
 }
