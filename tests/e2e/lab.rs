@@ -26,10 +26,10 @@ async fn the_benchmark_measures_snapsync_and_the_baseline() {
 
 #[test]
 fn the_simulation_is_deterministic_and_finds_no_violation() {
-    let result = simulation::run(&simulation::Options { from: 0, seeds: 150 });
+    let result = simulation::run(&simulation::Options { from: 0, seeds: 200 });
     let versions = result.unwrap_or_else(|violation| panic!("{violation}"));
-    assert!(versions > 750);
-    for seed in 0..10 {
+    assert!(versions > 1000);
+    for seed in 0..40 {
         let trace = simulation::run_seed(seed);
         assert_eq!(trace, simulation::run_seed(seed), "the seed {seed} decides everything");
     }

@@ -131,7 +131,7 @@ pub(crate) enum Command {
     /// Show the datasets, every node's version and lag, and the streams
     Status {
         /// Exit with 3 if a dataset is missing or older than this, or if a node or a route fails or
-        /// lags by more than this. For a dataset's age, its own `max_age` comes first
+        /// lags by more than this. If a dataset has its own `max_age`, that is used for its age
         #[arg(long, value_name = "TIME", value_parser = duration::parse)]
         max_age: Option<Duration>,
     },

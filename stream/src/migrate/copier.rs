@@ -29,7 +29,7 @@ use crate::{
     Error,
     error::Result,
     model::{Column, ColumnType, Key, Row},
-    targets::{KeyError, Mutation, SqlTarget, SqlWriter},
+    targets::{KeyError, Mutation, SqlTarget, SqlWriter, TargetRow},
     verify::Difference,
 };
 
@@ -99,9 +99,9 @@ struct CopyTransactions<'a> {
 }
 
 /// A key whose rows differ between the two sides.
-struct DifferingKey {
-    key: Key,
-    rows: RowPair,
+pub(super) struct DifferingKey {
+    pub(super) key: Key,
+    pub(super) rows: RowPair,
     difference: Difference,
 }
 
@@ -211,14 +211,26 @@ impl Copier {
         writers: &mut CopyTransactions<'_>,
         keys: &[Key],
     ) -> Result<Vec<DifferingKey>> {
+        let old_rows = writers.old.lock_rows(OLD_TABLE_SHARD, keys).await?;
+        let mut new_rows = Vec::new();
+        for shard in 0..self.sides.new.shards.count {
+            new_rows.extend(writers.new.lock_rows(shard, keys).await?);
+        }
+        self.differing_keys(old_rows, new_rows).await
+    }
+
+    /// Pairs the rows of the two sides by key, and returns the keys whose rows differ.
+    pub(super) async fn differing_keys(
+        &self,
+        old_rows: Vec<TargetRow>,
+        new_rows: Vec<TargetRow>,
+    ) -> Result<Vec<DifferingKey>> {
         let mut pairs = HashMap::<Key, RowPair>::default();
-        for row in writers.old.lock_rows(OLD_TABLE_SHARD, keys).await? {
+        for row in old_rows {
             pairs.entry(row.key).or_default().old = Some(row.json);
         }
-        for shard in 0..self.sides.new.shards.count {
-            for row in writers.new.lock_rows(shard, keys).await? {
-                pairs.entry(row.key.clone()).or_default().new.push(row);
-            }
+        for row in new_rows {
+            pairs.entry(row.key.clone()).or_default().new.push(row);
         }
         let json_columns = self.json_columns().await?;
         let mut differing = Vec::new();
@@ -231,7 +243,7 @@ impl Copier {
     }
 
     /// Returns the names of the columns that have the type JSON on both sides.
-    pub(super) async fn json_columns(&self) -> Result<Vec<String>> {
+    async fn json_columns(&self) -> Result<Vec<String>> {
         let old_table = self.sides.old.table_schema(OLD_TABLE_SHARD).await?;
         let new_table = self.sides.new.table_schema(0).await?;
         let is_json = |column: &Column| column.column_type == ColumnType::Json;

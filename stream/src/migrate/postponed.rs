@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 use super::{
     Migration,
     copier::{Copier, CopyResult, MAX_LOCKED_ROWS},
-    decision::{Evidence, RowHashes, RowPair},
+    decision::{Evidence, RowHashes},
     runner::POLL_INTERVAL,
 };
 use crate::{
@@ -83,18 +83,10 @@ impl Copier {
     /// It takes no locks, because nearly all these keys were just written by the copier itself or
     /// by an application. Locking them again would cause deadlocks with the next copy.
     pub(super) async fn postpone_differing(&self, keys: &[Key]) -> Result<()> {
-        let mut pairs = HashMap::<Key, RowPair>::default();
-        for row in self.sides.old.get(keys).await? {
-            pairs.entry(row.key).or_default().old = Some(row.json);
-        }
-        for row in self.sides.new.get(keys).await? {
-            pairs.entry(row.key.clone()).or_default().new.push(row);
-        }
-        let json_columns = self.json_columns().await?;
-        for (key, rows) in pairs {
-            if rows.difference(&key, &json_columns).is_some() {
-                self.postponed.insert(&key, rows.hashes());
-            }
+        let old_rows = self.sides.old.get(keys).await?;
+        let new_rows = self.sides.new.get(keys).await?;
+        for differing in self.differing_keys(old_rows, new_rows).await? {
+            self.postponed.insert(&differing.key, differing.rows.hashes());
         }
         Ok(())
     }

@@ -39,6 +39,7 @@ use crate::{
     error::Result,
     model::{Key, Location, Position, Row},
     state::Checkpoint,
+    verify::Storage,
 };
 
 /// A system that a route keeps equal to the origin. Every write is safe to repeat.
@@ -121,8 +122,8 @@ pub(crate) struct TargetCapabilities {
     pub(crate) atomic_batches: bool,
     /// The target judges each batch as a whole, so a batch must have the route's whole backlog.
     pub(crate) may_hold_batches: bool,
-    /// The target has columns and types of its own, so it may return a value in another form.
-    pub(crate) converts_types: bool,
+    /// How closely the target keeps a row, which decides what counts as a difference.
+    pub(crate) storage: Storage<'static>,
     /// If this is set, each delete is sent a second time after this delay.
     pub(crate) repeat_delete_after: Option<Duration>,
     /// These columns decide a row's locations.
@@ -144,7 +145,7 @@ impl TargetCapabilities {
         stores_rows: true,
         atomic_batches: false,
         may_hold_batches: false,
-        converts_types: false,
+        storage: Storage::Exact,
         repeat_delete_after: None,
         location_columns: Vec::new(),
         locations_follow_row: false,

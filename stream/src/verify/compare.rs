@@ -89,7 +89,7 @@ impl fmt::Display for Difference {
 }
 
 /// How closely a target keeps the documents that are written to it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) enum Storage<'a> {
     /// A document keeps its fields and their types.
     Exact,

@@ -8,10 +8,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use tokio::time::{Instant, sleep};
 
-use super::{
-    Difference, Verifier,
-    compare::{Storage, compare},
-};
+use super::{Difference, Verifier, compare::compare};
 use crate::{
     Error,
     error::Result,
@@ -100,11 +97,7 @@ impl Verifier {
         for row in self.target.get(keys).await? {
             target_rows.entry(row.key.clone()).or_default().push(row);
         }
-        let storage = if self.target.capabilities().converts_types {
-            Storage::Table { exact_columns: &[] }
-        } else {
-            Storage::Exact
-        };
+        let storage = self.target.capabilities().storage;
         let mut mismatches = Vec::new();
         for key in keys {
             let Some(document) = documents.remove(key) else {

@@ -48,6 +48,14 @@ async fn assert_clients_recover(on_load: Fault, on_changes: &[Fault]) -> Relay {
     relay
 }
 
+fn assert_all_records_were_requested_twice(relay: &Relay) {
+    for language in languages() {
+        let requests = relay.requests(language);
+        let full_requests = requests.iter().filter(|request| !request.contains_key("since"));
+        assert_eq!(full_requests.count(), 2, "{language}: {requests:?}");
+    }
+}
+
 #[tokio::test]
 async fn an_answer_is_not_used_wherever_its_connection_is_cut() {
     let on_changes = [
@@ -84,24 +92,14 @@ async fn changes_that_lead_to_the_wrong_size_make_a_client_ask_for_all_records()
     let wrong_size =
         Fault::Rewrite(|answer| lose_added_key(answer).replace("\"end\":3", "\"end\":2"));
     let relay = assert_clients_recover(unknown_field, &[wrong_size]).await;
-
-    for language in languages() {
-        let requests = relay.requests(language);
-        let full_requests = requests.iter().filter(|request| !request.contains_key("since"));
-        assert_eq!(full_requests.count(), 2, "{language}: {requests:?}");
-    }
+    assert_all_records_were_requested_twice(&relay);
 }
 
 #[tokio::test]
 async fn changes_are_not_used_if_all_records_were_asked_for() {
     let as_changes = Fault::Rewrite(|answer| answer.replacen("\"full\":true", "\"full\":false", 1));
     let relay = assert_clients_recover(as_changes, &[]).await;
-
-    for language in languages() {
-        let requests = relay.requests(language);
-        let full_requests = requests.iter().filter(|request| !request.contains_key("since"));
-        assert_eq!(full_requests.count(), 2, "{language}: {requests:?}");
-    }
+    assert_all_records_were_requested_twice(&relay);
 }
 
 #[tokio::test]

@@ -35,6 +35,7 @@ use crate::{
         Scan,
         mysql::{MysqlDatabase, quote_identifier},
     },
+    verify::Storage,
 };
 
 /// An empty list of columns selects all of them.
@@ -64,7 +65,7 @@ impl SqlTarget {
     pub(crate) fn new(shards: Shards, key_columns: &[String]) -> Result<Self> {
         let databases = shards.servers.iter().map(MysqlDatabase::new).collect::<Result<_>>()?;
         let capabilities = TargetCapabilities {
-            converts_types: true,
+            storage: Storage::Table { exact_columns: &[] },
             location_columns: shards.column().into_iter().cloned().collect(),
             all_locations: (0..shards.count).map(shard_location).collect(),
             ..TargetCapabilities::KEY_VALUE

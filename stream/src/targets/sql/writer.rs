@@ -69,7 +69,7 @@ impl<'a> SqlWriter<'a> {
                 let transaction = entry.insert(transaction);
                 // The transaction waits only one second for a lock, because applications may be
                 // waiting for the locks that it already holds.
-                // A swap that was interrupted may have left the connection without foreign keys.
+                // An interrupted swap may have left the connection with foreign key checks off.
                 let settings = format!(
                     "SET sql_mode = '{SQL_MODE}', innodb_lock_wait_timeout = 1, \
                      foreign_key_checks = DEFAULT"
